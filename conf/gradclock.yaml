@@ -1,0 +1,37 @@
+# Every setting, with its default. Override any on the command line: gradclock run seconds=2
+defaults:
+  - _self_
+  - size: default
+  - study: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+# The axes. Each is a name or a list; null leaves it to the study, or else to the default shown.
+workload: null    # a file of conf/workload/, or path.py:factory, or package.module:factory
+quantity: null    # gradient
+method: null      # every method that needs no compiler; `all` adds the rest
+device: null      # cpu; `all` is every device present
+batch_size: null  # the factory's default
+layout: null      # as_built
+precision: null   # as_built
+threads: null     # the cores that this process may use
+args: {}          # for the factory: +args.NAME=VALUE
+
+seconds: ${size.seconds}  # a case's sampling time, over all its workers
+workers: 6                # fresh processes; at least 5
+timeout: 120              # seconds for one call
+compile_timeout: 900      # seconds for a call that compiles
+seed: 0
+phases: false             # also time forward and backward apart, and count element-wise reads
+max_slowdown: 5%          # for `compare`
+
+out: null       # Hydra's dated folder
+name: null      # the MLflow experiment: the study's name, or the workload's
+tracking: true  # `off` leaves MLflow out
+report: true    # whether to write report.html
+
+hydra:
+  output_subdir: null
+  job:
+    name: gradclock
+    chdir: false

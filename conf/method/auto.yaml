@@ -1,0 +1,5 @@
+target: gradclock.methods.verified:auto
+quantities: [per_sample, per_sample_norm]
+order: 45
+listed: false
+checks_itself: true

@@ -1,0 +1,6 @@
+target: gradclock.methods.reverse:autograd
+quantities: [gradient, input_gradient]
+order: 20
+usage: |
+  loss = {loss}
+  gradients = torch.autograd.grad(loss, {leaves}, allow_unused=True)

@@ -1,0 +1,2 @@
+base: autograd
+compile: true

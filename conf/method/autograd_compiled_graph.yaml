@@ -1,0 +1,3 @@
+base: autograd
+compile: true
+graph: true

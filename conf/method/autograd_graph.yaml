@@ -1,0 +1,2 @@
+base: autograd
+graph: true

@@ -1,0 +1,2 @@
+base: func
+compile: true

@@ -1,0 +1,2 @@
+base: layerwise
+compile: true

@@ -1,0 +1,3 @@
+base: layerwise
+compile: true
+graph: true

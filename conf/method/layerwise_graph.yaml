@@ -1,0 +1,2 @@
+base: layerwise
+graph: true

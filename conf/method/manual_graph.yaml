@@ -1,0 +1,2 @@
+base: manual
+graph: true

@@ -1,0 +1,4 @@
+target: gradclock.methods.microbatch:microbatch
+quantities: [gradient, input_gradient]
+order: 40
+options: {parts: 4}

@@ -1,0 +1,3 @@
+base: microbatch
+options: {parts: 16}
+listed: false

@@ -1,0 +1,3 @@
+base: microbatch
+options: {parts: 64}
+listed: false

@@ -1,0 +1,3 @@
+target: gradclock.methods.vmap:vmap
+quantities: [per_sample, per_sample_norm]
+order: 20

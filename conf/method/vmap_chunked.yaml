@@ -1,0 +1,3 @@
+base: vmap
+options: {chunk_size: 16}
+listed: false

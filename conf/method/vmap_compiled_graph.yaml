@@ -1,0 +1,3 @@
+base: vmap
+compile: true
+graph: true

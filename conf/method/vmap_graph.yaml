@@ -1,0 +1,2 @@
+base: vmap
+graph: true

@@ -1,0 +1,3 @@
+# The least that exercises every stage. Its figures mean little.
+name: smoke
+seconds: 0.03

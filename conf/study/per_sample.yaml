@@ -1,0 +1,32 @@
+name: per_sample
+question: Can each sample's gradient cost as little as the batch's?
+grids:
+  - workload: small_mlp
+    quantity: per_sample
+    method: [loop, vmap, layerwise]
+    batch_size: [10, 100, 1000]
+    smoke: {batch_size: [4, 16]}
+  - workload: small_mlp
+    quantity: per_sample
+    method: [layerwise_compiled]
+    batch_size: 1000
+    full: {method: [vmap_compiled, layerwise_compiled], batch_size: [10, 100, 1000]}
+    smoke: null
+  # Gradient accumulation is the path from the batch to the loop.
+  - workload: small_mlp
+    quantity: gradient
+    method: [backward, microbatch, microbatch_16, microbatch_64]
+    batch_size: 1000
+    smoke: {method: [backward, microbatch], batch_size: 16}
+  - workload: [wide_mlp, cnn, transformer]
+    quantity: per_sample
+    method: [loop, vmap, layerwise]
+    batch_size: [8, 32]
+    full: {batch_size: [8, 32, 128]}
+    smoke: null
+  - workload: small_mlp
+    quantity: per_sample
+    device: cuda
+    method: [vmap_graph, layerwise_graph, layerwise_compiled_graph]
+    batch_size: 1000
+    smoke: null

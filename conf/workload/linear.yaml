@@ -1,0 +1,2 @@
+target: gradclock.workloads.models.linear:linear
+quantity: input_gradient

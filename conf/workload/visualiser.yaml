@@ -1,0 +1,2 @@
+target: gradclock.workloads.models.convolutional:visualiser
+quantity: input_gradient

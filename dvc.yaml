@@ -1,0 +1,43 @@
+stages:
+  machine:
+    desc: Hardware and versions, so that another machine never reuses these timings.
+    cmd: gradclock machine out=results/machine.json
+    always_changed: true
+    outs:
+      - results/machine.json: {cache: false}
+
+  measure:
+    foreach: ${studies}
+    do:
+      cmd: gradclock run study=${item} size=${size} out=results/${item} report=false
+      deps:
+        - results/machine.json
+        - conf/method
+        - conf/workload
+        - pipeline/gradclock/config
+        - pipeline/gradclock/diagnose
+        - pipeline/gradclock/jobs
+        - pipeline/gradclock/measure
+        - pipeline/gradclock/methods
+        - pipeline/gradclock/results
+        - pipeline/gradclock/workloads
+        - pipeline/gradclock/specs.py
+        - pipeline/gradclock/torch_private.py
+      params:
+        - conf/gradclock.yaml:
+        - conf/size/${size}.yaml:
+        - conf/study/${item}.yaml:
+      outs:
+        # Uncached, or DVC would restore old timings instead of taking new ones.
+        - results/${item}: {cache: false}
+
+  report:
+    cmd: gradclock report results out=reports/local
+    deps:
+      - results
+      - pipeline/gradclock/report
+      - pipeline/gradclock/tracking.py
+    outs:
+      - reports/local/index.html: {cache: false}
+    metrics:
+      - reports/local/metrics.json: {cache: false}

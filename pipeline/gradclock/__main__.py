@@ -1,0 +1,3 @@
+from gradclock.cli import main
+
+raise SystemExit(main())

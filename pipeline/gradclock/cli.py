@@ -1,0 +1,79 @@
+"""The `gradclock` command. It imports little, so that help and typing errors answer at once."""
+
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+from gradclock import __version__
+from gradclock.arguments import Arguments, parse
+from gradclock.errors import BadInput, unknown
+
+HELP = """\
+gradclock: which way of computing a PyTorch gradient is fastest, is it right, and why is it slow?
+
+  gradclock run model.py:build [SETTINGS]   time and check each way to your model's gradient
+  gradclock run study=per_sample            run a study; -m makes a job of each a,b combination
+  gradclock explain model.py:build          where the time goes, by source line, and what to change
+  gradclock compare a.py:build b.py:build   same gradient? faster? exits 1 if wrong or slower
+  gradclock report FOLDER... [out=FOLDER]   render stored results, and log them to MLflow
+  gradclock check                           the smallest difference that this machine resolves
+  gradclock init FOLDER [model.py:build]    a DVC and MLflow project around your model
+  gradclock machine [out=FILE]              the hardware and versions that timings depend on
+
+A factory takes batch_size and returns (model, inputs, targets, loss_fn).
+Settings are Hydra overrides. A list, as in 'method=[loop,vmap]', is measured in turns.
+
+  quantity=    gradient, input_gradient, per_sample, per_sample_norm, step, epoch
+  method=      backward, autograd, func, loop, vmap, layerwise, ..., or all
+  device=      cpu, cuda, cuda:N, all
+  layout=      as_built, contiguous, permuted, strided, channels_last
+  precision=   as_built, tf32, bf16
+  batch_size=  threads=  +args.NAME=  seconds=  timeout=  out=  name=  tracking=off  size=full
+
+`gradclock run --cfg job` prints every setting.
+"""
+COMMANDS = ("run", "explain", "compare", "report", "check", "init", "machine")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if not words or {"-h", "--help"} & set(words) or words[0] == "help":
+        print(HELP, end="")
+        return 0 if words else 2
+    if words[0] == "--version":
+        print(f"gradclock {__version__}")
+        return 0
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        if words[0] not in COMMANDS:
+            raise unknown("command", words[0], COMMANDS)
+        arguments = parse(words)
+        if arguments.multirun and words[0] != "run":
+            raise BadInput(f"-m is for `gradclock run`. Run `gradclock {words[0]}` without it.")
+        return _dispatch(words[0], arguments)
+    except BadInput as error:
+        print(error, file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("\nInterrupted. With the same out=, the same command resumes.", file=sys.stderr)
+        return 130
+    except OSError as error:
+        if not error.filename:
+            raise
+        print(
+            f"Cannot write {error.filename}: {error.strerror}. Earlier results are whole. "
+            "Make room, and run the same command again.",
+            file=sys.stderr,
+        )
+        return 1
+
+
+def _dispatch(command: str, arguments: Arguments) -> int:
+    from gradclock.measure.processes import zygote
+
+    times = command not in ("report", "init") and not arguments.show_config
+    with zygote() if times else nullcontext():  # torch loads while Hydra and the rest do
+        from gradclock import commands
+
+        return getattr(commands, command)(arguments)

@@ -1,0 +1,122 @@
+"""What each command does. Each returns its exit status."""
+
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from gradclock import scaffold, tracking
+from gradclock.arguments import Arguments
+from gradclock.config import compose, settings, values
+from gradclock.config.plan import Planner
+from gradclock.errors import BadInput, unknown
+from gradclock.jobs import provenance
+from gradclock.jobs.calibration import describe_check, run_check
+from gradclock.jobs.dispatch import execute
+from gradclock.jobs.job import command_line, found_something
+from gradclock.jobs.sweep import run_sweep
+from gradclock.measure.processes import zygote
+from gradclock.report import site, terminal
+from gradclock.report.progress import say
+from gradclock.results import files
+from gradclock.results.records import Run
+
+
+def _direct(arguments: Arguments) -> dict[str, Any]:
+    if arguments.paths and any(
+        text.lstrip("+").startswith("workload=") for text in arguments.overrides
+    ):
+        raise BadInput(f"Both {arguments.paths[0]} and workload= name a workload. Keep one.")
+    return arguments.direct | ({"workload": arguments.paths} if arguments.paths else {})
+
+
+def _configured(arguments: Arguments) -> tuple[dict[str, Any], Path]:
+    [overrides] = compose.expand(arguments.overrides, multirun=False)
+    composed = compose.compose(overrides)
+    config = compose.job_values(composed) | _direct(arguments)
+    return config, Path(str(config["out"] or composed.hydra.run.dir)).expanduser()
+
+
+def _one_job(kind: str, arguments: Arguments) -> Run:
+    config, out = _configured(arguments)
+    run = execute(kind, settings.read(config), command_line(*arguments.words), out)
+    terminal.show([run], out)
+    return run
+
+
+def run(arguments: Arguments) -> int:
+    if arguments.show_config:
+        print(OmegaConf.to_yaml(_configured(arguments)[0]), end="")
+        return 0
+    if not arguments.multirun:
+        return 0 if found_something([_one_job("run", arguments)]) else 1
+    runs, out = run_sweep(arguments.overrides, _direct(arguments), command_line(*arguments.words))
+    if runs:
+        terminal.show(runs, out)
+    return 0 if found_something(runs) else 1
+
+
+def explain(arguments: Arguments) -> int:
+    return 0 if _one_job("explain", arguments).explanation is not None else 1
+
+
+def compare(arguments: Arguments) -> int:
+    return 0 if _one_job("compare", arguments).meta["passed"] else 1
+
+
+def check(arguments: Arguments) -> int:
+    if arguments.paths:
+        raise BadInput(
+            f"check times work of its own, and takes no {arguments.paths[0]}. Leave it out."
+        )
+    run = run_check(_configured(arguments)[0], command_line(*arguments.words))
+    text, trusted = describe_check(run)
+    print(text)
+    return 0 if trusted else 1
+
+
+def _only(arguments: Arguments, *allowed: str) -> dict[str, str]:
+    given = dict(text.split("=", 1) for text in arguments.overrides) | arguments.direct
+    for key in given.keys() - set(allowed):
+        raise unknown(f"setting for {arguments.words[0]}:", key, allowed)
+    return given
+
+
+def report(arguments: Arguments) -> int:
+    given = _only(arguments, "out", "tracking")
+    track = values.switch("tracking", given.get("tracking", "on"))
+    if not arguments.paths:
+        raise BadInput(
+            "report needs result folders, as in: gradclock report results/a out=reports/a"
+        )
+    runs = {
+        r.meta["id"]: r for path in arguments.paths for r in files.load(Path(path).expanduser())
+    }
+    out = Path(given.get("out") or "reports/local").expanduser()
+    pages = site.write(list(runs.values()), out)
+    if track:
+        tracking.log(list(runs.values()), say, pages)
+    print(f"Wrote {out / 'index.html'}")
+    return 0
+
+
+def init(arguments: Arguments) -> int:
+    _only(arguments)
+    if not 1 <= len(arguments.paths) <= 2:
+        raise BadInput("init needs a folder, as in: gradclock init my-benchmarks [model.py:build]")
+    print(scaffold.create(Path(arguments.paths[0]).expanduser(), *arguments.paths[1:]))
+    return 0
+
+
+def machine(arguments: Arguments) -> int:
+    out = _only(arguments, "out").get("out")
+    with zygote() as parent:
+        text = files.to_json(Planner(parent).hardware[0] | {"libraries": provenance.libraries()})
+    if not out:
+        print(text, end="")
+        return 0
+    files.require_writable(Path(out).parent)
+    if Path(out).exists() and (Path(out).is_dir() or b'"memory_gib"' not in Path(out).read_bytes()):
+        raise BadInput(f"out={out} exists, and gradclock did not write it. Choose another file.")
+    files.write_files({Path(out): text})
+    return 0

@@ -1,0 +1,1 @@
+"""From Hydra files and overrides to a checked plan of comparisons."""

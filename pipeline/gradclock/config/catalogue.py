@@ -1,0 +1,75 @@
+"""The methods and workloads that the files of `conf/method/` and `conf/workload/` name."""
+
+import re
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from gradclock.config import folders, values
+from gradclock.errors import BadInput, unknown
+from gradclock.results.records import QUANTITIES
+from gradclock.specs import Method, Source
+
+OWN_QUANTITIES = QUANTITIES[:4]  # a workload's own method cannot be a step or an epoch
+
+
+def _entries(group: str, keys: list[str]) -> dict[str, dict[str, Any]]:
+    entries = {}
+    for name, path in folders.files_of(group).items():
+        entries[name] = folders.plain(folders.read(path))
+        for key in entries[name].keys() - set(keys):
+            raise BadInput(f"{path}: {unknown('key', key, keys)}")
+        if not entries[name].keys() & {"target", "base"}:
+            raise BadInput(f"{path} names no code. Add a line `target: module:function`.")
+    return entries
+
+
+def methods() -> dict[str, Method]:
+    """In order: a quantity's first method is its default. A file inherits from its `base`."""
+    entries = _entries("method", [f.name for f in fields(Method) if f.name != "name"])
+    found = []
+    for name, entry in entries.items():
+        inherited = entries.get(entry.get("base", ""), {})
+        merged = {"base": name, **inherited, "usage": "", **entry}
+        given = merged.get("quantities", OWN_QUANTITIES)
+        merged["quantities"] = values.each("quantity", given, values.choice(QUANTITIES))
+        method = Method(name, **merged)
+        file, _, function = method.target.rpartition(":")
+        if file.endswith(".py"):
+            method = replace(method, target=f"{Path(file).resolve()}:{function}")
+        found.append(method)
+    found.sort(key=lambda m: (m.compile or m.graph, m.order, m.name))
+    return {method.name: method for method in found}
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A workload. If it has a `quantity`, that is its default, and what its own methods return."""
+
+    source: Source
+    quantity: str = ""
+
+
+def _source(label: str, target: str) -> Source:
+    location, _, attribute = target.rpartition(":")
+    if not location.endswith(".py"):
+        if re.fullmatch(r"[\w.]+", location) and attribute:
+            return Source(label, location, attribute)
+        raise BadInput(
+            f"{target!r} names no factory. Write model.py:build or package.module:build."
+        )
+    path = Path(location).expanduser()
+    if not path.is_file():
+        raise BadInput(f"{target}: there is no file {location}. Check the path.")
+    return Source(label, str(path.resolve()), attribute)
+
+
+def workload(setting: str, value: Any) -> Listed:
+    if isinstance(value, Source):
+        return Listed(value)
+    text = str(value)
+    if ":" in text or text.endswith(".py"):
+        return Listed(_source(text, text))
+    entries = _entries("workload", ["target", "quantity"])
+    name = values.choice(entries)(setting, text)
+    return Listed(_source(name, entries[name]["target"]), entries[name].get("quantity", ""))

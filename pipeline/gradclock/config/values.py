@@ -1,0 +1,76 @@
+"""Reading one setting's value as its author meant it, or saying what to type."""
+
+import math
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from gradclock.errors import BadInput, unknown
+
+Value = TypeVar("Value")
+
+
+def each(setting: str, value: Any, read: Callable[[str, Any], Value]) -> tuple[Value, ...]:
+    """A value or a list of them, without repeats."""
+    values = list(value) if isinstance(value, list | tuple | range) else [value]
+    if not values:
+        raise BadInput(f"{setting}=[] is empty. Give it a value, or leave it out.")
+    return tuple(dict.fromkeys(read(setting, item) for item in values))
+
+
+def spelling(value: Any) -> str:
+    return re.sub(r"[- ]", "_", str(value).strip().lower())
+
+
+def choice(choices: Iterable[str]) -> Callable[[str, Any], str]:
+    names = list(choices)
+
+    def read(setting: str, value: Any) -> str:
+        for name in (value, spelling(value)):
+            if name in names:
+                return str(name)
+        raise unknown(setting, value, names)
+
+    return read
+
+
+def _number(value: Any) -> float:
+    try:
+        return math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError):
+        return math.nan
+
+
+def whole(setting: str, value: Any, least: int = 1, most: int = 2**31 - 1) -> int:
+    number = _number(value)
+    if not (least <= number <= most and number.is_integer()):
+        raise BadInput(
+            f"{setting}={value} cannot be used. Choose a whole number from {least} to {most:,}."
+        )
+    return int(number)
+
+
+def duration(setting: str, value: Any) -> float:
+    if not 0 < _number(value) < math.inf:
+        raise BadInput(f"{setting}={value} cannot be used. Choose a number of seconds above 0.")
+    return _number(value)
+
+
+def fraction(setting: str, value: Any) -> float:
+    percent = isinstance(value, str) and value.endswith("%")
+    number = _number(value[:-1]) / 100 if percent else _number(value)
+    if not 0 <= number < (math.inf if percent else 1):
+        raise BadInput(f"{setting}={value} cannot be used. Write a percentage, as in 5%, or 0.05.")
+    return number
+
+
+def switch(setting: str, value: Any) -> bool:
+    words = {"on": True, "true": True, "yes": True, "off": False, "false": False, "no": False}
+    return words[choice(words)(setting, str(value))]
+
+
+def device(setting: str, value: Any) -> str:
+    name = spelling(value).replace("gpu", "cuda")
+    if not re.fullmatch(r"cpu|all|cuda(:(0|[1-9]\d*))?", name):
+        raise unknown(setting, value, ("cpu", "cuda", "cuda:N", "all"))
+    return name

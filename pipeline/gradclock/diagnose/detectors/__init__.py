@@ -1,0 +1,23 @@
+"""A detector per cause: a function from the evidence to the suspects that it sees."""
+
+from gradclock.diagnose.detectors import host, loops, operands, settings
+
+DETECTORS = (
+    loops.select_in_loop,
+    loops.cat_in_loop,
+    loops.inplace_write_loop,
+    loops.growing_graph,
+    operands.dense_embedding,
+    operands.strided_operand,
+    operands.broadcast_matmul,
+    operands.memory_format,
+    settings.denormals,
+    settings.float64,
+    settings.anomaly_mode,
+    settings.unneeded_gradients,
+    host.scalar_reads,
+    host.host_copies,
+    host.launch_overhead,
+    host.vmap_fallback,
+    host.recompilation,
+)

@@ -1,0 +1,86 @@
+"""Time that goes to Python, to the compiler or to waiting, and not to arithmetic."""
+
+from collections.abc import Iterator
+from functools import partial
+from statistics import median
+
+from gradclock.diagnose.evidence import Evidence, Op, Site, Spot, Suspect, by_site
+from gradclock.workloads.reads import READ
+
+
+def _elements_read(op: Op) -> int:
+    picks_one = op.name in ("select", "unbind") and op.output is not None and not op.output.shape
+    return op.inputs[0].size if picks_one and op.name == "unbind" else picks_one or op.name == READ
+
+
+def scalar_reads(seen: Evidence) -> Iterator[Suspect]:
+    counts = {}
+    for site, ops in by_site(op for op in seen.ops if _elements_read(op)).items():
+        reads = sum(op.name == READ for op in ops)
+        counts[site] = max(reads, sum(map(_elements_read, ops)) - reads)
+    if sites := [site for site, count in counts.items() if count >= (8 if seen.on_gpu else 64)]:
+        yield Suspect(
+            "scalar_reads",
+            max(sites, key=lambda site: seen.share_of([site], wall=True)),
+            seen.share_of(sites, wall=True),
+            f"It reads {sum(counts[site] for site in sites):,} tensor elements one at a time"
+            + (", each a wait for the GPU." if seen.on_gpu else "."),
+            "Compute on whole tensors. gradclock.forbid_scalar_reads() raises at any read left.",
+        )
+
+
+def host_copies(seen: Evidence) -> Iterator[Suspect]:
+    def crosses(op: Op) -> bool:
+        devices = {x.device for x in (*op.inputs, op.output) if x}
+        return op.name in ("_to_copy", "copy_") and len(devices) > 1
+
+    def in_model(site: Site, spot: Spot) -> bool:
+        return spot.site == site and spot.phase in ("forward", "backward")
+
+    for site, ops in by_site(filter(crosses, seen.ops)).items():
+        if share := seen.share(partial(in_model, site), wall=True):
+            yield Suspect(
+                "host_copies",
+                site,
+                share,
+                f"It copies between the host and the GPU {len(ops):,} times a call, waiting each time.",
+                "Create the tensor on the device, or keep it there with register_buffer.",
+            )
+
+
+def launch_overhead(seen: Evidence) -> Iterator[Suspect]:
+    busy = sum(seen.cost.values()) / sum(seen.wall.values())
+    if seen.on_gpu and busy < 0.5 and seen.quantity in ("gradient", "input_gradient"):
+        yield Suspect(
+            "launch_overhead",
+            max(seen.wall, key=seen.wall.__getitem__).site,
+            1 - busy,
+            f"The GPU works for {busy:.0%} of the time, and otherwise waits for Python to launch "
+            f"{len(seen.ops):,} small operations.",
+            f'Capture them with gradclock.{seen.quantity}(model, loss_fn, "autograd_graph"), or '
+            "use a larger batch.",
+            method="autograd_graph",
+        )
+
+
+def vmap_fallback(seen: Evidence) -> Iterator[Suspect]:
+    for (site, operator), share in seen.vmap_fallbacks.items():
+        yield Suspect(
+            "vmap_fallback",
+            site,
+            share,
+            f"vmap has no rule for {operator}, and runs it once for each sample.",
+            "Write it with other operators, or for per-sample gradients use method=layerwise.",
+        )
+
+
+def recompilation(seen: Evidence) -> Iterator[Suspect]:
+    if len(seen.recompiling_s) >= 2:
+        slow = median(seen.recompiling_s)
+        yield Suspect(
+            "recompilation",
+            seen.costliest(phase="forward"),
+            max(0.0, 1 - sum(seen.wall.values()) / slow),
+            f"torch.compile compiled again on the third and fourth calls, at {slow:.2g} s each.",
+            "Run with TORCH_LOGS=recompiles to see which value changes, and make it a tensor.",
+        )

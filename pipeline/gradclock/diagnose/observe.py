@@ -1,0 +1,168 @@
+"""Running the passes that gather the evidence. Each observer has a pass, so none slows another."""
+
+import re
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from statistics import median
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradclock import torch_private
+from gradclock.diagnose.evidence import Evidence, Site, Spot
+from gradclock.diagnose.operators import Recorder
+from gradclock.diagnose.timeline import Timeline
+from gradclock.measure.heartbeat import beat
+from gradclock.measure.instance import Instance
+from gradclock.methods.reverse import Backward
+from gradclock.methods.training import Trainer
+from gradclock.methods.vmap import vmap
+from gradclock.results.records import PER_SAMPLE
+from gradclock.specs import Entry
+from gradclock.workloads.frames import calling_line, first_line
+from gradclock.workloads.importing import find_factory
+
+_PRODUCTS = {f"aten::{name}" for name in ("mm", "bmm", "addmm", "baddbmm", "convolution")}
+
+
+class Observer:
+    def __init__(self, entry: Entry) -> None:
+        built: dict[int, Any] = {}
+
+        def note(parent: nn.Module, name: str, child: Any) -> None:
+            built.setdefault(id(child), (child, calling_line()))
+
+        with nn.modules.module.register_module_module_registration_hook(note):
+            self.instance = instance = Instance(entry)
+        instance.activate()
+        self.default = Site(*(first_line(find_factory(entry.source)) or ("", 0)), "")
+        self.modules = {}
+        named = list(instance.work.model.named_modules())
+        for name, module in [*named, ("loss", instance.work.loss_fn)]:
+            line = built.get(id(module), (None, None))[1] or self.default[:2]
+            self.modules[id(module)] = Site(*line, name)
+        problem = instance.problem
+        if instance.training:
+            problem.quantity = "step"
+        resident = entry.method.options.get("resident", False)
+        self.method = Trainer(problem, resident) if instance.training else Backward(problem)
+        self.evidence = Evidence(
+            quantity=entry.case.quantity,
+            on_gpu=instance.device.type == "cuda",
+            embeddings={n for n, m in named if isinstance(m, nn.Embedding | nn.EmbeddingBag)},
+            trainable=sum(p.numel() for p in problem.trainable().values()),
+            anomaly_mode=instance.switches.anomaly_mode,
+        )
+
+    def _pass(self, timeline: Timeline | None = None) -> Timeline:
+        beat()
+        problem, work = self.instance.problem, self.instance.work
+        timeline = timeline or Timeline(self.modules, self.default)
+        loss = problem.loss
+        vars(problem)["loss"] = lambda *batch: timeline.watch_backward(loss(*batch))
+        try:
+            with torch.autograd.set_multithreading_enabled(False):  # a trace sees one thread
+                return timeline.run(self._waiting(self.method.phases(work.inputs, work.targets)))
+        finally:
+            del vars(problem)["loss"]
+
+    def _waiting(self, phases: Iterator[str]) -> Iterator[str]:
+        for phase in phases:
+            self.instance.clock.wait()
+            yield phase
+
+    def _warm_up(self) -> float:
+        """Returns a plain call's seconds. A second compilation is usual; a third is a habit."""
+        work, times = self.instance.work, []
+        while len(times) < 4 and (len(times) < 2 or torch_private.compilations()):
+            beat(compiling=True)
+            before = torch_private.compilations()
+            times.append(self.instance.clock.block(lambda: self.method(work.inputs, work.targets)))
+            if len(times) > 2 and torch_private.compilations() > before:
+                self.evidence.recompiling_s.append(times[-1])
+        return min(times)
+
+    def _time(self, plain_s: float) -> None:
+        passes = []
+        for _ in range(max(3, min(15, int(1 / plain_s)))):
+            timeline = self._pass()
+            passes.append(timeline.seconds())
+            self.evidence.graph_sizes.append(timeline.graph_size)
+            self.evidence.old_nodes = dict(timeline.old_nodes)
+        spots = {spot for seconds in passes for spot in seconds}
+        self.evidence.wall = {spot: median(p.get(spot, 0.0) for p in passes) for spot in spots}
+
+    def _profile(self) -> None:
+        with torch_private.profiled(cuda=self.evidence.on_gpu) as events:
+            timeline = self._pass()
+        charge(self.evidence, events, timeline.spot_at)
+
+    def _record(self) -> None:
+        timeline = Timeline(self.modules, self.default)
+        with Recorder(timeline) as recorder:
+            self._pass(timeline)
+        self.evidence.ops, self.evidence.nodes = recorder.ops, recorder.nodes
+
+    def _find_vmap_fallbacks(self) -> None:
+        timeline, work = Timeline(self.modules, self.default), self.instance.work
+        seen = set()
+
+        def note(message: Any, *_: Any) -> None:
+            if found := re.search(r"batching rule for (\S+?)\.?\s", str(message)):
+                seen.add((timeline.site, found[1]))
+
+        def vectorised() -> Iterator[str]:
+            vmap(self.instance.problem)(work.inputs, work.targets)
+            yield "forward"
+
+        torch_private.warn_of_vmap_fallbacks(True)
+        with warnings.catch_warnings(), suppress(RuntimeError):  # vmap may refuse the model
+            warnings.simplefilter("always")
+            warnings.showwarning = note
+            if self.evidence.quantity in PER_SAMPLE:
+                timeline.run(vectorised())
+            else:
+                self._pass(timeline)
+        seconds = Evidence(cost=timeline.seconds())
+        self.evidence.vmap_fallbacks = {(s, op): seconds.share_of([s]) for s, op in seen}
+
+    def observe(self) -> tuple[Evidence, float]:
+        plain_s = self._warm_up()
+        self._time(plain_s)
+        self._profile()
+        self._find_vmap_fallbacks()
+        self._record()
+        return self.evidence, plain_s
+
+
+def charge(
+    evidence: Evidence, events: list[torch_private.Event], spot_at: Callable[[int], Spot | None]
+) -> None:
+    """Charge profiler events to the line that was running. A kernel goes to where it was launched."""
+    launchers = {e.id: e for e in events if not e.on_gpu and e.name.startswith("aten::")}
+    kernels: dict[Spot, float] = defaultdict(float)
+    op_seconds: dict[tuple[Site, str], float] = defaultdict(float)
+    allocated: Counter[Spot] = Counter()
+    copies: Counter[Site] = Counter()
+    product_ends = 0
+    for event in events:
+        cause = launchers.get(event.launched_by) if event.on_gpu else event
+        if cause is None or (spot := spot_at(cause.start)) is None:
+            continue
+        if event.name == "[memory]":
+            allocated[spot] += max(event.nbytes, 0)
+            continue
+        if event.on_gpu:
+            kernels[spot] += event.duration / 1e9
+        if event.on_gpu == evidence.on_gpu:
+            op_seconds[spot.site, cause.name.removeprefix("aten::")] += event.duration / 1e9
+        if event.name in _PRODUCTS:
+            product_ends = max(product_ends, event.start + event.duration)
+        elif event.name == "aten::clone" and event.start < product_ends:
+            copies[spot.site] += 1
+    evidence.cost = dict(kernels) if evidence.on_gpu else evidence.wall
+    evidence.op_seconds, evidence.allocated = dict(op_seconds), dict(allocated)
+    evidence.hidden_copies = dict(copies)

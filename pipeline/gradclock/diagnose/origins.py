@@ -1,0 +1,69 @@
+"""Finding the line to change where it ran earlier, in the factory or on import."""
+
+import sys
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+import torch
+
+from gradclock.diagnose.evidence import Site
+from gradclock.measure.instance import Instance
+from gradclock.specs import Entry
+from gradclock.torch_private import OperatorMode
+from gradclock.workloads import batch
+from gradclock.workloads.frames import Line, calling_line
+from gradclock.workloads.importing import forget_user_modules
+from gradclock.workloads.loading import build
+
+
+def anomaly_switch(entry: Entry, otherwise: Site) -> Site:
+    lines = []
+
+    def watch(frame: FrameType, event: str, function: Any) -> None:
+        if event == "c_return" and function is torch.set_anomaly_enabled:
+            lines.append(calling_line())
+
+    forget_user_modules()
+    sys.setprofile(watch)
+    try:
+        build(entry.source, entry.case.batch_size, entry.case.args, entry.seed)
+    finally:
+        sys.setprofile(None)
+    return Site(*lines[-1], "") if lines and lines[-1] else otherwise
+
+
+class _Float64(OperatorMode):
+    """Follows each float64 tensor back to the earliest line that made one of its ancestors."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.origins: dict[int, tuple[int, Line | None]] = {}
+        self.weights: dict[Line | None, int] = {}  # elements computed from each origin
+        self.count = 0
+
+    def handle(self, name: str, op: Any, args: tuple, kwargs: dict) -> Any:
+        result = op(*args, **kwargs)
+        made, given = (_wide(tree) for tree in (result, args))
+        self.count += 1
+        known = [self.origins[key] for key in given if key in self.origins]
+        origin = min(known, key=lambda o: o[0]) if known else (self.count, calling_line())
+        self.origins.update(dict.fromkeys(made, origin))
+        self.weights[origin[1]] = self.weights.get(origin[1], 0) + sum(made.values())
+        return result
+
+
+def _wide(tree: Any) -> dict[int, int]:
+    tensors = [t for t in batch.tensors(tree) if t.dtype == torch.float64 and not t.is_sparse]
+    return {t.untyped_storage().data_ptr(): t.numel() for t in tensors}
+
+
+def float64_entry(entry: Entry, otherwise: Site) -> Site:
+    forget_user_modules()
+    with suppress(Exception), _Float64() as tracker:  # some loaders refuse to run under a mode
+        instance = Instance(entry)
+        tracker.weights.clear()
+        instance.problem.loss(instance.work.inputs, instance.work.targets)
+        if line := max(tracker.weights, key=tracker.weights.__getitem__):
+            return Site(*line, "")
+    return otherwise

@@ -1,0 +1,139 @@
+"""Which line of the user's code is responsible at each moment of a pass.
+
+Forward time follows Python's line events, so that it includes work outside torch. Each event also
+notes autograd's sequence number, which later tells the line that made each backward node.
+"""
+
+import sys
+import time
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+
+from gradclock import torch_private
+from gradclock.diagnose.evidence import Site, Spot
+from gradclock.workloads.frames import HIDDEN, USER, rank
+
+_ACCUMULATE = "torch::autograd::AccumulateGrad"
+
+
+class Timeline:
+    """One pass. `modules` gives each module's name and the line that built it, by id."""
+
+    def __init__(self, modules: dict[int, Site], default: Site) -> None:
+        self.modules = modules
+        self.stack = [(default, HIDDEN)]  # the responsible site, and the rank of its code
+        self.node = ""
+        self.in_backward = False
+        self.times: list[int] = []
+        self.numbers: list[int] = []
+        self.places: list[tuple[Site, str] | None] = []  # None while we do our own work
+        self.phases: list[str] = []
+        self.first_number = torch_private.next_sequence_number()
+        self.graph: dict[Any, Site] = {}
+        self.graph_size = 0
+        self.old_nodes: Counter[Site] = Counter()
+        self.on_graph: Callable[[dict[Any, Site]], None] = lambda graph: None
+
+    @property
+    def site(self) -> Site:
+        return self.stack[-1][0]
+
+    def _mark(self, ours: bool = False) -> None:
+        self.times.append(time.time_ns())
+        self.numbers.append(torch_private.next_sequence_number())
+        self.places.append(None if ours else (self.stack[-1][0], self.node))
+
+    def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
+        code = frame.f_code
+        kind = rank(code.co_filename)
+        if kind == HIDDEN and code.co_name != "forward":
+            return None
+        site, outer = self.stack[-1]
+        built = (
+            self.modules.get(id(frame.f_locals.get("self"))) if code.co_name == "forward" else None
+        )
+        follows_lines = kind == USER or HIDDEN < kind >= outer
+        if not (follows_lines or built):
+            return None
+        if built:
+            site = built if outer == HIDDEN else site._replace(module=built.module)
+        frame.f_trace_lines = follows_lines
+        self.stack.append((site, max(kind, outer)))
+        self._mark()
+        return self._on_line
+
+    def _on_line(self, frame: FrameType, event: str, arg: Any) -> Any:
+        if event == "line":
+            site, kind = self.stack[-1]
+            self.stack[-1] = Site(frame.f_code.co_filename, frame.f_lineno, site.module), kind
+            self._mark()
+        elif event == "return":
+            self.stack.pop()
+            self._mark()
+        return self._on_line
+
+    def _on_node(self, site: Site, name: str, gradients: Any) -> None:
+        self.stack[0], self.node = (site, HIDDEN), name
+        self._mark()
+
+    def watch_backward(self, loss: Tensor) -> Tensor:
+        """Hook each node. A leaf's accumulation, and an earlier pass's node, go to their user."""
+        self._mark(ours=True)
+        tracer = sys.gettrace()
+        sys.settrace(None)
+        waiting = [(loss.grad_fn, self.site)]
+        while waiting:
+            node, site = waiting.pop()
+            if node is None or node in self.graph:
+                continue
+            name, number = node.name(), torch_private.sequence_number(node)
+            if name != _ACCUMULATE and number < self.first_number:
+                self.old_nodes[site] += 1
+            elif name != _ACCUMULATE:
+                site = (self.places[bisect_right(self.numbers, number) - 1] or (site,))[0]
+            self.graph[node] = site
+            self.handles.append(node.register_prehook(partial(self._on_node, site, name)))
+            waiting += [(parent, site) for parent, _ in node.next_functions]
+        self.on_graph(self.graph)
+        self.graph_size, self.graph = len(self.graph), {}
+        self.in_backward = True
+        sys.settrace(tracer)
+        self._mark()
+        return loss
+
+    def run(self, phases: Iterator[str]) -> "Timeline":
+        self.handles: list[Any] = []
+        default, previous = self.stack[0], sys.gettrace()
+        self._mark()
+        sys.settrace(self._on_call)
+        try:
+            for phase in phases:
+                self.phases += [phase] * (len(self.times) - len(self.phases))
+                self.stack[0], self.node = default, ""
+                self.in_backward = phase == "forward"
+                self._mark()
+        finally:
+            sys.settrace(previous)
+            for handle in self.handles:
+                handle.remove()
+        return self
+
+    def spot(self, index: int) -> Spot | None:
+        place = self.places[index] if 0 <= index < len(self.phases) else None
+        return place and Spot(place[0], self.phases[index], place[1])
+
+    def spot_at(self, moment: int) -> Spot | None:
+        return self.spot(bisect_right(self.times, moment) - 1)
+
+    def seconds(self) -> dict[Spot, float]:
+        spent: dict[Spot, float] = defaultdict(float)
+        for index in range(len(self.phases)):
+            if spot := self.spot(index):
+                spent[spot] += (self.times[index + 1] - self.times[index]) / 1e9
+        return spent

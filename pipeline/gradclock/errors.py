@@ -1,0 +1,35 @@
+"""The failures that a user can act on."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class BadInput(ValueError):
+    """A setting, file or factory that cannot be used. The message says what to do."""
+
+
+class Unsupported(RuntimeError):
+    """A method that cannot run this model. The message says why, and what to change."""
+
+
+class Skipped(Exception):
+    """A case that this machine lacks the means, or the time, to run."""
+
+
+class Wrong(Exception):
+    """A result that differs from plain autograd's."""
+
+
+def unknown(setting: str, value: object, choices: Iterable[str]) -> BadInput:
+    names = sorted(choices)
+    message = f"Unknown {setting} {value!r}. Choices: {', '.join(names) or 'none'}."
+    for close in get_close_matches(str(value), names, n=1):
+        message += f" Did you mean {close}?"
+    return BadInput(message)
+
+
+def summary(error: BaseException, limit: int = 300) -> str:
+    """The error's type and its first paragraph, on one line."""
+    text = " ".join(str(error).strip().split("\n\n")[0].split())
+    text = text if len(text) <= limit else text[:limit] + "…"
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

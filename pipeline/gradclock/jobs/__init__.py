@@ -1,0 +1,1 @@
+"""Carrying out a plan: one job, a sweep, a comparison of two factories, an explanation."""

@@ -1,0 +1,68 @@
+"""Two factories: is the gradient the same, and is the second faster?"""
+
+from dataclasses import replace
+from pathlib import Path
+
+from gradclock.config.plan import Plan, Planner
+from gradclock.config.settings import Settings
+from gradclock.errors import BadInput
+from gradclock.jobs.job import Job
+from gradclock.results.records import AXES, Run
+from gradclock.results.stats import Timings
+
+
+def plan_single(planner: Planner, settings: Settings, command: str, count: int) -> Plan:
+    """One case for each of `count` workloads, which share nothing but their turns."""
+    grid = settings.grids[0]
+    given = settings.config["workload"]
+    if count == 2 and len(grid.workload) == 1 and isinstance(given, list) and len(given) == 2:
+        grid = replace(grid, workload=grid.workload * 2)
+    if count == len(grid.workload) == 2 and len({w.source.label for w in grid.workload}) == 1:
+        first, second = grid.workload
+        again = replace(second.source, label=f"{second.source.label} (second)")
+        grid = replace(grid, workload=(first, replace(second, source=again)))
+    if settings.study or len(grid.workload) != count:
+        example = " ".join(
+            f"model.py:{name}" for name in (["build"], ["before", "after"])[count - 1]
+        )
+        raise BadInput(
+            f"{command} takes {count} factor{'y' if count == 1 else 'ies'}, as in: gradclock {command} {example}"
+        )
+    for axis in AXES[1:]:
+        if len(getattr(grid, axis)) > 1 or "all" in getattr(grid, axis):
+            raise BadInput(f"{command} takes one value of {axis}. For several, use gradclock run.")
+    if not grid.method:
+        quantity = (*grid.quantity, grid.workload[0].quantity or "gradient")[0]
+        grid = replace(grid, method=(planner.default_method(quantity).name,))
+    plan = planner.plan(replace(settings, grids=(grid,)), sides=True)
+    planner.require_a_device([plan])
+    if len(plan.entries) != count:
+        raise BadInput(
+            f"method={grid.method[0]} exists on one side only. Choose one that both have."
+        )
+    return plan
+
+
+def _origins(plan: Plan) -> dict[str, list[str]]:
+    """Each side's files, as seen from here."""
+    here = Path.cwd()
+    return {
+        label: [
+            str(p.relative_to(here) if p.is_relative_to(here) else p)
+            for p in map(Path, probe.imports)
+        ]
+        for label, probe in plan.probes.items()
+    }
+
+
+def run_compare(job: Job) -> Run:
+    limit = job.plan.settings.max_slowdown
+    job.extra |= {"kind": "compare", "max_slowdown": limit, "imports": _origins(job.plan)}
+    run = job.measure()
+    before, after = run.rows
+    run.meta["passed"] = before.ok and after.ok
+    if run.meta["passed"]:
+        run.meta["passed"] = (
+            not Timings(run.rows, run.samples).ratio(after, before).exceeds(1 + limit)
+        )
+    return job.finish(run)

@@ -1,0 +1,125 @@
+"""One job: each comparison is measured, summarised, journalled and written in turn."""
+
+import shlex
+import time
+import uuid
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gradclock import tracking
+from gradclock.config.plan import Plan
+from gradclock.jobs import provenance
+from gradclock.measure import locks
+from gradclock.measure.coordinator import Coordinator
+from gradclock.measure.processes import Zygote
+from gradclock.report.pages import single_file
+from gradclock.report.progress import Progress, say
+from gradclock.results import files
+from gradclock.results.journal import Journal, Measured, discard, journal_folder
+from gradclock.results.records import Run
+from gradclock.results.stats import summarise
+from gradclock.specs import Comparison, Entry
+
+
+@dataclass
+class Job:
+    plan: Plan
+    zygote: Zygote
+    command: str
+    out: Path | None = None
+    number: int = 0
+    journal: Path | None = None  # a sweep's, which outlives the job
+    extra: dict[str, Any] = field(default_factory=dict)  # for run.json
+
+    def exclusive(self, entries: Iterable[Entry]) -> AbstractContextManager[None]:
+        devices = {entry.case.device for entry in entries if not entry.skip} - {"cpu"}
+        gpus = {self.plan.gpu_ids[int(device.partition(":")[2] or 0)] for device in devices}
+        return locks.exclusive(gpus, self.command, say)
+
+    def compare(self, comparison: Comparison, progress: Progress) -> Measured:
+        settings = self.plan.settings
+        with self.exclusive(comparison.entries):
+            measured = Coordinator(self.zygote, comparison, settings.sampling, progress.step).run()
+        for row in measured.rows:
+            row.study, row.job, row.machine = settings.study, self.number, self.plan.machine["id"]
+        measured.samples = [sample._replace(job=self.number) for sample in measured.samples]
+        measured.warnings += summarise(measured.rows, measured.samples)
+        return measured
+
+    def begin(self, run_id: str = "") -> Run:
+        own = {
+            "id": run_id or uuid.uuid4().hex,
+            "kind": "run",
+            "job": self.number,
+            "command": self.command,
+        }
+        return Run(
+            own | provenance.describe(self.plan) | {"warnings": [], "complete": False} | self.extra
+        )
+
+    def measure(self) -> Run:
+        plan, journal = self.plan, None
+        if self.out:
+            journal = Journal(
+                self.journal or journal_folder(self.out), provenance.fingerprint(plan)
+            )
+        run = self.begin(journal.run_id if journal else "")
+        todo = []
+        for comparison in plan.comparisons:
+            if journal and (earlier := journal.read(comparison.id)):
+                _extend(run, earlier)
+            else:
+                todo.append(comparison)
+        if run.rows:
+            say(f"Resuming: {len(run.rows)} of {len(plan.entries)} cases are already measured.")
+        next_save = 0.0
+        try:
+            with Progress(plan.settings.name, todo, plan.settings.sampling) as progress:
+                for comparison in todo:
+                    progress.begin(comparison)
+                    measured = self.compare(comparison, progress)
+                    if journal:
+                        journal.write(comparison.id, measured)
+                    _extend(run, measured)
+                    if self.out and (start := time.monotonic()) >= next_save:
+                        files.save(run, self.out)
+                        # Rewriting a huge run after every comparison would take quadratic time.
+                        cost = time.monotonic() - start
+                        next_save = start + 20 * cost if len(run.rows) > 200 else 0
+        except KeyboardInterrupt:
+            if self.out and run.rows:
+                with suppress(OSError):
+                    files.save(run, self.out)
+            raise
+        return run
+
+    def finish(self, run: Run) -> Run:
+        run.meta["complete"] = True
+        settings, reports = self.plan.settings, {}
+        if self.out:
+            files.save(run, self.out)  # first, so that no fault in rendering can lose it
+            if settings.report:
+                reports[run.meta["id"]] = report = single_file([run])
+                files.save(run, self.out, report)
+        if settings.tracking:
+            tracking.log([run], say, reports)
+        if self.out and self.journal is None:
+            discard(journal_folder(self.out))
+        return run
+
+
+def _extend(run: Run, measured: Measured) -> None:
+    run.rows += measured.rows
+    run.samples += measured.samples
+    run.meta["warnings"] += [w for w in measured.warnings if w not in run.meta["warnings"]]
+
+
+def found_something(runs: Iterable[Run]) -> bool:
+    return any(row.ok and row.role != "yardstick" for run in runs for row in run.rows)
+
+
+def command_line(*words: str) -> str:
+    return shlex.join(["gradclock", *words])

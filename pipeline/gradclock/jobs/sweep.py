@@ -1,0 +1,114 @@
+"""Hydra's multirun: every job is validated first, and the results are joined at the end."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Quote, QuotedString
+from omegaconf import DictConfig
+
+from gradclock.config import compose, settings
+from gradclock.config.plan import Planner
+from gradclock.errors import BadInput, summary
+from gradclock.jobs.explain import run_study
+from gradclock.jobs.job import Job
+from gradclock.measure.processes import zygote
+from gradclock.report.pages import single_file
+from gradclock.report.progress import say
+from gradclock.results import files
+from gradclock.results.journal import Journal, discard, journal_folder
+from gradclock.results.records import Run
+
+_planners: list[Planner] = []  # the validating process's, which its own jobs reuse
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a launcher calls for each job, in this process or on another machine."""
+
+    direct: dict[str, Any]
+    command: str
+    out: Path
+    journal: Path
+    sweep_id: str
+
+    def __call__(self, config: DictConfig) -> None:
+        number = HydraConfig.get().job.num
+        with zygote() as parent:
+            planner = _planners[-1] if _planners else Planner(parent)
+            plan = planner.plan(settings.read(compose.job_values(config) | self.direct))
+            say(f"Job {number}: {HydraConfig.get().job.override_dirname.replace('++', '')}")
+            folder, journal = self.out / str(number), self.journal / str(number)
+            run_study(
+                Job(plan, parent, self.command, folder, number, journal, {"sweep": self.sweep_id})
+            )
+
+
+def _finished(out: Path, jobs: int, sweep_id: str) -> list[Run]:
+    runs = []
+    for number in range(jobs):
+        with suppress(BadInput):
+            runs += [
+                run for run in files.load(out / str(number)) if run.meta.get("sweep") == sweep_id
+            ]
+    return runs
+
+
+def run_sweep(
+    overrides: Sequence[str], direct: dict[str, Any], command: str
+) -> tuple[list[Run], Path]:
+    jobs = compose.expand(overrides, multirun=True)
+    if any("hydra/launcher=submitit" in text for text in overrides) and not find_spec("submitit"):
+        raise BadInput('The submitit launchers are not installed. Run: pip install ".[cluster]"')
+    first = compose.compose(jobs[0])
+    settings.refuse_large(
+        len(jobs)
+        * sum(g.fewest_cases() for g in settings.read(compose.job_values(first) | direct).grids)
+    )
+    checked = [settings.read(compose.job_values(compose.compose(job)) | direct) for job in jobs]
+    out = Path(direct.get("out") or first.out or first.hydra.sweep.dir).expanduser()
+    files.claim(out)
+    for number in range(len(jobs)):
+        files.claim(out / str(number))
+    if (hydras := out / "multirun.yaml").exists() and "name: gradclock" not in hydras.read_text(
+        errors="replace"
+    ):
+        raise BadInput(f"out={out} holds another program's multirun.yaml. Choose another out=.")
+    with zygote() as parent:
+        planner = Planner(parent)
+        plans = [planner.plan(one) for one in checked]
+        settings.refuse_large(sum(len(plan.entries) for plan in plans))
+        if "BasicLauncher" in first.hydra.launcher._target_:  # a login node needs no GPU
+            planner.require_a_device(plans)
+        journal = Journal(journal_folder(out).absolute(), repr((jobs, direct)))
+        task = Task(direct, command, out.absolute(), journal.folder, journal.run_id)
+        folder = QuotedString(str(out.absolute()).replace("${", r"\${"), Quote.single).with_quotes()
+        own = [f"hydra.sweep.dir={folder}", "hydra.sweep.subdir=${hydra.job.num}"]
+        _planners.append(planner)
+        try:
+            compose.application().multirun(
+                "gradclock", task, [*compose.normalise(overrides), *own], False
+            )
+        except OSError:
+            raise
+        except Exception as error:  # the other jobs have run all the same
+            say(f"A job failed: {summary(error)}")
+        finally:
+            _planners.pop()
+            runs = _finished(out, len(jobs), journal.run_id)
+            if runs:
+                files.save_sweep(out, runs, len(jobs))
+    complete = {run.meta["job"] for run in runs if run.meta["complete"]}
+    if lost := [str(number) for number in range(len(jobs)) if number not in complete]:
+        say(f"These jobs did not finish: {', '.join(lost)}. The same command runs only those.")
+    else:
+        for number in range(len(jobs)):
+            discard(journal.folder / str(number))
+        discard(journal.folder)
+    if runs and checked[0].report:
+        files.save_sweep(out, runs, len(jobs), single_file(runs))
+    return runs, out

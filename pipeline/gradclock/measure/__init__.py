@@ -1,0 +1,1 @@
+"""Checking and timing: the coordinator, its workers, and what runs inside them."""

@@ -1,0 +1,51 @@
+"""The one clock. It waits for the device before it starts and before it stops."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Clock:
+    wait: Callable[[], Any]
+    now: Callable[[], float] = time.perf_counter
+
+    def block(self, call: Callable[[], Any], calls: int = 1) -> float:
+        """Seconds per call. Each result is dropped at once."""
+        self.wait()
+        start = self.now()
+        for _ in range(calls):
+            call()
+        self.wait()
+        return (self.now() - start) / calls
+
+    def calibrate(self, call: Callable[[], Any], block_s: float) -> float:
+        """Warm up with ever longer blocks until one lasts `block_s`; return its seconds per call."""
+        calls = 1
+        while (seconds := self.block(call, calls)) * calls < block_s:
+            calls *= 2
+        return seconds
+
+    def phases(
+        self, run: Callable[[], Iterator[str]], calls: int = 1, waiting: bool = True
+    ) -> dict[str, float]:
+        """Seconds per call in each phase, where `run` yields a phase's name as it ends.
+
+        Without `waiting` this is the usual mistake: a phase is charged only for queueing its work,
+        and the rest lands on whatever reads a result next, here the phase `rest`.
+        """
+        spent: dict[str, float] = defaultdict(float)
+        for _ in range(calls):
+            self.wait()
+            last = self.now()
+            for phase in run():
+                if waiting:
+                    self.wait()
+                spent[phase] += (now := self.now()) - last
+                last = now
+            if not waiting:
+                self.wait()
+                spent["rest"] += self.now() - last
+        return {phase: seconds / calls for phase, seconds in spent.items()}

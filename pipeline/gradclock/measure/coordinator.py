@@ -1,0 +1,256 @@
+"""Handing out a comparison's turns. No user code runs here, so any failure has a known case."""
+
+import random
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from gradclock.measure import host
+from gradclock.measure.processes import Failure, Worker, Zygote
+from gradclock.results.journal import Measured
+from gradclock.results.records import Row, Sample
+from gradclock.specs import Comparison, Entry, Sampling
+
+BLOCK_S = 0.002  # short, so that most blocks escape any one disturbance
+MOST_ROUNDS = 200
+DETAILED_ROUNDS = 2  # a worker's first rounds also time phases and conversions
+
+
+@dataclass
+class _Seat:
+    """A case, or its control, in a worker."""
+
+    entry: Entry
+    role: str
+    worker: Worker
+    seconds: float = 0.0
+    calls: int = 1
+    rounds: int = 0
+
+    @property
+    def key(self) -> tuple[int, str]:
+        return self.entry.id, self.role
+
+
+class _Again(Exception):
+    """The worker is spoilt. Its samples are dropped, and a fresh one takes its place."""
+
+
+class _Dropped(Exception):
+    """A case failed before it could affect any other."""
+
+
+class Coordinator:
+    def __init__(
+        self,
+        parent: Zygote,
+        comparison: Comparison,
+        sampling: Sampling,
+        advance: Callable[[], None],
+    ) -> None:
+        self.parent, self.comparison, self.sampling = parent, comparison, sampling
+        self.advance = advance
+        self.rows = {
+            e.id: Row(
+                **asdict(e.case), case=e.id, group=e.group, role=e.role, comparison=comparison.id
+            )
+            for e in comparison.entries
+        }
+        for entry in comparison.entries:
+            if entry.skip:
+                self.rows[entry.id].status, self.rows[entry.id].reason = "skipped", entry.skip
+        self.facts: dict[int, dict[str, Any]] = {}
+        self.warnings: dict[str, None] = {}
+        self.uncontrolled: set[int] = set()
+        self.part: list[Entry] = []
+        self.later: list[Entry] = []
+        self.random = random.Random()
+
+    def run(self) -> Measured:
+        samples: list[Sample] = []
+        self.later = list(self.comparison.entries)
+        number = 1000 * self.comparison.id  # unique in the job, as a ratio pairs on it
+        with tempfile.TemporaryDirectory(prefix="gradclock-") as scratch:
+            self.scratch = Path(scratch)
+            while self._alive(self.later):
+                groups = {entry.group for entry in self.later}
+                timed = [e for e in self._baselines(self.comparison.entries) if e not in self.later]
+                self.part, self.later = [e for e in timed if e.group in groups] + self.later, []
+                self.repeated = {entry.id for entry in timed}
+                done = 0
+                while done < self.sampling.workers and self._alive(self.part):
+                    try:
+                        samples += self._one_worker(number, done)
+                    except _Again:
+                        continue
+                    number, done = number + 1, done + 1
+                    self.advance()
+        for row in self.rows.values():
+            if row.ok:
+                vars(row).update(self.facts[row.case])
+        samples = [sample for sample in samples if self.rows[sample.case].ok]
+        return Measured(list(self.rows.values()), samples, list(self.warnings))
+
+    def _alive(self, entries: Any) -> list[Entry]:
+        return [entry for entry in entries if self.rows[entry.id].ok]
+
+    def _baselines(self, entries: Any) -> list[Entry]:
+        first: dict[int, Entry] = {}
+        for entry in self._alive(entries):
+            first.setdefault(entry.group, entry)
+        return list(first.values())
+
+    def _ask(self, seat: _Seat, name: str, *args: Any, extra_s: float = 0) -> Any:
+        entry, sides = seat.entry, self.comparison.sides
+        if sides:
+            seat.worker.pause(False)
+        try:
+            return seat.worker.call(name, seat.key, *args, entry=entry, extra_s=extra_s)
+        except Failure as failure:
+            if failure.status == "out_of_memory" and self._make_room(seat):
+                raise _Again from None
+            self.rows[entry.id].status, self.rows[entry.id].reason = failure.status, failure.reason
+            clean = failure.status in ("unsupported", "skipped") and entry.case.device == "cpu"
+            raise (
+                _Dropped if clean and name == "prepare" and seat.role == "case" else _Again
+            ) from None
+        finally:
+            if sides:
+                seat.worker.pause(True)
+
+    def _make_room(self, seat: _Seat) -> bool:
+        """Put cases off to a later part, if it is their company that takes the memory."""
+        baselines = self._baselines(self.part)
+        others = [e for e in self._alive(self.part) if e not in baselines]
+        if self.comparison.sides or (len(others) < 2 and len(baselines) < 2):
+            if seat.role == "control":
+                self.uncontrolled.add(seat.entry.id)
+                self.warnings[f"{seat.entry.case.workload}: no memory was left for a control."] = (
+                    None
+                )
+            return seat.role == "control"
+        if len(baselines) > 1:
+            groups = {entry.group for entry in baselines[len(baselines) // 2 :]}
+            moved = [e for e in self.part if e.group in groups and e.id not in self.repeated]
+            self.part = [e for e in self.part if e.group not in groups]
+        else:
+            moved = others[len(others) // 2 :]
+            self.part = [entry for entry in self.part if entry not in moved]
+        self.later = sorted(moved + self.later, key=lambda entry: entry.id)
+        return True
+
+    def _prepare(self, seat: _Seat, leader: _Seat | None) -> None:
+        entry = seat.entry
+        first = seat.role == "case" and entry.id not in self.facts
+        follows = self.comparison.sides and entry is not self.part[0] and leader is not None
+        facts = self._ask(seat, "prepare", entry, self.sampling, self.scratch, first, follows)
+        if first and follows and leader is not None:
+            matched = self._ask(seat, "on_trial", "match", False)
+            if matched is None:
+                self._ask(leader, "on_trial", "export", True)
+                matched = self._ask(seat, "on_trial", "match", True)
+            facts |= matched
+        elif first and self.comparison.sides:
+            self._ask(seat, "on_trial", "export", False)
+        if first:
+            self.facts[entry.id] = facts
+
+    def _seat_all(self, stack: ExitStack) -> list[_Seat]:
+        shared = None if self.comparison.sides else stack.enter_context(self._worker())
+        seats: list[_Seat] = []
+
+        def seat(entry: Entry, role: str) -> None:
+            new = _Seat(entry, role, shared or stack.enter_context(self._worker()))
+            leader = next((s for s in seats if s.key == (self.part[0].id, "case")), None)
+            try:
+                self._prepare(new, leader)
+            except _Dropped:
+                return
+            seats.append(new)
+
+        def controls() -> list[tuple[Entry, str]]:
+            wanted = self._baselines(self.part)
+            return [(entry, "control") for entry in wanted if entry.id not in self.uncontrolled]
+
+        order = [(entry, "case") for entry in self._alive(self.part)]
+        if shared and all(entry.id in self.facts for entry, _ in order):
+            order += controls()
+            self.random.shuffle(order)  # where a model lands in memory changes its speed a little
+            for pair in order:
+                seat(*pair)
+        else:
+            for pair in order:
+                seat(*pair)
+            for pair in controls():
+                seat(*pair)
+        return seats
+
+    def _worker(self) -> Worker:
+        return Worker(self.parent, self.sampling)
+
+    def _calibrate(self, seats: list[_Seat]) -> None:
+        share = self.sampling.seconds / self.sampling.workers
+        for seat in seats:
+            seat.seconds = self._ask(seat, "on_trial", "calibrate", 2 * BLOCK_S)
+        for seat in seats:
+            # Cases of like speed make equally many calls, lest the block's length decide.
+            like = min(s.seconds for s in seats if s.seconds > seat.seconds / 1.5)
+            seat.calls = max(1, round(max(BLOCK_S, share / MOST_ROUNDS) / like))
+            fewest = 3 if seat.seconds < 0.2 else 2
+            seat.rounds = min(MOST_ROUNDS, max(fewest, round(share / (seat.calls * like))))
+
+    def _one_worker(self, number: int, index: int) -> list[Sample]:
+        with ExitStack() as stack:
+            seats = self._seat_all(stack)
+            if not seats:
+                return []
+            workers = {seat.worker.pid: seat for seat in seats}
+            for seat in workers.values():
+                self._ask(seat, "settle")
+            self._calibrate(seats)
+            before = {pid: host.core_times(pid) for pid in workers}
+            samples = self._take_turns(seats, number)
+            self._watch_cores(seats, before)
+            for seat in (seat for seat in seats if seat.role == "case"):
+                if self._ask(seat, "on_trial", "recompilations"):
+                    self.warnings[
+                        f"{seat.entry.case.workload}: {seat.entry.case.method} recompiled while it "
+                        "was timed, so its time includes compiling. `gradclock explain` shows where."
+                    ] = None
+                if index in (0, self.sampling.workers - 1):
+                    self._ask(seat, "on_trial", "recheck")
+        return samples
+
+    def _take_turns(self, seats: list[_Seat], number: int) -> list[Sample]:
+        samples = []
+        for turn in range(max(seat.rounds for seat in seats)):
+            playing = [seat for seat in seats if turn < seat.rounds]
+            self.random.shuffle(playing)
+            for seat in playing:
+                detail = turn < DETAILED_ROUNDS and seat.role == "case"
+                extra_s = 2 * (seat.calls + 1) * seat.seconds
+                times = self._ask(seat, "on_trial", "turn", seat.calls, detail, extra_s=extra_s)
+                samples += [
+                    Sample(0, seat.entry.id, phase, number, turn, seat.calls, _kept(s), seat.role)
+                    for phase, s in times.items()
+                ]
+        return samples
+
+    def _watch_cores(self, seats: list[_Seat], before: dict[int, tuple[int, int]]) -> None:
+        threads = max(seat.entry.case.threads for seat in seats)
+        for pid, (ran, queued) in before.items():
+            ran_now, queued_now = host.core_times(pid)
+            crowded = queued_now - queued > max(0.2 * (ran_now - ran), 2e7)
+            if threads > 1 and (crowded or threads > host.usable_cores()):
+                self.warnings[
+                    f"{threads} threads had to fight for cores, which can make small operations "
+                    "many times slower. Stop other work, or use threads=1."
+                ] = None
+
+
+def _kept(seconds: float) -> float:
+    """Six digits, and never zero, since ratios take logarithms."""
+    return max(float(f"{seconds:.6g}"), 1e-9)

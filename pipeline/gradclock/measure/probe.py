@@ -1,0 +1,52 @@
+"""Trying a factory once, in a worker, before anything is timed."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+
+from torch import nn
+
+from gradclock.measure.devices import Switches
+from gradclock.specs import Probe, Source
+from gradclock.workloads import batch, loading
+from gradclock.workloads.contract import Workload, call_model
+from gradclock.workloads.frames import defined_at
+from gradclock.workloads.importing import find_factory, user_modules
+
+
+def _loss_line(work: Workload) -> str:
+    stars = (
+        "*" if isinstance(work.inputs, tuple) else "**" if isinstance(work.inputs, Mapping) else ""
+    )
+    output = f"model({stars}inputs)"
+    if work.loss_fn is not None:
+        return f"loss_fn({output}, targets)"
+    return output + (".loss" if hasattr(call_model(work.model, work.inputs), "loss") else "")
+
+
+def probe(
+    source: Source, batch_size: int | None, args: str, quantity: str, device: str, seed: int
+) -> Probe:
+    before = user_modules()
+    factory = find_factory(source)
+    work = loading.build(source, batch_size, args, seed)
+    switches = Switches.read().describe()
+    for module in (work.model, work.loss_fn):
+        if isinstance(module, nn.Module):
+            module.to(device)
+    data = batch.map_tensors(lambda t: batch.as_leaf(t.to(device), t), (work.inputs, work.targets))
+    work.inputs, work.targets = data
+    loading.validate(work, quantity, defined_at(factory) or source.label)
+    files = sorted(file for name, file in user_modules().items() if name not in before)
+    digest = hashlib.sha256(source.pickled)
+    for file in files:
+        digest.update(Path(file).read_bytes())
+    return Probe(
+        batch_size=loading.default_batch_size(factory) or batch.batch_size(*data),
+        resizable=loading.takes_batch_size(factory),
+        loss=_loss_line(work),
+        own_methods=tuple(work.methods),
+        code=digest.hexdigest(),
+        imports=tuple(files),
+        switches=switches,
+    )

@@ -1,0 +1,181 @@
+"""A case inside a worker: it is prepared, takes its turns, and is checked again."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from gradclock import torch_private
+from gradclock.errors import Skipped, Unsupported
+from gradclock.measure import devices, layouts, sides
+from gradclock.measure.check import Checker
+from gradclock.measure.heartbeat import beat
+from gradclock.measure.instance import Instance
+from gradclock.methods.assembly import builder
+from gradclock.methods.independence import require_independent, size_of
+from gradclock.results.records import PER_SAMPLE
+from gradclock.specs import Entry, Sampling
+from gradclock.workloads import batch
+from gradclock.workloads.reads import CountReads
+
+_WARM_BELOW_S = 0.02  # a shorter call feels the caches that its neighbour left cold
+
+
+class Trial:
+    def __init__(self, entry: Entry, sampling: Sampling, scratch: Path, follows: bool) -> None:
+        """With `follows`, the model takes the weights that the comparison's first side exported."""
+        if entry.method.graph and entry.case.device == "cpu":
+            raise Unsupported("A CUDA graph needs a GPU. Use device=cuda.")
+        builder(entry.method)
+        self.entry, self.sampling, self.scratch = entry, sampling, scratch
+        self._use_own_cache()
+        self.instance = Instance(entry)
+        if follows:
+            sides.take_weights(self.instance, scratch)
+        self.clock = self.instance.clock
+        self.seconds = 0.0
+        self.compilations = 0
+
+    def _use_own_cache(self) -> None:
+        """Empty in the first worker, and reused by the later ones."""
+        cache = self.scratch / f"compiled-{self.entry.id}"
+        os.environ.update(
+            TORCHINDUCTOR_CACHE_DIR=str(cache), TRITON_CACHE_DIR=str(cache / "triton")
+        )
+
+    def reset(self) -> None:
+        self.instance.activate()
+        getattr(self.instance.call, "reset", int)()
+
+    def prepare(self, first: bool) -> dict[str, Any]:
+        """Make the first call. In the `first` worker, check it and return the row's facts."""
+        instance = self.instance
+        if not first:
+            instance.start().allow_compiling()
+            instance()
+            return {}
+        checker = Checker(instance)  # its forward pass also spares the first case torch's set-up
+        self._refuse_early(checker)
+        instance.start()
+        self._skip_if_absurd()
+        instance.allow_compiling()
+        first_call_s = self.clock.block(instance)
+        self.reset()
+        checked = checker.first()
+        beat()
+        self.reset()
+        held = getattr(instance.call, "held_bytes", int)()  # pools and captured graphs
+        peak, allocations = devices.memory_of(instance, instance.device)
+        facts = {
+            "first_call_s": first_call_s,
+            "peak_bytes": peak + held,
+            "allocations": allocations,
+            "rel_error": checked.rel_error,
+            "tolerance": checked.tolerance,
+            "mode": self._mode(),
+            "samples_per_call": getattr(instance.call, "samples", self._batch_size()),
+            "note": " ".join(filter(None, (checked.note, *self._notes(checker.random)))),
+        }
+        if self.sampling.phases and not self.entry.method.compile and not self.entry.method.graph:
+            with CountReads() as reads:
+                instance()
+            facts["scalar_reads"] = reads.count
+        return facts
+
+    def _batch_size(self) -> int | None:
+        """None where the factory ignored it, as samples per second would then be wrong."""
+        work, size = self.instance.work, self.entry.case.batch_size
+        return (
+            size
+            if any(size in t.shape for t in batch.tensors((work.inputs, work.targets)))
+            else None
+        )
+
+    def _mode(self) -> str:
+        modes = {module.training for module in self.instance.work.model.modules()}
+        return "mixed" if len(modes) > 1 else "train" if True in modes else "eval"
+
+    def _notes(self, random: bool) -> list[str]:
+        work, notes = self.instance.work, []
+        if random:
+            notes.append("Checked without its randomness, and timed with it.")
+        if self.instance.training and work.optimizer is None:
+            notes.append("The workload has no optimizer, so SGD ran.")
+        if self.instance.training and work.loader is None:
+            notes.append("The workload has no loader, so its one batch was the data.")
+        if not self.instance.training and self._batch_size() is None:
+            notes.append("No tensor has a dimension of this batch size: the factory may ignore it.")
+        if self.entry.method.base == "auto":
+            notes.append(f"auto chose {getattr(self.instance.inner, 'method', 'auto')}.")
+        return notes
+
+    def _refuse_early(self, checker: Checker) -> None:
+        problem, case = self.instance.problem, self.entry.case
+        if case.quantity not in PER_SAMPLE:
+            return
+        if (size := size_of(problem.work.inputs, problem.work.targets)) != case.batch_size:
+            raise Unsupported(
+                f"The batch's first dimension is {size}, not the batch size {case.batch_size}, so "
+                "it cannot be cut into samples. Put the batch first, and transpose in the model."
+            )
+        need = size * sum(p.nbytes for p in problem.trainable().values())
+        free = devices.free_bytes(self.instance.device)
+        if case.quantity == "per_sample" and need > 0.8 * free:
+            raise MemoryError(
+                f"the result alone takes {need / 1e9:.3g} GB, and {free / 1e9:.3g} GB are free"
+            )
+        plain = checker.plain()
+        require_independent(plain.problem, plain.work.inputs, plain.work.targets)
+        self.instance.activate()
+
+    def _skip_if_absurd(self) -> None:
+        instance = self.instance
+        if not hasattr(instance.inner, "part"):
+            return
+        part, count = instance.inner.part(instance.work.inputs, instance.work.targets)
+        estimate = count * min(self.clock.block(part) for _ in range(2))
+        named = self.entry.named
+        if estimate > (self.sampling.timeout / 10 if named else self.sampling.seconds / 4):
+            remedy = "raise timeout= to ten times that" if named else "name it in method="
+            raise Skipped(f"One call would take about {estimate:,.2f} s. To run it, {remedy}.")
+
+    def calibrate(self, block_s: float) -> float:
+        self.reset()
+        self.seconds = self.clock.calibrate(self.instance, block_s)
+        self.compilations = 0
+        return self.seconds
+
+    def turn(self, calls: int, detail: bool) -> dict[str, float]:
+        """Time one block. With `detail`, also its phases and the layout's conversion."""
+        instance, work = self.instance, self.instance.work
+        call, inputs, targets = instance.call, work.inputs, work.targets
+        compilations = torch_private.compilations()
+        self.reset()
+        if self.seconds < _WARM_BELOW_S:
+            call(inputs, targets)
+        times = {"total": self.clock.block(lambda: call(inputs, targets), calls)}
+        self.compilations += torch_private.compilations() - compilations
+        if detail and hasattr(call, "phases") and (instance.training or self.sampling.phases):
+            for waiting in (True, False) if self.entry.case.quantity == "step" else (True,):
+                beat()
+                self.reset()
+                phases = self.clock.phases(lambda: call.phases(inputs, targets), calls, waiting)
+                times |= {name if waiting else f"unwaited_{name}": s for name, s in phases.items()}
+        if detail and (layout := self.entry.case.layout) != "as_built":
+            times["convert"] = self.clock.block(
+                lambda: layouts.convert(layout, instance.as_built), 2
+            )
+        return times
+
+    def recompilations(self) -> int:
+        return self.compilations
+
+    def recheck(self) -> None:
+        self._use_own_cache()
+        self.reset()
+        Checker(self.instance).again()
+
+    def export(self, float64: bool) -> None:
+        sides.export(self.instance, self.scratch, float64)
+
+    def match(self, float64: bool) -> dict[str, Any] | None:
+        return sides.match(self.instance, self.scratch, float64)

@@ -1,0 +1,111 @@
+"""How far one gradient is from another, tensor by tensor."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradclock.errors import Wrong
+from gradclock.methods.problem import Gradients
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    close: float  # the error allowed in a tensor, relative to its norm
+    negligible: float  # a tensor below this share of the whole gradient may be zero or absent
+
+
+SINGLE = Tolerance(1e-4, 1e-6)
+DOUBLE = Tolerance(1e-5, 1e-7)  # not tighter, as many models compute their loss in float32
+ROUGH = 0.1  # ReLUs that fall the other way can explain an error up to this, on the whole
+
+
+@dataclass
+class Discrepancy:
+    """Norms of the difference, the expected and the found tensor: shape (3, samples, tensors)."""
+
+    names: list[str]
+    norms: np.ndarray
+
+    @property
+    def whole(self) -> float:
+        difference, expected, _ = np.sqrt((self.norms**2).sum((1, 2)))
+        return float(difference / expected) if expected else float("inf") if difference else 0.0
+
+    def errors(self, tolerance: Tolerance) -> np.ndarray:
+        difference, expected, found = self.norms
+        scale = np.sqrt((expected**2).sum() / len(expected))
+        size = np.maximum(expected, found)
+        matters = size > tolerance.negligible * scale
+        return np.where(matters, difference / np.where(matters, size, 1), 0)
+
+    def within(self, tolerance: Tolerance) -> bool:
+        return bool(self.errors(tolerance).max() <= tolerance.close)
+
+    def worst(self, tolerance: Tolerance) -> str:
+        errors = self.errors(tolerance)
+        row, column = np.unravel_index(errors.argmax(), errors.shape)
+        sample = f" of sample {row}" if len(errors) > 1 else ""
+        empty = "" if self.norms[2, row, column] else " (zero or missing)"
+        return f"{self.names[column]}{sample} is {100 * errors.max():.3g}% off{empty}"
+
+
+def _norm(tensor: Tensor) -> float:
+    pieces = tensor.flatten().split(1 << 22)  # so that float64 needs little memory
+    return float(np.sqrt(sum(float(torch.linalg.vector_norm(p.double())) ** 2 for p in pieces)))
+
+
+def _norms(name: str, found: Tensor | None, expected: Tensor | None) -> tuple[float, float, float]:
+    found, expected = (t if t is None else t.detach().to_dense() for t in (found, expected))
+    found_norm, expected_norm = (0.0 if t is None else _norm(t) for t in (found, expected))
+    if not np.isfinite(expected_norm):  # an ignored sample, whose own loss is 0/0
+        return 0.0, 0.0, 0.0
+    if not np.isfinite(found_norm):
+        raise Wrong(f"{name} is not finite")
+    if found is None or expected is None:
+        return found_norm + expected_norm, expected_norm, found_norm
+    if found.shape != expected.shape:
+        raise Wrong(f"{name} has shape {tuple(found.shape)}, not {tuple(expected.shape)}")
+    return _norm(found.to(expected.device) - expected), expected_norm, found_norm
+
+
+def discrepancy(found: Iterable[Gradients], expected: Iterable[Gradients]) -> Discrepancy:
+    """Compare a sample at a time, so that the reference is never held whole."""
+    names: list[str] = []
+    table = []
+    for got, wanted in zip(found, expected, strict=True):
+        names = list(wanted)
+        table.append([_norms(name, got.get(name), wanted[name]) for name in names])
+    return Discrepancy(names, np.array(table).transpose(2, 0, 1))
+
+
+def by_name(result: Any, names: list[str]) -> Gradients:
+    """A method's result, which may be a dict, a sequence in order, or a lone tensor."""
+    if isinstance(result, Tensor):
+        result = [result]
+    if isinstance(result, Mapping):
+        if strangers := [name for name in result if name not in names and result[name] is not None]:
+            raise Wrong(f"it returned {strangers[0]!r}, which is not one of {', '.join(names[:6])}")
+    elif isinstance(result, Iterable):
+        result = list(result)
+        if len(result) != len(names):
+            raise Wrong(f"it returned {len(result)} tensors, not {len(names)}")
+        result = dict(zip(names, result, strict=True))
+    else:
+        raise Wrong(f"it returned {result!r:.40}, not tensors in a list or a dict")
+    for name, value in result.items():
+        if value is not None and not isinstance(value, Tensor):
+            raise Wrong(f"{name} is a {type(value).__name__}, not a tensor")
+    return dict(result)
+
+
+def by_sample(result: Gradients, size: int) -> Iterator[Gradients]:
+    for name, tensor in result.items():
+        if tensor is not None and tensor.shape[:1] != (size,):
+            raise Wrong(
+                f"{name} has shape {tuple(tensor.shape)}, not a row for each of {size} samples"
+            )
+    return ({n: t if t is None else t[i] for n, t in result.items()} for i in range(size))

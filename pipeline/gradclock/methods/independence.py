@@ -1,0 +1,119 @@
+"""Whether each sample has a gradient of its own: no sample may affect another."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradclock.errors import Unsupported
+from gradclock.methods.loop import each_sample
+from gradclock.methods.problem import Gradients, Problem, substituted
+from gradclock.methods.reverse import Backward
+from gradclock.torch_private import BatchNorm
+from gradclock.workloads import batch
+from gradclock.workloads.frames import defined_at
+from gradclock.workloads.randomness import Frozen, undisturbed
+
+_COUPLED = "makes samples affect each other, so that no sample has a gradient of its own"
+
+
+def size_of(inputs: Any, targets: Any) -> int:
+    """The batch size, where inputs and targets agree on which dimension holds the samples."""
+    size = batch.batch_size(inputs, targets)
+    sliced = [t for t in batch.tensors(targets) if t.dim()]
+    if not batch.batched(inputs, size) or (sliced and not batch.batched(sliced, size)):
+        raise Unsupported(
+            "The inputs and targets do not share a first dimension, so the batch cannot be cut "
+            "into samples. Put the batch first, and transpose inside the model."
+        )
+    return size
+
+
+def few_samples(inputs: Any, targets: Any) -> tuple[Any, Any]:
+    """Up to four samples from across the batch, their number unlike any other dimension's size."""
+    size = size_of(inputs, targets)
+    taken = {n for t in batch.tensors((inputs, targets)) for n in t.shape[t.shape[:1] == (size,) :]}
+    count = min(size, next((n for n in (3, 4, 2) if n not in taken), 5))
+    return batch.take(
+        (inputs, targets), [i * (size - 1) // max(count - 1, 1) for i in range(count)], size
+    )
+
+
+def in_float64(problem: Problem, function: Callable[..., Any], inputs: Any, targets: Any) -> Any:
+    """`function(problem, inputs, targets)` on float64 copies of the tensors, the model untouched."""
+    loss_fn = problem.work.loss_fn
+    parts = {"model": problem.model} | ({"loss": loss_fn} if isinstance(loss_fn, nn.Module) else {})
+    both = nn.ModuleDict(parts)
+    wide = {name: batch.widen(t) for name, t in (*both.named_parameters(), *both.named_buffers())}
+    data = batch.map_tensors(batch.widen, (inputs, targets))
+    return substituted(both)(wide, lambda: function(replace(problem, autocast=""), *data))
+
+
+def refuse_batch_norm(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, BatchNorm) and (module.training or module.running_mean is None):
+            remedy = "Use GroupNorm" + ("" if module.running_mean is None else ", or call eval()")
+            raise Unsupported(f"Layer {name!r} ({type(module).__name__}) {_COUPLED}. {remedy}.")
+
+
+def _unexplained(problem: Problem, inputs: Any, targets: Any) -> float:
+    """The share of the batch's gradient that no weighted sum of the samples' gradients gives."""
+
+    def thinned(gradients: Gradients) -> Tensor:
+        pieces = []
+        for name, p in problem.trainable().items():
+            whole = torch.zeros_like(p) if gradients[name] is None else gradients[name].to_dense()
+            pieces.append(whole.flatten()[:: 1 + 2 * (p.numel() >> 17)].double().cpu())
+        return torch.cat(pieces).nan_to_num(0.0)  # an ignored sample's mean loss is 0/0
+
+    together = thinned(Backward(problem)(inputs, targets))
+    alone = torch.stack([thinned(g) for g in each_sample(problem, inputs, targets)], dim=1)
+    if not together.any():
+        return 0.0
+    weights = torch.linalg.lstsq(alone, together[:, None], driver="gelsd").solution
+    return float((together - (alone @ weights)[:, 0]).norm() / together.norm())
+
+
+def _culprit(problem: Problem, inputs: Any, targets: Any) -> str:
+    """The first module whose output for one sample changes with the other samples."""
+    size = batch.batch_size(inputs, targets)
+    seen: list[tuple[nn.Module, list[Tensor]]] = []
+
+    def record(module: nn.Module, _: Any, output: Any) -> None:
+        seen.append((module, [t[0].detach().double() + 0 for t in batch.batched(output, size)]))
+
+    handles = [module.register_forward_hook(record) for module in problem.model.modules()]
+    try:
+        problem.forward(inputs)
+        mixed, seen = seen, []
+        problem.forward(batch.take(inputs, [0] * size, size))
+    finally:
+        for handle in handles:
+            handle.remove()
+    names = {module: name for name, module in problem.model.named_modules()}
+    for (module, before), (_, after) in zip(mixed, seen, strict=False):
+        for a, b in zip(before, after, strict=False):
+            if a.shape == b.shape and (a - b).norm() > 1e-4 * a.norm():
+                layer = f"Layer {names[module]!r}" if names[module] else "The model's forward"
+                return f"{layer} ({type(module).__name__})"
+    loss_fn = problem.work.loss_fn or problem.model
+    name = getattr(loss_fn, "__name__", type(loss_fn).__name__)
+    return f"The loss ({' at '.join(filter(None, (name, defined_at(loss_fn))))})"
+
+
+def require_independent(problem: Problem, inputs: Any, targets: Any) -> None:
+    refuse_batch_norm(problem.model)
+    few = few_samples(inputs, targets)
+    problem = replace(problem, quantity="gradient", autocast="")
+    with undisturbed(problem.model), Frozen():
+        unexplained = _unexplained(problem, *few)
+        if unexplained <= 1e-4:
+            return
+        try:  # a ReLU may have fallen the other way
+            independent = in_float64(problem, _unexplained, *few) <= 1e-5
+        except (RuntimeError, TypeError):
+            independent = unexplained <= 2e-2
+        if not independent:
+            raise Unsupported(f"{_culprit(problem, *few)} {_COUPLED}. Use quantity=gradient.")

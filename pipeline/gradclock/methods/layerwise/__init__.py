@@ -1,0 +1,1 @@
+"""Per-sample gradients from each layer's input and the gradient of its output."""

@@ -1,0 +1,33 @@
+"""Per-sample gradients as `torch.func.vmap(grad)`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradclock.methods.loop import norms
+from gradclock.methods.problem import Call, Problem
+from gradclock.methods.reverse import Functional
+from gradclock.workloads import batch
+
+
+def vmap(problem: Problem, chunk_size: int | None = None) -> Call:
+    """With `chunk_size`, only that many samples' activations are held at a time."""
+    loss = Functional(problem)
+
+    def call(inputs: Any, targets: Any) -> Any:
+        point, _ = loss.arguments(inputs)
+        size = batch.batch_size(inputs, targets)
+
+        def gradient(rows: list[Tensor]) -> Any:
+            sample = batch.sample_of((inputs, targets), rows, size)
+            result = torch.func.grad(loss)(point, {}, *sample)
+            if problem.quantity == "per_sample_norm":
+                return norms(g[None] for g in result.values())[0]
+            return result
+
+        mapped = torch.vmap(gradient, randomness="different", chunk_size=chunk_size)
+        with torch.no_grad():
+            return mapped(batch.batched((inputs, targets), size))
+
+    return call

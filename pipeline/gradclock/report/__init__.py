@@ -1,0 +1,1 @@
+"""Answers, plots and pages, all from stored results. Nothing here times anything."""

@@ -1,0 +1,44 @@
+"""Choosing what answers a page, and which plots show it."""
+
+from gradclock.report import findings, plots, recommendation
+from gradclock.report.studies import STUDIES
+from gradclock.report.view import Answer, Plot, View, grouped, varying
+
+_MOST_PLOTS = 6  # of each kind
+
+
+def answer(view: View) -> Answer:
+    if view.meta["kind"] == "explain" and view.explanation:
+        return findings.summarise(view.explanation)
+    if view.meta["kind"] == "compare":
+        return recommendation.verdict(view)
+    if study := STUDIES.get(view.meta["study"]):
+        # A study run with other settings may lack the cases that its answer needs.
+        parts = {d: part for d in view.values("device") if (part := study.answer(view, d))}
+        if parts:
+            metrics = {f"{d}_{k}": v for d, part in parts.items() for k, v in part.metrics.items()}
+            return Answer("\n\n".join(part.text for part in parts.values()), metrics)
+    return recommendation.recommend(view)
+
+
+def figures(view: View) -> list[Plot]:
+    """The first is the one that best shows the answer."""
+    if not view.ok:
+        return []
+    study = STUDIES.get(view.meta["study"])
+    own = study.figures(view) if study else []
+    by_device = grouped(view.ok, "workload", "device").values()
+    scaling = [plots.scaling(view, rows) for rows in by_device if "batch_size" in varying(rows)]
+    by_group = [rows for rows in grouped(view.ok, "group").values() if len(rows) > 1]
+    ratios = [plots.ratios(view, [row for rows in by_group for row in rows])] if by_group else []
+    scopes = grouped(view.ok, "workload", "device", "batch_size").values()
+    largest = sorted(
+        (rows for rows in scopes if len(rows) > 1), key=lambda rows: -rows[0].batch_size
+    )
+    memory = [plots.memory(view, rows) for rows in largest[:1] if view.meta["kind"] == "run"]
+    steps = [plots.phases(view, rows) for rows in [view.find(quantity="step")] if rows]
+    usual = [*steps, *scaling[:_MOST_PLOTS], *ratios, *memory, plots.distributions(view, view.ok)]
+    unique: dict[str, Plot] = {}
+    for plot in (*own, *usual):
+        unique.setdefault(plot.name, plot)
+    return list(unique.values())

@@ -1,0 +1,306 @@
+"""The kinds of plot. Each function describes one, which is drawn only when it is needed."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from itertools import combinations, pairwise
+from typing import Any
+
+import numpy as np
+
+from gradclock.report import style, units
+from gradclock.report.view import Plot, View, grouped, label, varying
+from gradclock.results.records import AXES, LAYOUTS, PHASES, Row
+from gradclock.results.stats import Estimate
+
+_MOST_ROWS = 40
+_MOST_SERIES = 12
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[^a-z0-9_]+", "-", text.lower()).strip("-")[-60:] or "result"
+
+
+def _short(text: str, most: int = 44) -> str:
+    return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-most // 2 :]}"
+
+
+def _names(rows: Sequence[Row], *without: str) -> list[str]:
+    axes = [a for a in varying(rows) if a not in (*without, "quantity")] or ["method"]
+    return [_short(label(row, axes)) for row in rows]
+
+
+def _colour(view: View, row: Row) -> str:
+    return style.colour(view.methods[row.method]["base"])
+
+
+def _log_axis(axes: Any, which: str, text: Callable[[float], str]) -> None:
+    from matplotlib import ticker
+
+    getattr(axes, f"set_{which}scale")("log")
+    axis = getattr(axes, f"{which}axis")
+    low, high = axis.get_view_interval()
+    decades = math.log10(high / low)
+    subs = (1,) if decades > 2 else (1, 3) if decades > 1.4 else (1, 2, 5)
+    axis.set_major_locator(
+        ticker.LogLocator(subs=subs, numticks=7) if decades > 0.7 else ticker.MaxNLocator(4)
+    )
+    axis.set_major_formatter(
+        ticker.FuncFormatter(
+            lambda v, _: (
+                re.sub(r"(\.\d*?)0+\b", r"\1", text(v)).replace(". ", " ").replace(".×", "×")
+            )
+        )
+    )
+    axis.set_minor_locator(ticker.NullLocator())
+    axes.grid(True, axis=which)
+
+
+def _times(value: float) -> str:
+    return f"{units.number(value)}×"
+
+
+def _bars(estimates: Sequence[Estimate]) -> list[list[float]]:
+    return [[e.value - e.low for e in estimates], [e.high - e.value for e in estimates]]
+
+
+def _legend(figure: Any, axes: Any) -> None:
+    names = axes.get_legend_handles_labels()[1]
+    figure.legend(
+        loc="outside lower center", ncols=max(1, min(len(names), 78 // (max(map(len, names)) + 7)))
+    )
+
+
+def _rows_axis(axes: Any, names: Sequence[str]) -> None:
+    axes.set_yticks(range(len(names)), names)
+    axes.set_ylim(len(names) - 0.4, -0.6)
+    axes.tick_params(axis="y", length=0)
+
+
+def _capped(caption: str, count: int) -> str:
+    return caption + f" The first {_MOST_ROWS} of {count:,} cases." * (count > _MOST_ROWS)
+
+
+def crossovers(view: View, a: Sequence[Row], b: Sequence[Row]) -> list[tuple[float, float]]:
+    """(batch size, seconds) where one method clearly overtakes another, by interpolation."""
+    theirs = {row.batch_size: row for row in b}
+    points = [(r, view.ratio(r, theirs[r.batch_size])) for r in a if r.batch_size in theirs]
+    found = []
+    for (left, before), (right, after) in pairwise(points):
+        if {before.verdict, after.verdict} == {"faster", "slower"}:
+            part = math.log(before.value) / math.log(before.value / after.value)
+            size = left.batch_size ** (1 - part) * right.batch_size**part
+            found.append((size, (left.median_s or 0) ** (1 - part) * (right.median_s or 0) ** part))
+    return found
+
+
+def scaling(view: View, rows: Sequence[Row], over: str = "") -> Plot:
+    """Time against batch size, or with `over` the ratio to that method."""
+    keys = [a for a in AXES if a != "batch_size"]
+    every = [
+        list({r.batch_size: r for r in reversed(s)}.values()) for s in grouped(rows, *keys).values()
+    ]
+    series = [sorted(s, key=lambda row: row.batch_size) for s in every[:_MOST_SERIES]]
+    base = {row.batch_size: row for row in rows if row.method == over}
+    if over:
+        series = [
+            kept
+            for s in series
+            if (kept := [r for r in s if r.batch_size in base and r.method != over])
+        ]
+
+    def draw(figure: Any) -> None:
+        axes = figure.subplots()
+        for i, (line, name) in enumerate(zip(series, _names([s[0] for s in series]), strict=True)):
+            points = [
+                view.ratio(r, base[r.batch_size]) if over else view.timings.time(r) for r in line
+            ]
+            earlier = sum(_colour(view, s[0]) == _colour(view, line[0]) for s in series[:i])
+            axes.errorbar(
+                [row.batch_size for row in line], [p.value for p in points], _bars(points),
+                color=_colour(view, line[0]), marker=style.MARKERS[earlier % 10], markersize=5,
+                linestyle=("-", "--", ":", "-.")[earlier % 4], capsize=2, label=name,
+            )  # fmt: skip
+        if over:
+            axes.axhline(1, color=style.INK, linewidth=0.8)
+            axes.axhline(1.1, color=style.INK, linewidth=0.8, linestyle=":", label="10% overhead")
+        elif marks := [p for a, b in combinations(series, 2) for p in crossovers(view, a, b)]:
+            axes.plot(
+                *zip(*marks, strict=True),
+                "x",
+                color=style.INK,
+                markersize=7,
+                label="crossover",
+                zorder=5,
+            )
+        _log_axis(axes, "y", _times if over else units.seconds)
+        axes.set_xscale("log")
+        ticks = sorted({row.batch_size for row in rows})
+        gap = math.log(ticks[-1] / ticks[0]) / 10
+        for size in ticks[1:]:
+            kept = ticks[ticks.index(size) - 1]
+            if math.log(size / kept) < gap:
+                ticks.remove(size)
+        axes.set_xticks(ticks, [f"{size:,}" for size in ticks])
+        axes.minorticks_off()
+        axes.set(xlabel="batch size", ylabel=f"time over {over}'s" if over else "time per call")
+        _legend(figure, axes)
+
+    where = f"{rows[0].workload} on {rows[0].device}"
+    what = f"Time over {over}'s" if over else "Time"
+    caption = f"{what} against batch size for {where}, with 95% intervals."
+    return Plot(
+        slug(f"{'overhead' if over else 'scaling'} {where}"),
+        caption,
+        draw,
+        3.5 + 0.12 * len(series),
+    )
+
+
+def paired(
+    view: View, name: str, caption: str, unit: str, pairs: Sequence[tuple[Row, Row]]
+) -> Plot:
+    """Each first row's ratio to its second, with its interval."""
+    shown = pairs[:_MOST_ROWS]
+
+    def draw(figure: Any) -> None:
+        axes = figure.subplots()
+        values = []
+        for i, (row, base) in enumerate(shown):
+            ratio = Estimate(1, 1, 1) if row is base else view.ratio(row, base)
+            axes.errorbar(
+                ratio.value, i, xerr=_bars([ratio]), color=_colour(view, row), marker="o", capsize=3
+            )
+            values.append("baseline" if row is base else _times(ratio.value))
+        axes.axvline(1, color=style.INK, linewidth=0.8)
+        _log_axis(axes, "x", _times)
+        _rows_axis(axes, _names([row for row, _ in shown]))
+        right = axes.secondary_yaxis("right")
+        right.set_yticks(range(len(shown)), values)
+        right.tick_params(length=0)
+        right.spines["right"].set_visible(False)
+        axes.set_xlabel(unit)
+
+    caption = _capped(f"{caption} Less is faster; bars are 95% intervals.", len(pairs))
+    return Plot(name, caption, draw, 0.9 + 0.24 * len(shown))
+
+
+def ratios(view: View, rows: Sequence[Row]) -> Plot:
+    pairs = [(row, view.baselines[row.group]) for row in rows]
+    return paired(
+        view, "ratios", "Each case against its baseline.", "time over the baseline's", pairs
+    )
+
+
+def memory(view: View, rows: Sequence[Row]) -> Plot:
+    shown = rows[:_MOST_SERIES]
+
+    def draw(figure: Any) -> None:
+        axes = figure.subplots()
+        for i, (row, name) in enumerate(zip(shown, _names(shown), strict=True)):
+            point = max(row.peak_bytes or 1, 1), row.median_s
+            axes.plot(
+                *point, style.MARKERS[i % 10], color=_colour(view, row), markersize=7, label=name
+            )
+        _log_axis(axes, "x", units.size)
+        _log_axis(axes, "y", units.seconds)
+        axes.set(xlabel="peak tensor memory of a call", ylabel="time per call")
+        _legend(figure, axes)
+
+    row = rows[0]
+    caption = f"Time against memory for {row.workload} on {row.device} at batch {row.batch_size:,}."
+    return Plot("memory", caption, draw, 3.2 + 0.12 * len(shown))
+
+
+def phases(view: View, rows: Sequence[Row]) -> Plot:
+    """Stacked phases. Where a step has them, those of a timer that does not wait lie beneath."""
+    from matplotlib import ticker
+
+    shown = rows[: _MOST_ROWS // 2]
+    bars = [
+        (name + " (wrong: no wait)" * bool(prefix), row, prefix)
+        for row, name in zip(shown, _names(shown), strict=True)
+        for prefix in ("", "unwaited_")
+        if view.timings.seconds(row, f"{prefix}forward")
+    ]
+
+    def draw(figure: Any) -> None:
+        axes, left = figure.subplots(), np.zeros(len(bars))
+        for phase in (*PHASES, "rest"):
+            widths = np.array(
+                [view.timings.median(row, prefix + phase) or 0 for _, row, prefix in bars]
+            )
+            if widths.any():
+                name = "next wait, as in loss.item()" if phase == "rest" else phase
+                drawn = axes.barh(
+                    range(len(bars)),
+                    widths,
+                    0.7,
+                    left,
+                    color=style.PHASE_COLOURS[phase],
+                    label=name,
+                )
+                for patch, (_, _, prefix) in zip(drawn, bars, strict=True):
+                    patch.set_alpha(0.45 if prefix else 1)
+                left += widths
+        _rows_axis(axes, [name for name, _, _ in bars])
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(4))
+        axes.xaxis.set_major_formatter(lambda value, _: units.seconds(value, 2) if value else "0")
+        axes.grid(True, axis="x")
+        axes.set_xlabel("time per call")
+        if bars:
+            _legend(figure, axes)
+
+    caption = "The phases of a call, with a wait for the device after each."
+    if any(prefix for _, _, prefix in bars):
+        caption += (
+            " The pale bars are the wrong way: the same phases from a timer that does not wait."
+        )
+    return Plot("phases", caption, draw, 1.5 + 0.27 * len(bars))
+
+
+def grid(view: View, rows: Sequence[Row]) -> Plot:
+    """Device and workload by layout."""
+    lines = list(grouped(rows, "workload", "device").items())
+    layouts = [name for name in LAYOUTS if any(row.layout == name for row in rows)]
+
+    def draw(figure: Any) -> None:
+        axes = figure.subplots()
+        for y, (_, line) in enumerate(lines):
+            for x, layout in enumerate(layouts):
+                row = next((row for row in line if row.layout == layout), None)
+                text = f"{units.seconds(row.median_s)}\n{_times(row.ratio or 1)}" if row else "–"
+                axes.text(x, y, text, ha="center", va="center")
+                if row and row.verdict in ("faster", "slower"):
+                    strength = min(0.6, 0.12 + 0.5 * abs(math.log2(row.ratio or 1)))
+                    tint = style.SKY if row.verdict == "faster" else style.ORANGE
+                    axes.barh(y, 0.96, 0.92, x - 0.48, color=tint, alpha=strength)
+        _rows_axis(
+            axes, [f"{_short(workload, 24)}\non {device}" for (workload, device), _ in lines]
+        )
+        axes.set_xticks(range(len(layouts)), layouts)
+        axes.set_xlim(-0.5, len(layouts) - 0.5)
+        axes.tick_params(length=0, labeltop=True, labelbottom=False)
+        axes.spines[:].set_visible(False)
+
+    caption = "Time in each layout, and its ratio to the row's baseline. Blue is surely faster, orange slower."
+    return Plot("grid", caption, draw, 0.6 + 0.6 * len(lines))
+
+
+def distributions(view: View, rows: Sequence[Row]) -> Plot:
+    shown = rows[:_MOST_ROWS]
+
+    def draw(figure: Any) -> None:
+        axes = figure.subplots()
+        for i, row in enumerate(shown):
+            times = np.sort(view.timings.seconds(row))
+            times = times[np.linspace(0, len(times) - 1, min(len(times), 40)).round().astype(int)]
+            axes.plot(
+                times / row.median_s, [i] * len(times), "|", color=_colour(view, row), alpha=0.7
+            )
+        _log_axis(axes, "x", _times)
+        _rows_axis(axes, _names(shown))
+        axes.set_xlabel("a block's time over its case's median")
+
+    caption = "The timed blocks of each case: up to 40, evenly by rank, from fastest to slowest."
+    return Plot("distributions", _capped(caption, len(rows)), draw, 0.9 + 0.21 * len(shown))

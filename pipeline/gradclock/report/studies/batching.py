@@ -1,0 +1,39 @@
+"""Why is an epoch of mini-batches slower than one full batch?"""
+
+import math
+
+from gradclock.report import plots, units
+from gradclock.report.view import Answer, Plot, View
+from gradclock.results.records import PHASES
+
+
+def answer(view: View, device: str) -> Answer | None:
+    loaded, resident = (view.find(device=device, method=m) for m in ("dataloader", "resident"))
+    if not loaded or len(resident) < 2 or resident[0].batch_size != loaded[0].batch_size:
+        return None
+    small, sliced, full = loaded[0], resident[0], resident[-1]
+    share = (small.data_s or 0) / sum(getattr(small, f"{phase}_s") or 0 for phase in PHASES)
+    ratio = view.ratio(small, full)
+    if ratio.verdict != "slower":
+        cause = "It is not"
+    elif view.ratio(sliced, full).value < math.sqrt(ratio.value):
+        cause = "Mostly the loader"
+    else:
+        cause = "Mostly the fixed cost of each step"
+    updates = [math.ceil((row.samples_per_call or 0) / row.batch_size) for row in (small, full)]
+    whole = f"batches of {full.batch_size:,}" if updates[1] > 1 else "one full batch"
+    text = (
+        f"{cause}, on {device}: an epoch in batches of {small.batch_size:,} from a DataLoader is "
+        f"{view.versus(small, full, f'{whole} on the device')}, at "
+        f"{units.count(small.samples_per_s)} against {units.count(full.samples_per_s)} samples a "
+        f"second, and the loader takes {share:.0%} of it. Without the loader the same batches are "
+        f"{view.versus(sliced, full, whole)}, and end on the same weights. The work is not equal: "
+        f"the small batches make {updates[0]:,} updates against {updates[1]:,}."
+    )
+    metrics = {"slowdown": ratio.value, "loader_share": share}
+    return Answer(text, metrics | {"resident_slowdown": view.ratio(sliced, full).value})
+
+
+def figures(view: View) -> list[Plot]:
+    rows = view.find(quantity="epoch")
+    return [plots.phases(view, rows)] if rows else []

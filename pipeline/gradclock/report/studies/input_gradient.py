@@ -1,0 +1,32 @@
+"""What is the fastest gradient for the input image of a frozen CNN?"""
+
+from gradclock.report import plots, units
+from gradclock.report.recommendation import payoff_sentence
+from gradclock.report.view import Answer, Plot, View, label
+
+
+def answer(view: View, device: str) -> Answer | None:
+    size = min(row.batch_size for row in view.find(device=device))
+    rows = view.find(device=device, batch_size=size)
+    if len(rows) < 2:
+        return None
+    baseline = view.baselines[rows[0].group]
+    best = view.fastest(row for row in rows if row is not baseline)
+    axes = ("method", "layout", "args")
+    text = (
+        f"On {device} at batch {size:,}, the best alternative is {label(best, axes)}, at "
+        f"{units.seconds(best.median_s)}: {view.versus(best, baseline, label(baseline, axes))}."
+    )
+    metrics = {"best_speedup": view.ratio(baseline, best).value}
+    same = [r for r in rows if (r.method, r.layout) == (baseline.method, baseline.layout)]
+    if len(same) > 1 and same[-1] is not best:
+        text += f" Freezing the weights alone is {view.versus(same[-1], baseline, 'leaving them trainable')}."
+        metrics["freezing_speedup"] = view.ratio(baseline, same[-1]).value
+    return Answer(f"{text} {payoff_sentence(view, rows)}".strip(), metrics)
+
+
+def figures(view: View) -> list[Plot]:
+    size = min(row.batch_size for row in view.ok)
+    pairs = [(row, view.baselines[row.group]) for row in view.find(batch_size=size)]
+    caption = f"Each way to the input's gradient at batch {size:,}, against the first."
+    return [plots.paired(view, "ways", caption, "time over the baseline's", pairs)]

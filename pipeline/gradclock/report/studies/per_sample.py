@@ -1,0 +1,63 @@
+"""Can each sample's gradient cost as little as the batch's?"""
+
+from gradclock.report import plots, units
+from gradclock.report.view import Answer, Plot, View, grouped
+from gradclock.results.records import Row
+
+_OPENING = {"faster": "Yes", "same": "Yes", "unclear": "No clear difference", "slower": "No"}
+
+
+def _costs(view: View, device: str) -> list[tuple[Row, list[Row]]]:
+    """For each workload at its largest batch: the batch gradient, and the per-sample cases."""
+    found = []
+    for rows in grouped([r for r in view.ok if r.device == device], "workload").values():
+        size = max(row.batch_size for row in rows)
+        cases = [row for row in rows if row.batch_size == size and row.quantity == "per_sample"]
+        where = {"workload": rows[0].workload, "device": device, "batch_size": size}
+        if cases and (whole := view.one(**where, quantity="gradient", method="backward")):
+            found.append((whole, cases))
+    return found
+
+
+def answer(view: View, device: str) -> Answer | None:
+    if not (costs := _costs(view, device)):
+        return None
+    (whole, cases), *others = costs
+    best = view.fastest(cases)
+    ratio = view.ratio(best, whole)
+    opening = (
+        "Nearly" if ratio.verdict == "slower" and ratio.high < 1.5 else _OPENING[ratio.verdict]
+    )
+    text = (
+        f"{opening}, for {whole.workload} on {device}: at batch {whole.batch_size:,}, {best.method} "
+        f"gives every sample's gradient in {units.ratio(ratio)} the time of the batch's."
+    )
+    metrics = {"best_cost": ratio.value}
+    loop = next((row for row in cases if row.method == "loop"), None)
+    if loop and loop is not best:
+        metrics["loop_cost"] = view.ratio(loop, whole).value
+        text += (
+            f" The loop takes {units.number(metrics['loop_cost'])}×, with {loop.allocations:,} "
+            f"allocations against the batch's {whole.allocations:,}."
+        )
+    rest = []
+    for whole, cases in others:
+        best = view.fastest(cases)
+        cost = metrics[f"{whole.workload}_best_cost"] = view.ratio(best, whole).value
+        rest.append(f"{units.number(cost)}× on {whole.workload} ({best.method})")
+    return Answer(text + (f" The least cost is {', '.join(rest)}." if rest else ""), metrics)
+
+
+def figures(view: View) -> list[Plot]:
+    pairs = [
+        (row, whole)
+        for device in view.values("device")
+        for whole, cases in _costs(view, device)
+        for row in cases
+    ]
+    caption = "The cost of every sample's gradient, in batch gradients, at each largest batch."
+    return (
+        [plots.paired(view, "cost", caption, "time over the batch gradient's", pairs)]
+        if pairs
+        else []
+    )

@@ -1,0 +1,46 @@
+"""Which phases of a training step grow with the batch?"""
+
+from gradclock.report import plots, units
+from gradclock.report.view import Answer, Plot, View
+from gradclock.results.records import PHASES
+
+_NOTABLE = 0.2  # growth over the batch sizes tried, as a share of the phase's time
+
+
+def answer(view: View, device: str) -> Answer | None:
+    rows = view.find(device=device, quantity="step", method="dataloader")
+    growing, flat, unclear, metrics = [], [], [], {}
+    for phase in PHASES:
+        if not (fit := view.timings.line(rows, phase)):
+            return None
+        slope = fit[1]
+        notable = (
+            _NOTABLE
+            * (view.timings.median(rows[0], phase) or 0)
+            / (rows[-1].batch_size - rows[0].batch_size)
+        )
+        metrics[f"{phase}_s_per_sample"] = slope.value
+        if slope.low > 0 and slope.value > notable:
+            growing.append(f"{phase} by {units.span(slope)}")
+        else:
+            (flat if max(-slope.low, slope.high) <= notable else unclear).append(phase)
+    text = f"On {device}, " + (
+        f"each added sample lengthens {', '.join(growing)}."
+        if growing
+        else "no phase clearly grows."
+    )
+    text += f" Flat: {', '.join(flat)}." if flat else ""
+    text += f" No clear growth: {', '.join(unclear)}." if unclear else ""
+    last = rows[-1]
+    misread = view.timings.ratio(last, last, "unwaited_backward", "backward")
+    times = [units.seconds(view.timings.median(last, p)) for p in ("unwaited_backward", "backward")]
+    if misread.verdict == "faster" and misread.high < 0.9:
+        text += f" A timer that does not wait wrongly reads backward as {times[0]}, not {times[1]}."
+    else:
+        text += f" A timer that does not wait reads much the same here: {times[0]} for backward, against {times[1]}."
+    return Answer(text, metrics)
+
+
+def figures(view: View) -> list[Plot]:
+    rows = view.find(quantity="step")
+    return [plots.phases(view, rows)] if rows else []

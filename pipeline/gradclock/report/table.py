@@ -1,0 +1,90 @@
+"""The table of cases, as text that the pages and the terminal share."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gradclock.report import units
+from gradclock.report.view import View, axis_text
+from gradclock.results.records import PHASES, Row
+
+
+class Cell(NamedTuple):
+    text: str
+    order: float | None = None  # what a number sorts by
+
+
+class Column(NamedTuple):
+    title: str
+    cells: list[Cell]
+    numeric: bool = False
+    brief: bool = True  # whether a terminal has room for it
+
+
+def _axis(view: View, axis: str) -> Column:
+    def cell(row: Row) -> Cell:
+        value = getattr(row, axis)
+        if isinstance(value, int):
+            return Cell(f"{value:,}", value)
+        return Cell(
+            axis_text(axis, value)
+            + " (whole batch)" * (axis == "method" and row.role == "yardstick")
+        )
+
+    return Column(
+        axis.replace("_size", ""), list(map(cell, view.rows)), axis in ("batch_size", "threads")
+    )
+
+
+def _ratio(row: Row) -> Cell:
+    if row.ratio is None or row.verdict == "baseline":
+        return Cell("" if row.ratio is None else "1", row.ratio)
+    low, high = (units.number(end or 0) for end in (row.ratio_low, row.ratio_high))
+    return Cell(f"{units.number(row.ratio)} ({low}–{high})", row.ratio)
+
+
+def columns(view: View) -> list[Column]:
+    """Only those that hold something."""
+
+    def figure(title: str, name: str, text: Callable[..., str], brief: bool = False) -> Column:
+        values = [getattr(row, name) for row in view.rows]
+        return Column(title, [Cell("" if v is None else text(v), v) for v in values], True, brief)
+
+    def spread(row: Row) -> Cell:
+        if not row.ok:
+            return Cell("")
+        time = view.timings.time(row)
+        return Cell(f"±{(half := (time.high - time.low) / 2 / time.value):.0%}", half)
+
+    found = [
+        *([figure("job", "job", str, True)] if len(view.runs) > 1 else []),
+        *(_axis(view, axis) for axis in view.axes),
+        figure("median", "median_s", units.seconds, True),
+        Column("spread", list(map(spread, view.rows)), True, False),
+        Column("ratio (95%)", list(map(_ratio, view.rows)), True),
+        Column("verdict", [Cell(row.verdict or row.status) for row in view.rows]),
+        figure("memory", "peak_bytes", units.size, True),
+        *(figure(phase, f"{phase}_s", units.seconds) for phase in PHASES),
+        figure("convert", "convert_s", units.seconds),
+        figure("reads", "scalar_reads", "{:,}".format),
+        figure("allocations", "allocations", "{:,}".format),
+        figure("samples/s", "samples_per_s", units.count),
+        figure("first call", "first_call_s", units.seconds),
+        figure("error", "rel_error", units.error),
+    ]
+    return [column for column in found if any(cell.text for cell in column.cells)]
+
+
+def remarks(view: View) -> list[str]:
+    """Warnings, failures and notes, each once, with the cases that it holds for."""
+    said = [] if all(run.meta["complete"] for run in view.runs) else ["This run is unfinished."]
+    said += dict.fromkeys(f"Warning: {w}" for run in view.runs for w in run.meta["warnings"])
+    cases: dict[str, list[str]] = {}
+    for row in view.rows:
+        if text := f"{row.status}. {row.reason}" if not row.ok else row.note:
+            cases.setdefault(text, []).append(view.label(row))
+    for text, names in cases.items():
+        more = f" and {len(names) - 2:,} more" * (len(names) > 2)
+        said.append(
+            text if len(names) == len(view.rows) > 1 else f"{'; '.join(names[:2])}{more}: {text}"
+        )
+    return said

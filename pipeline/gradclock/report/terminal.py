@@ -1,0 +1,99 @@
+"""Results in a terminal: the table, any findings, then the answer."""
+
+import io
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from gradclock.report import answers, findings, table, units
+from gradclock.report.view import View
+from gradclock.results.records import Run
+
+_MOST_ROWS = 100
+
+
+def _plain(text: str, style: str = "") -> Text:
+    """Neither markup nor control codes in a user's text are acted on."""
+    return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", text), style)
+
+
+def _print_table(console: Console, columns: Sequence[table.Column]) -> None:
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for column in columns:
+        grid.add_column(
+            column.title, justify="right" if column.numeric else "left", overflow="fold"
+        )
+    for cells in list(zip(*(column.cells for column in columns), strict=True))[:_MOST_ROWS]:
+        grid.add_row(*(_plain(cell.text) for cell in cells))
+    console.print(grid)
+    if (hidden := len(columns[0].cells) - _MOST_ROWS) > 0:
+        console.print(f"... and {hidden:,} more rows in cases.csv")
+    console.print()
+
+
+def _print_explanation(console: Console, explanation: dict) -> None:
+    lines = [line for line in explanation["lines"][:6] if line["share"] >= 0.01]
+    texts = {
+        "share": [f"{line['share']:.0%}" for line in lines],
+        "forward": [units.seconds(line["forward_s"], 2) for line in lines],
+        "backward": [units.seconds(line["backward_s"], 2) for line in lines],
+        "line": [f"{Path(line['file']).name}:{line['line']}" for line in lines],
+        "source": [findings.source_line(explanation, line)[:60] for line in lines],
+    }
+    if lines:
+        _print_table(
+            console,
+            [
+                table.Column(t, list(map(table.Cell, c)), i < 3)
+                for i, (t, c) in enumerate(texts.items())
+            ],
+        )
+    for number, finding in enumerate(explanation["findings"], 1):
+        title = (
+            f"{number}. {finding['cause']} at {findings.place(finding)}: {findings.cost(finding)}"
+        )
+        console.print(_plain(title, "bold"), soft_wrap=True)
+        code = findings.source_line(explanation, finding)
+        console.print(
+            _plain(f"     {code}\n   {finding['evidence']}\n   {finding['fix']}\n"), soft_wrap=True
+        )
+    for dropped in explanation["dropped"]:
+        console.print(
+            _plain(f"Tried and dropped, {dropped['cause']}: {dropped['outcome']}"), soft_wrap=True
+        )
+
+
+def _print(console: Console, runs: Sequence[Run]) -> None:
+    views = View.of(runs)
+    for view in views:
+        if len(views) > 1:
+            console.print(_plain(f"{view.meta['name']} on {view.meta['machine']['id']}", "bold"))
+        if view.meta["kind"] != "explain":
+            _print_table(console, [column for column in table.columns(view) if column.brief])
+        for remark in table.remarks(view)[:_MOST_ROWS]:
+            console.print(_plain(remark), soft_wrap=True)
+        if view.explanation:
+            _print_explanation(console, view.explanation)
+        answer = answers.answer(view)
+        console.print(_plain(f"\n{answer.text}", "bold"), soft_wrap=True)
+        if answer.code:
+            console.print(_plain("\n" + re.sub("(?m)^", "    ", answer.code)), soft_wrap=True)
+
+
+def show(runs: Sequence[Run], out: Path) -> None:
+    console = Console(highlight=False, width=None if sys.stdout.isatty() else 200)
+    _print(console, runs)
+    report = out / "report.html"
+    console.print(_plain(f"\nResults: {report if report.exists() else out}"), soft_wrap=True)
+
+
+def as_text(runs: Sequence[Run]) -> str:
+    text = io.StringIO()
+    _print(Console(file=text, width=200, highlight=False, force_jupyter=False), runs)
+    return text.getvalue()

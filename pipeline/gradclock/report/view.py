@@ -1,0 +1,129 @@
+"""One page's results: a job, or the jobs of a sweep that share a name and a machine."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from gradclock.report import units
+from gradclock.results.records import AXES, Row, Run
+from gradclock.results.stats import Ratio, Timings
+
+_STRIDE = 10**9  # keeps each job's cases, groups and workers apart
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    metrics: dict[str, float] = field(default_factory=dict)
+    code: str = ""
+
+
+@dataclass(frozen=True)
+class Plot:
+    name: str
+    caption: str
+    draw: Callable[[Any], None]  # on a matplotlib figure
+    height: float = 3.6
+
+
+def axis_text(axis: str, value: Any) -> str:
+    if axis == "args":
+        return ", ".join(
+            f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in json.loads(value or "{}").items()
+        )
+    if axis == "threads":
+        return f"{value} thread{'s' * (value != 1)}"
+    return f"batch {value:,}" if axis == "batch_size" else str(value)
+
+
+def varying(rows: Sequence[Row], axes: Iterable[str] = AXES) -> list[str]:
+    cases = [row for row in rows if row.role != "yardstick"]
+    return [axis for axis in axes if len({getattr(row, axis) for row in cases}) > 1]
+
+
+def label(row: Row, axes: Iterable[str]) -> str:
+    parts = [axis_text(a, getattr(row, a)) for a in axes if getattr(row, a) not in ("as_built", "")]
+    text = ", ".join(parts) or "as built"
+    return f"{text} (whole batch)" if row.role == "yardstick" and "method" in axes else text
+
+
+def grouped(rows: Iterable[Row], *axes: str) -> dict[tuple[Any, ...], list[Row]]:
+    groups: dict[tuple[Any, ...], list[Row]] = {}
+    for row in rows:
+        groups.setdefault(tuple(getattr(row, axis) for axis in axes), []).append(row)
+    return groups
+
+
+class View:
+    def __init__(self, runs: Sequence[Run]) -> None:
+        self.runs, self.meta = list(runs), runs[0].meta
+        self.rows: list[Row] = []
+        samples = []
+        for index, run in enumerate(runs):
+            shift = index * _STRIDE
+            self.rows += [replace(r, case=r.case + shift, group=r.group + shift) for r in run.rows]
+            samples += [
+                s._replace(case=s.case + shift, worker=s.worker + shift) for s in run.samples
+            ]
+        self.timings = Timings(self.rows, samples)
+        self.ok = [row for row in self.rows if row.ok]
+        self.baselines = {row.group: row for row in self.ok if row.verdict == "baseline"}
+        self.methods = {name: m for run in runs for name, m in run.meta["methods"].items()}
+        self.axes = [a for a in AXES if a == "method" or a in varying(self.rows)]
+        self.explanation = next((run.explanation for run in runs if run.explanation), None)
+
+    @staticmethod
+    def of(runs: Iterable[Run]) -> list["View"]:
+        pages: dict[Any, list[Run]] = {}
+        for run in runs:
+            meta = run.meta
+            key = meta.get("sweep", meta["id"]), meta["study"], meta["machine"]["id"]
+            pages.setdefault(key, []).append(run)
+        return [View(page) for page in pages.values()]
+
+    def find(self, **axes: Any) -> list[Row]:
+        """The `ok` rows with these values, by batch size."""
+        rows = (row for row in self.ok if all(getattr(row, a) == v for a, v in axes.items()))
+        return sorted(rows, key=lambda row: row.batch_size)
+
+    def one(self, **axes: Any) -> Row | None:
+        return next(iter(self.find(**axes)), None)
+
+    def values(self, axis: str, asked: bool = False) -> list[Any]:
+        rows = [row for row in self.rows if row.role == "case"] if asked else self.ok
+        return list(dict.fromkeys(getattr(row, axis) for row in rows))
+
+    def label(self, row: Row) -> str:
+        return label(row, self.axes)
+
+    def ratio(self, top: Row, bottom: Row) -> Ratio:
+        return self.timings.ratio(top, bottom)
+
+    def fastest(self, rows: Iterable[Row]) -> Row:
+        """By paired ratio where the rows share a baseline, since medians drift and ratios do not."""
+        rows = list(rows)
+        bases = {tuple(getattr(self.baselines[r.group], axis) for axis in AXES) for r in rows}
+        return min(rows, key=lambda row: (row.ratio if len(bases) == 1 else row.median_s) or 0)
+
+    def versus(self, row: Row, other: Row, name: str) -> str:
+        """How `row` stands to `other`, as words that follow "is"."""
+        ratio = self.ratio(row, other)
+        if ratio.verdict == "faster":
+            return f"{units.ratio(self.ratio(other, row))} faster than {name}"
+        if ratio.verdict == "slower":
+            return f"{units.ratio(ratio)} slower than {name}"
+        stance = "as fast as" if ratio.verdict == "same" else "not clearly different from"
+        return f"{stance} {name}, at {units.ratio(ratio)} its time"
+
+    def payoff(self, row: Row, eager: Row) -> int | None:
+        """The calls after which `row` has made up for its first; None if it is not clearly faster."""
+        ratio = self.ratio(row, eager)
+        if ratio.verdict != "faster":
+            return None
+        saved = (eager.median_s or 0) * (1 - ratio.value)
+        extra = (row.first_call_s or 0) - (eager.first_call_s or 0)
+        return max(1, int(float(f"{extra / saved:.2g}")))
+
+    def is_compiled(self, row: Row) -> bool:
+        return bool(self.methods[row.method]["compiled"])

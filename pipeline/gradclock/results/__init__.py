@@ -1,0 +1,1 @@
+"""Records of cases and samples, their statistics, and the file format."""

@@ -1,0 +1,170 @@
+"""The files of a result folder: writing them whole or not at all, and reading them strictly."""
+
+import json
+import os
+import tempfile
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any
+
+from gradclock.errors import BadInput
+from gradclock.results.records import FORMAT, Row, Run, Sample
+from gradclock.results.tables import from_csv, read_text, to_csv
+
+NAMES = ("run.json", "cases.csv", "samples.csv", "findings.json", "report.html")
+_KEYS = ("id", "name", "study", "command", "config", "machine", "warnings", "complete", "contents")
+
+
+def write_files(files: Mapping[Path, str | bytes]) -> None:
+    """Replace the files, in order, only once all are on disk: a full disk changes nothing."""
+    drafts = {path: path.with_name(f".{path.name}.{os.getpid()}.draft") for path in files}
+    try:
+        for path, content in files.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with drafts[path].open("wb") as file:
+                file.write(
+                    content.encode(errors="replace") if isinstance(content, str) else content
+                )
+                file.flush()
+                os.fsync(file.fileno())
+        for path, draft in drafts.items():
+            os.replace(draft, path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        for draft in drafts.values():
+            if draft.exists():
+                draft.unlink()
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, indent=1, ensure_ascii=False) + "\n"
+
+
+def require_writable(folder: Path) -> None:
+    """Refuse a folder that cannot be made or written, leaving nothing behind."""
+    try:
+        existing = next(p for p in (folder, *folder.absolute().parents) if p.exists())
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise BadInput(
+            f"out={folder} cannot be written: {error.strerror}. Choose a folder that you can write."
+        ) from None
+
+
+def _is_ours(path: Path) -> bool:
+    """Whether the folder's `run.json` is gradclock's and lists this file."""
+    try:
+        meta = json.loads(read_text(path.with_name("run.json")))
+        return meta["format"] <= FORMAT and path.name in meta["files"]
+    except (BadInput, ValueError, KeyError, TypeError):
+        return False
+
+
+def claim(folder: Path, names: Sequence[str] = NAMES) -> None:
+    """Refuse a folder where writing results would replace somebody else's file."""
+    require_writable(folder)
+    for path in (folder / name for name in names):
+        if path.exists() and not _is_ours(path):
+            raise BadInput(
+                f"out={folder} holds a {path.name} that this version of gradclock did not write. "
+                "Move that file, or choose another out=."
+            )
+
+
+def _checksum(records: Sequence[tuple]) -> int:
+    """Of the numbers alone, to 9 digits: it survives a re-save, but not rounding or lost rows."""
+    numbers = ([f"{v:.9g}" for v in r if isinstance(v, int | float)] for r in records)
+    return sum(zlib.crc32(" ".join(row).encode()) for row in numbers) % 2**32
+
+
+def _contents(run: Run) -> dict[str, dict[str, int]]:
+    tables: dict[str, Sequence[tuple]] = {
+        "cases.csv": [astuple(row) for row in run.rows],
+        "samples.csv": run.samples,
+    }
+    return {name: {"rows": len(t), "checksum": _checksum(t)} for name, t in tables.items()}
+
+
+def save(run: Run, folder: Path, report: str | None = None) -> None:
+    """Write a run over any earlier one in a folder that `claim` has accepted."""
+    files = {"samples.csv": to_csv(Sample, run.samples), "cases.csv": to_csv(Row, run.rows)}
+    if run.explanation is not None:
+        files["findings.json"] = to_json({"format": FORMAT, **run.explanation})
+    if report is not None:
+        files["report.html"] = report
+    meta = {"format": FORMAT, **run.meta, "contents": _contents(run)}
+    _replace(folder, files, meta)
+
+
+def save_sweep(folder: Path, runs: Sequence[Run], jobs: int, report: str | None = None) -> None:
+    """Write the top of a sweep's folder: the joined table, and a `run.json` naming the jobs."""
+    files = {"cases.csv": to_csv(Row, [row for run in runs for row in run.rows])}
+    if report is not None:
+        files["report.html"] = report
+    held = {str(run.meta["job"]): run.meta["id"] for run in runs}
+    _replace(folder, files, {"format": FORMAT, "planned_jobs": jobs, "jobs": held})
+
+
+def _replace(folder: Path, files: dict[str, str], meta: dict[str, Any]) -> None:
+    stale = [folder / n for n in NAMES[1:] if n not in files and _is_ours(folder / n)]
+    files["run.json"] = to_json({**meta, "files": sorted([*files, "run.json"])})
+    write_files({folder / name: text for name, text in files.items()})
+    for path in stale:
+        path.unlink(missing_ok=True)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise BadInput(
+            f"{path} is cut short or damaged at line {error.lineno}. Restore it, or run again."
+        ) from None
+    version = content.get("format") if isinstance(content, dict) else None
+    if not isinstance(version, int) or version < 1:
+        raise BadInput(f"{path} names no format, so gradclock did not write it. Check the path.")
+    if version > FORMAT:
+        raise BadInput(
+            f"{path} has format {version}, and this gradclock reads up to format {FORMAT}. "
+            "Upgrade gradclock."
+        )
+    return content
+
+
+def _load_job(folder: Path, meta: dict[str, Any]) -> Run:
+    if missing := [key for key in (*_KEYS, "files") if key not in meta]:
+        raise BadInput(f"{folder / 'run.json'} lacks {missing[0]!r}. Restore it, or run again.")
+    rows = sorted(from_csv(Row, folder / "cases.csv"), key=lambda row: row.case)
+    run = Run(meta, rows, from_csv(Sample, folder / "samples.csv"))
+    for name, found in _contents(run).items():
+        written = meta["contents"][name]
+        if found["rows"] != written["rows"]:
+            raise BadInput(
+                f"{folder / name} has {found['rows']} rows, not the {written['rows']} that were "
+                "written: it was cut short or edited. Restore it, or run again."
+            )
+        if found != written:
+            raise BadInput(
+                f"{folder / name} no longer holds the numbers that were written: a spreadsheet or "
+                "an editor rounded or changed them. Restore it, or run again."
+            )
+    if "findings.json" in meta["files"]:
+        run.explanation = _read_json(folder / "findings.json")
+    return run
+
+
+def load(folder: Path) -> list[Run]:
+    """The run in a folder, a sweep's runs, or those of the result folders directly inside."""
+    if folder.name in NAMES and folder.is_file():
+        folder = folder.parent
+    if not (folder / "run.json").exists():
+        if inner := sorted(folder.glob("*/run.json")):
+            return [run for path in inner for run in load(path.parent)]
+        raise BadInput(f"{folder} holds no run.json. Name a folder that was a run's out=.")
+    meta = _read_json(folder / "run.json")
+    if "jobs" in meta:
+        return [run for job in meta["jobs"] for run in load(folder / job)]
+    return [_load_job(folder, meta)]

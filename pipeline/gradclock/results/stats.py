@@ -1,0 +1,192 @@
+"""Times, ratios, slopes and verdicts. Each interval is a t-interval over the workers."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean, median, variance
+
+import numpy as np
+from scipy.special import stdtrit
+
+from gradclock.results.records import PHASES, Row, Sample
+
+SAME_WITHIN = 0.03
+Blocks = dict[int, dict[int, float]]  # worker -> round -> seconds per call
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+    def apply(self, function: Callable[[float], float]) -> "Estimate":
+        low, high = sorted((function(self.low), function(self.high)))
+        return Estimate(function(self.value), low, high)
+
+
+@dataclass(frozen=True)
+class Ratio(Estimate):
+    """One time over another. `noise` is how far a control strayed, as a log ratio."""
+
+    verdict: str
+    paired: bool
+    noise: float
+    sure_low: float  # the low end of the 99% interval
+
+    def exceeds(self, limit: float) -> bool:
+        """Whether the ratio is above `limit` by more than chance or the noise can explain."""
+        beyond_noise = math.log(self.low / limit) > self.noise
+        return self.verdict == "slower" and self.sure_low > limit and beyond_noise
+
+
+def _half_width(error: float, freedom: float, level: float) -> float:
+    return float(stdtrit(freedom, (1 + level) / 2)) * error
+
+
+def mean_interval(values: Sequence[float]) -> Estimate:
+    centre = fmean(values)
+    half = _half_width(math.sqrt(variance(values) / len(values)), len(values) - 1, 0.95)
+    return Estimate(centre, centre - half, centre + half)
+
+
+def _judge(centre: float, error: float, freedom: float, noise: float, paired: bool) -> Ratio:
+    half, sure = (_half_width(error, freedom, level) for level in (0.95, 0.99))
+    low, high = math.exp(centre - half), math.exp(centre + half)
+    if low >= 1 - SAME_WITHIN and high <= 1 + SAME_WITHIN:
+        verdict = "same" if noise <= math.log1p(SAME_WITHIN) else "unclear"
+    elif abs(centre) > sure and abs(centre) - half > noise:
+        verdict = "faster" if centre < 0 else "slower"
+    else:
+        verdict = "unclear"
+    return Ratio(math.exp(centre), low, high, verdict, paired, noise, math.exp(centre - sure))
+
+
+def _paired_logs(top: Blocks, bottom: Blocks) -> list[float]:
+    """For each worker, the median log ratio of blocks from the same round."""
+    logs = []
+    for worker in sorted(top.keys() & bottom.keys()):
+        ours, theirs = top[worker], bottom[worker]
+        if rounds := ours.keys() & theirs.keys():
+            logs.append(median(math.log(ours[r] / theirs[r]) for r in rounds))
+    return logs
+
+
+def _worker_logs(blocks: Blocks) -> list[float]:
+    return [math.log(median(rounds.values())) for rounds in blocks.values()]
+
+
+def unpaired_ratio(top: Blocks, bottom: Blocks, noise: float = 0.0) -> Ratio:
+    """Welch's interval, for times that were not taken in turns."""
+    sides = _worker_logs(top), _worker_logs(bottom)
+    spreads = [max(variance(side), 1e-24) / len(side) for side in sides]
+    parts = sum(spread**2 / (len(side) - 1) for spread, side in zip(spreads, sides, strict=True))
+    centre = fmean(sides[0]) - fmean(sides[1])
+    return _judge(centre, math.sqrt(sum(spreads)), sum(spreads) ** 2 / parts, noise, paired=False)
+
+
+class Timings:
+    """The statistics of one job's samples."""
+
+    def __init__(self, rows: Iterable[Row], samples: Iterable[Sample]) -> None:
+        self._blocks: dict[tuple[int, str, str], Blocks] = defaultdict(lambda: defaultdict(dict))
+        for s in samples:
+            self._blocks[s.case, s.phase, s.role][s.worker][s.round] = s.seconds
+        self._noise: dict[int, float] = defaultdict(float)
+        for row in rows:
+            logs = _paired_logs(self.blocks(row, role="control"), self.blocks(row))
+            if len(logs) > 1:
+                self._noise[row.group] = max(self._noise[row.group], abs(fmean(logs)))
+
+    def blocks(self, row: Row, phase: str = "total", role: str = "case") -> Blocks:
+        return self._blocks.get((row.case, phase, role), {})
+
+    def seconds(self, row: Row, phase: str = "total") -> list[float]:
+        return [time for rounds in self.blocks(row, phase).values() for time in rounds.values()]
+
+    def median(self, row: Row, phase: str = "total") -> float | None:
+        times = self.seconds(row, phase)
+        return median(times) if times else None
+
+    def noise(self, row: Row) -> float:
+        """How far the control of the row's group was from its baseline, as a log ratio."""
+        return self._noise[row.group]
+
+    def time(self, row: Row, phase: str = "total") -> Estimate:
+        """The median block, within the interval of the workers' medians."""
+        middle = median(self.seconds(row, phase))
+        span = mean_interval(_worker_logs(self.blocks(row, phase))).apply(math.exp)
+        return Estimate(middle, min(span.low, middle), max(span.high, middle))
+
+    def ratio(self, top: Row, bottom: Row, phase: str = "total", over: str = "") -> Ratio:
+        """`top`'s time in `phase` over `bottom`'s (in the phase `over`, if that is given)."""
+        ours, theirs = self.blocks(top, phase), self.blocks(bottom, over or phase)
+        noise = max(self.noise(top), self.noise(bottom))
+        logs = _paired_logs(ours, theirs)
+        if len(logs) < 2:
+            return unpaired_ratio(ours, theirs, noise)
+        error = math.sqrt(variance(logs) / len(logs))
+        return _judge(fmean(logs), error, len(logs) - 1, noise, paired=True)
+
+    def line(self, rows: Sequence[Row], phase: str = "total") -> tuple[Estimate, Estimate] | None:
+        """Fit time = fixed + slope x batch size in each worker; return (fixed, slope).
+
+        Points weigh by their relative error, so that the largest batch does not set the fixed cost.
+        """
+        blocks = [self.blocks(row, phase) for row in rows]
+        sizes = [row.batch_size for row in rows]
+        workers = [w for w in blocks[0] if all(w in b for b in blocks)] if blocks else []
+        if len(set(sizes)) < 2 or len(workers) < 2:
+            return None
+        fits = []
+        for worker in workers:
+            times = np.array([median(b[worker].values()) for b in blocks])
+            fits.append(np.polyfit(sizes, times, 1, w=1 / times).tolist())
+        return mean_interval([f[1] for f in fits]), mean_interval([f[0] for f in fits])
+
+    def drift(self, row: Row) -> float | None:
+        """Late blocks' time over early ones' within a worker, where surely 10% or more apart."""
+        logs = []
+        for rounds in self.blocks(row).values():
+            times = [rounds[r] for r in sorted(rounds)]
+            if third := len(times) // 3:
+                logs.append(math.log(median(times[-third:]) / median(times[:third])))
+        if len(logs) < 3:
+            return None
+        change = mean_interval(logs).apply(math.exp)
+        return change.value if change.low > 1.1 or change.high < 1 / 1.1 else None
+
+
+def summarise(rows: Sequence[Row], samples: Iterable[Sample]) -> list[str]:
+    """Fill in the rows' statistics, and return warnings. A group's first `ok` row is its baseline."""
+    timings = Timings(rows, samples)
+    baselines: dict[int, Row] = {}
+    warnings = []
+    for row in (row for row in rows if row.ok):
+        row.median_s = timings.time(row).value
+        for phase in (*PHASES, "convert"):
+            setattr(row, f"{phase}_s", timings.median(row, phase))
+        if row.samples_per_call:
+            row.samples_per_s = row.samples_per_call / row.median_s
+        where = f"{row.workload} on {row.device} at batch {row.batch_size}"
+        baseline = baselines.setdefault(row.group, row)
+        if baseline is row:
+            row.ratio, row.ratio_low, row.ratio_high, row.verdict = 1.0, 1.0, 1.0, "baseline"
+            if (noise := math.expm1(timings.noise(row))) > SAME_WITHIN:
+                warnings.append(
+                    f"{where}: two copies of the baseline differed by {noise:.0%}, so smaller "
+                    "differences are unclear. Quieten the machine or raise seconds=."
+                )
+        else:
+            ratio = timings.ratio(row, baseline)
+            row.ratio, row.ratio_low, row.ratio_high = ratio.value, ratio.low, ratio.high
+            row.verdict = ratio.verdict
+        if drift := timings.drift(row):
+            warnings.append(
+                f"{where}: the time of {row.method} drifted to {drift:.2f}× within each worker. "
+                "Look for state that grows between calls, or for a device that is heating up."
+            )
+    return warnings

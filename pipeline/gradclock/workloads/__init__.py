@@ -1,0 +1,1 @@
+"""The workload contract, loading a factory, and the built-in models."""

@@ -1,0 +1,102 @@
+"""Batches: tensors nested in tuples, lists, mappings and dataclasses."""
+
+import copy
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    """A copy of `tree` with `function` applied to each tensor."""
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if isinstance(tree, tuple | list):
+        items = [map_tensors(function, item) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    if isinstance(tree, Mapping):
+        mapping = copy.copy(tree) if isinstance(tree, MutableMapping) else {}
+        for key, item in tree.items():
+            mapping[key] = map_tensors(function, item)
+        return mapping
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        record = copy.copy(tree)
+        for field in dataclasses.fields(tree):
+            object.__setattr__(record, field.name, map_tensors(function, getattr(tree, field.name)))
+        return record
+    return tree
+
+
+def tensors(tree: Any) -> list[Tensor]:
+    if isinstance(tree, Tensor):
+        return [tree]
+    if isinstance(tree, Mapping):
+        tree = list(tree.values())
+    elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        tree = [getattr(tree, field.name) for field in dataclasses.fields(tree)]
+    return [t for item in tree for t in tensors(item)] if isinstance(tree, tuple | list) else []
+
+
+def refill(tree: Any, values: Iterable[Any]) -> Any:
+    """`tree` with its tensors replaced by `values`, in the order of `tensors(tree)`."""
+    remaining = iter(values)
+    return map_tensors(lambda _: next(remaining), tree)
+
+
+def is_batched(tensor: Tensor, size: int) -> bool:
+    return tensor.shape[:1] == (size,)
+
+
+def batch_size(inputs: Any, targets: Any) -> int:
+    """The commonest first dimension, a tie going to the targets' and then to the first input's."""
+    if isinstance(inputs, Tensor) and inputs.dim():
+        return inputs.shape[0]
+    sizes = [t.shape[0] for t in tensors((targets, inputs)) if t.dim()]
+    if not sizes:
+        return 1
+    several = [size for size in sizes if size != 1]
+    shared_only = sizes[0] == 1 and len(several) < len(sizes) / 2
+    return Counter(sizes if shared_only or not several else several).most_common(1)[0][0]
+
+
+def take(tree: Any, index: Any, size: int) -> Any:
+    """Index every tensor whose first dimension is the batch size."""
+    return map_tensors(lambda t: t[index] if is_batched(t, size) else t, tree)
+
+
+def sample_of(tree: Any, rows: Iterable[Tensor], size: int) -> Any:
+    """A batch of one: `rows` stand in for the batched tensors of `tree`, in order."""
+    remaining = iter(rows)
+    return map_tensors(lambda t: next(remaining).unsqueeze(0) if is_batched(t, size) else t, tree)
+
+
+def batched(tree: Any, size: int) -> list[Tensor]:
+    return [t for t in tensors(tree) if is_batched(t, size)]
+
+
+def differentiable(inputs: Any) -> list[int]:
+    """Which of the inputs `input_gradient` is for: those that require grad, else all real ones."""
+    found = tensors(inputs)
+    asked = [i for i, t in enumerate(found) if t.requires_grad]
+    return asked or [i for i, t in enumerate(found) if t.is_floating_point()]
+
+
+def as_leaf(new: Tensor, old: Tensor) -> Tensor:
+    """`new`, cut from its history, requiring grad if `old` did."""
+    return new.detach().requires_grad_(old.requires_grad)
+
+
+def widen(tensor: Tensor) -> Tensor:
+    return as_leaf(tensor.double(), tensor) if tensor.is_floating_point() else tensor
+
+
+def copy_strided(tensor: Tensor, device: torch.device | None = None) -> Tensor:
+    """A copy that keeps gaps and overlaps, which `clone` and `to` would close up."""
+    if tensor.layout != torch.strided or not tensor.numel():
+        return as_leaf(tensor.to(device or tensor.device, copy=True), tensor)
+    span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    flat = tensor.detach().as_strided((span,), (1,)).to(device or tensor.device, copy=True)
+    return as_leaf(flat.as_strided(tensor.shape, tensor.stride()), tensor)

@@ -1,0 +1,82 @@
+"""Telling the user's code from ours, torch's and other libraries'."""
+
+import os
+import sys
+import sysconfig
+import traceback
+from functools import cache
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+from gradclock.errors import summary
+
+Line = tuple[str, int]
+HIDDEN, LIBRARY, USER = 0, 1, 2
+_PACKAGE = Path(__file__).parents[1]
+_APPLY = torch.autograd.Function.apply.__code__
+
+
+@cache
+def rank(filename: str) -> int:
+    """USER for the user's files and built-in models, LIBRARY for installed packages but torch."""
+    path = Path(filename)
+    if path.is_relative_to(_PACKAGE):
+        return USER if path.parent == _PACKAGE / "workloads" / "models" else HIDDEN
+    generated = filename.startswith(("<frozen", "<eval_with_key")) or "torchinductor" in filename
+    if generated or path.is_relative_to(Path(torch.__file__).parent):
+        return HIDDEN
+    if {"site-packages", "dist-packages"} & set(path.parts):
+        return LIBRARY
+    return HIDDEN if path.is_relative_to(sysconfig.get_path("stdlib")) else USER
+
+
+def shown(filename: str) -> str:
+    """A path as a user would type it, and with nothing of this machine in it if it is ours."""
+    path = Path(filename)
+    if path.is_relative_to(_PACKAGE):
+        return str(path.relative_to(_PACKAGE.parent))
+    if "site-packages" in path.parts:
+        return str(Path(*path.parts[path.parts.index("site-packages") + 1 :]))
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else filename
+
+
+def calling_line(outside_functions: bool = False) -> Line | None:
+    """The innermost line on the stack that is the user's, or failing that a library's.
+
+    With `outside_functions`, a line in a custom autograd function gives way to its `apply` call.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    library = None
+    while frame is not None:
+        inside = outside_functions and frame.f_back and frame.f_back.f_code is _APPLY
+        kind = HIDDEN if inside else rank(frame.f_code.co_filename)
+        if kind == USER:
+            return frame.f_code.co_filename, frame.f_lineno
+        if kind == LIBRARY and library is None:
+            library = frame.f_code.co_filename, frame.f_lineno
+        frame = frame.f_back
+    return library
+
+
+def located(error: BaseException, otherwise: str = "") -> str:
+    """The error on one line, after the user's file and line that raised it."""
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"{shown(error.filename)}:{error.lineno}: SyntaxError: {error.msg}"
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if rank(f.filename) == USER]
+    where = f"{shown(frames[-1].filename)}:{frames[-1].lineno}" if frames else otherwise
+    return f"{where}: {summary(error)}" if where else summary(error)
+
+
+def first_line(function: object) -> Line | None:
+    """Where a function, a partial's function or a module's `forward` is defined, if not in torch."""
+    for attribute in ("func", "forward", "__wrapped__"):
+        function = getattr(function, attribute, function)
+    code = getattr(function, "__code__", None)
+    return (code.co_filename, code.co_firstlineno) if code and rank(code.co_filename) else None
+
+
+def defined_at(function: object) -> str:
+    line = first_line(function)
+    return f"{shown(line[0])}:{line[1]}" if line else ""

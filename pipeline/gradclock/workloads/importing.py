@@ -1,0 +1,95 @@
+"""Finding a factory in a file, a module or a pickle."""
+
+import importlib
+import importlib.util
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from gradclock.errors import BadInput, unknown
+from gradclock.specs import Source
+from gradclock.workloads.frames import USER, located, rank
+
+
+def user_modules() -> dict[str, str]:
+    """The imported modules that are the user's own, with their files."""
+    modules = [(name, m) for name, m in list(sys.modules.items()) if type(m) is ModuleType]
+    files = {name: vars(module).get("__file__") for name, module in modules}
+    return {
+        name: file
+        for name, file in files.items()
+        if file
+        and name.split(".")[0] != "gradclock"
+        and rank(file) == USER
+        and os.path.isfile(file)
+    }
+
+
+def forget_user_modules() -> None:
+    for name in user_modules():
+        del sys.modules[name]
+
+
+def _search_folders(root: Path) -> list[str]:
+    """The folder itself and then its checkout, so that a file imports its own copy of a package."""
+    for folder in (root, *root.parents):
+        if any((folder / mark).exists() for mark in (".git", "pyproject.toml", "setup.py")):
+            return [str(root), str(folder), str(folder / "src")]
+    return [str(root)]
+
+
+def _import_file(path: Path) -> ModuleType:
+    root, parts = path.parent, [path.stem]
+    while (root / "__init__.py").exists() and root.name.isidentifier():
+        root, parts = root.parent, [root.name, *parts]
+    front = _search_folders(root) if len(parts) == 1 else [*_search_folders(root), str(path.parent)]
+    sys.path[:] = [*front, *(folder for folder in sys.path if folder not in front)]
+    for name in (".".join(parts), f"_gradclock_user_{abs(hash(path))}"):
+        if name in sys.modules:
+            if getattr(sys.modules[name], "__file__", None) == str(path):
+                return sys.modules[name]
+            continue  # another module has this name
+        if len(parts) > 1 and name.startswith(parts[0]):
+            importlib.import_module(".".join(parts[:-1]))
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None and spec.loader is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+        return module
+    raise AssertionError("the second name is unique to the path")
+
+
+def find_factory(source: Source) -> Callable[..., Any]:
+    is_file = source.location.endswith(".py")
+    try:
+        if source.pickled:
+            return pickle.loads(source.pickled)
+        found: Any = (
+            _import_file(Path(source.location))
+            if is_file
+            else importlib.import_module(source.location)
+        )
+    except (Exception, SystemExit) as error:
+        raise BadInput(
+            f"Cannot import {source.label}. {located(error)}. Mend that, and run again."
+        ) from None
+    for name in source.attribute.split("."):
+        if not hasattr(found, name):
+            home = getattr(found, "__name__", None)
+            own = [k for k, v in vars(found).items() if getattr(v, "__module__", "") == home]
+            raise BadInput(f"{source.label}: {unknown('factory', name, own)}")
+        found = getattr(found, name)
+    if not callable(found):
+        raise BadInput(
+            f"{source.label} is a {type(found).__name__}, not a function. Name a function that "
+            "returns (model, inputs, targets, loss_fn)."
+        )
+    return found

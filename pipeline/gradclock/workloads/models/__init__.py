@@ -1,0 +1,1 @@
+"""The built-in workloads. Their data is synthetic, and the caller seeds it."""

@@ -1,0 +1,71 @@
+"""Running a model without its randomness, so that two ways to its gradient can be compared."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradclock.torch_private import OperatorMode, argument_names
+
+_UNIFORM = 0.55  # not a half, where `rand() > 0.5` would drop everything
+_NORMAL = 0.5  # not zero, where a scale's gradient would vanish
+
+
+class Frozen(OperatorMode):
+    """Replaces random draws by constants, so that dropout is the identity. `drew` says if any."""
+
+    drew = False
+
+    def handle(self, name: str, op: Any, args: tuple, kwargs: dict) -> Any:
+        if name == "native_dropout_backward":
+            return args[0].clone()
+        if name == "native_dropout":
+            self.drew = True
+            return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
+        names = argument_names(op)
+        given = dict(zip(names, args, strict=False)) | kwargs
+        for rate in ("dropout_p", "dropout"):  # fused attention and recurrent kernels
+            if given.get(rate):
+                self.drew = True
+                position = names.index(rate)
+                if position < len(args):
+                    return op(*args[:position], 0.0, *args[position + 1 :], **kwargs)
+                return op(*args, **{**kwargs, rate: 0.0})
+        result = op(*args, **kwargs)
+        if torch.Tag.nondeterministic_seeded not in op.tags:
+            return result
+        value = _constant(name.removesuffix("_like").rstrip("_"), given)
+        if value is None:
+            return result
+        self.drew = True
+        if isinstance(value, Tensor):
+            return result.copy_(value)
+        return result.fill_(value if result.is_floating_point() else value > 0)
+
+
+def _constant(name: str, given: dict[str, Any]) -> Any:
+    if name == "bernoulli":
+        return given.get("p", given["self"])
+    if name in ("rand", "uniform"):
+        return given.get("from", 0) * (1 - _UNIFORM) + given.get("to", 1) * _UNIFORM
+    if name in ("randn", "normal"):
+        return given.get("mean", 0) + given.get("std", 1) * _NORMAL
+    return 1.0 if name == "exponential" else None
+
+
+@contextmanager
+def undisturbed(model: nn.Module) -> Iterator[None]:
+    """Put the model's buffers and torch's random state back afterwards."""
+    saved = {name: buffer.detach().clone() for name, buffer in model.named_buffers()}
+    devices = {p.device for p in model.parameters() if p.is_cuda}
+    with torch.random.fork_rng(devices=list(devices)):
+        try:
+            yield
+        finally:
+            for name, buffer in model.named_buffers():
+                old = saved.get(name)
+                if old is not None and old.shape == buffer.shape and not buffer.is_sparse:
+                    if not torch.equal(old, buffer):
+                        buffer.detach().copy_(old)
