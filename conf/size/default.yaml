@@ -1,3 +1,3 @@
 # Sized so that all the studies fit in ten minutes on two cores.
 name: default
-seconds: 0.6
+seconds: 0.5

@@ -1,5 +1,6 @@
 name: input_gradient
 question: What is the fastest gradient for the input image of a frozen CNN?
+compare_by: [workload]  # the batch sizes take turns too, for the plots
 grids:
   - workload: visualiser
     method: [backward, autograd]

@@ -1,5 +1,6 @@
 name: per_sample
 question: Can each sample's gradient cost as little as the batch's?
+compare_by: [workload]  # the batch sizes take turns too, for the plots
 grids:
   - workload: small_mlp
     quantity: per_sample

@@ -7,12 +7,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import cloudpickle
-
 from gradclock.config import compose, settings
 from gradclock.errors import BadInput, summary, unknown
 from gradclock.jobs.dispatch import execute
 from gradclock.measure.processes import zygote
+from gradclock.pickling import pickled
 from gradclock.report import pages, terminal
 from gradclock.report.answers import answer
 from gradclock.report.view import View
@@ -117,7 +116,7 @@ def _workload(factory: Any) -> Any:
         )
     name = getattr(getattr(factory, "func", factory), "__name__", type(factory).__name__)
     try:
-        return Source(name, pickled=cloudpickle.dumps(factory))
+        return Source(name, pickled=pickled(factory))
     except Exception as error:
         raise BadInput(
             f"{name} cannot be sent to a worker ({summary(error)}). "

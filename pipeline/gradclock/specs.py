@@ -32,6 +32,7 @@ class Method:
     order: int = 100
     listed: bool = True  # whether a run takes it without its being named
     checks_itself: bool = False
+    yardstick: bool = False  # shown beside the others, and never named as the winner
     usage: str = ""
 
 

@@ -22,8 +22,11 @@ class OperatorMode(TorchDispatchMode):
         return self.handle(op.overloadpacket.__name__, op, args, kwargs or {})
 
 
-def argument_names(op: Any) -> list[str]:
-    return [argument.name for argument in op._schema.arguments]
+def named_arguments(op: Any, args: tuple, kwargs: dict) -> dict[str, Any]:
+    """In order, with the defaults that the dispatcher leaves out."""
+    schema = op._schema.arguments
+    defaults = {argument.name: argument.default_value for argument in schema}
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
 
 
 def sequence_number(node: Any) -> int:

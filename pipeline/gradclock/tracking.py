@@ -4,8 +4,6 @@ import json
 import logging
 import os
 import re
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -66,9 +64,7 @@ def _store(uri: str) -> Iterator[tuple[Any, Path | None]]:
         if not database.exists():
             with tempfile.TemporaryDirectory(dir=database.parent, prefix=".mlflow-new-") as folder:
                 draft = Path(folder, "new.db")
-                code = "import mlflow, sys; mlflow.MlflowClient(sys.argv[1]).search_experiments()"
-                command = [sys.executable, "-P", "-c", code, _sqlite(draft)]
-                subprocess.run(command, check=True, capture_output=True, cwd=database.parent)
+                MlflowClient(_sqlite(draft)).search_experiments()
                 draft.replace(database)
         yield MlflowClient(_sqlite(database)), database.parent
 

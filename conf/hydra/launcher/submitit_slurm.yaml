@@ -1,20 +1,6 @@
-# Each job gets a GPU and cores of its own. Override as hydra.launcher.partition=NAME.
-_target_: hydra_plugins.hydra_submitit_launcher.submitit_launcher.SlurmLauncher
-submitit_folder: ${hydra.sweep.dir}/.submitit/%j
+# Merged over the plugin's defaults. Override as hydra.launcher.partition=NAME.
 name: gradclock
-timeout_min: 120
-nodes: 1
-tasks_per_node: 1
 gpus_per_node: 1
 cpus_per_task: 4
 mem_gb: 32
-array_parallelism: 64
-max_num_timeout: 0
-partition: null
-account: null
-qos: null
-constraint: null
-exclude: null
-gres: null
-setup: null
-additional_parameters: {}
+timeout_min: 120

@@ -1,6 +1,7 @@
 """Hydra's composition and sweeps, without its global state or its tracebacks."""
 
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice, product
@@ -52,6 +53,8 @@ class ConfFolder(FileConfigSource):
 
 def application() -> Hydra:
     Plugins.instance()  # registers Hydra's own sources, and any launcher's configs
+    # Our submitit_slurm.yaml is meant to be merged with the plugin's schema of that name.
+    warnings.filterwarnings("ignore", r"\s*'hydra/launcher/submitit_slurm' is validated against")
     SourcesRegistry.instance().register(ConfFolder)
     if version.getbase() is version._UNSPECIFIED_ or version.getbase() is None:
         version.setbase("1.3")

@@ -147,6 +147,7 @@ class Planner:
                             case,
                             listed.source,
                             method,
+                            role="yardstick" if method.yardstick else "case",
                             named=named,
                             skip=skip,
                             seed=settings.seed,

@@ -57,7 +57,7 @@ def _shares(times: dict[Spot, float], key: Callable[[Spot], str]) -> dict[str, f
 
 def diagnose(entry: Entry) -> dict[str, Any]:
     observer = Observer(entry)
-    seen, plain_s = observer.observe()
+    seen = observer.observe()
     found, files = [], {spot.site.file for spot in seen.wall}
     for suspect in suspects(seen):
         site = _ORIGINS.get(suspect.cause, lambda _, site: site)(entry, suspect.site)
@@ -69,7 +69,7 @@ def diagnose(entry: Entry) -> dict[str, Any]:
         "lines": _lines(seen, observer.default),
         "modules": _shares(seen.cost, lambda spot: spot.site.module),
         "phases": _shares(seen.wall, lambda spot: spot.phase),
-        "call_s": plain_s,
+        "call_s": sum(seen.wall.values()),
         "on_gpu": seen.on_gpu,
         "files": {shown(file): (file, rank(file) == USER) for file in files if file},
     }

@@ -74,22 +74,25 @@ class Observer:
             self.instance.clock.wait()
             yield phase
 
-    def _warm_up(self) -> float:
-        """Returns a plain call's seconds. A second compilation is usual; a third is a habit."""
-        work, times = self.instance.work, []
-        while len(times) < 4 and (len(times) < 2 or torch_private.compilations()):
-            beat(compiling=True)
-            before = torch_private.compilations()
-            times.append(self.instance.clock.block(lambda: self.method(work.inputs, work.targets)))
-            if len(times) > 2 and torch_private.compilations() > before:
-                self.evidence.recompiling_s.append(times[-1])
-        return min(times)
+    def _plain_call(self) -> float:
+        beat(compiling=True)  # the model may compile itself
+        work = self.instance.work
+        return self.instance.clock.block(lambda: self.method(work.inputs, work.targets))
 
-    def _time(self, plain_s: float) -> None:
+    def _warm_up(self) -> float:
+        """Returns a call's seconds. A second compilation is usual; a third is a habit."""
+        seconds = self._plain_call()
+        for call in range(3 if torch_private.compilations() else 0):
+            before, seconds = torch_private.compilations(), self._plain_call()
+            if call and torch_private.compilations() > before:
+                self.evidence.recompiling_s.append(seconds)
+        return seconds
+
+    def _time(self, first_s: float) -> None:
         passes = []
-        for _ in range(max(3, min(15, int(1 / plain_s)))):
-            timeline = self._pass()
-            passes.append(timeline.seconds())
+        for _ in range(max(3, min(15, int(1 / first_s)))):
+            untraced_s, timeline = self._plain_call(), self._pass()
+            passes.append(timeline.seconds(untraced_s))
             self.evidence.graph_sizes.append(timeline.graph_size)
             self.evidence.old_nodes = dict(timeline.old_nodes)
         spots = {spot for seconds in passes for spot in seconds}
@@ -102,7 +105,8 @@ class Observer:
 
     def _record(self) -> None:
         timeline = Timeline(self.modules, self.default)
-        with Recorder(timeline) as recorder:
+        # Anomaly mode's own search for NaN would pass for the model's reads.
+        with torch.autograd.set_detect_anomaly(False), Recorder(timeline) as recorder:
             self._pass(timeline)
         self.evidence.ops, self.evidence.nodes = recorder.ops, recorder.nodes
 
@@ -129,13 +133,12 @@ class Observer:
         seconds = Evidence(cost=timeline.seconds())
         self.evidence.vmap_fallbacks = {(s, op): seconds.share_of([s]) for s, op in seen}
 
-    def observe(self) -> tuple[Evidence, float]:
-        plain_s = self._warm_up()
-        self._time(plain_s)
+    def observe(self) -> Evidence:
+        self._time(self._warm_up())
         self._profile()
         self._find_vmap_fallbacks()
         self._record()
-        return self.evidence, plain_s
+        return self.evidence
 
 
 def charge(

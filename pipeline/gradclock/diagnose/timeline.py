@@ -20,6 +20,7 @@ from gradclock.diagnose.evidence import Site, Spot
 from gradclock.workloads.frames import HIDDEN, USER, rank
 
 _ACCUMULATE = "torch::autograd::AccumulateGrad"
+_MOST_PER_EVENT_S = 3e-6
 
 
 class Timeline:
@@ -131,9 +132,17 @@ class Timeline:
     def spot_at(self, moment: int) -> Spot | None:
         return self.spot(bisect_right(self.times, moment) - 1)
 
-    def seconds(self) -> dict[Spot, float]:
+    def seconds(self, untraced_s: float | None = None) -> dict[Spot, float]:
+        """Given the pass's true time, the cost of tracing is taken off, an equal part an event."""
         spent: dict[Spot, float] = defaultdict(float)
+        events: Counter[Spot] = Counter()
         for index in range(len(self.phases)):
             if spot := self.spot(index):
                 spent[spot] += (self.times[index + 1] - self.times[index]) / 1e9
-        return spent
+                events[spot] += 1
+        if untraced_s is None:
+            return spent
+        each = min(_MOST_PER_EVENT_S, max(0, sum(spent.values()) - untraced_s) / events.total())
+        spent = {spot: max(s - each * events[spot], s / 10) for spot, s in spent.items()}
+        scale = untraced_s / sum(spent.values())
+        return {spot: s * min(scale, 1) for spot, s in spent.items()}

@@ -12,7 +12,16 @@ import gradclock
 from gradclock.config.plan import Plan
 from gradclock.measure.processes import worker_environment
 
-_LIBRARIES = ["numpy", "scipy", "hydra-core", "opacus", "backpack-for-pytorch", "jax", "transformers", "triton"]
+_LIBRARIES = [
+    "numpy",
+    "scipy",
+    "hydra-core",
+    "opacus",
+    "backpack-for-pytorch",
+    "jax",
+    "transformers",
+    "triton",
+]
 _SPEED_VARIABLES = (
     "MALLOC_",
     "OMP_",

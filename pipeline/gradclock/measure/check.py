@@ -215,14 +215,18 @@ class Checker:
         """For a model with state that no copy can take on, autograd must run on the model itself."""
         subject, random = self.subject, self.random
 
-        def drift() -> Discrepancy:
-            reference = self.plain().adopt(subject)
-            return discrepancy(list(expected(reference, random)), expected(reference, random))
+        def once(instance: Instance, result: Callable[..., Iterable[Gradients]]) -> list[Gradients]:
+            with undisturbed(instance.work.model):
+                return list(result(instance, random))
 
-        if subject.problem.quantity in PER_SAMPLE or (step := drift()).within(SINGLE):
+        if subject.problem.quantity in PER_SAMPLE:
+            return None
+        reference = self.plain().adopt(subject)
+        step = discrepancy(once(reference, expected), once(reference, expected))
+        if step.within(SINGLE):
             return None
         tolerance = Tolerance(4 * float(step.errors(SINGLE).max()), SINGLE.negligible)
-        difference = discrepancy(found(subject, random), expected(subject, random))
+        difference = discrepancy(once(subject, found), once(subject, expected))
         if tolerance.close > ROUGH or not difference.within(tolerance):
             return None
         return Checked(

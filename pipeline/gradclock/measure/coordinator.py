@@ -15,8 +15,9 @@ from gradclock.results.records import Row, Sample
 from gradclock.specs import Comparison, Entry, Sampling
 
 BLOCK_S = 0.002  # short, so that most blocks escape any one disturbance
+WARM_BELOW_S = 0.02  # a shorter call feels the caches that its neighbour left cold
 MOST_ROUNDS = 200
-DETAILED_ROUNDS = 2  # a worker's first rounds also time phases and conversions
+DETAILED_ROUNDS = 2  # this many of a worker's rounds also time phases and conversions
 
 
 @dataclass
@@ -28,6 +29,7 @@ class _Seat:
     worker: Worker
     seconds: float = 0.0
     calls: int = 1
+    warms: bool = False  # whether each turn starts with an untimed call
     rounds: int = 0
 
     @property
@@ -199,8 +201,10 @@ class Coordinator:
             # Cases of like speed make equally many calls, lest the block's length decide.
             like = min(s.seconds for s in seats if s.seconds > seat.seconds / 1.5)
             seat.calls = max(1, round(max(BLOCK_S, share / MOST_ROUNDS) / like))
+            seat.warms = like < WARM_BELOW_S
+            turn_s = (seat.calls + seat.warms) * like
             fewest = 3 if seat.seconds < 0.2 else 2
-            seat.rounds = min(MOST_ROUNDS, max(fewest, round(share / (seat.calls * like))))
+            seat.rounds = min(MOST_ROUNDS, max(fewest, round(share / turn_s)))
 
     def _one_worker(self, number: int, index: int) -> list[Sample]:
         with ExitStack() as stack:
@@ -226,13 +230,17 @@ class Coordinator:
 
     def _take_turns(self, seats: list[_Seat], number: int) -> list[Sample]:
         samples = []
-        for turn in range(max(seat.rounds for seat in seats)):
-            playing = [seat for seat in seats if turn < seat.rounds]
+        # Slow cases sit most rounds out. The few that all cases share are spread over the whole.
+        ranks = list(range(max(seat.rounds for seat in seats)))
+        self.random.shuffle(ranks)
+        for turn, rank in enumerate(ranks):
+            playing = [seat for seat in seats if rank < seat.rounds]
             self.random.shuffle(playing)
             for seat in playing:
-                detail = turn < DETAILED_ROUNDS and seat.role == "case"
+                detail = rank < DETAILED_ROUNDS and seat.role == "case"
+                request = seat.calls, seat.warms, detail
                 extra_s = 2 * (seat.calls + 1) * seat.seconds
-                times = self._ask(seat, "on_trial", "turn", seat.calls, detail, extra_s=extra_s)
+                times = self._ask(seat, "on_trial", "turn", *request, extra_s=extra_s)
                 samples += [
                     Sample(0, seat.entry.id, phase, number, turn, seat.calls, _kept(s), seat.role)
                     for phase, s in times.items()

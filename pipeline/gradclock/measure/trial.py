@@ -17,8 +17,6 @@ from gradclock.specs import Entry, Sampling
 from gradclock.workloads import batch
 from gradclock.workloads.reads import CountReads
 
-_WARM_BELOW_S = 0.02  # a shorter call feels the caches that its neighbour left cold
-
 
 class Trial:
     def __init__(self, entry: Entry, sampling: Sampling, scratch: Path, follows: bool) -> None:
@@ -32,7 +30,6 @@ class Trial:
         if follows:
             sides.take_weights(self.instance, scratch)
         self.clock = self.instance.clock
-        self.seconds = 0.0
         self.compilations = 0
 
     def _use_own_cache(self) -> None:
@@ -140,17 +137,15 @@ class Trial:
 
     def calibrate(self, block_s: float) -> float:
         self.reset()
-        self.seconds = self.clock.calibrate(self.instance, block_s)
-        self.compilations = 0
-        return self.seconds
+        return self.clock.calibrate(self.instance, block_s)
 
-    def turn(self, calls: int, detail: bool) -> dict[str, float]:
+    def turn(self, calls: int, warm: bool, detail: bool) -> dict[str, float]:
         """Time one block. With `detail`, also its phases and the layout's conversion."""
         instance, work = self.instance, self.instance.work
         call, inputs, targets = instance.call, work.inputs, work.targets
         compilations = torch_private.compilations()
         self.reset()
-        if self.seconds < _WARM_BELOW_S:
+        if warm:
             call(inputs, targets)
         times = {"total": self.clock.block(lambda: call(inputs, targets), calls)}
         self.compilations += torch_private.compilations() - compilations

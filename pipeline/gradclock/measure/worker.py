@@ -40,7 +40,7 @@ def settle(seat: Any) -> None:
     gc.freeze()
 
 
-def _outcome(error: BaseException, entry: Entry | None) -> tuple[str, str]:
+def outcome(error: BaseException, entry: Entry | None) -> tuple[str, str]:
     if devices.is_out_of_memory(error):
         return "out_of_memory", f"{summary(error, 200).rstrip('.')}. Lower batch_size."
     if isinstance(error, BadInput):
@@ -78,4 +78,4 @@ def serve(connection: Connection) -> None:
             function: Callable[..., Any] = resolve_name(name) if ":" in name else globals()[name]
             connection.send(("done", function(*args)))
         except (Exception, SystemExit, KeyboardInterrupt) as error:
-            connection.send(("failed", _outcome(error, entry)))
+            connection.send(("failed", outcome(error, entry)))

@@ -87,7 +87,7 @@ class Verified:
         few = few_samples(inputs, targets)
         count = batch.batch_size(*few)
         backwards = batch.take(few, list(reversed(range(count))), count)
-        for self._index, (name, build) in list(enumerate(self.candidates))[start:]:
+        for index, (name, build) in list(enumerate(self.candidates))[start:]:
             try:
                 if build is not loop:
                     _prove(self.problem, build, *few)
@@ -98,7 +98,7 @@ class Verified:
                 self.refusals[name] = why_not(error, self.problem.quantity)
             else:
                 self.refusals.pop(name, None)
-                self.method, self._call = name, build(self.problem)
+                self._index, self.method, self._call = index, name, build(self.problem)
                 return self._call
         raise Unsupported(self.refusals[self.candidates[-1][0]])
 

@@ -111,7 +111,7 @@ def scaling(view: View, rows: Sequence[Row], over: str = "") -> Plot:
 
     def draw(figure: Any) -> None:
         axes = figure.subplots()
-        for i, (line, name) in enumerate(zip(series, _names([s[0] for s in series]), strict=True)):
+        for i, (line, name) in enumerate(zip(series, _names([s[0] for s in series], "batch_size"), strict=True)):
             points = [
                 view.ratio(r, base[r.batch_size]) if over else view.timings.time(r) for r in line
             ]
@@ -143,6 +143,7 @@ def scaling(view: View, rows: Sequence[Row], over: str = "") -> Plot:
                 ticks.remove(size)
         axes.set_xticks(ticks, [f"{size:,}" for size in ticks])
         axes.minorticks_off()
+        axes.set_title(_short(where, 60), loc="left")
         axes.set(xlabel="batch size", ylabel=f"time over {over}'s" if over else "time per call")
         _legend(figure, axes)
 

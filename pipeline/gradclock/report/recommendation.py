@@ -31,7 +31,7 @@ def _what_each_change_buys(view: View, rows: list[Row], best: Row) -> Iterator[s
         first, *rest = (r for r in rows if all(getattr(r, a) == getattr(best, a) for a in others))
         for row in [r for r in rest if getattr(r, axis) != getattr(first, axis)][:4]:
             names = [axis_text(axis, getattr(r, axis)) or "the default" for r in (row, first)]
-            text = f"With {names[0]} it is {view.versus(row, first, f'with {names[1]}')}"
+            text = f"Using {names[0]} is {view.versus(row, first, f'using {names[1]}')}"
             if axis in ("args", "precision"):
                 text += f", in {units.size(row.peak_bytes)} against {units.size(first.peak_bytes)}"
                 text += f", at an error of {units.error(row.rel_error)}"
@@ -107,7 +107,7 @@ def _one(view: View, rows: list[Row]) -> tuple[str, Row, float]:
         sentences.append(
             f"That gradient is {100 * (best.rel_error or 0):.2g}% off the built precision's."
         )
-    whole = view.one(role="yardstick", group=best.group)
+    whole = view.one(role="yardstick", quantity="gradient", group=best.group)
     if whole:
         sentences.append(
             f"That is {units.ratio(view.ratio(best, whole))} the batch gradient's time."

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gradclock.report import units
-from gradclock.report.view import View, axis_text
+from gradclock.report.view import View, axis_text, method_text
 from gradclock.results.records import PHASES, Row
 
 
@@ -25,10 +25,7 @@ def _axis(view: View, axis: str) -> Column:
         value = getattr(row, axis)
         if isinstance(value, int):
             return Cell(f"{value:,}", value)
-        return Cell(
-            axis_text(axis, value)
-            + " (whole batch)" * (axis == "method" and row.role == "yardstick")
-        )
+        return Cell(method_text(row) if axis == "method" else axis_text(axis, value))
 
     return Column(
         axis.replace("_size", ""), list(map(cell, view.rows)), axis in ("batch_size", "threads")

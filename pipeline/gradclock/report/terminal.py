@@ -76,12 +76,12 @@ def _print(console: Console, runs: Sequence[Run]) -> None:
             console.print(_plain(f"{view.meta['name']} on {view.meta['machine']['id']}", "bold"))
         if view.meta["kind"] != "explain":
             _print_table(console, [column for column in table.columns(view) if column.brief])
-        for remark in table.remarks(view)[:_MOST_ROWS]:
+        for remark in (remarks := table.remarks(view)[:_MOST_ROWS]):
             console.print(_plain(remark), soft_wrap=True)
         if view.explanation:
             _print_explanation(console, view.explanation)
         answer = answers.answer(view)
-        console.print(_plain(f"\n{answer.text}", "bold"), soft_wrap=True)
+        console.print(_plain("\n" * bool(remarks) + answer.text, "bold"), soft_wrap=True)
         if answer.code:
             console.print(_plain("\n" + re.sub("(?m)^", "    ", answer.code)), soft_wrap=True)
 

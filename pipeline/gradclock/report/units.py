@@ -21,6 +21,8 @@ def _scaled(value: float | None, steps: dict[str, float], digits: int) -> str:
 
 
 def seconds(value: float | None, digits: int = 3) -> str:
+    if value == 0:
+        return "0"
     return _scaled(value, {"s": 1, "ms": 1e-3, "µs": 1e-6, "ns": 1e-9}, digits)
 
 

@@ -42,10 +42,14 @@ def varying(rows: Sequence[Row], axes: Iterable[str] = AXES) -> list[str]:
     return [axis for axis in axes if len({getattr(row, axis) for row in cases}) > 1]
 
 
+def method_text(row: Row) -> str:
+    return row.method + " (whole batch)" * (row.role == "yardstick" and row.quantity == "gradient")
+
+
 def label(row: Row, axes: Iterable[str]) -> str:
-    parts = [axis_text(a, getattr(row, a)) for a in axes if getattr(row, a) not in ("as_built", "")]
-    text = ", ".join(parts) or "as built"
-    return f"{text} (whole batch)" if row.role == "yardstick" and "method" in axes else text
+    shown = [axis for axis in axes if getattr(row, axis) not in ("as_built", "")]
+    parts = [method_text(row) if a == "method" else axis_text(a, getattr(row, a)) for a in shown]
+    return ", ".join(parts) or "as built"
 
 
 def grouped(rows: Iterable[Row], *axes: str) -> dict[tuple[Any, ...], list[Row]]:

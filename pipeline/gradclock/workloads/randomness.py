@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradclock.torch_private import OperatorMode, argument_names
+from gradclock.torch_private import OperatorMode, named_arguments
 
 _UNIFORM = 0.55  # not a half, where `rand() > 0.5` would drop everything
 _NORMAL = 0.5  # not zero, where a scale's gradient would vanish
@@ -24,20 +24,20 @@ class Frozen(OperatorMode):
         if name == "native_dropout":
             self.drew = True
             return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
-        names = argument_names(op)
-        given = dict(zip(names, args, strict=False)) | kwargs
+        is_random = torch.Tag.nondeterministic_seeded in op.tags
+        if not is_random and "backward" not in name:
+            return op(*args, **kwargs)
+        given = named_arguments(op, args, kwargs)
         for rate in ("dropout_p", "dropout"):  # fused attention and recurrent kernels
             if given.get(rate):
                 self.drew = True
-                position = names.index(rate)
+                position = list(given).index(rate)
                 if position < len(args):
                     return op(*args[:position], 0.0, *args[position + 1 :], **kwargs)
                 return op(*args, **{**kwargs, rate: 0.0})
         result = op(*args, **kwargs)
-        if torch.Tag.nondeterministic_seeded not in op.tags:
-            return result
         value = _constant(name.removesuffix("_like").rstrip("_"), given)
-        if value is None:
+        if value is None or not is_random:
             return result
         self.drew = True
         if isinstance(value, Tensor):
@@ -66,6 +66,6 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
         finally:
             for name, buffer in model.named_buffers():
                 old = saved.get(name)
-                if old is not None and old.shape == buffer.shape and not buffer.is_sparse:
-                    if not torch.equal(old, buffer):
-                        buffer.detach().copy_(old)
+                alike = old is not None and old.shape == buffer.shape and not buffer.is_sparse
+                if alike and not torch.equal(saved[name], buffer):
+                    buffer.detach().copy_(saved[name])

@@ -8,22 +8,24 @@ from gradclock.diagnose.evidence import Evidence, Op, Site, Spot, Suspect, by_si
 from gradclock.workloads.reads import READ
 
 
-def _elements_read(op: Op) -> int:
-    picks_one = op.name in ("select", "unbind") and op.output is not None and not op.output.shape
-    return op.inputs[0].size if picks_one and op.name == "unbind" else picks_one or op.name == READ
+def _elements_read(ops: list[Op]) -> int:
+    """Reading an element is picking it out, or turning it into a Python number, or both."""
+    picks = (
+        op for op in ops if op.name in ("select", "unbind") and op.output and not op.output.shape
+    )
+    picked = sum(op.inputs[0].size if op.name == "unbind" else 1 for op in picks)
+    return max(picked, sum(op.name == READ for op in ops))
 
 
 def scalar_reads(seen: Evidence) -> Iterator[Suspect]:
-    counts = {}
-    for site, ops in by_site(op for op in seen.ops if _elements_read(op)).items():
-        reads = sum(op.name == READ for op in ops)
-        counts[site] = max(reads, sum(map(_elements_read, ops)) - reads)
-    if sites := [site for site, count in counts.items() if count >= (8 if seen.on_gpu else 64)]:
+    least = 8 if seen.on_gpu else 64
+    if sites := {s: ops for s, ops in by_site(seen.ops).items() if _elements_read(ops) >= least}:
+        count = _elements_read([op for ops in sites.values() for op in ops])
         yield Suspect(
             "scalar_reads",
             max(sites, key=lambda site: seen.share_of([site], wall=True)),
             seen.share_of(sites, wall=True),
-            f"It reads {sum(counts[site] for site in sites):,} tensor elements one at a time"
+            f"It reads {count:,} tensor elements one at a time"
             + (", each a wait for the GPU." if seen.on_gpu else "."),
             "Compute on whole tensors. gradclock.forbid_scalar_reads() raises at any read left.",
         )

@@ -35,8 +35,8 @@ def answer(view: View, device: str) -> Answer | None:
         "a cliff" if ratio.low > _CLIFF else "no cliff" if ratio.high < _CLIFF else "no clear cliff"
     )
     text = (
-        f"On {device}, a view alone is {kind}: PointNet on {worst.layout} input is "
-        f"{view.versus(worst, plain, 'on contiguous input')}."
+        f"On {device}, a view alone is {kind}: for PointNet, {worst.layout} input is "
+        f"{view.versus(worst, plain, 'contiguous input')}."
     )
     metrics = {"worst_view_ratio": ratio.value}
     if reader := view.one(device=device, workload="pointnet_elementwise"):
@@ -51,7 +51,7 @@ def answer(view: View, device: str) -> Answer | None:
     if first and last:
         metrics["channels_last_ratio"] = view.ratio(last, first).value
         text += (
-            f" The CNN in channels_last is {view.versus(last, first, 'in contiguous')}, and "
+            f" For the CNN, channels_last is {view.versus(last, first, 'contiguous')}, and "
             f"converting a batch takes {units.seconds(last.convert_s, 2)}."
         )
     return Answer(text + _against_the_cpu(view, device, worst, reader), metrics)

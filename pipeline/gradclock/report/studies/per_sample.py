@@ -40,12 +40,15 @@ def answer(view: View, device: str) -> Answer | None:
             f" The loop takes {units.number(metrics['loop_cost'])}×, with {loop.allocations:,} "
             f"allocations against the batch's {whole.allocations:,}."
         )
+    where = {"workload": whole.workload, "device": device, "batch_size": whole.batch_size}
+    if parts := view.one(**where, method="microbatch"):
+        text += f" Between the two, microbatch takes {units.number(view.ratio(parts, whole).value)}×."
     rest = []
     for whole, cases in others:
         best = view.fastest(cases)
         cost = metrics[f"{whole.workload}_best_cost"] = view.ratio(best, whole).value
         rest.append(f"{units.number(cost)}× on {whole.workload} ({best.method})")
-    return Answer(text + (f" The least cost is {', '.join(rest)}." if rest else ""), metrics)
+    return Answer(text + (f" Elsewhere the least cost is {', '.join(rest)}." if rest else ""), metrics)
 
 
 def figures(view: View) -> list[Plot]:

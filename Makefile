@@ -1,0 +1,56 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+PIP := "$(BIN)/python" -m pip install --quiet --no-deps
+RUN := PATH="$(BIN):$$PATH"
+export MLFLOW_DISABLE_TELEMETRY := true
+export DVC_NO_ANALYTICS := 1
+
+.PHONY: repro test lint ui bench calibrate explain-cases reference lock
+
+repro: .venv/installed .git
+	$(RUN) dvc repro
+
+test: .venv/installed-dev
+	$(RUN) pytest -q -n 2 $(ARGS)
+
+lint: .venv/installed-dev
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+	$(RUN) lint-imports
+
+ui: .venv/installed
+	@test -f mlflow.db || { echo "Nothing is logged yet. Run 'make repro' or 'gradclock run' first."; exit 2; }
+	$(RUN) MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false MLFLOW_MODEL_CATALOG_URI= \
+		mlflow ui --workers 1 --backend-store-uri sqlite:///mlflow.db $(ARGS)
+
+bench: .venv/installed-dev
+	cd benchmarks && $(RUN) python speed.py $(ARGS)
+
+calibrate: .venv/installed
+	$(RUN) python benchmarks/calibrate.py $(ARGS)
+
+explain-cases: .venv/installed
+	$(RUN) python benchmarks/explain_cases.py $(ARGS)
+
+reference: repro
+	$(RUN) python benchmarks/reference.py
+
+lock:
+	$(PYTHON) requirements/lock.py
+
+# torch is resolved, as its CUDA libraries depend on the platform. The rest is exactly the lock.
+.venv/installed: requirements/base.txt pyproject.toml
+	test -x "$(BIN)/python" || $(PYTHON) -m venv .venv
+	"$(BIN)/python" -m pip install --quiet -c requirements/base.txt torch
+	$(PIP) -r requirements/base.txt
+	$(PIP) --no-build-isolation -e .
+	touch $@
+
+.venv/installed-dev: requirements/dev.txt .venv/installed
+	$(PIP) -r requirements/dev.txt
+	touch $@
+
+# DVC needs a repository, which a downloaded archive lacks.
+.git:
+	git init -q

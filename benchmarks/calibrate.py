@@ -1,0 +1,83 @@
+"""Repeats `gradclock check`, quiet and beside a busy process, against torch.utils.benchmark."""
+
+import contextlib
+import io
+import subprocess
+import sys
+from collections import Counter
+from statistics import median
+
+import numpy as np
+from torch.utils.benchmark import Timer
+
+from gradclock.config import compose
+from gradclock.jobs import calibration
+from gradclock.measure.processes import zygote
+from gradclock.workloads.models.calibration import repeated
+
+# Bursts of arithmetic and memory traffic on every core, which start and stop at random.
+BUSY = """
+import random, time, torch
+x, y = torch.randn(700, 700), torch.randn(20_000_000)
+while True:
+    end = time.time() + random.uniform(0.05, 0.6)
+    while time.time() < end:
+        x @ x, y.mul_(1.0)
+    time.sleep(random.uniform(0, 0.3))
+"""
+TRUTHS = (1.0, calibration.LARGER)
+
+
+def ours(config: dict) -> list[tuple[float, float, float, str]]:
+    with contextlib.redirect_stderr(io.StringIO()):
+        ratios = calibration.ratios(calibration.run_check(config, "calibrate"))
+    return [(r.value, r.low, r.high, r.verdict) for r in ratios]
+
+
+def theirs(seconds: float) -> list[tuple[float, float, float, str]]:
+    """It gives no verdict, so it gets our rule on a bootstrap interval of its blocks' medians."""
+    generator, medians = np.random.default_rng(), []
+    for repeats in (10, 10, 11):
+        work = repeated(repeats=repeats)
+        names = {"call": work.methods["repeat"], "data": (work.model, work.inputs, work.targets)}
+        times = Timer("call(*data)", globals=names).blocked_autorange(min_run_time=seconds).times
+        medians.append(np.median(generator.choice(times, (1000, len(times))), axis=1))
+    found = []
+    for other in medians[1:]:
+        sure_low, low, value, high, sure_high = np.percentile(other / medians[0], [0.5, 2.5, 50, 97.5, 99.5])
+        different = "slower" if sure_low > 1 else "faster" if sure_high < 1 else "unclear"
+        found.append((value, low, high, "same" if low >= 0.97 and high <= 1.03 else different))
+    return found
+
+
+def line(name: str, trials: list[list[tuple[float, float, float, str]]]) -> str:
+    counts, errors = Counter[str](), []
+    for trial in trials:
+        counts["false"] += trial[0][3] in ("faster", "slower")
+        counts["found"] += trial[1][3] == "slower"
+        for (value, low, high, _), truth in zip(trial, TRUTHS, strict=True):
+            counts["held"] += low <= truth <= high
+            errors.append(abs(value / truth - 1))
+    shares = [counts["false"] / len(trials), counts["found"] / len(trials), counts["held"] / len(errors)]
+    cells = [f"{share:.1%}" for share in (*shares, median(errors), max(errors))]
+    return f"| {name} | {' | '.join(cells)} |"
+
+
+def main(repeats: int = 100) -> None:
+    config = compose.job_values(compose.compose(["threads=1"]))
+    each = config["seconds"] * 4 / 3  # we sample three cases and a control
+    print(f"| {repeats} repeats | false verdicts | 10% found | interval holds the truth | median error | worst error |")
+    print("| --- | --: | --: | --: | --: | --: |")
+    with zygote():
+        for condition in ("quiet", "busy"):
+            noise = subprocess.Popen([sys.executable, "-c", BUSY if condition == "busy" else ""])
+            try:
+                trials = [(ours(config), theirs(each)) for _ in range(repeats)]
+            finally:
+                noise.kill()
+            for tool, name in enumerate(("gradclock", "`torch.utils.benchmark`")):
+                print(line(f"{name}, {condition}", [trial[tool] for trial in trials]), flush=True)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

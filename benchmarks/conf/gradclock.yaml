@@ -1,0 +1,2 @@
+seconds: 2
+tracking: false

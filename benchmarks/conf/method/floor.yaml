@@ -1,0 +1,3 @@
+target: yardsticks.py:floor
+quantities: [per_sample]
+yardstick: true

@@ -1,0 +1,3 @@
+target: yardsticks.py:jax_vmap
+quantities: [per_sample]
+requires: jax

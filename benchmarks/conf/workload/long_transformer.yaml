@@ -1,0 +1,1 @@
+target: other_models.py:long_transformer

@@ -1,0 +1,1 @@
+target: other_models.py:strided_cnn

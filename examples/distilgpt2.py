@@ -1,0 +1,43 @@
+"""distilgpt2 on a padded batch. Needs `transformers`."""
+
+import torch
+from torch.nn import functional as F
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+NAME = "distilbert/distilgpt2"
+TEXTS = [
+    "The clock waits for the device before it stops.",
+    "Check first.",
+    "Take turns, in short blocks.",
+]
+
+
+def build(batch_size=2):
+    """Fine-tuning as usual: the model computes its own loss."""
+    tokenizer = AutoTokenizer.from_pretrained(NAME)
+    tokenizer.pad_token = tokenizer.eos_token
+    texts = [TEXTS[i % len(TEXTS)] for i in range(batch_size)]
+    inputs = dict(tokenizer(texts, padding=True, return_tensors="pt"))
+    inputs["labels"] = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+    model = AutoModelForCausalLM.from_pretrained(NAME, use_cache=False)
+    return model.train(), inputs, None, None
+
+
+def next_token_loss(output, labels):
+    return F.cross_entropy(output.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+
+
+def for_layerwise(batch_size=2):
+    """Two changes let `layerwise` run: a loss outside the model, and position ids for each sample."""
+    model, inputs, _, _ = build(batch_size)
+    labels = inputs.pop("labels")
+    inputs["position_ids"] = torch.arange(labels.shape[1]).repeat(batch_size, 1)
+    return model, inputs, labels, next_token_loss
+
+
+def frozen(batch_size=2):
+    """For quantity=input_gradient. Token ids have no gradient, so their embeddings go in."""
+    model, inputs, _, _ = build(batch_size)
+    model.eval().requires_grad_(False)
+    inputs["inputs_embeds"] = model.get_input_embeddings()(inputs.pop("input_ids"))
+    return model, inputs, None, None

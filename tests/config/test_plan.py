@@ -1,0 +1,146 @@
+import codecs
+from pathlib import Path
+
+import pytest
+import torch
+from support import QUICK, TINY_MODEL
+
+import gradclock
+from gradclock.cli import main
+from gradclock.config import compose, folders, settings
+from gradclock.config.plan import Planner
+from gradclock.measure.processes import zygote
+
+
+def plan(*words):
+    [overrides] = compose.expand(words, multirun=False)
+    with zygote() as parent:
+        return Planner(parent).plan(settings.read(compose.job_values(compose.compose(overrides))))
+
+
+@pytest.mark.parametrize("size", folders.files_of("size"))
+@pytest.mark.parametrize("study", folders.files_of("study"))
+def test_each_study_composes_at_each_size(study, size):
+    read = settings.read(compose.job_values(compose.compose([f"study={study}", f"size={size}"])))
+    assert read.study == study
+    assert read.question.endswith("?")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("workload=cnnn", "Unknown workload 'cnnn'. Choices: cnn,"),
+        ("workload=cnn batch_size=0", "batch_size=0 cannot be used. Choose a whole number"),
+        ("workload=cnn batch_size=abc", "batch_size=abc"),
+        ("workload=cnn batch_size=2.5", "batch_size=2.5"),
+        ("workload=cnn batch_size=[]", "is empty"),
+        ("workload=cnn batch_size=4,8", "Write 'batch_size=[4,8]'"),
+        ("workload=cnn batchsize=4", "Did you mean batch_size?"),
+        ("workload=cnn --batch-size=4", "written as batch_size=VALUE"),
+        ("workload=cnn layout=channel_last", "Did you mean channels_last?"),
+        ("workload=cnn method=vmap", "vmap is for quantity=per_sample"),
+        ("workload=cnn method=[backward,fnuc]", "Did you mean func?"),
+        ("workload=cnn method=[a", "Cannot read method=[a"),
+        ("workload=cnn device=tpu", "Unknown device 'tpu'"),
+        ("workload=cnn device=cuda:99", "device=cuda:99 cannot be used"),
+        ("workload=cnn seconds=-1", "seconds=-1"),
+        ("workload=cnn workers=2", "from 5"),
+        ("workload=cnn max_slowdown=5", "as in 5%"),
+        ("workload=cnn out=/dev/null/x", "out=/dev/null/x cannot be written"),
+        ("study=phase", "Did you mean phases?"),
+        ("size=huge workload=cnn", "Unknown size 'huge'"),
+        ("seconds=1", "Nothing to run"),
+        ("-m workload=cnn batch_size=4,0", "batch_size=0"),
+        ("-m workload=cnn method=backward,nope", "'nope'"),
+        ("-m workload=cnn batch_size=range(1,200) seed=range(0,200)", "39,800 jobs"),
+        (f"workload=cnn batch_size={str([*range(1, 121)]).replace(' ', '')} threads={str([*range(1, 101)]).replace(' ', '')}", "12,000 cases"),
+    ],
+    ids=lambda value: value[:40],
+)  # fmt: skip
+def test_bad_input_exits_2_with_one_message_and_writes_nothing(words, message, capsys):
+    assert main(["run", *words.split()]) == 2
+    error = capsys.readouterr().err
+    assert message in error
+    assert error.count("\n") == 1
+    assert not list(Path().iterdir())
+
+
+def test_other_spellings_do_what_was_meant():
+    words = (
+        "workload=CNN device=[CPU,gpu,CUDA] layout=channels-last batch_size=1_0 method=Forward-Mode"
+    )
+    cases = [entry.case for entry in plan(*words.split()).entries]
+    assert [case.device for case in cases] == ["cpu", "cuda"]
+    assert {(c.layout, c.batch_size, c.method) for c in cases} == {
+        ("channels_last", 10, "forward_mode")
+    }
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_a_missing_gpu_is_an_error_alone_and_skipped_in_a_list():
+    with pytest.raises(gradclock.BadInput, match="device=cuda cannot be used.*Choices: cpu"):
+        gradclock.run(workload="small_mlp", device="cuda")
+    result = gradclock.run(workload="small_mlp", device=["cpu", "cuda"], method="backward", **QUICK)
+    assert list(result.cases.status) == ["ok", "skipped"]
+
+
+def test_default_methods_need_no_compiler_and_all_adds_the_rest():
+    usual = [entry.case.method for entry in plan("workload=linear").entries]
+    assert usual == ["backward", "autograd", "func", "microbatch", "forward_mode", "manual"]
+    every = {entry.case.method for entry in plan("workload=linear", "method=all").entries}
+    assert every - set(usual) == {"autograd_compiled", "func_compiled"}
+
+
+def test_a_lone_case_gets_the_defaults_as_its_baseline_and_per_sample_a_yardstick():
+    entries = plan(
+        "workload=small_mlp", "quantity=per_sample", "method=vmap", "layout=strided"
+    ).entries
+    assert [(e.case.method, e.case.layout, e.role) for e in entries] == [
+        ("loop", "as_built", "default"),
+        ("vmap", "strided", "case"),
+        ("backward", "as_built", "yardstick"),
+    ]
+
+
+def test_a_comparison_is_one_workload_and_batch_size():
+    made = plan(
+        "workload=transformer",
+        "batch_size=[2,4]",
+        "method=func",
+        "threads=[1,2]",
+        "+args.depth=[1,2]",
+    )
+    assert [len(comparison.entries) for comparison in made.comparisons] == [4, 4]
+    assert [entry.group for entry in made.entries] == [0] * 4 + [1] * 4
+
+
+def write(name, text):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_bytes(codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode())
+
+
+def test_a_local_conf_wins_only_if_it_is_ours_and_may_come_from_windows():
+    write("conf/size/default.yaml", "# @package _global_\nsize: {name: default, seconds: 7}\n")
+    assert plan("workload=small_mlp").settings.sampling.seconds != 7
+    write("conf/gradclock.yaml", "seed: 3\n")
+    read = plan("workload=small_mlp").settings
+    assert (read.sampling.seconds, read.seed) == (7, 3)
+
+
+def test_a_method_takes_one_definition_and_one_file():
+    write("conf/gradclock.yaml", "")
+    write("conf/method/twice.yaml", "target: mine.py:twice\nquantities: [gradient]\n")
+    write("conf/workload/tiny.yaml", "target: model.py:build\n")
+    write("model.py", TINY_MODEL)
+    write(
+        "mine.py",
+        "import torch\n"
+        "def twice(problem):\n"
+        "    weights = list(problem.trainable().values())\n"
+        "    return lambda x, y: [g / 2 for g in torch.autograd.grad(2 * problem.loss(x, y), weights)]\n",
+    )
+    cases = gradclock.run(workload="tiny", method="twice", **QUICK).cases
+    assert list(zip(cases.method, cases.status, strict=True)) == [
+        ("backward", "ok"),
+        ("twice", "ok"),
+    ]

@@ -1,0 +1,32 @@
+import os
+
+import pytest
+import torch
+
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DVC_NO_ANALYTICS="1", KINETO_LOG_LEVEL="5")
+for name in ("MLFLOW_TRACKING_URI", "DVC_ROOT"):
+    os.environ.pop(name, None)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_zygote(tmp_path_factory):
+    """No test asserts a speed, so test processes need not wait for each other's locks."""
+    from gradclock.measure.processes import zygote
+
+    os.environ["GRADCLOCK_LOCKS"] = str(tmp_path_factory.mktemp("locks"))
+    with zygote():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    yield
+    torch.set_anomaly_enabled(False)

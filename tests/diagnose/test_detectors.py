@@ -1,0 +1,144 @@
+"""Suspects on every case. Whether an experiment confirms one depends on the machine's speed, so
+`benchmarks/explain_cases.py` holds the findings themselves to the same answers."""
+
+import json
+import time
+
+import pytest
+import torch
+from support import CASES, EXPECTED, entry
+from torch import nn
+
+from gradclock.diagnose import diagnosis
+from gradclock.diagnose.evidence import Evidence, Op, Operand, Site, Spot
+from gradclock.diagnose.observe import charge
+from gradclock.torch_private import Event
+
+SECOND = CASES / "second" / "kinds.py"
+BLAMED = {
+    line.rpartition("# ")[2]: number
+    for number, line in enumerate(SECOND.read_text().splitlines(), 1)
+    if "  # " in line
+}
+
+
+@pytest.fixture(autouse=True)
+def any_share(monkeypatch):
+    """Shares are timings, and no test depends on one."""
+    monkeypatch.setattr(diagnosis, "LEAST_SHARE", 0)
+    monkeypatch.setattr(diagnosis, "LEAST_SHARE_TO_TRY", 0)
+
+
+def diagnose(factory, cause="", batch_size=None, **axes):
+    axes.setdefault("quantity", "input_gradient" if cause == "unneeded_gradients" else "gradient")
+    return diagnosis.diagnose(entry(factory, batch_size=batch_size, **axes))
+
+
+def lines_of(cause, seen):
+    return [suspect["line"] for suspect in seen["suspects"] if suspect["cause"] == cause]
+
+
+@pytest.mark.parametrize("name", EXPECTED["slow"])
+def test_each_slow_case_is_suspected_and_its_twin_is_not(name):
+    cause, lines = (EXPECTED["slow"][name][key] for key in ("cause", "lines"))
+    lines = lines or {"float64": [21], "anomaly_mode": [28], "unneeded_gradients": [19]}[cause]
+    assert set(lines_of(cause, diagnose(f"{CASES}/slow/{name}.py:slow", cause))) & set(lines)
+    assert not lines_of(cause, diagnose(f"{CASES}/slow/{name}.py:fixed", cause))
+
+
+@pytest.mark.parametrize("cause", BLAMED)
+def test_each_second_case_is_suspected_and_its_twin_is_not(cause):
+    assert BLAMED[cause] in lines_of(cause, diagnose(f"{SECOND}:{cause}", cause))
+    assert not lines_of(
+        cause, diagnose(f"{SECOND}:{cause}", cause, args=json.dumps({"fixed": True}))
+    )
+
+
+@pytest.mark.parametrize(
+    "factory",
+    [
+        f"{CASES}/healthy/mlp.py:healthy",
+        f"{CASES}/healthy/cnn.py:healthy",
+        "transformer",
+        "resnet",
+        "pointnet",
+    ],
+)
+def test_a_healthy_model_has_no_suspect_that_an_experiment_cannot_settle(factory):
+    seen = diagnose(factory, batch_size=4)
+    assert [s["cause"] for s in seen["suspects"] if not s["experiment"]] == []
+    assert sum(line["share"] for line in seen["lines"]) == pytest.approx(1)
+
+
+class Sleepy(nn.Linear):
+    def forward(self, x):
+        time.sleep(0.02)
+        return super().forward(x)
+
+
+def sleepy(batch_size=4):
+    return (
+        nn.Sequential(nn.Tanh(), Sleepy(3, 3)),
+        torch.randn(4, 3),
+        torch.randn(4, 3),
+        nn.MSELoss(),
+    )
+
+
+def test_a_cost_outside_torch_is_charged_to_its_line_and_module():
+    lines = {line["line"]: line for line in diagnose(sleepy)["lines"]}
+    first = Sleepy.forward.__code__.co_firstlineno
+    assert lines[first + 1]["forward_s"] > 0.002
+    assert (lines[first + 1]["backward_s"], lines[first + 1]["module"]) == (0, "1")
+    assert lines[first + 2]["backward_bytes"] >= 4 * (9 + 3)
+
+
+def test_a_step_gives_the_loader_and_the_optimizer_their_shares():
+    phases = diagnose("regression", quantity="step", batch_size=8)["phases"]
+    assert phases.keys() == {"data", "transfer", "forward", "backward", "optimizer"}
+
+
+class Unbatchable(nn.Linear):
+    def forward(self, x):
+        return super().forward(x + torch.histc(x, 3))
+
+
+def test_a_vmap_fallback_is_found_at_its_line():
+    def build(batch_size):
+        return Unbatchable(3, 3), torch.randn(8, 3), torch.randn(8, 3), nn.MSELoss()
+
+    seen = diagnose(build, quantity="per_sample", batch_size=8)
+    assert lines_of("vmap_fallback", seen) == [Unbatchable.forward.__code__.co_firstlineno + 1]
+
+
+def test_recompilation_is_found():
+    def build(batch_size=4):
+        from cases.second.recompiling import Counting
+
+        return Counting(3, 3), torch.randn(4, 3), torch.randn(4, 3), nn.MSELoss()
+
+    assert lines_of("recompilation", diagnose(build))
+
+
+def test_on_a_gpu_kernels_are_charged_to_the_line_that_launched_them():
+    first, second = (Spot(Site("m.py", line, ""), "forward") for line in (1, 2))
+    events = [
+        Event("aten::mm", 10, 5, 0, False, 7, 0),
+        Event("aten::_to_copy", 110, 5, 0, False, 8, 0),
+        Event("gemm", 120, 3000, 0, True, 99, 7),  # it runs while line 2 does
+        Event("Memcpy HtoD", 4000, 1000, 0, True, 98, 8),
+    ]
+    seen = Evidence(on_gpu=True, wall={first: 1e-5, second: 1e-5})
+    charge(seen, events, lambda moment: first if moment < 100 else second)
+    assert seen.cost == pytest.approx({first: 3e-6, second: 1e-6})
+    host, gpu = (Operand((4,), (1,), "torch.float32", device, 1) for device in ("cpu", "cuda"))
+    seen.ops = [Op("_to_copy", second.site, False, (host,), gpu)]
+    shares = {suspect.cause: suspect.share for suspect in diagnosis.suspects(seen)}
+    assert shares == pytest.approx({"host_copies": 0.5, "launch_overhead": 0.8})
+
+
+@pytest.mark.gpu
+def test_a_real_gpu_has_kernel_times_and_launch_overhead():
+    seen = diagnose("small_mlp", device="cuda", batch_size=8)
+    assert sum(line["backward_s"] for line in seen["lines"]) > 0
+    assert lines_of("launch_overhead", seen)

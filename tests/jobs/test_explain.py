@@ -1,0 +1,45 @@
+import json
+from pathlib import Path
+
+import pytest
+from support import CASES, QUICK, QUICK_WORDS, made_up_run
+
+import gradclock
+from gradclock.cli import main
+from gradclock.jobs import explain
+from gradclock.results.journal import Measured
+
+
+def test_the_command_shows_the_line_and_writes_findings(capsys):
+    assert main(["explain", f"{CASES}/slow/growing_graph.py:slow", "out=why", "tracking=off"]) == 0
+    printed = capsys.readouterr().out
+    assert "self.average = torch.lerp(self.average, self.hidden.weight, 0.01)" in printed
+    assert "gradclock compare" in printed
+    stored = json.loads(Path("why/findings.json").read_text())
+    assert stored["format"] == 1
+    assert set(stored["findings"][0]) == set(
+        "cause file line module share evidence fix confirmed_speedup".split()
+    )
+    assert {"file", "line", "forward_s", "backward_s", "share"} <= stored["lines"][0].keys()
+    assert "class Averaged(nn.Module):" in Path("why/report.html").read_text()
+    assert gradclock.load("why").findings[0].line == 16
+
+
+@pytest.mark.parametrize(("seconds", "speedups"), [(0.25, [4.0]), (0.95, []), (2.0, [])])
+def test_only_a_clear_gain_confirms_a_fix(monkeypatch, seconds, speedups):
+    rows = made_up_run([(1, {}), (seconds, {"method": "func"})], noise=0).rows
+    monkeypatch.setattr(explain, "_experiments", lambda *_: Measured(rows))
+    result = gradclock.explain(f"{CASES}/slow/anomaly_mode.py:slow", batch_size=2)
+    assert [finding.confirmed_speedup for finding in result.findings] == pytest.approx(speedups)
+
+
+@pytest.mark.parametrize("name", ["dense_embedding", "float64_conv", "permuted_input"])
+def test_a_fix_is_tried_on_a_copy_and_keeps_the_gradient(name):
+    cases = gradclock.explain(f"{CASES}/slow/{name}.py:slow", batch_size=4, **QUICK).cases
+    assert len(cases) > 1
+    assert set(cases.status) == {"ok"}
+
+
+def test_it_takes_one_case(capsys):
+    assert main(["explain", "workload=cnn", "batch_size=[1,2]", *QUICK_WORDS]) == 2
+    assert "one value of batch_size" in capsys.readouterr().err

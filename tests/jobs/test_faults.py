@@ -1,0 +1,219 @@
+"""Faults, with real processes."""
+
+import json
+import resource
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+from support import (
+    QUICK, QUICK_WORDS, TINY_MODEL, environment, is_gone, shell, start, table, wait_until,
+)  # fmt: skip
+
+import gradclock
+from gradclock.measure import locks
+
+FAULTY = (
+    TINY_MODEL
+    + """
+import ctypes, os, time, gradclock
+
+def faulty(batch_size=4):
+    model, inputs, targets, loss_fn = build(batch_size)
+    calls = []
+
+    def right(model, inputs, targets):
+        return torch.autograd.grad(loss_fn(model(inputs), targets), list(model.parameters()))
+
+    def dies_later(*batch):
+        calls.append(1)
+        return right(*batch) if len(calls) < 6 else os._exit(7)
+
+    methods = {
+        "hangs": lambda *_: time.sleep(600),
+        "segfaults": lambda *_: ctypes.string_at(0),
+        "raises": lambda *_: [][0],
+        "hoards": lambda *_: torch.ones(10**15),
+        "dies_later": dies_later,
+        "right": right,
+    }
+    return gradclock.Workload(model, inputs, targets, loss_fn, methods)
+"""
+)
+# Logs each batch size that is built, and hangs on the second while a file named `block` exists.
+BLOCKING = (
+    TINY_MODEL
+    + """
+import os, pathlib, time
+
+def logged(batch_size=2):
+    with open("built.log", "a") as log:
+        print(batch_size, file=log)
+    while batch_size == 3 and os.path.exists("block"):
+        pathlib.Path("blocked").touch()
+        time.sleep(0.1)
+    return build(batch_size)
+"""
+)
+RUN = [
+    "gradclock",
+    "run",
+    "m.py:logged",
+    "method=backward",
+    "out=out",
+    "tracking=off",
+    "report=off",
+    *QUICK_WORDS,
+]
+
+
+def test_a_failing_method_costs_only_its_own_case():
+    Path("m.py").write_text(FAULTY)
+    methods = ["backward", "hangs", "segfaults", "raises", "hoards", "dies_later", "right"]
+    cases = gradclock.run("m.py:faulty", method=methods, timeout=5, **QUICK).cases
+    assert list(cases.status) == [
+        "ok",
+        "timeout",
+        "crashed",
+        "crashed",
+        "out_of_memory",
+        "crashed",
+        "ok",
+    ]
+    assert list(cases.median_s.notna()) == list(cases.status == "ok")
+    assert "SIGSEGV at" in cases.reason[2]
+
+
+def interrupt(words, how, victim=lambda process: process):
+    Path("block").touch()
+    process = start(*words)
+    wait_until(lambda: Path("blocked").exists() or process.poll() is not None)
+    family = psutil.Process(process.pid).children(recursive=True)
+    victim(psutil.Process(process.pid)).send_signal(how)
+    process.wait(60)
+    wait_until(lambda: all(map(is_gone, family)), 30)
+    for name in ("block", "blocked", "built.log"):
+        Path(name).unlink()
+    return process.returncode
+
+
+def builds(size):
+    """One is the trial call before anything is timed."""
+    return Path("built.log").read_text().split().count(str(size))
+
+
+@pytest.mark.parametrize(
+    ("how", "sizes"),
+    [
+        (signal.SIGINT, ["batch_size=[2,3]"]),
+        (signal.SIGKILL, ["batch_size=[2,3]"]),
+        (signal.SIGKILL, ["-m", "batch_size=2,3"]),
+    ],
+)
+def test_an_interrupted_run_keeps_its_cases_leaves_no_worker_and_resumes(how, sizes):
+    Path("m.py").write_text(BLOCKING)
+    assert interrupt([*RUN, *sizes], how) == (130 if how == signal.SIGINT else -9)
+    [finished] = table("out/0/cases.csv" if "-m" in sizes else "out/cases.csv")
+    assert "Traceback" not in Path("output.log").read_text()
+    shell(*RUN, *sizes)
+    rows = table("out/cases.csv")
+    assert (rows[0], rows[1]["status"], builds(2)) == (finished, "ok", 1)
+    assert not list(Path("out").glob(".*"))
+
+
+def test_changed_code_is_never_mixed_into_an_old_run():
+    Path("m.py").write_text(BLOCKING)
+    interrupt([*RUN, "batch_size=[2,3]"], signal.SIGKILL)
+    Path("m.py").write_text(BLOCKING.replace("Tanh", "ReLU"))
+    shell(*RUN, "batch_size=[2,3]")
+    assert builds(2) > 5
+
+
+def test_it_resumes_under_dvc_which_deletes_the_outputs():
+    Path("m.py").write_text(BLOCKING)
+    stage = {"cmd": " ".join([*RUN, "'batch_size=[2,3]'"]), "outs": [{"out": {"cache": False}}]}
+    Path("dvc.yaml").write_text(json.dumps({"stages": {"measure": stage}}))
+    shell("dvc", "init", "--no-scm")
+
+    def the_stage(dvc):
+        return [p for p in dvc.children(recursive=True) if "m.py:logged" in p.cmdline()][-1]
+
+    interrupt(["dvc", "repro"], signal.SIGKILL, the_stage)
+    shell("dvc", "repro")
+    assert (len(table("out/cases.csv")), builds(2)) == (2, 1)
+
+
+def test_a_full_disk_leaves_earlier_results_whole():
+    Path("m.py").write_text(BLOCKING)
+    gradclock.run("m.py:build", method="backward", out="out", tracking=False, report=False, **QUICK)
+    before = {path.name: path.read_bytes() for path in Path("out").iterdir()}
+
+    def fill_the_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+
+    done = subprocess.run(
+        RUN, env=environment(), capture_output=True, text=True, preexec_fn=fill_the_disk
+    )
+    assert (done.returncode, "Cannot write" in done.stderr, "Traceback" in done.stderr) == (
+        1,
+        True,
+        False,
+    )
+    assert {
+        path.name: path.read_bytes() for path in Path("out").iterdir() if path.is_file()
+    } == before
+
+
+def test_a_second_process_waits_and_says_for_what():
+    Path("m.py").write_text(BLOCKING)
+    with locks.exclusive([], "the first job", print):
+        process = start(*RUN)
+        wait_until(lambda: "the first job" in Path("output.log").read_text())
+        assert builds(2) == 1
+    assert process.wait(120) == 0
+
+
+def test_a_server_that_is_down_costs_a_warning_and_the_run_is_logged_later_once(
+    monkeypatch, capsys
+):
+    from support import mlflow_runs
+
+    from gradclock.cli import main
+
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        assert main(["run", "workload=small_mlp", "method=func", "out=out", *QUICK_WORDS]) == 0
+    assert "Warning: MLflow" in capsys.readouterr().err
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    for _ in range(2):
+        assert main(["report", "out"]) == 0
+    parents, children = mlflow_runs(f"sqlite:///{Path('mlflow.db').resolve()}", "small_mlp")
+    assert (len(parents), len(children)) == (1, 2)
+
+
+@pytest.mark.gpu
+def test_after_a_cuda_error_the_next_case_gets_a_fresh_worker():
+    poison = '"raises": lambda m, x, y: x[torch.tensor([99], device=x.device)].sum().item(),'
+    Path("m.py").write_text(FAULTY.replace('"raises": lambda *_: [][0],', poison))
+    cases = gradclock.run(
+        "m.py:faulty", method=["backward", "raises", "right"], device="cuda", **QUICK
+    ).cases
+    assert list(cases.status) == ["ok", "crashed", "ok"]
+
+
+def test_recompiling_while_timed_is_a_warning():
+    Path("m.py").write_text(
+        "import torch\ntorch._dynamo.config.recompile_limit = 10**6\n"
+        "@torch.compile(backend='eager', dynamic=False)\n"
+        "def same(x, step):\n    return x + 0 * step\n"
+        "steps = iter(range(10**6))\n"
+        "def build():\n"
+        "    return torch.nn.Linear(2, 2), torch.ones(2, 2), None, lambda y, _: same(y, next(steps)).sum()\n"
+    )
+    assert any(
+        "recompiled" in w for w in gradclock.run("m.py:build", method="backward", **QUICK).warnings
+    )

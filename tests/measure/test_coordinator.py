@@ -1,0 +1,99 @@
+"""Turn-taking, against a fake worker with a fake clock."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+from support import entry
+
+from gradclock.measure import coordinator
+from gradclock.measure.processes import Failure
+from gradclock.results.stats import summarise
+from gradclock.specs import Comparison, Sampling
+
+
+def measure(monkeypatch, seconds, fails=lambda *_: None, room=99, threads=1):
+    class FakeWorker:
+        pid = -1
+
+        def __init__(self, *_):
+            self.seated = []
+
+        def __enter__(self):
+            return self
+
+        def __exit__(self, *_):
+            pass
+
+        def call(self, name, seat, *args, **_):
+            action = args[0] if name == "on_trial" else name
+            if failure := fails(seat, action):
+                raise failure
+            if action == "prepare":
+                self.seated.append(seat)
+                if len(self.seated) > room:
+                    raise Failure("out_of_memory", "full", True)
+            time = seconds[seat[0]]
+            return {"prepare": {}, "calibrate": time, "turn": {"total": time}}.get(action)
+
+    monkeypatch.setattr(coordinator, "Worker", FakeWorker)
+    entries = tuple(replace(entry("small_mlp", threads=threads), id=i) for i in range(len(seconds)))
+    comparison = Comparison(0, entries)
+    measured = coordinator.Coordinator(None, comparison, Sampling(0.5, 5), lambda: None).run()
+    summarise(measured.rows, measured.samples)
+    return measured
+
+
+def test_cases_and_a_control_take_shuffled_turns_in_five_workers(monkeypatch):
+    samples = measure(monkeypatch, [0.001, 0.001, 0.1]).samples
+    assert {sample.worker for sample in samples} == set(range(5))
+    rounds = {}
+    for s in samples:
+        rounds.setdefault((s.worker, s.round), []).append((s.case, s.role))
+    assert Counter(max(rounds.values(), key=len)) == dict.fromkeys(
+        [(0, "case"), (0, "control"), (1, "case"), (2, "case")], 1
+    )
+    assert len({tuple(order) for order in rounds.values() if len(order) == 3}) > 3
+    assert sum(s.case == 2 for s in samples) == 5 * 3
+
+
+def test_a_late_failure_costs_only_its_case_and_leaves_it_no_time(monkeypatch):
+    turns = Counter()
+
+    def fails(seat, action):
+        turns[seat, action] += 1
+        return (
+            seat == (1, "case") and turns[seat, action] == 40 and Failure("crashed", "gone", True)
+        )
+
+    measured = measure(monkeypatch, [0.001, 0.001, 0.002], fails)
+    assert [(row.status, row.median_s) for row in measured.rows] == [
+        ("ok", 0.001),
+        ("crashed", None),
+        ("ok", 0.002),
+    ]
+    assert len({sample.worker for sample in measured.samples}) == 5
+
+
+def test_the_next_case_is_the_baseline_when_the_first_fails(monkeypatch):
+    measured = measure(
+        monkeypatch,
+        [1, 0.001, 0.002],
+        lambda seat, _: seat[0] == 0 and Failure("unsupported", "no"),
+    )
+    assert [row.verdict for row in measured.rows] == ["", "baseline", "slower"]
+    assert {sample.case for sample in measured.samples if sample.role == "control"} == {1}
+
+
+def test_a_comparison_too_large_for_memory_is_split_each_part_with_its_baseline(monkeypatch):
+    measured = measure(monkeypatch, [0.001, 0.002, 0.003, 0.004, 0.005], room=3)
+    assert [row.ratio for row in measured.rows] == pytest.approx([1, 2, 3, 4, 5])
+    for worker in {sample.worker for sample in measured.samples}:
+        seats = {(s.case, s.role) for s in measured.samples if s.worker == worker}
+        assert len(seats) == 3
+        assert {(0, "case"), (0, "control")} < seats
+
+
+def test_more_threads_than_cores_is_a_warning(monkeypatch):
+    assert "fight for cores" in measure(monkeypatch, [0.001], threads=999).warnings[0]
+    assert not measure(monkeypatch, [0.001]).warnings

@@ -1,0 +1,94 @@
+import codecs
+import re
+from pathlib import Path
+
+import pytest
+from support import made_up_run, table
+
+from gradclock import BadInput
+from gradclock.results import files
+from gradclock.results.journal import Journal, Measured, discard
+
+OUT = Path("out")
+TEXT = '=1+1, "é"\nNA'
+
+
+@pytest.fixture
+def run():
+    failed = {"method": "'mine", "status": "crashed", "reason": TEXT}
+    made = made_up_run([(0.00123456789, {}), (None, failed), (0.002, {"method": "func"})])
+    files.save(made, OUT)
+    return made
+
+
+def rewrite(name, change):
+    (OUT / name).write_bytes(change((OUT / name).read_bytes()))
+
+
+def test_a_run_reads_back_the_same(run):
+    [loaded] = files.load(OUT)
+    assert (loaded.rows, loaded.samples) == (run.rows, run.samples)
+    assert loaded.meta["format"] == 1
+
+
+def test_the_columns_start_as_promised_and_text_is_never_a_formula(run):
+    rows = table(OUT / "cases.csv")
+    assert ",".join(rows[0]).startswith(
+        "study,job,machine,workload,quantity,method,device,batch_size,layout,precision,threads,"
+        "status,reason,median_s,ratio,ratio_low,ratio_high,verdict,samples_per_s,first_call_s,"
+        "convert_s,peak_bytes,allocations,rel_error,data_s,transfer_s,forward_s,backward_s,optimizer_s"
+    )
+    assert (rows[1]["reason"], rows[1]["median_s"]) == ("'" + TEXT, "")
+
+
+def test_files_saved_again_on_windows_read_the_same(run):
+    for name in ("cases.csv", "samples.csv", "run.json"):
+        rewrite(name, lambda data: codecs.BOM_UTF8 + data.replace(b"\n", b"\r\n") + b"\r\n")
+    assert files.load(OUT)[0].rows == run.rows
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "cause"),
+    [
+        ("run.json", lambda d: d.replace(b'"format": 1', b'"format": 2'), "has format 2"),
+        ("run.json", lambda d: d[:200], "cut short"),
+        ("cases.csv", lambda d: d[:-3], "cut short"),
+        ("cases.csv", lambda d: b"", "cut short"),
+        ("samples.csv", lambda d: d[:-12], "cut short"),
+        ("samples.csv", lambda d: b"".join(d.splitlines(True)[:-1]), "cut short"),
+        ("samples.csv", lambda d: d.replace(b",", b";").replace(b".", b","), "semicolons"),
+        ("samples.csv", lambda d: re.sub(rb"0\.(\d+)", rb'"0,\1"', d), "decimal"),
+        ("samples.csv", lambda d: d.replace(b".", b","), "decimal commas"),
+        ("samples.csv", lambda d: re.sub(rb"(\.\d{4})\d+", rb"\1", d), "rounded"),
+        ("cases.csv", lambda d: d.decode().encode("cp1252"), "not UTF-8"),
+    ],
+)
+def test_a_damaged_file_is_refused_by_name(run, name, change, cause):
+    rewrite(name, change)
+    with pytest.raises(BadInput, match=f"{name}.*{cause}"):
+        files.load(OUT)
+
+
+def test_other_peoples_files_are_never_replaced(run):
+    (OUT / "notes.txt").write_text("mine")
+    files.claim(OUT)
+    (OUT / "report.html").write_text("mine")
+    with pytest.raises(BadInput, match="report.html"):
+        files.claim(OUT)
+    files.save(run, OUT)
+    assert (OUT / "report.html").read_text() == (OUT / "notes.txt").read_text() == "mine"
+
+
+def test_an_earlier_runs_report_does_not_outlive_it(run):
+    files.save(run, OUT, "<p>old</p>")
+    files.save(run, OUT)
+    assert not (OUT / "report.html").exists()
+
+
+def test_a_journal_serves_only_its_own_fingerprint(run):
+    measured = Measured(run.rows, run.samples, ["careful"])
+    Journal(Path("journal"), "a").write(3, measured)
+    assert Journal(Path("journal"), "a").read(3) == measured
+    assert Journal(Path("journal"), "b").read(3) is None
+    discard(Path("journal"))
+    assert not Path("journal").exists()

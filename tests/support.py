@@ -1,0 +1,181 @@
+"""Helpers that several test files share."""
+
+import csv
+import math
+import os
+import random
+import socket
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+import tomllib
+import urllib.request
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+
+from gradclock.config import catalogue
+from gradclock.measure.trial import Trial
+from gradclock.measure.worker import outcome
+from gradclock.pickling import pickled
+from gradclock.results.records import Case, Row, Run, Sample
+from gradclock.results.stats import summarise
+from gradclock.specs import Entry, Method, Sampling, Source
+
+ROOT = Path(__file__).parents[1]
+CASES = ROOT / "tests" / "cases"
+EXPECTED = tomllib.loads((CASES / "expected.toml").read_text())
+METHODS = catalogue.methods()
+QUICK = {"seconds": 0.01, "workers": 5, "threads": 1}
+QUICK_WORDS = [f"{key}={value}" for key, value in QUICK.items()]
+TINY_MODEL = """\
+import torch
+from torch import nn
+
+
+def build(batch_size=4):
+    model = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 2))
+    return model, torch.randn(batch_size, 3), torch.randn(batch_size, 2), nn.MSELoss()
+"""
+
+
+def entry(factory, method="backward", batch_size=8, **axes):
+    if isinstance(factory, str):
+        source = catalogue.workload("workload", factory).source
+    else:
+        source = Source("test", pickled=pickled(factory))
+    case = Case(source.label, method=method, batch_size=batch_size, **axes)
+    return Entry(0, case, source, METHODS.get(method) or Method(method, method))
+
+
+def attempt(factory, method="backward", **axes):
+    """Take a case through both checks and a few turns, in this process."""
+    case = entry(factory, method, **axes)
+    with tempfile.TemporaryDirectory() as scratch:
+        before = dict(os.environ)
+        try:
+            trial = Trial(case, Sampling(), Path(scratch), follows=False)
+            facts = trial.prepare(first=True)
+            for _ in range(3):
+                times = trial.turn(2, warm=False, detail=True)
+            trial.recheck()
+        except Exception as error:
+            status, reason = outcome(error, case)
+            return SimpleNamespace(status=status, reason=reason)
+        finally:
+            for name in os.environ.keys() - before.keys():
+                del os.environ[name]
+    return SimpleNamespace(status="ok", reason="", times=times, **facts)
+
+
+def made_up_run(cases, name="made-up", study="", noise=0.002, machine="test-2c", **meta):
+    """A run from `(seconds or {phase: seconds} or None, {column: value})` pairs."""
+    generator, rows, samples, groups = random.Random(0), [], [], {}
+    for number, (seconds, columns) in enumerate(cases):
+        axes = vars(Case("model")) | {"first_call_s": 0.01, "peak_bytes": 1000, "allocations": 10}
+        row = Row(**axes | {"rel_error": 0.0, "mode": "train"} | columns, case=number)
+        key = row.workload, row.device, row.batch_size
+        row.group, row.samples_per_call = (
+            groups.setdefault(key, len(groups)),
+            row.samples_per_call or row.batch_size,
+        )
+        rows.append(row)
+        phases = seconds if isinstance(seconds, dict) else {"total": seconds} if seconds else {}
+        samples += [
+            Sample(0, number, phase, worker, turn, 1, value * math.exp(generator.gauss(0, noise)))
+            for phase, value in phases.items()
+            for worker in range(5)
+            for turn in range(4)
+        ]
+    methods = {
+        row.method: METHODS.get(row.method) or Method(row.method, row.method) for row in rows
+    }
+    defaults = {
+        "id": f"{name}-{machine}", "kind": "run", "job": 0, "command": "gradclock run", "name": name,
+        "study": study, "question": "", "started": "2026-01-01T00:00:00+00:00", "config": {},
+        "machine": {"id": machine, "cpu": machine, "cores": 2, "gpus": [], "versions": {"torch": "2.13"}},
+        "libraries": {"gradclock": "0.1.0"}, "git": None, "complete": True,
+        "workloads": {row.workload: {"loss": "loss_fn(model(inputs), targets)"} for row in rows},
+        "methods": {
+            n: {"base": m.base, "own": not m.target, "compiled": m.compile, "usage": m.usage}
+            for n, m in methods.items()
+        },
+        "warnings": summarise(rows, samples),
+    }  # fmt: skip
+    return Run(defaults | meta, rows, samples)
+
+
+def environment(**extra):
+    """That of an activated virtual environment."""
+    path = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
+    return os.environ | {"PATH": path} | extra
+
+
+def shell(*words, cwd=None, code=0, **extra):
+    done = subprocess.run(words, cwd=cwd, env=environment(**extra), capture_output=True, text=True)
+    assert done.returncode == code, done.stdout + done.stderr
+    return done
+
+
+def start(*words, **extra):
+    with open("output.log", "a") as log:
+        return subprocess.Popen(words, env=environment(**extra), stdout=log, stderr=log)
+
+
+def table(path):
+    with open(path, newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+@contextmanager
+def mlflow_server(store="sqlite:///server.db"):
+    """A real server on loopback. Yields its address."""
+    address = f"http://127.0.0.1:{(port := free_port())}"
+    words = "server", "--workers", "1", "--port", str(port), "--backend-store-uri", store
+    quiet = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_MODEL_CATALOG_URI": ""}
+    server = psutil.Process(start(sys.executable, "-m", "mlflow", *words, **quiet).pid)
+
+    def answers():
+        with suppress(OSError), urllib.request.urlopen(f"{address}/health", timeout=2):
+            return True
+
+    try:
+        wait_until(answers)
+        yield address
+    finally:
+        for process in [*server.children(recursive=True), server]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def mlflow_runs(uri, experiment):
+    """(parents, children)"""
+    from mlflow import MlflowClient
+
+    client = MlflowClient(uri)
+    runs = client.search_runs([client.get_experiment_by_name(experiment).experiment_id])
+    children = [run for run in runs if "mlflow.parentRunId" in run.data.tags]
+    return [run for run in runs if run not in children], children

@@ -1,0 +1,49 @@
+from pathlib import Path
+
+import pytest
+from support import made_up_run, mlflow_runs, start
+
+from gradclock import tracking
+from gradclock.results import files
+
+
+def runs_of(name):
+    return mlflow_runs(f"sqlite:///{Path('mlflow.db').resolve()}", name)
+
+
+def test_several_processes_create_and_write_one_new_store():
+    for name in "abc":
+        files.save(made_up_run([(None, {"status": "wrong"})], name="shared", id=name), Path(name))
+    processes = [start("gradclock", "report", name, f"out=report-{name}") for name in "abc"]
+    assert [process.wait(300) for process in processes] == [0, 0, 0]
+    assert "Warning" not in Path("output.log").read_text()
+    assert list(map(len, runs_of("shared"))) == [3, 3]
+
+
+def test_logging_cut_short_is_never_running_and_is_finished_later(monkeypatch):
+    run = made_up_run(
+        [
+            (0.001, {"args": '{"a@b": 2}', "batch_size": 32}),
+            (None, {"method": "func", "status": "wrong", "reason": "1% off"}),
+        ]
+    )
+    log_case = tracking._log_case
+
+    def killed(client, experiment, parent, row, *rest):
+        if row.case:
+            raise KeyboardInterrupt
+        log_case(client, experiment, parent, row, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(tracking, "_log_case", killed)
+        tracking.log([run], pytest.fail, {})
+    assert [r.info.status for runs in runs_of("made-up") for r in runs] == ["KILLED", "FINISHED"]
+    tracking.log([run], pytest.fail, {run.meta["id"]: "<p>report</p>"})
+    [parent], children = runs_of("made-up")
+    timed, wrong = sorted(children, key=lambda child: child.data.params["method"])
+    assert parent.info.status == "FINISHED"
+    assert (timed.data.params["batch_size"], timed.data.metrics["batch_size"]) == ("32", 32)
+    assert timed.data.metrics["median_s"] == run.rows[0].median_s
+    assert (wrong.data.tags["reason"], "median_s" in wrong.data.metrics) == ("1% off", False)
+    stored = {path.name for path in Path("mlruns").rglob("*") if path.is_file()}
+    assert stored == {"cases.csv", "samples.csv", "run.json", "report.html"}
