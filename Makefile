@@ -5,7 +5,7 @@ RUN := PATH="$(BIN):$$PATH"
 export MLFLOW_DISABLE_TELEMETRY := true
 export DVC_NO_ANALYTICS := 1
 
-.PHONY: repro test lint ui bench calibrate explain-cases reference lock
+.PHONY: repro test lint ui bench calibrate explain-cases limits reference lock
 
 repro: .venv/installed .git
 	$(RUN) dvc repro
@@ -32,6 +32,9 @@ calibrate: .venv/installed
 
 explain-cases: .venv/installed
 	$(RUN) python benchmarks/explain_cases.py $(ARGS)
+
+limits: .venv/installed
+	$(RUN) python benchmarks/limits.py
 
 reference: repro
 	$(RUN) python benchmarks/reference.py

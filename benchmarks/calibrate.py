@@ -44,7 +44,9 @@ def theirs(seconds: float) -> list[tuple[float, float, float, str]]:
         medians.append(np.median(generator.choice(times, (1000, len(times))), axis=1))
     found = []
     for other in medians[1:]:
-        sure_low, low, value, high, sure_high = np.percentile(other / medians[0], [0.5, 2.5, 50, 97.5, 99.5])
+        sure_low, low, value, high, sure_high = np.percentile(
+            other / medians[0], [0.5, 2.5, 50, 97.5, 99.5]
+        )
         different = "slower" if sure_low > 1 else "faster" if sure_high < 1 else "unclear"
         found.append((value, low, high, "same" if low >= 0.97 and high <= 1.03 else different))
     return found
@@ -58,7 +60,11 @@ def line(name: str, trials: list[list[tuple[float, float, float, str]]]) -> str:
         for (value, low, high, _), truth in zip(trial, TRUTHS, strict=True):
             counts["held"] += low <= truth <= high
             errors.append(abs(value / truth - 1))
-    shares = [counts["false"] / len(trials), counts["found"] / len(trials), counts["held"] / len(errors)]
+    shares = [
+        counts["false"] / len(trials),
+        counts["found"] / len(trials),
+        counts["held"] / len(errors),
+    ]
     cells = [f"{share:.1%}" for share in (*shares, median(errors), max(errors))]
     return f"| {name} | {' | '.join(cells)} |"
 
@@ -66,7 +72,10 @@ def line(name: str, trials: list[list[tuple[float, float, float, str]]]) -> str:
 def main(repeats: int = 100) -> None:
     config = compose.job_values(compose.compose(["threads=1"]))
     each = config["seconds"] * 4 / 3  # we sample three cases and a control
-    print(f"| {repeats} repeats | false verdicts | 10% found | interval holds the truth | median error | worst error |")
+    print(
+        f"| {repeats} repeats | false verdicts | 10% found | interval holds the truth "
+        "| median error | worst error |"
+    )
     print("| --- | --: | --: | --: | --: | --: |")
     with zygote():
         for condition in ("quiet", "busy"):

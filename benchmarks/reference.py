@@ -1,4 +1,4 @@
-"""Publishes `results/` as reports/reference/<machine>/: the result files and the Markdown report."""
+"""Publishes `results/` and its Markdown report as reports/reference/<machine>/."""
 
 import json
 import shutil

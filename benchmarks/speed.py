@@ -26,7 +26,13 @@ def run(name: str, *words: str, one_core: bool = True, **variables: str) -> View
 
     command = [sys.executable, "-m", "gradclock", "run", *words, f"out={OUT / name}"]
     environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | variables
-    subprocess.run(command, check=True, env=environment, stdout=sys.stderr, preexec_fn=pin if one_core else None)
+    subprocess.run(
+        command,
+        check=True,
+        env=environment,
+        stdout=sys.stderr,
+        preexec_fn=pin if one_core else None,
+    )
     return View(files.load(OUT / name))
 
 
@@ -44,7 +50,9 @@ def spread(view: View, top: Row, bottom: Row) -> str:
 
 def race(title: str, view: View) -> None:
     for (device,), rows in grouped(view.rows, "device").items():
-        models = [{row.method: row for row in model} for model in grouped(rows, "workload").values()]
+        models = [
+            {row.method: row for row in model} for model in grouped(rows, "workload").values()
+        ]
         lines = {"batch gradient": [units.seconds(m["backward"].median_s) for m in models] + [""]}
         for method in dict.fromkeys(row.method for row in rows if row.method != "backward"):
             lines[f"`{method}`"] = [cost(view, m.get(method), m["backward"]) for m in models] + [""]
@@ -66,12 +74,17 @@ def race(title: str, view: View) -> None:
 
 
 def cost(view: View, row: Row | None, whole: Row) -> str:
-    return "" if row is None else units.number(view.ratio(row, whole).value) if row.ok else row.status
+    return (
+        "" if row is None else units.number(view.ratio(row, whole).value) if row.ok else row.status
+    )
 
 
 def norms() -> None:
     view = run("norms", FOUR, "quantity=per_sample_norm", "method=auto", "seconds=1")
-    pairs = [(view.find(workload=m, method="auto")[0], view.find(workload=m, method="backward")[0]) for m in MODELS]
+    pairs = [
+        (view.find(workload=m, method="auto")[0], view.find(workload=m, method="backward")[0])
+        for m in MODELS
+    ]
     lines = {
         "time": [spread(view, *pair) for pair in pairs],
         "memory": [units.number(ours.peak_bytes / whole.peak_bytes) for ours, whole in pairs],
@@ -85,7 +98,9 @@ def scaling() -> None:
     lines = {
         "time": [spread(view, *pair) for pair in pairs],
         "memory": [units.number(large.peak_bytes / small.peak_bytes) for large, small in pairs],
-        "the batch gradient's time": [spread(view, *view.find(workload=m, method="backward")[::-1]) for m in MODELS],
+        "the batch gradient's time": [
+            spread(view, *view.find(workload=m, method="backward")[::-1]) for m in MODELS
+        ],
     }
     table("Ten times the batch, `auto`", (f"`{m}`" for m in MODELS), lines)
 
@@ -94,7 +109,9 @@ PARTS = {
     "race": lambda: race("One thread", run("race", "study=speed")),
     "cores": lambda: race("All cores", run("cores", FOUR, *EAGER, one_core=False)),
     "allocator": lambda: race("Tuned allocator", run("allocator", FOUR, *EAGER, **TUNED)),
-    "others": lambda: race("Other models", run("others", "workload=[deep_mlp,strided_cnn,long_transformer]", *EAGER)),
+    "others": lambda: race(
+        "Other models", run("others", "workload=[deep_mlp,strided_cnn,long_transformer]", *EAGER)
+    ),
     "norms": norms,
     "scaling": scaling,
 }

@@ -52,7 +52,11 @@ def jax_vmap(problem: Problem) -> Call:
     def loss(weights: dict[str, Any], x: Any, y: Any) -> Any:
         for name, layer in layers:
             is_linear = isinstance(layer, nn.Linear)
-            x = weights[f"{name}.weight"] @ x + weights[f"{name}.bias"] if is_linear else jax.nn.relu(x)
+            x = (
+                weights[f"{name}.weight"] @ x + weights[f"{name}.bias"]
+                if is_linear
+                else jax.nn.relu(x)
+            )
         squared = isinstance(problem.work.loss_fn, nn.MSELoss)
         return ((x - y) ** 2).mean() if squared else -jax.nn.log_softmax(x)[y]
 

@@ -28,7 +28,7 @@ def next_token_loss(output, labels):
 
 
 def for_layerwise(batch_size=2):
-    """Two changes let `layerwise` run: a loss outside the model, and position ids for each sample."""
+    """What lets `layerwise` run: a loss outside the model, and position ids for each sample."""
     model, inputs, _, _ = build(batch_size)
     labels = inputs.pop("labels")
     inputs["position_ids"] = torch.arange(labels.shape[1]).repeat(batch_size, 1)

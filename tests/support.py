@@ -95,17 +95,38 @@ def made_up_run(cases, name="made-up", study="", noise=0.002, machine="test-2c",
         row.method: METHODS.get(row.method) or Method(row.method, row.method) for row in rows
     }
     defaults = {
-        "id": f"{name}-{machine}", "kind": "run", "job": 0, "command": "gradclock run", "name": name,
-        "study": study, "question": "", "started": "2026-01-01T00:00:00+00:00", "config": {},
-        "machine": {"id": machine, "cpu": machine, "cores": 2, "gpus": [], "versions": {"torch": "2.13"}},
-        "libraries": {"gradclock": "0.1.0"}, "git": None, "complete": True,
+        "id": f"{name}-{machine}",
+        "kind": "run",
+        "job": 0,
+        "command": "gradclock run",
+        "name": name,
+        "study": study,
+        "question": "",
+        "started": "2026-01-01T00:00:00+00:00",
+        "config": {},
+        "machine": {
+            "id": machine,
+            "cpu": machine,
+            "cores": 2,
+            "gpus": [],
+            "versions": {"torch": "2.13"},
+        },
+        "libraries": {"gradclock": "0.1.0"},
+        "git": None,
+        "complete": True,
         "workloads": {row.workload: {"loss": "loss_fn(model(inputs), targets)"} for row in rows},
         "methods": {
-            n: {"base": m.base, "own": not m.target, "compiled": m.compile, "usage": m.usage}
+            n: {
+                "base": m.base,
+                "own": not m.target,
+                "compiled": m.compile,
+                "captured": m.graph,
+                "usage": m.usage,
+            }
             for n, m in methods.items()
         },
         "warnings": summarise(rows, samples),
-    }  # fmt: skip
+    }
     return Run(defaults | meta, rows, samples)
 
 

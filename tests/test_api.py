@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import QUICK, TINY_MODEL, shell
 from torch import nn
 
 import gradclock
+from support import QUICK, TINY_MODEL, shell
 
 
 def test_a_closure_is_measured_and_the_caller_is_left_as_it_was():
@@ -62,5 +62,6 @@ def test_what_cannot_be_a_factory_is_refused():
 
 
 def test_help_and_the_package_import_nothing_heavy():
-    code = "import sys, gradclock.cli as c; c.main(['--help']); print({'torch', 'hydra', 'numpy'} & {*sys.modules})"
+    code = "import sys, gradclock.cli as c; c.main(['--help']); "
+    code += "print({'torch', 'hydra', 'numpy'} & {*sys.modules})"
     assert shell(sys.executable, "-c", code).stdout.endswith("set()\n")

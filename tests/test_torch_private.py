@@ -5,10 +5,10 @@ import time
 import warnings
 
 import torch
-from support import ROOT
 from torch import nn
 
 from gradclock import torch_private as private
+from support import ROOT
 
 
 def test_no_other_module_touches_a_private_name_of_torch():
@@ -56,6 +56,9 @@ def test_a_modules_own_members():
     private.swap_parameters(layer, own)
     assert private.own_parameters(layer)["bias"] is layer.bias
     assert dict(private.own_modules(nn.Sequential(layer))) == {"0": layer}
+    assert not private.has_hooks([layer])
+    with layer.register_forward_hook(print):
+        assert private.has_hooks([layer])
     assert all(issubclass(kind, private.BatchNorm) for kind in (nn.BatchNorm3d, nn.SyncBatchNorm))
 
 

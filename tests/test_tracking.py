@@ -1,10 +1,10 @@
 from pathlib import Path
 
 import pytest
-from support import made_up_run, mlflow_runs, start
 
 from gradclock import tracking
 from gradclock.results import files
+from support import made_up_run, mlflow_runs, start
 
 
 def runs_of(name):

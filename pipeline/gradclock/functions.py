@@ -28,7 +28,7 @@ def _on_an_alias(build: Callable[[Problem], Call], problem: Problem) -> Call:
 
 
 class GradientFunction:
-    """Call it with `(inputs, targets)`. It follows the model's weights, and leaves `.grad` alone."""
+    """Call it with `(inputs, targets)`. It follows the weights, and leaves `.grad` alone."""
 
     def __init__(
         self, model: nn.Module, loss_fn: LossFn, quantity: str, method: str, reuse_buffers: bool
@@ -94,7 +94,7 @@ def per_sample(
 def per_sample_norm(
     model: nn.Module, loss_fn: LossFn, method: str = "auto", reuse_buffers: bool = False
 ) -> GradientFunction:
-    """Returns `f(inputs, targets) -> Tensor[B]`: each sample's L2 norm over all trainable weights."""
+    """Returns `f(inputs, targets) -> Tensor[B]`: L2 norms over all trainable weights."""
     return GradientFunction(model, loss_fn, "per_sample_norm", method, reuse_buffers)
 
 

@@ -41,7 +41,7 @@ def create(folder: Path, factory: str = "") -> str:
     contents = _contents(folder, factory)
     if not factory and (folder / "model.py").exists():
         raise BadInput(
-            f"{folder} has a model.py. To use it: gradclock init {folder} {folder / 'model.py'}:build"
+            f"{folder} has a model.py. To use it, name its factory too: {folder}/model.py:build"
         )
     if taken := [path for path in contents if path.exists()]:
         raise BadInput(f"{taken[0]} exists, and init replaces nothing. Choose a new folder.")

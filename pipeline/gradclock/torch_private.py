@@ -63,6 +63,21 @@ def own_modules(module: nn.Module) -> Mapping[str, Any]:
     return module._modules
 
 
+def has_hooks(modules: list[nn.Module]) -> bool:
+    """Whether calling any of them does more than its class's `forward`."""
+    everywhere = (
+        nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    )
+    return bool(everywhere) or any(
+        m._forward_hooks
+        or m._forward_pre_hooks
+        or m._backward_hooks
+        or m._backward_pre_hooks
+        or "forward" in vars(m)
+        for m in modules
+    )
+
+
 def trace(function: Callable[..., Any], *tensors: Tensor) -> Any:
     """The operators that one call runs, backward included, as a graph module."""
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -75,7 +90,7 @@ def is_tracing() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
-def compile_graph(graph: Any, tensors: list[Tensor]) -> Callable[..., Any]:
+def compile_graph(graph: Any, tensors: list[Any]) -> Callable[..., Any]:
     """Inductor, the backend of `torch.compile`, without Dynamo's guards or eager fallback."""
     import torch._inductor
 
@@ -100,7 +115,8 @@ def compilations() -> int:
 
 
 def warn_of_vmap_fallbacks(enabled: bool) -> None:
-    torch._C._functorch._set_vmap_fallback_warning_enabled(enabled)
+    functorch: Any = torch._C._functorch
+    functorch._set_vmap_fallback_warning_enabled(enabled)
 
 
 def preload() -> None:

@@ -19,7 +19,6 @@ from gradclock.report.answers import answer
 from gradclock.report.view import View
 from gradclock.results import files
 from gradclock.results.records import AXES, Row, Run
-from gradclock.results.tables import columns
 
 _QUIET_AND_IMPATIENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -126,7 +125,7 @@ def _log_case(
     params = {axis: getattr(row, axis) for axis in (*AXES[:-1], "machine", "mode")}
     params |= {f"args.{k}": v for k, v in json.loads(row.args or "{}").items()}
     _record(
-        client, run_id, params, {k: getattr(row, k) for k in columns(Row) if k not in _NOT_METRICS}
+        client, run_id, params, {k: getattr(row, k) for k in vars(row) if k not in _NOT_METRICS}
     )
     client.set_terminated(
         run_id, "FINISHED" if row.status in ("ok", "skipped", "unsupported") else "FAILED"

@@ -3,13 +3,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import QUICK, TINY_MODEL
 
 import gradclock
 from gradclock.cli import main
 from gradclock.config import compose, folders, settings
 from gradclock.config.plan import Planner
 from gradclock.measure.processes import zygote
+from support import QUICK, TINY_MODEL
+
+MANY = ",".join(map(str, range(1, 121)))
 
 
 def plan(*words):
@@ -53,10 +55,13 @@ def test_each_study_composes_at_each_size(study, size):
         ("-m workload=cnn batch_size=4,0", "batch_size=0"),
         ("-m workload=cnn method=backward,nope", "'nope'"),
         ("-m workload=cnn batch_size=range(1,200) seed=range(0,200)", "39,800 jobs"),
-        (f"workload=cnn batch_size={str([*range(1, 121)]).replace(' ', '')} threads={str([*range(1, 101)]).replace(' ', '')}", "12,000 cases"),
+        (
+            f"workload=cnn batch_size=[{MANY}] threads=[{MANY}]",
+            "14,400 cases",
+        ),
     ],
     ids=lambda value: value[:40],
-)  # fmt: skip
+)
 def test_bad_input_exits_2_with_one_message_and_writes_nothing(words, message, capsys):
     assert main(["run", *words.split()]) == 2
     error = capsys.readouterr().err
@@ -137,7 +142,8 @@ def test_a_method_takes_one_definition_and_one_file():
         "import torch\n"
         "def twice(problem):\n"
         "    weights = list(problem.trainable().values())\n"
-        "    return lambda x, y: [g / 2 for g in torch.autograd.grad(2 * problem.loss(x, y), weights)]\n",
+        "    grad = lambda x, y: torch.autograd.grad(2 * problem.loss(x, y), weights)\n"
+        "    return lambda x, y: [g / 2 for g in grad(x, y)]\n",
     )
     cases = gradclock.run(workload="tiny", method="twice", **QUICK).cases
     assert list(zip(cases.method, cases.status, strict=True)) == [

@@ -6,13 +6,13 @@ import time
 
 import pytest
 import torch
-from support import CASES, EXPECTED, entry
 from torch import nn
 
 from gradclock.diagnose import diagnosis
 from gradclock.diagnose.evidence import Evidence, Op, Operand, Site, Spot
 from gradclock.diagnose.observe import charge
 from gradclock.torch_private import Event
+from support import CASES, EXPECTED, entry
 
 SECOND = CASES / "second" / "kinds.py"
 BLAMED = {

@@ -2,11 +2,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import QUICK, QUICK_WORDS, table
 from torch import nn
 
 import gradclock
 from gradclock.cli import main
+from support import QUICK, QUICK_WORDS, table
 
 MODEL = """\
 import torch

@@ -2,12 +2,12 @@ import json
 from pathlib import Path
 
 import pytest
-from support import CASES, QUICK, QUICK_WORDS, made_up_run
 
 import gradclock
 from gradclock.cli import main
 from gradclock.jobs import explain
 from gradclock.results.journal import Measured
+from support import CASES, QUICK, QUICK_WORDS, made_up_run
 
 
 def test_the_command_shows_the_line_and_writes_findings(capsys):
@@ -18,7 +18,7 @@ def test_the_command_shows_the_line_and_writes_findings(capsys):
     stored = json.loads(Path("why/findings.json").read_text())
     assert stored["format"] == 1
     assert set(stored["findings"][0]) == set(
-        "cause file line module share evidence fix confirmed_speedup".split()
+        ["cause", "file", "line", "module", "share", "evidence", "fix", "confirmed_speedup"]
     )
     assert {"file", "line", "forward_s", "backward_s", "share"} <= stored["lines"][0].keys()
     assert "class Averaged(nn.Module):" in Path("why/report.html").read_text()

@@ -9,12 +9,20 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import (
-    QUICK, QUICK_WORDS, TINY_MODEL, environment, is_gone, shell, start, table, wait_until,
-)  # fmt: skip
 
 import gradclock
 from gradclock.measure import locks
+from support import (
+    QUICK,
+    QUICK_WORDS,
+    TINY_MODEL,
+    environment,
+    is_gone,
+    shell,
+    start,
+    table,
+    wait_until,
+)
 
 FAULTY = (
     TINY_MODEL
@@ -179,9 +187,8 @@ def test_a_second_process_waits_and_says_for_what():
 def test_a_server_that_is_down_costs_a_warning_and_the_run_is_logged_later_once(
     monkeypatch, capsys
 ):
-    from support import mlflow_runs
-
     from gradclock.cli import main
+    from support import mlflow_runs
 
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -212,7 +219,8 @@ def test_recompiling_while_timed_is_a_warning():
         "def same(x, step):\n    return x + 0 * step\n"
         "steps = iter(range(10**6))\n"
         "def build():\n"
-        "    return torch.nn.Linear(2, 2), torch.ones(2, 2), None, lambda y, _: same(y, next(steps)).sum()\n"
+        "    loss_fn = lambda y, _: same(y, next(steps)).sum()\n"
+        "    return torch.nn.Linear(2, 2), torch.ones(2, 2), None, loss_fn\n"
     )
     assert any(
         "recompiled" in w for w in gradclock.run("m.py:build", method="backward", **QUICK).warnings

@@ -1,10 +1,10 @@
 from pathlib import Path
 
 import torch
-from support import QUICK_WORDS, TINY_MODEL, mlflow_runs, mlflow_server, shell, table
 
 import gradclock
 from gradclock.cli import main
+from support import QUICK_WORDS, TINY_MODEL, mlflow_runs, mlflow_server, shell, table
 
 
 def test_a_multirun_joins_its_jobs():
@@ -31,7 +31,8 @@ def test_a_launcher_logs_to_one_server_and_a_killed_job_costs_only_itself():
         + "        psutil.Process().parent().parent().kill()  # the job that owns this worker\n"
         + "    return build(batch_size)\n"
     )
-    words = "gradclock run -m m.py:fragile hydra/launcher=submitit_local method=backward batch_size=2,3 out=out"
+    words = "gradclock run -m m.py:fragile hydra/launcher=submitit_local out=out "
+    words += "method=backward batch_size=2,3"
     with mlflow_server() as address:
         Path("kill").touch()
         done = shell(*words.split(), *QUICK_WORDS, MLFLOW_TRACKING_URI=address)

@@ -1,9 +1,9 @@
 import pytest
 import torch
-from support import CASES, EXPECTED, attempt
 from torch import nn
 
 from gradclock import Workload
+from support import CASES, EXPECTED, attempt
 
 
 def planted(change, scale=1.0, per_sample=False, float32_only=False):

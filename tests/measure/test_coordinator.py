@@ -4,12 +4,12 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-from support import entry
 
 from gradclock.measure import coordinator
 from gradclock.measure.processes import Failure
 from gradclock.results.stats import summarise
 from gradclock.specs import Comparison, Sampling
+from support import entry
 
 
 def measure(monkeypatch, seconds, fails=lambda *_: None, room=99, threads=1):

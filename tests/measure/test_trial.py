@@ -1,6 +1,5 @@
 import pytest
 import torch
-from support import METHODS, attempt, entry
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
@@ -10,6 +9,7 @@ from gradclock.config import folders
 from gradclock.measure import devices, layouts
 from gradclock.measure.instance import Instance
 from gradclock.results.records import LAYOUTS, PHASES
+from support import METHODS, attempt, entry
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[1:])
@@ -90,10 +90,13 @@ def with_loader(batch_size):
     inputs, targets = torch.randn(22, 4), torch.randn(22, 1)
     model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 1))
     return Workload(
-        model, inputs[:batch_size], targets[:batch_size], nn.MSELoss(),
+        model,
+        inputs[:batch_size],
+        targets[:batch_size],
+        nn.MSELoss(),
         optimizer=lambda parameters: torch.optim.Adam(parameters),
         loader=lambda size: DataLoader(TensorDataset(inputs, targets), size, shuffle=True),
-    )  # fmt: skip
+    )
 
 
 @pytest.mark.parametrize("method", ["dataloader", "resident"])
@@ -133,19 +136,24 @@ class Calling(nn.Module):
 
 OTHER_KINDS = {
     "lazy": lambda: nn.Sequential(nn.LazyLinear(4), nn.Tanh(), nn.LazyLinear(4)),
-    "lstm with dropout": lambda: Calling(lambda x, rnn: rnn(x)[0], nn.LSTM(4, 4, 2, batch_first=True, dropout=0.3)),
+    "lstm with dropout": lambda: Calling(
+        lambda x, rnn: rnn(x)[0], nn.LSTM(4, 4, 2, batch_first=True, dropout=0.3)
+    ),
     "attention": lambda: nn.TransformerEncoderLayer(4, 2, 8, batch_first=True),
     "reentrant checkpoint": lambda: Calling(
         lambda x, a, b: checkpoint(b, a(x), use_reentrant=True), nn.Linear(4, 4), nn.Linear(4, 4)
     ),
     "checkpointed dropout": lambda: Calling(
-        lambda x, a: checkpoint(a, x, use_reentrant=False), nn.Sequential(nn.Linear(4, 4), nn.Dropout())
+        lambda x, a: checkpoint(a, x, use_reentrant=False),
+        nn.Sequential(nn.Linear(4, 4), nn.Dropout()),
     ),
-    "noise": lambda: Calling(lambda x, a, b: a(x) + b(x).exp() * torch.randn_like(x), nn.Linear(4, 4), nn.Linear(4, 4)),
+    "noise": lambda: Calling(
+        lambda x, a, b: a(x) + b(x).exp() * torch.randn_like(x), nn.Linear(4, 4), nn.Linear(4, 4)
+    ),
     "parametrised": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 4, bias=False)),
     "float32 inside": lambda: Calling(lambda x, a: a(x).float() @ torch.eye(4), nn.Linear(4, 4)),
     "input changed in place": lambda: nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 4)),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("kind", OTHER_KINDS)

@@ -4,11 +4,11 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from support import METHODS
 from torch import nn
 from torch.nn import functional as F
 
 import gradclock
+from support import METHODS
 
 
 def by_definition(model, loss_fn, inputs, targets):
@@ -47,9 +47,16 @@ def convolution(r, x):
         else "zeros"
     )
     return getattr(nn, f"Conv{rank}d")(
-        channels, groups * r.choice([1, 2, 12 if groups == 1 else 3]), kernel, 1 if padding == "same" else stride,
-        padding, dilation, groups, r.random() < 0.7, mode,
-    )  # fmt: skip
+        channels,
+        groups * r.choice([1, 2, 12 if groups == 1 else 3]),
+        kernel,
+        1 if padding == "same" else stride,
+        padding,
+        dilation,
+        groups,
+        r.random() < 0.7,
+        mode,
+    )
 
 
 def random_layer(r, x):
@@ -105,13 +112,22 @@ def random_stack(seed):
     for p in list(model.parameters())[:-1]:
         p.requires_grad_(r.random() < 0.85)
     classes, values = torch.randint(7, (size,)), torch.randn(size, 7).double()
-    loss_fn, targets = r.choice([
-        (nn.CrossEntropyLoss(label_smoothing=0.1), classes),
-        (nn.CrossEntropyLoss(torch.rand(7).double() + 0.1), classes),
-        (nn.MSELoss(), values),
-        (nn.HuberLoss("sum"), values),
-        (lambda y, t: (y - t).square().mean().sqrt() if len(y) == 1 else (y - t).square().mean(1).sqrt().mean(), values),
-    ])  # fmt: skip
+    loss_fn, targets = r.choice(
+        [
+            (nn.CrossEntropyLoss(label_smoothing=0.1), classes),
+            (nn.CrossEntropyLoss(torch.rand(7).double() + 0.1), classes),
+            (nn.MSELoss(), values),
+            (nn.HuberLoss("sum"), values),
+            (
+                lambda y, t: (
+                    (y - t).square().mean().sqrt()
+                    if len(y) == 1
+                    else (y - t).square().mean(1).sqrt().mean()
+                ),
+                values,
+            ),
+        ]
+    )
     return model, loss_fn, inputs, targets
 
 
@@ -297,3 +313,30 @@ def test_dropout_is_that_of_one_forward_pass():
 def test_an_unknown_method_lists_the_choices():
     with pytest.raises(gradclock.BadInput, match="Did you mean layerwise"):
         gradclock.per_sample(nn.Linear(1, 1), None, "layerwize")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_perceptrons_agree_with_the_loop_also_once_they_gain_a_hook(seed):
+    r = random.Random(seed)
+    kinds = [
+        nn.ReLU,
+        nn.GELU,
+        nn.Tanh,
+        lambda: nn.Softmax(-1),
+        *[lambda: nn.Linear(4, 4, r.random() < 0.6)] * 3,
+    ]
+    model = nn.Sequential(
+        *(r.choice(kinds)() for _ in range(r.randint(0, 5))), nn.Linear(4, 4)
+    ).double()
+    inputs, targets = torch.randn(2, 7, 4).double()
+    functions = (
+        gradclock.per_sample(model, nn.L1Loss()),
+        gradclock.per_sample_norm(model, nn.L1Loss()),
+    )
+    for _ in range(2):
+        expected = by_definition(model, nn.L1Loss(), inputs, targets)
+        torch.testing.assert_close(
+            [f(inputs, targets) for f in functions], [expected, norms_of(expected)]
+        )
+        assert [f.method for f in functions] == ["layerwise", "ghost"]
+        model[-1].register_forward_hook(lambda module, args, output: 3 * output)

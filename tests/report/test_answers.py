@@ -1,12 +1,12 @@
 """Each answer is computed: the same code must be able to say either thing."""
 
 import pytest
-from support import made_up_run
 
 from gradclock.report import units
 from gradclock.report.answers import answer
 from gradclock.report.view import View
 from gradclock.results.records import PHASES
+from support import made_up_run
 
 
 def said(cases, study="", noise=0.0, **meta):

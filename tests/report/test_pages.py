@@ -7,13 +7,13 @@ import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from selenium import webdriver
 from selenium.webdriver.common.by import By
-from support import ROOT, made_up_run
 
 from gradclock import BadInput
 from gradclock.report import answers, plots, site, style, terminal
 from gradclock.report.pages import single_file
 from gradclock.report.view import View
 from gradclock.results import files
+from support import ROOT, made_up_run
 
 REFERENCES = sorted((ROOT / "reports" / "reference").glob("*/results"))
 NASTY = "<img src=x onerror=alert(1)> $a_b$ | [x](y) [bold]"
@@ -34,7 +34,8 @@ def browser():
         pytest.skip("needs chromium and chromedriver")
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium")
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking "
+    flags += "disable-component-update disable-sync"
     for flag in flags.split() + ["no-sandbox"] * (os.geteuid() == 0):
         options.add_argument(f"--{flag}")
     with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:

@@ -3,11 +3,11 @@ import re
 from pathlib import Path
 
 import pytest
-from support import made_up_run, table
 
 from gradclock import BadInput
 from gradclock.results import files
 from gradclock.results.journal import Journal, Measured, discard
+from support import made_up_run, table
 
 OUT = Path("out")
 TEXT = '=1+1, "é"\nNA'

@@ -2,10 +2,10 @@ import math
 import random
 
 import pytest
-from support import made_up_run
 
 from gradclock.results.records import Sample
 from gradclock.results.stats import Timings, summarise
+from support import made_up_run
 
 
 def judged(ratios, control=1.0, speeds=None):

@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import QUICK, TINY_MODEL
 
 import gradclock
 from gradclock.workloads import batch
+from support import QUICK, TINY_MODEL
 
 HEAD = "import torch\nfrom torch import nn\nx, y = torch.randn(2, 4, 3)\n\ndef build():\n"
 BAD = {
@@ -17,13 +17,25 @@ BAD = {
     "three": ("    return nn.Linear(3, 3), x, y", "m.py:5: m.py:build returned a tuple of 3"),
     "no module": ("    return x, x, y, None", "m.py:5: m.py:build returned a Tensor as its model"),
     "shapes": ("    return nn.Linear(9, 3), x, y, nn.MSELoss()", "m.py:5: RuntimeError: mat1"),
-    "vector": ("    return nn.Linear(3, 3), x, y, lambda a, b: a - b", "m.py:6: the loss has shape (4, 3)"),
+    "vector": (
+        "    return nn.Linear(3, 3), x, y, lambda a, b: a - b",
+        "m.py:6: the loss has shape (4, 3)",
+    ),
     "float": ("    return nn.Linear(3, 3), x, y, lambda a, b: 1.5", "m.py:6: the loss is 1.5"),
-    "nan": ("    return nn.Linear(3, 3), x * torch.nan, y, nn.MSELoss()", "m.py:5: the loss is nan"),
-    "cut": ("    return nn.Linear(3, 3), x, y, lambda a, b: a.sum().detach()", "m.py:6: the loss is not connected"),
-    "frozen": ("    return nn.Linear(3, 3).requires_grad_(False), x, y, nn.MSELoss()", "use quantity=input_gradient"),
+    "nan": (
+        "    return nn.Linear(3, 3), x * torch.nan, y, nn.MSELoss()",
+        "m.py:5: the loss is nan",
+    ),
+    "cut": (
+        "    return nn.Linear(3, 3), x, y, lambda a, b: a.sum().detach()",
+        "m.py:6: the loss is not connected",
+    ),
+    "frozen": (
+        "    return nn.Linear(3, 3).requires_grad_(False), x, y, nn.MSELoss()",
+        "use quantity=input_gradient",
+    ),
     "segfault": ("    import ctypes; ctypes.string_at(0)", "killed by SIGSEGV at"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("fault", BAD)

@@ -1,9 +1,9 @@
 import pytest
 import torch
-from support import CASES, entry
 
 import gradclock
 from gradclock.measure.instance import Instance
+from support import CASES, entry
 
 
 def test_a_read_in_backward_names_its_line_and_the_forward_line():

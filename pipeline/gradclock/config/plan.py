@@ -115,43 +115,37 @@ class Planner:
         return named + [method for method in usual if method not in named]
 
     def _grid_entries(self, grid: Grid, settings: Settings, found: "_Found") -> Iterator[Entry]:
+        if not self._devices(grid):
+            found.methods.update(map(values.spelling, grid.method))
+            return
         for listed in grid.workload:
-            for quantity, args in product(
-                grid.quantity or [listed.quantity or "gradient"], grid.args
-            ):
-                if not self._devices(grid):
-                    found.methods.update(map(values.spelling, grid.method))
-                    continue
+            quantities = grid.quantity or [listed.quantity or "gradient"]
+            for quantity, args in product(quantities, grid.args):
                 probe = self._probe(grid, listed, args, quantity, settings)
-                found.probes.append((listed.source.label, probe))
                 available = self._available(listed, probe, quantity)
+                found.probes.append((listed.source.label, probe))
                 found.methods.update(available)
                 found.quantities.add(quantity)
-                for device, size in product(
-                    self._devices(grid), grid.batch_size or [probe.batch_size]
-                ):
-                    why = self.absence(device)
-                    methods = self._chosen(grid, available, device)
-                    for method, *rest in product(
-                        methods, grid.layout, grid.precision, grid.threads
-                    ):
-                        case = Case(
-                            listed.source.label, quantity, method.name, device, size, *rest, args
-                        )  # type: ignore[arg-type]
-                        named = bool(
-                            {method.name} & {*grid.method, *map(values.spelling, grid.method)}
-                        )
-                        skip = why and f"{why}. Run it where there is one."
-                        yield Entry(
-                            0,
-                            case,
-                            listed.source,
-                            method,
-                            role="yardstick" if method.yardstick else "case",
-                            named=named,
-                            skip=skip,
-                            seed=settings.seed,
-                        )
+                case = Case(listed.source.label, quantity, batch_size=probe.batch_size, args=args)
+                first = Entry(0, case, listed.source, Method(""), seed=settings.seed)
+                yield from self._variations(first, grid, available)
+
+    def _variations(self, first: Entry, grid: Grid, methods: dict[str, Method]) -> Iterator[Entry]:
+        asked = {*grid.method, *map(values.spelling, grid.method)}
+        sizes = grid.batch_size or [first.case.batch_size]
+        for device, size in product(self._devices(grid), sizes):
+            why = self.absence(device)
+            axes = self._chosen(grid, methods, device), grid.layout, grid.precision, grid.threads
+            for method, layout, precision, threads in product(*axes):
+                case = replace(first.case, method=method.name, device=device, batch_size=size)
+                yield replace(
+                    first,
+                    case=replace(case, layout=layout, precision=precision, threads=threads),
+                    method=method,
+                    role="yardstick" if method.yardstick else "case",
+                    named=method.name in asked,
+                    skip=why and f"{why}. Run it where there is one.",
+                )
 
     def _entries(self, settings: Settings, found: "_Found") -> list[Entry]:
         entries = {
@@ -175,7 +169,7 @@ class Planner:
     def _with_references(self, entries: list[Entry]) -> list[Entry]:
         """Add the defaults beside a lone case, and the batch gradient beside per-sample ones."""
 
-        def reference(entry: Entry, quantity: str, role: str, **axes: str) -> Entry:
+        def reference(entry: Entry, quantity: str, role: str, **axes: Any) -> Entry:
             method = self.default_method(quantity)
             case = replace(entry.case, quantity=quantity, method=method.name, **axes)
             return replace(entry, case=case, method=method, role=role)

@@ -43,7 +43,7 @@ class Observer:
         named = list(instance.work.model.named_modules())
         for name, module in [*named, ("loss", instance.work.loss_fn)]:
             line = built.get(id(module), (None, None))[1] or self.default[:2]
-            self.modules[id(module)] = Site(*line, name)
+            self.modules[id(module)] = Site(line[0], line[1], name)
         problem = instance.problem
         if instance.training:
             problem.quantity = "step"
@@ -114,7 +114,7 @@ class Observer:
         timeline, work = Timeline(self.modules, self.default), self.instance.work
         seen = set()
 
-        def note(message: Any, *_: Any) -> None:
+        def note(message: Any, *_: Any, **__: Any) -> None:
             if found := re.search(r"batching rule for (\S+?)\.?\s", str(message)):
                 seen.add((timeline.site, found[1]))
 
@@ -144,8 +144,8 @@ class Observer:
 def charge(
     evidence: Evidence, events: list[torch_private.Event], spot_at: Callable[[int], Spot | None]
 ) -> None:
-    """Charge profiler events to the line that was running. A kernel goes to where it was launched."""
-    launchers = {e.id: e for e in events if not e.on_gpu and e.name.startswith("aten::")}
+    """Charge each event to the line that was running, and a kernel to the one that launched it."""
+    launchers = {e.id: e for e in events if e.id and not (e.on_gpu or e.launched_by)}
     kernels: dict[Spot, float] = defaultdict(float)
     op_seconds: dict[tuple[Site, str], float] = defaultdict(float)
     allocated: Counter[Spot] = Counter()

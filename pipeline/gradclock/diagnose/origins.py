@@ -65,5 +65,5 @@ def float64_entry(entry: Entry, otherwise: Site) -> Site:
         tracker.weights.clear()
         instance.problem.loss(instance.work.inputs, instance.work.targets)
         if line := max(tracker.weights, key=tracker.weights.__getitem__):
-            return Site(*line, "")
+            return Site(line[0], line[1], "")
     return otherwise

@@ -26,7 +26,8 @@ def plan_single(planner: Planner, settings: Settings, command: str, count: int) 
             f"model.py:{name}" for name in (["build"], ["before", "after"])[count - 1]
         )
         raise BadInput(
-            f"{command} takes {count} factor{'y' if count == 1 else 'ies'}, as in: gradclock {command} {example}"
+            f"{command} takes {count} factor{'y' if count == 1 else 'ies'}, as in: "
+            f"gradclock {command} {example}"
         )
     for axis in AXES[1:]:
         if len(getattr(grid, axis)) > 1 or "all" in getattr(grid, axis):

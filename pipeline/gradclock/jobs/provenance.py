@@ -103,7 +103,13 @@ def describe(plan: Plan) -> dict[str, Any]:
             for label, probe in plan.probes.items()
         },
         "methods": {
-            name: {"base": m.base, "own": not m.target, "compiled": m.compile, "usage": m.usage}
+            name: {
+                "base": m.base,
+                "own": not m.target,
+                "compiled": m.compile,
+                "captured": m.graph,
+                "usage": m.usage,
+            }
             for name, m in methods.items()
         },
     }

@@ -114,22 +114,23 @@ def shake(instance: Instance, strength: float, seed: int) -> None:
 
 
 class Checker:
+    """Holds one plain copy of the workload, which takes the subject's values before each use."""
+
     def __init__(self, subject: Instance) -> None:
         self.subject = subject
-        self.random = self.plain().is_random()
+        self.reference = self.copy(layout="as_built", precision="as_built")
+        self.random = self.reference.is_random()
 
-    def copy(self, float64: bool = False, **changes: str) -> Instance:
+    def copy(self, float64: bool = False, **changes: Any) -> Instance:
         entry = self.subject.entry
         return Instance(replace(entry, case=replace(entry.case, **changes)), float64)
 
     def copy_of(self, subject: Instance, float64: bool = False) -> Instance:
         return self.copy(float64, precision="as_built").adopt(subject).start()
 
-    def plain(self, float64: bool = False) -> Instance:
-        return self.copy(float64, layout="as_built", precision="as_built")
-
     def against_autograd(self, subject: Instance) -> Discrepancy:
-        reference = self.plain(subject.float64).adopt(subject)
+        plain = {"layout": "as_built", "precision": "as_built"}
+        reference = (self.copy(True, **plain) if subject.float64 else self.reference).adopt(subject)
         with undisturbed(subject.work.model):
             return discrepancy(found(subject, self.random), expected(reference, self.random))
 
@@ -143,7 +144,7 @@ class Checker:
         )
 
     def again(self) -> Checked:
-        """After the timed calls, on changed weights and inputs: this finds stale and piled-up results."""
+        """After timing, on changed weights and inputs, to find stale and piled-up results."""
         subject = self.subject
         shake(subject, self._safe_strength(), seed=0)
         try:
@@ -162,7 +163,7 @@ class Checker:
     def _safe_strength(self) -> float:
         """The largest change under which the loss stays finite."""
         for strength in (0.2, 0.002):
-            trial = self.plain().adopt(self.subject)
+            trial = self.reference.adopt(self.subject)
             shake(trial, strength, seed=0)
             try:
                 if trial.problem.loss(trial.work.inputs, trial.work.targets).isfinite():
@@ -212,7 +213,7 @@ class Checker:
             raise Wrong(difference.worst(tolerance))
 
     def _judge_stateful(self) -> Checked | None:
-        """For a model with state that no copy can take on, autograd must run on the model itself."""
+        """Where a model has state that no copy can take on, autograd runs on the model itself."""
         subject, random = self.subject, self.random
 
         def once(instance: Instance, result: Callable[..., Iterable[Gradients]]) -> list[Gradients]:
@@ -221,7 +222,7 @@ class Checker:
 
         if subject.problem.quantity in PER_SAMPLE:
             return None
-        reference = self.plain().adopt(subject)
+        reference = self.reference.adopt(subject)
         step = discrepancy(once(reference, expected), once(reference, expected))
         if step.within(SINGLE):
             return None

@@ -22,7 +22,7 @@ class Clock:
         return (self.now() - start) / calls
 
     def calibrate(self, call: Callable[[], Any], block_s: float) -> float:
-        """Warm up with ever longer blocks until one lasts `block_s`; return its seconds per call."""
+        """Warm up with ever longer blocks until one lasts `block_s`; return seconds per call."""
         calls = 1
         while (seconds := self.block(call, calls)) * calls < block_s:
             calls *= 2

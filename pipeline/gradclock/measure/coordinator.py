@@ -222,7 +222,7 @@ class Coordinator:
                 if self._ask(seat, "on_trial", "recompilations"):
                     self.warnings[
                         f"{seat.entry.case.workload}: {seat.entry.case.method} recompiled while it "
-                        "was timed, so its time includes compiling. `gradclock explain` shows where."
+                        "was timed, so its time includes compiling. Try `gradclock explain`."
                     ] = None
                 if index in (0, self.sampling.workers - 1):
                     self._ask(seat, "on_trial", "recheck")

@@ -39,7 +39,8 @@ def worker_environment() -> dict[str, str]:
 class Zygote:
     def __init__(self) -> None:
         self.control, theirs = socket.socketpair()
-        environment = worker_environment()
+        # Asking CUDA itself whether it is there would spoil it for every forked worker.
+        environment = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"} | worker_environment()
         home = str(Path(__file__).parents[2])
         code = f"import sys; sys.path.append({home!r}); from gradclock.measure.zygote import main"
         with theirs:

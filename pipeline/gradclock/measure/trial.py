@@ -120,7 +120,7 @@ class Trial:
             raise MemoryError(
                 f"the result alone takes {need / 1e9:.3g} GB, and {free / 1e9:.3g} GB are free"
             )
-        plain = checker.plain()
+        plain = checker.reference
         require_independent(plain.problem, plain.work.inputs, plain.work.targets)
         self.instance.activate()
 

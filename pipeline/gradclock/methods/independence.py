@@ -42,7 +42,7 @@ def few_samples(inputs: Any, targets: Any) -> tuple[Any, Any]:
 
 
 def in_float64(problem: Problem, function: Callable[..., Any], inputs: Any, targets: Any) -> Any:
-    """`function(problem, inputs, targets)` on float64 copies of the tensors, the model untouched."""
+    """`function(problem, inputs, targets)` on float64 copies, the model left untouched."""
     loss_fn = problem.work.loss_fn
     parts = {"model": problem.model} | ({"loss": loss_fn} if isinstance(loss_fn, nn.Module) else {})
     both = nn.ModuleDict(parts)

@@ -88,7 +88,7 @@ class Problem:
 
 
 class Watch:
-    """Notices what makes a plan stale: a module's mode, or which layers and parameters there are."""
+    """Notices what makes a plan stale: a change of mode, of layers or of parameters."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model

@@ -14,7 +14,7 @@ _ADVICE = {
     "sparse": "Build the embedding with sparse=False",
     "forward ad": "Replace the operator that has no forward-mode rule",
     "batching rule": "Replace the operator that vmap has no rule for",
-    "capturing": "A CUDA graph cannot hold a wait for the GPU. Remove item() and copies from the CPU",
+    "capturing": "A CUDA graph cannot wait for the GPU. Remove item() and copies from the CPU",
     "view size is not compatible": "Call reshape instead of view, or keep layout=as_built",
 }
 

@@ -43,7 +43,7 @@ class _Specialised:
 
 def _lift_constants(graph: Any) -> list[Tensor]:
     """Make the weights inputs of the graph, as the compiler would freeze constants' values."""
-    lifted = []
+    lifted: list[Tensor] = []
     first = next(node for node in graph.graph.nodes if node.op != "placeholder")
     marker = None
     for node in list(graph.graph.nodes):

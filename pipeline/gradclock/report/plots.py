@@ -111,7 +111,9 @@ def scaling(view: View, rows: Sequence[Row], over: str = "") -> Plot:
 
     def draw(figure: Any) -> None:
         axes = figure.subplots()
-        for i, (line, name) in enumerate(zip(series, _names([s[0] for s in series], "batch_size"), strict=True)):
+        for i, (line, name) in enumerate(
+            zip(series, _names([s[0] for s in series], "batch_size"), strict=True)
+        ):
             points = [
                 view.ratio(r, base[r.batch_size]) if over else view.timings.time(r) for r in line
             ]
@@ -284,7 +286,8 @@ def grid(view: View, rows: Sequence[Row]) -> Plot:
         axes.tick_params(length=0, labeltop=True, labelbottom=False)
         axes.spines[:].set_visible(False)
 
-    caption = "Time in each layout, and its ratio to the row's baseline. Blue is surely faster, orange slower."
+    caption = "Time in each layout, and its ratio to the row's baseline. "
+    caption += "Blue is surely faster, and orange slower."
     return Plot("grid", caption, draw, 0.6 + 0.6 * len(lines))
 
 

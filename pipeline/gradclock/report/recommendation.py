@@ -74,10 +74,9 @@ def _code(view: View, row: Row) -> str:
         lines.append(method["usage"].strip().replace("{loss}", loss).replace("{leaves}", leaves))
     else:
         loss_fn = "loss_fn" if loss.startswith("loss_fn") else "None"
-        lines.append(f'compute = gradclock.{row.quantity}(model, {loss_fn}, method="{row.method}")')
-        lines.append(
-            f"{'norms' if row.quantity.endswith('norm') else 'gradients'} = compute(inputs, targets)"
-        )
+        options = f'method="{row.method}"' + ", reuse_buffers=True" * method["captured"]
+        lines.append(f"compute = gradclock.{row.quantity}(model, {loss_fn}, {options})")
+        lines.append("result = compute(inputs, targets)")
     return "\n".join(lines)
 
 

@@ -36,7 +36,7 @@ def write(runs: Sequence[Run], out: Path) -> dict[str, str]:
         page.slug += f"-{uses[page.slug]}" * (uses[page.slug] > 1)
     changed = changes(views)
     contents: dict[str, str | bytes] = {}
-    by_run = {}
+    by_run: dict[str, str] = {}
     for page in pages:
         contents[f"{page.slug}.html"] = fill("report.html", pages=[page], changes=[], linked=True)
         contents[f"{page.slug}.md"] = fill("page.md", page=page)

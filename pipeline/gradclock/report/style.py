@@ -28,13 +28,15 @@ _METHODS = {
     "backpack": PINK,
 }  # fmt: skip
 PHASE_COLOURS = {
-    "data": RED, "transfer": PINK, "forward": SKY, "backward": BLUE, "optimizer": ORANGE, "rest": GREY,
+    "data": RED, "transfer": PINK, "forward": SKY, "backward": BLUE, "optimizer": ORANGE,
+    "rest": GREY,
 }  # fmt: skip
 MARKERS = "osD^vP*X<>"
 _SETTINGS: Any = {
     "font.size": 9.5, "svg.fonttype": "none", "svg.hashsalt": "gradclock", "text.parse_math": False,
     "font.family": "sans-serif", "font.sans-serif": ["DejaVu Sans", "Verdana"], "pdf.fonttype": 42,
-    "axes.spines.top": False, "axes.spines.right": False, "axes.axisbelow": True, "grid.color": RULE,
+    "axes.spines.top": False, "axes.spines.right": False, "axes.axisbelow": True,
+    "grid.color": RULE,
     "text.color": INK, "axes.labelcolor": INK, "axes.edgecolor": INK, "xtick.color": INK,
     "ytick.color": INK, "legend.frameon": False, "axes.facecolor": "none", "grid.linewidth": 0.6,
 }  # fmt: skip

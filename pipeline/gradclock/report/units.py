@@ -50,4 +50,5 @@ def ratio(estimate: Estimate) -> str:
 
 
 def span(estimate: Estimate) -> str:
-    return f"{seconds(estimate.value)} (95% interval {seconds(estimate.low)} to {seconds(estimate.high)})"
+    value, low, high = map(seconds, (estimate.value, estimate.low, estimate.high))
+    return f"{value} (95% interval {low} to {high})"

@@ -105,7 +105,7 @@ class View:
         return self.timings.ratio(top, bottom)
 
     def fastest(self, rows: Iterable[Row]) -> Row:
-        """By paired ratio where the rows share a baseline, since medians drift and ratios do not."""
+        """By paired ratio where the rows share a baseline, since medians drift."""
         rows = list(rows)
         bases = {tuple(getattr(self.baselines[r.group], axis) for axis in AXES) for r in rows}
         return min(rows, key=lambda row: (row.ratio if len(bases) == 1 else row.median_s) or 0)
@@ -121,7 +121,7 @@ class View:
         return f"{stance} {name}, at {units.ratio(ratio)} its time"
 
     def payoff(self, row: Row, eager: Row) -> int | None:
-        """The calls after which `row` has made up for its first; None if it is not clearly faster."""
+        """The calls after which `row` has made up for its first, if it is clearly faster."""
         ratio = self.ratio(row, eager)
         if ratio.verdict != "faster":
             return None

@@ -161,7 +161,7 @@ class Timings:
 
 
 def summarise(rows: Sequence[Row], samples: Iterable[Sample]) -> list[str]:
-    """Fill in the rows' statistics, and return warnings. A group's first `ok` row is its baseline."""
+    """Fill in the statistics, and return warnings. A group's first `ok` row is its baseline."""
     timings = Timings(rows, samples)
     baselines: dict[int, Row] = {}
     warnings = []

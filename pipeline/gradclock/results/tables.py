@@ -4,7 +4,6 @@ import csv
 import io
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_type_hints
 
@@ -17,7 +16,6 @@ _CHOICES = {"status": STATUSES, "role": ROLES}
 _RESTORE = "Restore the original file, or run the command again."
 
 
-@cache
 def columns(kind: type) -> dict[str, Any]:
     return get_type_hints(kind)
 

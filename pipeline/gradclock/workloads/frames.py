@@ -70,7 +70,7 @@ def located(error: BaseException, otherwise: str = "") -> str:
 
 
 def first_line(function: object) -> Line | None:
-    """Where a function, a partial's function or a module's `forward` is defined, if not in torch."""
+    """Where a function, a partial's function or a `forward` is defined, if not in torch."""
     for attribute in ("func", "forward", "__wrapped__"):
         function = getattr(function, attribute, function)
     code = getattr(function, "__code__", None)

@@ -121,7 +121,9 @@ class Smooth(Part):
 
 def memory_format(batch_size=8, fixed=False):
     layout = torch.channels_last if fixed else torch.contiguous_format
-    model, images, *rest = case(Smooth(fixed, filters=nn.Conv2d(3, 32, 1)), torch.randn(batch_size, 3, 32, 32))
+    model, images, *rest = case(
+        Smooth(fixed, filters=nn.Conv2d(3, 32, 1)), torch.randn(batch_size, 3, 32, 32)
+    )
     return model.to(memory_format=layout), images.to(memory_format=layout), *rest
 
 
@@ -152,7 +154,10 @@ class Tally(Part):
 
 
 def growing_graph(batch_size=8, fixed=False):
-    return case(Tally(fixed, layer=nn.Linear(64, 64), total=torch.zeros(64, 64)), torch.randn(batch_size, 64))
+    return case(
+        Tally(fixed, layer=nn.Linear(64, 64), total=torch.zeros(64, 64)),
+        torch.randn(batch_size, 64),
+    )
 
 
 class Attacked(Part):

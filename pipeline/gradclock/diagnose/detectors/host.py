@@ -45,7 +45,7 @@ def host_copies(seen: Evidence) -> Iterator[Suspect]:
                 "host_copies",
                 site,
                 share,
-                f"It copies between the host and the GPU {len(ops):,} times a call, waiting each time.",
+                f"It copies between the host and the GPU, and waits, {len(ops):,} times a call.",
                 "Create the tensor on the device, or keep it there with register_buffer.",
             )
 

@@ -61,7 +61,7 @@ def inplace_write_loop(seen: Evidence) -> Iterator[Suspect]:
                 "inplace_write_loop",
                 site,
                 backward_share(seen, site, _WRITES),
-                f"It writes into one tensor {len(nodes) + 1:,} times, and backward copies the whole "
+                f"It writes into one tensor {len(nodes) + 1:,} times, and backward copies all "
                 f"of it ({max(n.taken for n in nodes):,} elements) for each write.",
                 "Append to a list, and call torch.stack once after the loop.",
             )

@@ -7,6 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from gradclock.torch_private import is_tracing
+
+_CACHE_BYTES = 1 << 20  # a few samples at a time stay in the processor's cache
+
 
 def _padded(layer: Any, x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     """The input with any unusual padding applied, and the zeros still to add on each side."""
@@ -22,13 +26,20 @@ def _padded(layer: Any, x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     return F.pad(x, sides, mode), (0,) * len(spans)
 
 
-def _grouped(layer: Any, x: Tensor, g: Tensor, padding: tuple[int, ...]) -> Tensor:
+def _as_groups(tensor: Tensor, channels_last: bool) -> Tensor:
+    """(B, C, ...) as one sample of B x C channels."""
+    if channels_last:
+        return tensor.movedim((0, 1), (-2, -1)).flatten(-2).contiguous()[None].movedim(-1, 1)
+    return tensor.flatten(0, 1)[None]
+
+
+def _grouped(layer: Any, x: Tensor, g: Tensor, padding: tuple[int, ...], last: bool) -> Tensor:
     """One weight-gradient convolution, in which each sample is a group of its own."""
     size, shape = len(x), layer.weight.shape
     like = x.new_empty(1).expand(size * shape[0], *shape[1:])
     gradient = torch.ops.aten.convolution_backward(
-        g.flatten(0, 1)[None], x.flatten(0, 1)[None], like, None,
-        layer.stride, padding, layer.dilation, False, [0], size * layer.groups, (False, True, False),
+        _as_groups(g, last), _as_groups(x, last), like, None, layer.stride, padding,
+        layer.dilation, False, [0], size * layer.groups, (False, True, False),
     )[1]  # fmt: skip
     return gradient.unflatten(0, (size, shape[0]))
 
@@ -53,7 +64,21 @@ def _outputs(layer: Any, g: Tensor) -> Tensor:
 
 def weight(layer: Any, x: Tensor, g: Tensor, out: Tensor | None) -> Tensor:
     x, padding = _padded(layer, x)
-    return _grouped(layer, x, g, padding)
+    if not x.is_cpu:
+        return _grouped(layer, x, g, padding, last=False)
+    if x.dtype != torch.float32 or math.prod(layer.kernel_size) == 1:  # no fast grouped kernel
+        product = _outputs(layer, g) @ _patches(layer, x, padding)
+        return product.view(len(x), *layer.weight.shape)
+    # oneDNN's channels-first kernel works in blocks of 16 channels, and is slow on other counts.
+    rows, columns = layer.out_channels // layer.groups, layer.in_channels // layer.groups
+    last = bool(rows % 16 or columns % 16) and len(padding) > 1
+    if is_tracing():
+        return _grouped(layer, x, g, padding, last)
+    out = x.new_empty(len(x), *layer.weight.shape) if out is None else out
+    step = max(4, _CACHE_BYTES // (x[0].nbytes + g[0].nbytes + layer.weight.nbytes))
+    for xs, gs, outs in zip(x.split(step), g.split(step), out.split(step), strict=True):
+        outs.copy_(_grouped(layer, xs, gs, padding, last))
+    return out
 
 
 def ghost(layer: Any, x: Tensor, g: Tensor) -> Tensor | None:

@@ -15,6 +15,7 @@ from torch.autograd.graph import get_gradient_edge
 from gradclock import torch_private
 from gradclock.errors import Unsupported
 from gradclock.methods.layerwise import sinks
+from gradclock.methods.layerwise.chain import Chain, is_chain
 from gradclock.methods.layerwise.fallback import Fallback, not_batch_first
 from gradclock.methods.layerwise.losses import SummedLoss
 from gradclock.methods.layerwise.pool import Pool
@@ -194,8 +195,10 @@ def variants(problem: Problem, ghost: bool) -> list[tuple[str, Callable[[Problem
     """The engines to try, fastest first. A model that calls `view` may refuse channels-last."""
     images = [m for m in problem.model.modules() if isinstance(m, nn.Conv2d | nn.Conv3d)]
     on_cpu = bool(images) and images[0].weight.is_cpu
-    name = "ghost" if ghost else "layerwise"
-    return [
-        (name, partial(Layerwise, ghost=ghost, channels_last=converts, learnt={}))
+    engines: list[Callable[[Problem], Call]] = [
+        partial(Layerwise, ghost=ghost, channels_last=converts, learnt={})
         for converts in ((True, False) if on_cpu else (False,))
     ]
+    if is_chain(problem) and (ghost or problem.quantity == "per_sample"):
+        engines.insert(0, Chain)
+    return [("ghost" if ghost else "layerwise", engine) for engine in engines]

@@ -87,7 +87,7 @@ def _scale(normalise: Callable[..., Tensor]) -> Gradient:
 
 
 def _channel_bias(layer: Any, x: Tensor, g: Tensor, out: Tensor | None) -> Tensor:
-    return g.sum(tuple(range(2, g.dim()))) if g.dim() > 2 else g.clone()
+    return g.flatten(2).sum(2) if g.dim() > 2 else g.clone()
 
 
 def _group_norm_weight(layer: nn.GroupNorm, x: Tensor, g: Tensor, out: Tensor | None) -> Tensor:

@@ -20,7 +20,8 @@ def answer(view: View, device: str) -> Answer | None:
     metrics = {"best_speedup": view.ratio(baseline, best).value}
     same = [r for r in rows if (r.method, r.layout) == (baseline.method, baseline.layout)]
     if len(same) > 1 and same[-1] is not best:
-        text += f" Freezing the weights alone is {view.versus(same[-1], baseline, 'leaving them trainable')}."
+        stance = view.versus(same[-1], baseline, "leaving them trainable")
+        text += f" Freezing the weights alone is {stance}."
         metrics["freezing_speedup"] = view.ratio(baseline, same[-1]).value
     return Answer(f"{text} {payoff_sentence(view, rows)}".strip(), metrics)
 

@@ -29,7 +29,8 @@ def answer(view: View, device: str) -> Answer | None:
         "Nearly" if ratio.verdict == "slower" and ratio.high < 1.5 else _OPENING[ratio.verdict]
     )
     text = (
-        f"{opening}, for {whole.workload} on {device}: at batch {whole.batch_size:,}, {best.method} "
+        f"{opening}, for {whole.workload} on {device}: at batch {whole.batch_size:,}, "
+        f"{best.method} "
         f"gives every sample's gradient in {units.ratio(ratio)} the time of the batch's."
     )
     metrics = {"best_cost": ratio.value}
@@ -42,13 +43,17 @@ def answer(view: View, device: str) -> Answer | None:
         )
     where = {"workload": whole.workload, "device": device, "batch_size": whole.batch_size}
     if parts := view.one(**where, method="microbatch"):
-        text += f" Between the two, microbatch takes {units.number(view.ratio(parts, whole).value)}×."
+        text += (
+            f" Between the two, microbatch takes {units.number(view.ratio(parts, whole).value)}×."
+        )
     rest = []
     for whole, cases in others:
         best = view.fastest(cases)
         cost = metrics[f"{whole.workload}_best_cost"] = view.ratio(best, whole).value
         rest.append(f"{units.number(cost)}× on {whole.workload} ({best.method})")
-    return Answer(text + (f" Elsewhere the least cost is {', '.join(rest)}." if rest else ""), metrics)
+    return Answer(
+        text + (f" Elsewhere the least cost is {', '.join(rest)}." if rest else ""), metrics
+    )
 
 
 def figures(view: View) -> list[Plot]:

@@ -9,7 +9,7 @@ _NOTABLE = 0.2  # growth over the batch sizes tried, as a share of the phase's t
 
 def answer(view: View, device: str) -> Answer | None:
     rows = view.find(device=device, quantity="step", method="dataloader")
-    growing, flat, unclear, metrics = [], [], [], {}
+    growing, flat, unclear, metrics = [], list[str](), list[str](), {}
     for phase in PHASES:
         if not (fit := view.timings.line(rows, phase)):
             return None
@@ -37,7 +37,8 @@ def answer(view: View, device: str) -> Answer | None:
     if misread.verdict == "faster" and misread.high < 0.9:
         text += f" A timer that does not wait wrongly reads backward as {times[0]}, not {times[1]}."
     else:
-        text += f" A timer that does not wait reads much the same here: {times[0]} for backward, against {times[1]}."
+        text += " A timer that does not wait reads much the same here: "
+        text += f"{times[0]} for backward, against {times[1]}."
     return Answer(text, metrics)
 
 

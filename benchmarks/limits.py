@@ -1,0 +1,90 @@
+"""How long gradclock itself takes: to start, to recommend, and on very large inputs."""
+
+import contextlib
+import io
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import gradclock
+from gradclock.report import site
+from gradclock.results import files
+from gradclock.results.records import Run
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+class Long(nn.Linear):
+    """Two operations a step, forward and backward together."""
+
+    steps = 0
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = super().forward(x)
+        for _ in range(self.steps):
+            x = x.tanh()
+        return x
+
+
+def long(batch_size: int = 4, operations: int = 0) -> gradclock.Workload:
+    model = Long(8, 8)
+    model.steps = operations // 2
+    return gradclock.Workload(model, *torch.randn(2, batch_size, 8), nn.MSELoss())
+
+
+def timed(name: str, action: Callable[[], object], memory: bool = False) -> None:
+    start = time.monotonic()
+    with contextlib.redirect_stderr(io.StringIO()):
+        action()
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e3
+    print(f"| {name} | {time.monotonic() - start:.2g} s{f', {peak:.0f} MB' * memory} |", flush=True)
+
+
+def command(*words: str) -> None:
+    subprocess.run([sys.executable, "-m", "gradclock", *words], check=True, capture_output=True)
+
+
+def store_and_report(run: Run, cases: int) -> None:
+    count, large = len(run.rows), Run(run.meta)
+    for copy in range(cases // count):
+        shift = copy * count
+        large.rows += [
+            replace(r, case=r.case + shift, group=copy, batch_size=copy + 1) for r in run.rows
+        ]
+        large.samples += [s._replace(case=s.case + shift) for s in run.samples if s.round < 10]
+    files.save(large, Path(f"large-{cases}"))
+    site.write(files.load(Path(f"large-{cases}")), Path(f"report-{cases}"))
+
+
+def main() -> None:
+    print("| Task | Takes |\n| --- | --: |")
+    timed("`gradclock --help`", lambda: command("--help"))
+    for size in (10_000, 100_000):
+        words = (
+            "explain",
+            f"{ROOT}/benchmarks/limits.py:long",
+            f"+args.operations={size}",
+            "tracking=off",
+        )
+        timed(f"`explain` on {size:,} operations", lambda words=words: command(*words), memory=True)
+    for store in ("creating the MLflow store", "again"):
+        timed(
+            f"The README's model, {store}",
+            lambda: command("run", f"{ROOT}/examples/model.py:build", "out=small"),
+        )
+    [run] = files.load(Path("small"))
+    for cases in (500, 5000):
+        timed(f"Storing and reporting {cases:,} cases", lambda n=cases: store_and_report(run, n))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        main()

@@ -1,0 +1,43 @@
+"""Runs the commands and snippets that the README and the docs show, at the smoke size.
+
+A comment before a block changes that: `not run: why`, `may exit 1`, or `file: where to save it`.
+"""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from gradclock.cli import main
+from support import ROOT, shell
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"(?:<!-- ([^\n]*) -->\n)?^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+def save(name, text):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text(text)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_works_as_written(page):
+    text = page.read_text()
+    for link in re.findall(r"\]\((?!https?:)([^)#]+)", text):
+        assert (page.parent / link).exists(), link
+    for target in re.findall(r"(?:`|^)make ([\w-]+)", text, re.MULTILINE):
+        shell("make", "--dry-run", target, cwd=ROOT)
+    shutil.copytree(ROOT / "examples", "examples")
+    save("conf/gradclock.yaml", "defaults: [_self_, size: smoke, study: null]\ntracking: false\n")
+    for note, language, code in BLOCK.findall(text):
+        if note.startswith("file: "):
+            save(note.removeprefix("file: "), code)
+        elif language == "python" and not note:
+            exec(compile(code, page.name, "exec"), {"__name__": "__main__"})
+        elif language == "sh" and not note.startswith("not run"):
+            for words in (shlex.split(line, comments=True) for line in code.splitlines()):
+                assert words[0] in ("gradclock", "make", "source")
+                if words[0] == "gradclock":
+                    assert main(words[1:]) in ((0, 1) if note else (0,)), words
