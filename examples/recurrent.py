@@ -7,7 +7,7 @@ from torch import nn
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embed, self.recur = nn.Linear(8, 128), nn.Linear(128, 128)
+        self.embed = nn.Linear(8, 128)
 
     def frames(self, x):
         return [x[:, t] for t in range(x.shape[1])]
@@ -15,7 +15,7 @@ class Recurrent(nn.Module):
     def forward(self, x):
         state = x.new_zeros(len(x), 128)
         for frame in self.frames(self.embed(x)):
-            state = torch.tanh(frame + self.recur(state) / 2 + state / 2)
+            state = torch.lerp(state, frame.tanh(), 0.01)
         return state
 
 

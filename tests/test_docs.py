@@ -1,6 +1,6 @@
 """Runs the commands and snippets that the README and the docs show, at the smoke size.
 
-A comment before a block changes that: `not run: why`, `may exit 1`, or `file: where to save it`.
+A comment before a block changes that: `not run: why`, or `file: where to save it`.
 """
 
 import re
@@ -40,4 +40,4 @@ def test_a_page_works_as_written(page):
             for words in (shlex.split(line, comments=True) for line in code.splitlines()):
                 assert words[0] in ("gradclock", "make", "source")
                 if words[0] == "gradclock":
-                    assert main(words[1:]) in ((0, 1) if note else (0,)), words
+                    assert main(words[1:]) == 0, words

@@ -70,9 +70,8 @@ def check(arguments: Arguments) -> int:
             f"check times work of its own, and takes no {arguments.paths[0]}. Leave it out."
         )
     run = run_check(_configured(arguments)[0], command_line(*arguments.words))
-    text, trusted = describe_check(run)
-    print(text)
-    return 0 if trusted else 1
+    print(describe_check(run))
+    return 0 if all(row.ok for row in run.rows) else 1
 
 
 def _only(arguments: Arguments, *allowed: str) -> dict[str, str]:

@@ -16,7 +16,7 @@ from filelock import FileLock
 
 from gradclock.errors import summary
 from gradclock.report.answers import answer
-from gradclock.report.view import View
+from gradclock.report.view import View, label
 from gradclock.results import files
 from gradclock.results.records import AXES, Row, Run
 
@@ -148,11 +148,12 @@ def _log_job(client: Any, experiment: str, run: Run, report: str | None) -> None
         client.set_terminated(run_id, "KILLED")  # and so it stays, if this process is
         children = _search(client, experiment, f"tags.`mlflow.parentRunId` = '{run_id}'")
         earlier = {child.data.tags.get("gradclock.case"): child.info for child in children}
+        axes = ["method", *(axis for axis in view.axes if axis not in ("method", "quantity"))]
         for row, shown in zip(run.rows, view.rows, strict=True):
             child = earlier.get(str(row.case))
             if child is None or child.status in ("RUNNING", "KILLED"):
                 _log_case(
-                    client, experiment, run_id, row, view.label(shown), child and child.run_id
+                    client, experiment, run_id, row, label(shown, axes), child and child.run_id
                 )
         shared = {
             axis: values[0]

@@ -11,6 +11,7 @@ from torch import nn
 from gradclock.diagnose import diagnosis
 from gradclock.diagnose.evidence import Evidence, Op, Operand, Site, Spot
 from gradclock.diagnose.observe import charge
+from gradclock.diagnose.timeline import Timeline
 from gradclock.torch_private import Event
 from support import CASES, EXPECTED, entry
 
@@ -142,3 +143,15 @@ def test_a_real_gpu_has_kernel_times_and_launch_overhead():
     seen = diagnose("small_mlp", device="cuda", batch_size=8)
     assert sum(line["backward_s"] for line in seen["lines"]) > 0
     assert lines_of("launch_overhead", seen)
+
+
+def test_a_very_deep_graph_is_freed_without_overflowing_the_stack():
+    def deep():
+        loss = torch.ones(1, requires_grad=True)
+        for _ in range(60_000):
+            loss = loss.tanh()
+        timeline.watch_backward(loss).backward()
+        yield "backward"
+
+    timeline = Timeline({}, Site("", 0, ""))
+    assert timeline.run(deep()).graph_size == 60_001

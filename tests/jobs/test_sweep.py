@@ -53,5 +53,5 @@ def test_the_slurm_launcher_asks_for_a_gpu():
 
 
 def test_check_times_identical_and_larger_work(capsys):
-    assert main(["check", *QUICK_WORDS]) in (0, 1)
+    assert main(["check", *QUICK_WORDS]) == 0
     assert "The smallest difference that this machine resolves" in capsys.readouterr().out

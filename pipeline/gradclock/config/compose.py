@@ -47,14 +47,14 @@ class ConfFolder(FileConfigSource):
         if path.name == "gradclock.yaml":  # a project's own needs to hold only what it changes
             defaults = folders.read(folders.packaged() / path.name)
             content = DictConfig(OmegaConf.merge(defaults, content))
+        if path.stem == "submitit_slurm":  # it is meant to be merged with the plugin's schema
+            warnings.filterwarnings("ignore", rf"\s*'hydra/launcher/{path.stem}' is validated")
         header = self._get_header_dict(read_text(path))
         return ConfigResult(self.provider, self.full_path(), content, header)
 
 
 def application() -> Hydra:
     Plugins.instance()  # registers Hydra's own sources, and any launcher's configs
-    # Our submitit_slurm.yaml is meant to be merged with the plugin's schema of that name.
-    warnings.filterwarnings("ignore", r"\s*'hydra/launcher/submitit_slurm' is validated against")
     SourcesRegistry.instance().register(ConfFolder)
     if version.getbase() is version._UNSPECIFIED_ or version.getbase() is None:
         version.setbase("1.3")

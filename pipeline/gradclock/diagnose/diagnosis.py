@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import asdict
+from os.path import commonprefix
 from typing import Any
 
 from gradclock.diagnose import origins
@@ -32,7 +33,7 @@ def _place(site: Site) -> dict[str, Any]:
 
 
 def _lines(seen: Evidence, default: Site) -> list[dict[str, Any]]:
-    """A line's module is its costliest. torch's own loader and optimizer have phases, not lines."""
+    """A line's module holds all that ran it. torch's loader and optimizer have no line."""
     total = sum(seen.cost.values()) or 1
     blank = dict.fromkeys(
         ("forward_s", "backward_s", "share", "forward_bytes", "backward_bytes"), 0
@@ -41,6 +42,8 @@ def _lines(seen: Evidence, default: Site) -> list[dict[str, Any]]:
     for spot, seconds in sorted(seen.cost.items(), key=lambda item: -item[1]):
         if spot.phase in ("forward", "backward") or spot.site != default:
             line = lines.setdefault(spot.site[:2], _place(spot.site) | blank)
+            paths = [name.split(".") for name in (line["module"], spot.site.module)]
+            line["module"] = ".".join(commonprefix(paths))
             half = "backward" if spot.phase == "backward" else "forward"
             line[f"{half}_s"] += seconds
             line[f"{half}_bytes"] += seen.allocated.get(spot, 0)

@@ -102,7 +102,7 @@ class Timeline:
             self.handles.append(node.register_prehook(partial(self._on_node, site, name)))
             waiting += [(parent, site) for parent, _ in node.next_functions]
         self.on_graph(self.graph)
-        self.graph_size, self.graph = len(self.graph), {}
+        self.graph_size = len(self.graph)
         self.in_backward = True
         sys.settrace(tracer)
         self._mark()
@@ -123,6 +123,10 @@ class Timeline:
             sys.settrace(previous)
             for handle in self.handles:
                 handle.remove()
+            # Newest first: freed all at once, a long chain of nodes overflows the C stack.
+            nodes, self.graph = sorted(self.graph, key=torch_private.sequence_number), {}
+            while nodes:
+                nodes.pop()
         return self
 
     def spot(self, index: int) -> Spot | None:

@@ -1,6 +1,7 @@
 """`gradclock check`: timing work whose true ratios are known."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 from gradclock.config import settings
@@ -20,7 +21,7 @@ def run_check(config: dict[str, Any], command: str) -> Run:
     grids = [grid | {"args": args} for args in ({}, {"repeats": 10}, {"repeats": 11})]
     own = {"study": {"name": "check", "grids": grids}, "tracking": False}
     checked = settings.read(config | own | {"device": config["device"] or "cpu"})
-    return execute("run", checked, command, None)
+    return execute("run", checked, command, Path(config["out"]) if config["out"] else None)
 
 
 def ratios(run: Run) -> tuple[Ratio, Ratio]:
@@ -30,10 +31,9 @@ def ratios(run: Run) -> tuple[Ratio, Ratio]:
     return timings.ratio(same, baseline), timings.ratio(larger, baseline)
 
 
-def describe_check(run: Run) -> tuple[str, bool]:
-    """What to tell the user, and whether the machine can be trusted with a 10% difference."""
+def describe_check(run: Run) -> str:
     if failed := [row for row in run.rows if not row.ok]:
-        return f"The check could not run: {failed[0].reason}", False
+        return f"The check could not run: {failed[0].reason}"
     same, larger = ratios(run)
     doubt = [math.log(r.value / r.sure_low) + r.noise for r in (same, larger)]
     smallest = max(math.expm1(max(doubt)), abs(same.value - 1), SAME_WITHIN)
@@ -46,9 +46,9 @@ def describe_check(run: Run) -> tuple[str, bool]:
         f"  identical work    {units.ratio(same)}: {same.verdict}",
         f"  10% more work     {units.ratio(larger)}: {larger.verdict}",
         f"The smallest difference that this machine resolves is about {smallest:.0%}.",
-        "It can be trusted."
+        "It can be trusted with a difference of 10%."
         if trusted
         else "Quieten it, or try threads=1, more seconds= or workers=.",
         *(f"Warning: {warning}" for warning in run.meta["warnings"]),
     ]
-    return "\n".join(lines), trusted
+    return "\n".join(lines)

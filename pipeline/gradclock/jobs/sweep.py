@@ -16,6 +16,7 @@ from gradclock.config.plan import Planner
 from gradclock.errors import BadInput, summary
 from gradclock.jobs.explain import run_study
 from gradclock.jobs.job import Job
+from gradclock.jobs.provenance import fingerprint
 from gradclock.measure.processes import zygote
 from gradclock.report.pages import single_file
 from gradclock.report.progress import say
@@ -84,7 +85,7 @@ def run_sweep(
         settings.refuse_large(sum(len(plan.entries) for plan in plans))
         if "BasicLauncher" in first.hydra.launcher._target_:  # a login node needs no GPU
             planner.require_a_device(plans)
-        journal = Journal(journal_folder(out).absolute(), repr((jobs, direct)))
+        journal = Journal(journal_folder(out).absolute(), repr((jobs, *map(fingerprint, plans))))
         task = Task(direct, command, out.absolute(), journal.folder, journal.run_id)
         folder = QuotedString(str(out.absolute()).replace("${", r"\${"), Quote.single).with_quotes()
         own = [f"hydra.sweep.dir={folder}", "hydra.sweep.subdir=${hydra.job.num}"]

@@ -97,7 +97,7 @@ def shake(instance: Instance, strength: float, seed: int) -> None:
     generator = torch.Generator().manual_seed(seed)
     for p in instance.work.model.parameters():
         if p.is_floating_point() and is_writable(p):
-            noise = torch.empty(p.shape, device="cpu").uniform_(-1, 1, generator=generator)
+            noise = torch.empty(p.shape[-1:], device="cpu").uniform_(-1, 1, generator=generator)
             p.detach().mul_(noise.mul_(strength).add_(1).to(p.device))
     if instance.training:  # its batches come from the loader
         return

@@ -16,6 +16,7 @@ from gradclock.specs import Comparison, Entry, Sampling
 
 BLOCK_S = 0.002  # short, so that most blocks escape any one disturbance
 WARM_BELOW_S = 0.02  # a shorter call feels the caches that its neighbour left cold
+SLOW_S = 0.2
 MOST_ROUNDS = 200
 DETAILED_ROUNDS = 2  # this many of a worker's rounds also time phases and conversions
 
@@ -66,6 +67,7 @@ class Coordinator:
                 self.rows[entry.id].status, self.rows[entry.id].reason = "skipped", entry.skip
         self.facts: dict[int, dict[str, Any]] = {}
         self.warnings: dict[str, None] = {}
+        self.slow: dict[int, float] = {}
         self.uncontrolled: set[int] = set()
         self.part: list[Entry] = []
         self.later: list[Entry] = []
@@ -195,16 +197,18 @@ class Coordinator:
 
     def _calibrate(self, seats: list[_Seat]) -> None:
         share = self.sampling.seconds / self.sampling.workers
-        for seat in seats:
-            seat.seconds = self._ask(seat, "on_trial", "calibrate", 2 * BLOCK_S)
+        for seat in seats:  # a slow call has been warmed up enough by its first
+            known = self.slow.get(seat.entry.id)
+            seat.seconds = known or self._ask(seat, "on_trial", "calibrate", 2 * BLOCK_S)
+            if seat.seconds > SLOW_S:
+                self.slow[seat.entry.id] = seat.seconds
         for seat in seats:
             # Cases of like speed make equally many calls, lest the block's length decide.
             like = min(s.seconds for s in seats if s.seconds > seat.seconds / 1.5)
             seat.calls = max(1, round(max(BLOCK_S, share / MOST_ROUNDS) / like))
             seat.warms = like < WARM_BELOW_S
             turn_s = (seat.calls + seat.warms) * like
-            fewest = 3 if seat.seconds < 0.2 else 2
-            seat.rounds = min(MOST_ROUNDS, max(fewest, round(share / turn_s)))
+            seat.rounds = min(MOST_ROUNDS, max(3, round(share / turn_s)))
 
     def _one_worker(self, number: int, index: int) -> list[Sample]:
         with ExitStack() as stack:

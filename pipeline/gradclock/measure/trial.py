@@ -133,6 +133,8 @@ class Trial:
         named = self.entry.named
         if estimate > (self.sampling.timeout / 10 if named else self.sampling.seconds / 4):
             remedy = "raise timeout= to ten times that" if named else "name it in method="
+            if estimate > 3600:
+                raise Skipped(f"One call would take about {estimate / 3600:,.0f} h. Use backward.")
             raise Skipped(f"One call would take about {estimate:,.2f} s. To run it, {remedy}.")
 
     def calibrate(self, block_s: float) -> float:

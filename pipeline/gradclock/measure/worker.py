@@ -52,7 +52,7 @@ def outcome(error: BaseException, entry: Entry | None) -> tuple[str, str]:
     if isinstance(error, Unsupported):
         return "unsupported", str(error)
     if entry and (entry.method.target or entry.method.compile or entry.method.graph):
-        return "unsupported", why_not(error, entry.case.quantity)
+        return "unsupported", why_not(error, entry.case.quantity, entry.method.name)
     return "crashed", located(error)
 
 

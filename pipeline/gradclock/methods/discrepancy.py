@@ -20,6 +20,7 @@ class Tolerance:
 
 SINGLE = Tolerance(1e-4, 1e-6)
 DOUBLE = Tolerance(1e-5, 1e-7)  # not tighter, as many models compute their loss in float32
+_PIECE = 1 << 18
 ROUGH = 0.1  # ReLUs that fall the other way can explain an error up to this, on the whole
 
 
@@ -53,9 +54,18 @@ class Discrepancy:
         return f"{self.names[column]}{sample} is {100 * errors.max():.3g}% off{empty}"
 
 
-def _norm(tensor: Tensor) -> float:
-    pieces = tensor.flatten().split(1 << 22)  # so that float64 needs little memory
-    return float(np.sqrt(sum(float(torch.linalg.vector_norm(p.double())) ** 2 for p in pieces)))
+def _norm(tensor: Tensor, minus: Tensor | None = None) -> float:
+    """A piece at a time, so that the check needs little memory."""
+    pieces, total = tensor.reshape(-1).split(_PIECE), 0.0
+    others = [None] * len(pieces) if minus is None else minus.reshape(-1).split(_PIECE)
+    for piece, other in zip(pieces, others, strict=True):
+        piece = piece.to(torch.promote_types(piece.dtype, torch.float32))
+        piece = piece if other is None else piece - other.to(piece.device)
+        norm = float(torch.linalg.vector_norm(piece))
+        if not 1e-12 < norm < 1e12 and piece.any():  # squares would leave float32's range
+            norm = float(torch.linalg.vector_norm(piece.double()))
+        total += norm * norm
+    return total**0.5
 
 
 def _norms(name: str, found: Tensor | None, expected: Tensor | None) -> tuple[float, float, float]:
@@ -69,7 +79,7 @@ def _norms(name: str, found: Tensor | None, expected: Tensor | None) -> tuple[fl
         return found_norm + expected_norm, expected_norm, found_norm
     if found.shape != expected.shape:
         raise Wrong(f"{name} has shape {tuple(found.shape)}, not {tuple(expected.shape)}")
-    return _norm(found.to(expected.device) - expected), expected_norm, found_norm
+    return _norm(found, expected), expected_norm, found_norm
 
 
 def discrepancy(found: Iterable[Gradients], expected: Iterable[Gradients]) -> Discrepancy:

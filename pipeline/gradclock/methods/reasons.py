@@ -1,7 +1,7 @@
 """Turning a method's failure into a reason that says what to change."""
 
 from gradclock.errors import Unsupported, Wrong
-from gradclock.results.records import PER_SAMPLE
+from gradclock.results.records import PER_SAMPLE, TRAINING
 from gradclock.workloads.frames import located
 
 _ADVICE = {
@@ -15,16 +15,19 @@ _ADVICE = {
     "forward ad": "Replace the operator that has no forward-mode rule",
     "batching rule": "Replace the operator that vmap has no rule for",
     "capturing": "A CUDA graph cannot wait for the GPU. Remove item() and copies from the CPU",
-    "view size is not compatible": "Call reshape instead of view, or keep layout=as_built",
+    "view size is not compatible": "Call reshape instead of view",
 }
 
 
-def why_not(error: BaseException, quantity: str) -> str:
+def why_not(error: BaseException, quantity: str, method: str = "") -> str:
     if isinstance(error, Unsupported):
         return str(error)
-    fallback = "loop" if quantity in PER_SAMPLE else "backward"
+    plain = (
+        "loop" if quantity in PER_SAMPLE else "dataloader" if quantity in TRAINING else "backward"
+    )
     if isinstance(error, Wrong):
-        return f"On this model {error}. Use method={fallback}."
+        return f"On this model {error}. Use method={plain}."
+    otherwise = "run it as built, on the CPU" if method == plain else f"use method={plain}"
     text = str(error).lower()
-    advice = next((f"{fix}, or use" for sign, fix in _ADVICE.items() if sign in text), "Use")
-    return f"{located(error).rstrip('.')}. {advice} method={fallback}."
+    advice = next((f"{fix}, or" for sign, fix in _ADVICE.items() if sign in text), "Mend that, or")
+    return f"{located(error).rstrip('.')}. {advice} {otherwise}."

@@ -96,6 +96,8 @@ def _one(view: View, rows: list[Row]) -> tuple[str, Row, float]:
     elif best is baseline:
         rival = view.fastest(rivals)
         text = f"keep {name}, at {cost}. It is {view.versus(best, rival, label(rival, axes))}."
+        if rival.verdict == "unclear" and (rival.ratio or 1) < 0.9:
+            text += " More workers= or seconds= may settle that."
     else:
         text = f"use {name}, at {cost}. It is {view.versus(best, baseline, first)}"
         if label(rival := view.fastest(rivals), axes) != first:
