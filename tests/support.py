@@ -61,7 +61,7 @@ def attempt(factory, method="backward", **axes):
             trial = Trial(case, Sampling(), Path(scratch), follows=False)
             facts = trial.prepare(first=True)
             for _ in range(3):
-                times = trial.turn(2, warm=False, detail=True)
+                times = trial.turn(2, warm=False, tries=1, detail=True)
             trial.recheck()
         except Exception as error:
             status, reason = outcome(error, case)

@@ -57,6 +57,20 @@ def test_calibration_leaves_out_a_slow_start():
     assert device.clock.calibrate(lambda: device.launch(next(costs)), block_s=80) == 81 / 8
 
 
+@pytest.mark.parametrize(
+    ("preempted", "kept"), [([], [1]), ([1, 2], [1, 2, 3]), ([2], [1]), (range(9), [1, 2, 3, 4])]
+)
+def test_a_preempted_block_is_taken_again_a_few_times(preempted, kept):
+    taken = []
+
+    def take():
+        taken.append(len(taken) + 1)
+        return taken[-1]
+
+    clock = Clock(int, preemptions=lambda: sum(block in preempted for block in taken))
+    assert clock.undisturbed(take, tries=4) == kept
+
+
 @pytest.mark.gpu
 def test_the_clock_agrees_with_cuda_events():
     def kernel():

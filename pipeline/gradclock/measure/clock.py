@@ -1,5 +1,6 @@
 """The one clock. It waits for the device before it starts and before it stops."""
 
+import resource
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -7,10 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 
+def _preemptions() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
+
+
 @dataclass(frozen=True)
 class Clock:
     wait: Callable[[], Any]
     now: Callable[[], float] = time.perf_counter
+    preemptions: Callable[[], int] = _preemptions
 
     def block(self, call: Callable[[], Any], calls: int = 1) -> float:
         """Seconds per call. Each result is dropped at once."""
@@ -20,6 +26,19 @@ class Clock:
             call()
         self.wait()
         return (self.now() - start) / calls
+
+    def undisturbed(self, take: Callable[[], float], tries: int) -> list[float]:
+        """Take a block again while another process had the core during it. The last one counts.
+
+        The choice never looks at the time itself, so a method's own slow calls are kept.
+        """
+        times = []
+        for _ in range(tries):
+            before = self.preemptions()
+            times.append(take())
+            if self.preemptions() == before:
+                break
+        return times
 
     def calibrate(self, call: Callable[[], Any], block_s: float) -> float:
         """Warm up with ever longer blocks until one lasts `block_s`; return seconds per call."""

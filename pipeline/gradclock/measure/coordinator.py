@@ -16,6 +16,7 @@ from gradclock.specs import Comparison, Entry, Sampling
 
 BLOCK_S = 0.002  # short, so that most blocks escape any one disturbance
 WARM_BELOW_S = 0.02  # a shorter call feels the caches that its neighbour left cold
+RETAKE_BELOW_S = 0.008
 SLOW_S = 0.2
 MOST_ROUNDS = 200
 DETAILED_ROUNDS = 2  # this many of a worker's rounds also time phases and conversions
@@ -31,6 +32,7 @@ class _Seat:
     seconds: float = 0.0
     calls: int = 1
     warms: bool = False  # whether each turn starts with an untimed call
+    tries: int = 1  # a long block would be preempted every time
     rounds: int = 0
 
     @property
@@ -207,6 +209,7 @@ class Coordinator:
             like = min(s.seconds for s in seats if s.seconds > seat.seconds / 1.5)
             seat.calls = max(1, round(max(BLOCK_S, share / MOST_ROUNDS) / like))
             seat.warms = like < WARM_BELOW_S
+            seat.tries = 4 if like < RETAKE_BELOW_S else 1
             turn_s = (seat.calls + seat.warms) * like
             seat.rounds = min(MOST_ROUNDS, max(3, round(share / turn_s)))
 
@@ -242,7 +245,7 @@ class Coordinator:
             self.random.shuffle(playing)
             for seat in playing:
                 detail = rank < DETAILED_ROUNDS and seat.role == "case"
-                request = seat.calls, seat.warms, detail
+                request = seat.calls, seat.warms, seat.tries, detail
                 extra_s = 2 * (seat.calls + 1) * seat.seconds
                 times = self._ask(seat, "on_trial", "turn", *request, extra_s=extra_s)
                 samples += [

@@ -141,7 +141,7 @@ class Trial:
         self.reset()
         return self.clock.calibrate(self.instance, block_s)
 
-    def turn(self, calls: int, warm: bool, detail: bool) -> dict[str, float]:
+    def turn(self, calls: int, warm: bool, tries: int, detail: bool) -> dict[str, float]:
         """Time one block. With `detail`, also its phases and the layout's conversion."""
         instance, work = self.instance, self.instance.work
         call, inputs, targets = instance.call, work.inputs, work.targets
@@ -149,7 +149,13 @@ class Trial:
         self.reset()
         if warm:
             call(inputs, targets)
-        times = {"total": self.clock.block(lambda: call(inputs, targets), calls)}
+
+        def take() -> float:
+            getattr(call, "reset", int)()
+            return self.clock.block(lambda: call(inputs, targets), calls)
+
+        *spoilt, total = self.clock.undisturbed(take, tries)
+        times = {"total": total} | {f"preempted_{i}": s for i, s in enumerate(spoilt, 1)}
         self.compilations += torch_private.compilations() - compilations
         if detail and hasattr(call, "phases") and (instance.training or self.sampling.phases):
             for waiting in (True, False) if self.entry.case.quantity == "step" else (True,):
