@@ -61,7 +61,11 @@ def explanation(job: Job, entry: Entry) -> tuple[dict[str, Any], Measured]:
     triable = [s for s in suspects if s["experiment"] or s["method"]]
     measured = _experiments(job, entry, triable) if triable else Measured()
     findings = [
-        s | {"confirmed_speedup": None, "fix": f"{s['fix']} Prove it with: {_proof(entry)}"}
+        s
+        | {
+            "confirmed_speedup": None,
+            "fix": f"{s['fix']} Put that in a factory `fixed`, and run: {_proof(entry)}",
+        }
         for s in suspects
         if s not in triable
     ]

@@ -71,6 +71,8 @@ class Coordinator:
         self.warnings: dict[str, None] = {}
         self.slow: dict[int, float] = {}
         self.uncontrolled: set[int] = set()
+        self.seated: list[_Seat] = []
+        self.repeated: set[int] = set()  # baselines that an earlier part has timed
         self.part: list[Entry] = []
         self.later: list[Entry] = []
         self.random = random.Random()
@@ -116,7 +118,7 @@ class Coordinator:
         try:
             return seat.worker.call(name, seat.key, *args, entry=entry, extra_s=extra_s)
         except Failure as failure:
-            if failure.status == "out_of_memory" and self._make_room(seat):
+            if failure.status == "out_of_memory" and self.seated and self._make_room(seat):
                 raise _Again from None
             self.rows[entry.id].status, self.rows[entry.id].reason = failure.status, failure.reason
             clean = failure.status in ("unsupported", "skipped") and entry.case.device == "cpu"
@@ -166,7 +168,7 @@ class Coordinator:
 
     def _seat_all(self, stack: ExitStack) -> list[_Seat]:
         shared = None if self.comparison.sides else stack.enter_context(self._worker())
-        seats: list[_Seat] = []
+        seats = self.seated = []
 
         def seat(entry: Entry, role: str) -> None:
             new = _Seat(entry, role, shared or stack.enter_context(self._worker()))
