@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import gradclock
-from support import QUICK, TINY_MODEL, shell
+from support import QUICK, QUICK_WORDS, TINY_MODEL, shell
 
 
 def test_a_closure_is_measured_and_the_caller_is_left_as_it_was():
@@ -65,3 +65,8 @@ def test_help_and_the_package_import_nothing_heavy():
     code = "import sys, gradclock.cli as c; c.main(['--help']); "
     code += "print({'torch', 'hydra', 'numpy'} & {*sys.modules})"
     assert shell(sys.executable, "-c", code).stdout.endswith("set()\n")
+
+
+def test_an_ascii_terminal_still_gets_its_answer():
+    words = "gradclock run workload=small_mlp method=func tracking=off report=off"
+    assert "95% interval" in shell(*words.split(), *QUICK_WORDS, PYTHONIOENCODING="ascii").stdout

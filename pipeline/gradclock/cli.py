@@ -1,5 +1,6 @@
 """The `gradclock` command. It imports little, so that help and typing errors answer at once."""
 
+import io
 import signal
 import sys
 from collections.abc import Sequence
@@ -44,6 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if words[0] == "--version":
         print(f"gradclock {__version__}")
         return 0
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # an ASCII terminal has no µ
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         if words[0] not in COMMANDS:

@@ -53,6 +53,7 @@ def test_files_saved_again_on_windows_read_the_same(run):
         ("run.json", lambda d: d.replace(b'"format": 1', b'"format": 2'), "has format 2"),
         ("run.json", lambda d: d[:200], "cut short"),
         ("cases.csv", lambda d: d[:-3], "cut short"),
+        ("cases.csv", lambda d: d.replace(b"func", b"Func"), "changed"),
         ("cases.csv", lambda d: b"", "cut short"),
         ("samples.csv", lambda d: d[:-12], "cut short"),
         ("samples.csv", lambda d: b"".join(d.splitlines(True)[:-1]), "cut short"),

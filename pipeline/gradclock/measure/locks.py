@@ -43,5 +43,5 @@ def exclusive(gpus: Iterable[str], doing: str, say: Callable[[str], None]) -> It
             held.callback(lock.release)
             with suppress(OSError):
                 note.unlink(missing_ok=True)
-                note.write_text(f"process {os.getpid()} ({doing})")
+                note.write_text(f"process {os.getpid()} ({doing})", errors="replace")
         yield

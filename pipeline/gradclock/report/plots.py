@@ -40,6 +40,8 @@ def _log_axis(axes: Any, which: str, text: Callable[[float], str]) -> None:
     getattr(axes, f"set_{which}scale")("log")
     axis = getattr(axes, f"{which}axis")
     low, high = axis.get_view_interval()
+    if (widen := math.sqrt(1.5 * low / high)) > 1:  # or a trifle would fill the axis
+        low, high = getattr(axes, f"set_{which}lim")(low / widen, high * widen)
     decades = math.log10(high / low)
     subs = (1,) if decades > 2 else (1, 3) if decades > 1.4 else (1, 2, 5)
     axis.set_major_locator(
@@ -67,7 +69,7 @@ def _bars(estimates: Sequence[Estimate]) -> list[list[float]]:
 def _legend(figure: Any, axes: Any) -> None:
     names = axes.get_legend_handles_labels()[1]
     figure.legend(
-        loc="outside lower center", ncols=max(1, min(len(names), 78 // (max(map(len, names)) + 7)))
+        loc="outside lower center", ncols=max(1, min(len(names), 88 // (max(map(len, names)) + 7)))
     )
 
 
@@ -156,7 +158,7 @@ def scaling(view: View, rows: Sequence[Row], over: str = "") -> Plot:
         slug(f"{'overhead' if over else 'scaling'} {where}"),
         caption,
         draw,
-        3.5 + 0.12 * len(series),
+        3.5 + 0.14 * len(series),
     )
 
 

@@ -75,9 +75,13 @@ def claim(folder: Path, names: Sequence[str] = NAMES) -> None:
 
 
 def _checksum(records: Sequence[tuple]) -> int:
-    """Of the numbers alone, to 9 digits: it survives a re-save, but not rounding or lost rows."""
-    numbers = ([f"{v:.9g}" for v in r if isinstance(v, int | float)] for r in records)
-    return sum(zlib.crc32(" ".join(row).encode()) for row in numbers) % 2**32
+    """With numbers to 9 digits: it survives a re-save, but not rounding, edits or lost rows."""
+    lines = (
+        " ".join(f"{v:.9g}" if isinstance(v, int | float) else str(v) for v in r) for r in records
+    )
+    return (
+        sum(zlib.crc32(" ".join(line.split()).encode(errors="replace")) for line in lines) % 2**32
+    )
 
 
 def _contents(run: Run) -> dict[str, dict[str, int]]:
@@ -148,7 +152,7 @@ def _load_job(folder: Path, meta: dict[str, Any]) -> Run:
             )
         if found != written:
             raise BadInput(
-                f"{folder / name} no longer holds the numbers that were written: a spreadsheet or "
+                f"{folder / name} no longer holds the values that were written: a spreadsheet or "
                 "an editor rounded or changed them. Restore it, or run again."
             )
     if "findings.json" in meta["files"]:

@@ -38,7 +38,9 @@ def read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
         wide = data[:2] in (b"\xff\xfe", b"\xfe\xff")
-        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+        return (
+            data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+        )
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError:
@@ -84,7 +86,7 @@ def _check_header(path: Path, header: Sequence[str], names: Iterable[str]) -> No
 def from_csv(kind: type[Record], path: Path) -> list[Record]:
     reader = csv.reader(io.StringIO(read_text(path)))
     try:
-        lines = [(reader.line_num, cells) for cells in reader if any(cells)]
+        lines = [(reader.line_num, cells) for cells in reader if "".join(cells).strip()]
     except csv.Error as error:
         raise BadInput(f"{path}, line {reader.line_num}: {error}. {_RESTORE}") from None
     header = lines[0][1] if lines else []
