@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import signal
 import subprocess
 import sys
 from collections import Counter
@@ -66,26 +67,30 @@ def line(name: str, trials: list[list[tuple[float, float, float, str]]]) -> str:
         counts["held"] / len(errors),
     ]
     cells = [f"{share:.1%}" for share in (*shares, median(errors), max(errors))]
-    return f"| {name} | {' | '.join(cells)} |"
+    return f"| {name} | {len(trials)} | {' | '.join(cells)} |"
 
 
 def main(repeats: int = 100) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     config = compose.job_values(compose.compose(["threads=1"]))
     each = config["seconds"] * 4 / 3  # we sample three cases and a control
     print(
-        f"| {repeats} repeats | false verdicts | 10% found | interval holds the truth "
+        "| | repeats | false verdicts | 10% found | interval holds the truth "
         "| median error | worst error |"
     )
-    print("| --- | --: | --: | --: | --: | --: |")
+    print("| --- | --: | --: | --: | --: | --: | --: |")
     with zygote():
         for condition in ("quiet", "busy"):
             noise = subprocess.Popen([sys.executable, "-c", BUSY if condition == "busy" else ""])
+            trials = []
             try:
-                trials = [(ours(config), theirs(each)) for _ in range(repeats)]
-            finally:
+                for _ in range(repeats):
+                    trials.append((ours(config), theirs(each)))
+                    print(condition, len(trials), line("", [t[0] for t in trials]), file=sys.stderr)
+            finally:  # an interrupted run still shows what it has
                 noise.kill()
-            for tool, name in enumerate(("gradclock", "`torch.utils.benchmark`")):
-                print(line(f"{name}, {condition}", [trial[tool] for trial in trials]), flush=True)
+                for tool, name in enumerate(("gradclock", "`torch.utils.benchmark`")):
+                    print(line(f"{name}, {condition}", [t[tool] for t in trials]), flush=True)
 
 
 if __name__ == "__main__":
