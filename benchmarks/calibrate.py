@@ -27,15 +27,18 @@ while True:
     time.sleep(random.uniform(0, 0.3))
 """
 TRUTHS = (1.0, calibration.LARGER)
+Trial = list[tuple[float, float, float, str]]  # for each truth: ratio, low, high and verdict
 
 
-def ours(config: dict) -> list[tuple[float, float, float, str]]:
+def ours(config: dict) -> tuple[Trial, float]:
+    """Also the time that its turns took: every block, retaken or not, and the warm-up calls."""
     with contextlib.redirect_stderr(io.StringIO()):
-        ratios = calibration.ratios(calibration.run_check(config, "calibrate"))
-    return [(r.value, r.low, r.high, r.verdict) for r in ratios]
+        run = calibration.run_check(config, "calibrate")
+    spent = sum(s.seconds * (s.calls + (s.phase == "total")) for s in run.samples)
+    return [(r.value, r.low, r.high, r.verdict) for r in calibration.ratios(run)], spent
 
 
-def theirs(seconds: float) -> list[tuple[float, float, float, str]]:
+def theirs(seconds: float) -> Trial:
     """It gives no verdict, so it gets our rule on a bootstrap interval of its blocks' medians."""
     generator, medians = np.random.default_rng(), []
     for repeats in (10, 10, 11):
@@ -53,7 +56,7 @@ def theirs(seconds: float) -> list[tuple[float, float, float, str]]:
     return found
 
 
-def line(name: str, trials: list[list[tuple[float, float, float, str]]]) -> str:
+def line(name: str, trials: list[Trial]) -> str:
     counts, errors = Counter[str](), []
     for trial in trials:
         counts["false"] += trial[0][3] in ("faster", "slower")
@@ -73,7 +76,6 @@ def line(name: str, trials: list[list[tuple[float, float, float, str]]]) -> str:
 def main(repeats: int = 100) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     config = compose.job_values(compose.compose(["threads=1"]))
-    each = config["seconds"] * 4 / 3  # we sample three cases and a control
     print(
         "| | repeats | false verdicts | 10% found | interval holds the truth "
         "| median error | worst error |"
@@ -85,7 +87,8 @@ def main(repeats: int = 100) -> None:
             trials = []
             try:
                 for _ in range(repeats):
-                    trials.append((ours(config), theirs(each)))
+                    trial, spent = ours(config)
+                    trials.append((trial, theirs(spent / 3)))
                     print(condition, len(trials), line("", [t[0] for t in trials]), file=sys.stderr)
             finally:  # an interrupted run still shows what it has
                 noise.kill()

@@ -57,6 +57,16 @@ def test_calibration_leaves_out_a_slow_start():
     assert device.clock.calibrate(lambda: device.launch(next(costs)), block_s=80) == 81 / 8
 
 
+def test_calibration_leaves_out_a_block_that_was_held_up():
+    device, costs = FakeDevice(), iter([500.0, 10.0, 300.0])
+    assert device.clock.calibrate(lambda: device.launch(next(costs)), block_s=80) == 11
+
+
+def test_a_long_call_is_calibrated_once():
+    device = FakeDevice()
+    assert device.clock.calibrate(lambda: device.launch(1000), block_s=80) == device.time == 1001
+
+
 @pytest.mark.parametrize(
     ("preempted", "kept"), [([], [1]), ([1, 2], [1, 2, 3]), ([2], [1]), (range(9), [1, 2, 3, 4])]
 )
@@ -68,7 +78,7 @@ def test_a_preempted_block_is_taken_again_a_few_times(preempted, kept):
         return taken[-1]
 
     clock = Clock(int, preemptions=lambda: sum(block in preempted for block in taken))
-    assert clock.undisturbed(take, tries=4) == kept
+    assert clock.unpreempted(take, tries=4) == kept
 
 
 @pytest.mark.gpu

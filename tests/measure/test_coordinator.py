@@ -12,7 +12,7 @@ from gradclock.specs import Comparison, Sampling
 from support import entry
 
 
-def measure(monkeypatch, seconds, fails=lambda *_: None, room=99, threads=1):
+def measure(monkeypatch, seconds, fails=lambda *_: None, room=99, threads=1, held_up=lambda: 1):
     class FakeWorker:
         pid = -1
 
@@ -34,7 +34,9 @@ def measure(monkeypatch, seconds, fails=lambda *_: None, room=99, threads=1):
                 if len(self.seated) > room:
                     raise Failure("out_of_memory", "full", True)
             time = seconds[seat[0]]
-            return {"prepare": {}, "calibrate": time, "turn": {"total": time}}.get(action)
+            if action == "calibrate":
+                return time * held_up()
+            return {"prepare": {}, "turn": {"total": time}}.get(action)
 
     monkeypatch.setattr(coordinator, "Worker", FakeWorker)
     entries = tuple(replace(entry("small_mlp", threads=threads), id=i) for i in range(len(seconds)))
@@ -55,6 +57,15 @@ def test_cases_and_a_control_take_shuffled_turns_in_five_workers(monkeypatch):
     )
     assert len({tuple(order) for order in rounds.values() if len(order) == 3}) > 3
     assert sum(s.case == 2 for s in samples) == 5 * 3
+
+
+@pytest.mark.parametrize("call_s", [0.0001, 0.002, 0.005, 0.025])
+def test_the_timed_blocks_fill_the_sampling_time_even_if_calibrations_are_held_up(
+    monkeypatch, call_s
+):
+    delays = iter([1])
+    samples = measure(monkeypatch, [call_s], held_up=lambda: next(delays, 5)).samples
+    assert sum(s.calls * s.seconds for s in samples if s.role == "case") == pytest.approx(0.5)
 
 
 def test_a_late_failure_costs_only_its_case_and_leaves_it_no_time(monkeypatch):

@@ -118,19 +118,23 @@ class Checker:
 
     def __init__(self, subject: Instance) -> None:
         self.subject = subject
-        self.reference = self.copy(layout="as_built", precision="as_built")
+        self.reference = self.plain_copy()
         self.random = self.reference.is_random()
 
     def copy(self, float64: bool = False, **changes: Any) -> Instance:
         entry = self.subject.entry
         return Instance(replace(entry, case=replace(entry.case, **changes)), float64)
 
+    def plain_copy(self, float64: bool = False) -> Instance:
+        return self.copy(float64, layout="as_built", precision="as_built")
+
     def copy_of(self, subject: Instance, float64: bool = False) -> Instance:
         return self.copy(float64, precision="as_built").adopt(subject).start()
 
     def against_autograd(self, subject: Instance) -> Discrepancy:
-        plain = {"layout": "as_built", "precision": "as_built"}
-        reference = (self.copy(True, **plain) if subject.float64 else self.reference).adopt(subject)
+        reference = (self.plain_copy(float64=True) if subject.float64 else self.reference).adopt(
+            subject
+        )
         with undisturbed(subject.work.model):
             return discrepancy(found(subject, self.random), expected(reference, self.random))
 

@@ -27,7 +27,7 @@ class Clock:
         self.wait()
         return (self.now() - start) / calls
 
-    def undisturbed(self, take: Callable[[], float], tries: int) -> list[float]:
+    def unpreempted(self, take: Callable[[], float], tries: int) -> list[float]:
         """Take a block again while another process had the core during it. The last one counts.
 
         The choice never looks at the time itself, so a method's own slow calls are kept.
@@ -41,11 +41,16 @@ class Clock:
         return times
 
     def calibrate(self, call: Callable[[], Any], block_s: float) -> float:
-        """Warm up with ever longer blocks until one lasts `block_s`; return seconds per call."""
+        """Warm up with ever longer blocks until one lasts `block_s`; return seconds per call.
+
+        Unless blocks are long it is the best of three, as one held up would cost the case rounds.
+        """
         calls = 1
         while (seconds := self.block(call, calls)) * calls < block_s:
             calls *= 2
-        return seconds
+        if seconds * calls > 10 * block_s:
+            return seconds
+        return min(seconds, self.block(call, calls), self.block(call, calls))
 
     def phases(
         self, run: Callable[[], Iterator[str]], calls: int = 1, waiting: bool = True

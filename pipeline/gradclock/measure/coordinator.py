@@ -69,7 +69,7 @@ class Coordinator:
                 self.rows[entry.id].status, self.rows[entry.id].reason = "skipped", entry.skip
         self.facts: dict[int, dict[str, Any]] = {}
         self.warnings: dict[str, None] = {}
-        self.slow: dict[int, float] = {}
+        self.fastest: dict[int, float] = {}  # each case's quickest calibration so far
         self.uncontrolled: set[int] = set()
         self.seated: list[_Seat] = []
         self.repeated: set[int] = set()  # baselines that an earlier part has timed
@@ -201,19 +201,20 @@ class Coordinator:
 
     def _calibrate(self, seats: list[_Seat]) -> None:
         share = self.sampling.seconds / self.sampling.workers
-        for seat in seats:  # a slow call has been warmed up enough by its first
-            known = self.slow.get(seat.entry.id)
-            seat.seconds = known or self._ask(seat, "on_trial", "calibrate", 2 * BLOCK_S)
-            if seat.seconds > SLOW_S:
-                self.slow[seat.entry.id] = seat.seconds
+        for seat in seats:
+            known = self.fastest.get(seat.entry.id)
+            if known is None or known <= SLOW_S:  # a slow call is warmed up enough by its first
+                seconds = self._ask(seat, "on_trial", "calibrate", 2 * BLOCK_S)
+                self.fastest[seat.entry.id] = min(seconds, known or seconds)
+        for seat in seats:
+            seat.seconds = self.fastest[seat.entry.id]
         for seat in seats:
             # Cases of like speed make equally many calls, lest the block's length decide.
             like = min(s.seconds for s in seats if s.seconds > seat.seconds / 1.5)
             seat.calls = max(1, round(max(BLOCK_S, share / MOST_ROUNDS) / like))
             seat.warms = like < WARM_BELOW_S
             seat.tries = 4 if like < RETAKE_BELOW_S else 1
-            turn_s = (seat.calls + seat.warms) * like
-            seat.rounds = min(MOST_ROUNDS, max(3, round(share / turn_s)))
+            seat.rounds = min(MOST_ROUNDS, max(3, round(share / (seat.calls * like))))
 
     def _one_worker(self, number: int, index: int) -> list[Sample]:
         with ExitStack() as stack:

@@ -41,6 +41,10 @@ class Trial:
 
     def reset(self) -> None:
         self.instance.activate()
+        self.restore()
+
+    def restore(self) -> None:
+        """Put back the weights and optimizer state that a trainer changed."""
         getattr(self.instance.call, "reset", int)()
 
     def prepare(self, first: bool) -> dict[str, Any]:
@@ -146,15 +150,16 @@ class Trial:
         instance, work = self.instance, self.instance.work
         call, inputs, targets = instance.call, work.inputs, work.targets
         compilations = torch_private.compilations()
-        self.reset()
+        instance.activate()
         if warm:
+            self.restore()
             call(inputs, targets)
 
         def take() -> float:
-            getattr(call, "reset", int)()
+            self.restore()
             return self.clock.block(lambda: call(inputs, targets), calls)
 
-        *spoilt, total = self.clock.undisturbed(take, tries)
+        *spoilt, total = self.clock.unpreempted(take, tries)
         times = {"total": total} | {f"preempted_{i}": s for i, s in enumerate(spoilt, 1)}
         self.compilations += torch_private.compilations() - compilations
         if detail and hasattr(call, "phases") and (instance.training or self.sampling.phases):
