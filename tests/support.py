@@ -17,6 +17,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
+from torch import nn
 
 from gradclock.config import catalogue
 from gradclock.measure.trial import Trial
@@ -41,6 +42,15 @@ def build(batch_size=4):
     model = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 2))
     return model, torch.randn(batch_size, 3), torch.randn(batch_size, 2), nn.MSELoss()
 """
+
+
+class Apply(nn.Module):
+    def __init__(self, function, *layers):
+        super().__init__()
+        self.function, self.layers = function, nn.ModuleList(layers)
+
+    def forward(self, x):
+        return self.function(x, *self.layers)
 
 
 def entry(factory, method="backward", batch_size=8, **axes):

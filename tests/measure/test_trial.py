@@ -9,7 +9,7 @@ from gradclock.config import folders
 from gradclock.measure import devices, layouts
 from gradclock.measure.instance import Instance
 from gradclock.results.records import LAYOUTS, PHASES
-from support import METHODS, attempt, entry
+from support import METHODS, Apply, attempt, entry
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[1:])
@@ -125,33 +125,24 @@ def test_weights_are_restored_before_each_block():
     assert all(map(torch.equal, before, instance.state()))
 
 
-class Calling(nn.Module):
-    def __init__(self, function, *layers):
-        super().__init__()
-        self.function, self.layers = function, nn.ModuleList(layers)
-
-    def forward(self, x):
-        return self.function(x, *self.layers)
-
-
 OTHER_KINDS = {
     "lazy": lambda: nn.Sequential(nn.LazyLinear(4), nn.Tanh(), nn.LazyLinear(4)),
-    "lstm with dropout": lambda: Calling(
+    "lstm with dropout": lambda: Apply(
         lambda x, rnn: rnn(x)[0], nn.LSTM(4, 4, 2, batch_first=True, dropout=0.3)
     ),
     "attention": lambda: nn.TransformerEncoderLayer(4, 2, 8, batch_first=True),
-    "reentrant checkpoint": lambda: Calling(
+    "reentrant checkpoint": lambda: Apply(
         lambda x, a, b: checkpoint(b, a(x), use_reentrant=True), nn.Linear(4, 4), nn.Linear(4, 4)
     ),
-    "checkpointed dropout": lambda: Calling(
+    "checkpointed dropout": lambda: Apply(
         lambda x, a: checkpoint(a, x, use_reentrant=False),
         nn.Sequential(nn.Linear(4, 4), nn.Dropout()),
     ),
-    "noise": lambda: Calling(
+    "noise": lambda: Apply(
         lambda x, a, b: a(x) + b(x).exp() * torch.randn_like(x), nn.Linear(4, 4), nn.Linear(4, 4)
     ),
     "parametrised": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 4, bias=False)),
-    "float32 inside": lambda: Calling(lambda x, a: a(x).float() @ torch.eye(4), nn.Linear(4, 4)),
+    "float32 inside": lambda: Apply(lambda x, a: a(x).float() @ torch.eye(4), nn.Linear(4, 4)),
     "input changed in place": lambda: nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 4)),
 }
 
@@ -189,7 +180,7 @@ def test_samples_that_affect_each_other_are_named(where, named):
         return nn.functional.cross_entropy(output @ targets.T, torch.arange(len(output)))
 
     def build(batch_size):
-        mix = Calling(lambda x: x - 0.3 * x.mean(0)) if where == "layer" else nn.Identity()
+        mix = Apply(lambda x: x - 0.3 * x.mean(0)) if where == "layer" else nn.Identity()
         model = nn.Sequential(nn.Linear(4, 4), mix, nn.Tanh(), nn.Linear(4, 4))
         loss_fn = contrastive if where == "loss" else nn.MSELoss()
         return model, torch.randn(batch_size, 4), torch.randn(batch_size, 4), loss_fn

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import gradclock
-from support import METHODS
+from support import METHODS, Apply
 
 
 def by_definition(model, loss_fn, inputs, targets):
@@ -24,15 +24,6 @@ def by_definition(model, loss_fn, inputs, targets):
 
 def norms_of(gradients):
     return torch.cat([g.reshape(len(g), -1) for g in gradients.values()], 1).norm(dim=1)
-
-
-class Apply(nn.Module):
-    def __init__(self, function, *layers):
-        super().__init__()
-        self.function, self.layers = function, nn.ModuleList(layers)
-
-    def forward(self, x):
-        return self.function(x, *self.layers)
 
 
 def convolution(r, x):
@@ -214,6 +205,31 @@ def test_pooled_memory_is_reused_only_when_no_slice_of_it_is_held():
     values = held.clone()
     assert function(2 * inputs, targets)["0.weight"].data_ptr() != address
     assert torch.equal(held, values)
+
+
+class Priced(torch.autograd.Function):
+    """A loss whose gradient is the caller's own tensor."""
+
+    @staticmethod
+    def forward(output, prices):
+        return (output * prices).sum()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.prices = inputs[1]
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return (ctx.prices if gradient == 1 else gradient * ctx.prices), None
+
+
+def test_a_result_shares_no_memory_with_the_batch():
+    model, _, inputs, _ = mlp()
+    prices = torch.randn(20, 3).double()
+    found = gradclock.per_sample(model, Priced.apply, "layerwise")(inputs, prices)
+    expected = prices.clone()
+    prices.zero_()
+    torch.testing.assert_close(found["2.bias"], expected)
 
 
 def sorted_inside(x, layer):

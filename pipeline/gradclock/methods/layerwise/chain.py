@@ -69,5 +69,6 @@ class Chain:
         for (weight, *bias), x, g in layers:
             out = self.pool.lease(weight, len(x), self.parameters[weight])
             result[weight] = torch.mul(g.unsqueeze(2), x.unsqueeze(1), out=out)
-            result.update(dict.fromkeys(bias, g.contiguous()))
+            for name in bias:  # the last comes from the loss, which may hand back a caller's tensor
+                result[name] = (g.clone() if g is found[len(made) - 1] else g).contiguous()
         return result
