@@ -32,6 +32,11 @@ report: true    # whether to write report.html
 
 hydra:
   output_subdir: null
+  # With microseconds, as two commands may start in the same second.
+  run:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  sweep:
+    dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
   job:
     name: gradclock
     chdir: false

@@ -77,6 +77,5 @@ class Probe:
     resizable: bool  # whether the factory takes a batch size
     loss: str  # its loss as a line of Python
     own_methods: tuple[str, ...]
-    code: str  # a digest of the user's files that it imported
-    imports: tuple[str, ...]  # those files
+    imports: dict[str, str]  # the user's files that it imported, with their digests
     switches: dict[str, Any]  # process-wide settings, as the factory left them

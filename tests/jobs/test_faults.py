@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import gradclock
+from gradclock.config.compose import compose
 from gradclock.measure import locks
 from support import (
     QUICK,
@@ -140,6 +141,32 @@ def test_changed_code_is_never_mixed_into_an_old_run():
     assert builds(2) > 5
 
 
+@pytest.mark.parametrize(
+    ("sizes", "edit", "code"),
+    [
+        (["batch_size=[2,3]"], BLOCKING.replace("Tanh", "ReLU"), 2),
+        (["batch_size=[2,3]"], "half an edit (", 2),
+        (["-m", "batch_size=2,3,4"], BLOCKING.replace("Tanh", "ReLU"), 0),
+    ],
+    ids=["another model", "a syntax error", "in a sweep"],
+)
+def test_an_edit_during_a_run_stops_it_and_undoing_it_resumes(sizes, edit, code):
+    Path("m.py").write_text(BLOCKING)
+    Path("block").touch()
+    process = start(*RUN, *sizes)
+    wait_until(lambda: Path("blocked").exists() or process.poll() is not None)
+    Path("m.py").write_text(edit)
+    Path("block").unlink()
+    assert process.wait(120) == code
+    output = Path("output.log").read_text()
+    assert ("m.py changed during the run" in output, "Traceback" in output) == (True, False)
+    [finished] = table("out/cases.csv")
+    Path("m.py").write_text(BLOCKING)
+    shell(*RUN, *sizes)
+    first, *rest = table("out/cases.csv")
+    assert (first, {row["status"] for row in rest}) == (finished, {"ok"})
+
+
 def test_it_resumes_under_dvc_which_deletes_the_outputs():
     Path("m.py").write_text(BLOCKING)
     stage = {"cmd": " ".join([*RUN, "'batch_size=[2,3]'"]), "outs": [{"out": {"cache": False}}]}
@@ -182,6 +209,22 @@ def test_a_second_process_waits_and_says_for_what():
         wait_until(lambda: "the first job" in Path("output.log").read_text())
         assert builds(2) == 1
     assert process.wait(120) == 0
+
+
+@pytest.mark.parametrize("mode", [[], ["-m"]])
+def test_a_second_process_waits_for_a_folder_that_the_first_writes(mode):
+    Path("m.py").write_text(BLOCKING)
+    with locks.writing(Path("out").absolute(), "the first job", print):
+        process = start(*RUN, *mode)
+        wait_until(lambda: "Waiting for out=out" in Path("output.log").read_text())
+        assert not Path("out").exists()
+    assert process.wait(120) == 0
+
+
+@pytest.mark.parametrize("mode", ["run", "sweep"])
+def test_commands_started_in_one_second_get_a_folder_each(mode):
+    folders = [compose([]).hydra[mode].dir for _ in range(2)]
+    assert folders[0] != folders[1]
 
 
 def test_a_server_that_is_down_costs_a_warning_and_the_run_is_logged_later_once(

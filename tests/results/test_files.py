@@ -1,4 +1,5 @@
 import codecs
+import os
 import re
 from pathlib import Path
 
@@ -84,6 +85,40 @@ def test_an_earlier_runs_report_does_not_outlive_it(run):
     files.save(run, OUT, "<p>old</p>")
     files.save(run, OUT)
     assert not (OUT / "report.html").exists()
+
+
+@pytest.mark.parametrize("renames", range(4))
+def test_a_save_cut_short_leaves_a_folder_that_the_same_command_may_use(run, renames, monkeypatch):
+    left, replace = iter(range(renames)), os.replace
+
+    def killed(*paths):
+        if next(left, None) is None:
+            raise KeyboardInterrupt
+        replace(*paths)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(os, "replace", killed)
+        files.save(run, Path("new"), "<p>report</p>")
+    files.claim(Path("new"))
+    files.save(run, Path("new"))
+    assert files.load(Path("new"))[0].rows == run.rows
+
+
+def test_a_sweep_that_a_later_one_half_replaced_is_refused():
+    runs = [made_up_run([(0.001, {})], job=job, id=f"old-{job}") for job in range(2)]
+    for job, old in enumerate(runs):
+        files.save(old, OUT / str(job))
+    files.save_sweep(OUT, runs, 2)
+    assert len(files.load(OUT)) == 2
+    files.save(made_up_run([(0.002, {})], id="new"), OUT / "0")
+    with pytest.raises(BadInput, match="out/0 holds a later run"):
+        files.load(OUT)
+
+
+def test_a_job_that_outlived_its_sweep_adds_nothing_to_the_next(run):
+    old, new = Journal(Path("journal"), "a"), Journal(Path("journal"), "b")
+    old.write(0, Measured(run.rows, run.samples))
+    assert new.read(0) is None
 
 
 def test_a_journal_serves_only_its_own_fingerprint(run):

@@ -10,6 +10,7 @@ from typing import Any
 from gradclock.config import catalogue, values
 from gradclock.config.settings import Grid, Settings, refuse_large
 from gradclock.errors import BadInput, unknown
+from gradclock.measure.code import digests
 from gradclock.measure.processes import Zygote, ask_once
 from gradclock.results.records import PER_SAMPLE, Case
 from gradclock.specs import Comparison, Entry, Method, Probe, Sampling
@@ -22,7 +23,7 @@ class Plan:
     machine: dict[str, Any]
     gpu_ids: list[str]
     probes: dict[str, Probe]  # by workload
-    code: tuple[str, ...]  # digests of the user's files
+    code: dict[str, str]  # the user's files, with their digests
 
     @property
     def entries(self) -> list[Entry]:
@@ -208,7 +209,9 @@ class Planner:
             Comparison(i, tuple(replace(entry, id=next(numbers)) for entry in part), sides)
             for i, part in enumerate(parts)
         )
-        code = tuple(probe.code for _, probe in found.probes)
+        code = digests({entry.method.target.rpartition(":")[0] for entry in entries})
+        for _, probe in found.probes:
+            code |= probe.imports
         return Plan(settings, comparisons, *self.hardware, dict(found.probes), code)
 
 

@@ -11,8 +11,10 @@ from typing import Any
 
 from gradclock import tracking
 from gradclock.config.plan import Plan
+from gradclock.errors import BadInput
 from gradclock.jobs import provenance
 from gradclock.measure import locks
+from gradclock.measure.code import require_unchanged
 from gradclock.measure.coordinator import Coordinator
 from gradclock.measure.processes import Zygote
 from gradclock.report.pages import single_file
@@ -41,8 +43,14 @@ class Job:
 
     def compare(self, comparison: Comparison, progress: Progress) -> Measured:
         settings = self.plan.settings
+
+        def advance() -> None:
+            require_unchanged(self.plan.code)
+            progress.step()
+
         with self.exclusive(comparison.entries):
-            measured = Coordinator(self.zygote, comparison, settings.sampling, progress.step).run()
+            measured = Coordinator(self.zygote, comparison, settings.sampling, advance).run()
+        require_unchanged(self.plan.code)  # an edit may be why no worker got to its end
         for row in measured.rows:
             row.study, row.job, row.machine = settings.study, self.number, self.plan.machine["id"]
         measured.samples = [sample._replace(job=self.number) for sample in measured.samples]
@@ -89,7 +97,7 @@ class Job:
                         # Rewriting a huge run after every comparison would take quadratic time.
                         cost = time.monotonic() - start
                         next_save = start + 20 * cost if len(run.rows) > 200 else 0
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, BadInput):
             if self.out and run.rows:
                 with suppress(OSError):
                     files.save(run, self.out)

@@ -71,16 +71,17 @@ def fingerprint(plan: Plan) -> str:
         plan.comparisons,
         plan.settings.sampling,
         plan.machine,
-        plan.code,
+        sorted(plan.code.values()),
         libraries(),
         _variables(),
     )
     digest = hashlib.sha256(repr(facts).encode())
     package = Path(gradclock.__file__).parent
     ours = [p for p in sorted(package.rglob("*.py")) if not p.is_relative_to(package / "report")]
-    targets = {Path(entry.method.target.rpartition(":")[0]) for entry in plan.entries}
-    for path in ours + sorted(path for path in targets if path.is_file()):
+    for path in ours:
         digest.update(path.read_bytes())
+    for pickled in sorted({entry.source.pickled for entry in plan.entries}):
+        digest.update(pickled)
     return digest.hexdigest()
 
 

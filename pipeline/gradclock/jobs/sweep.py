@@ -17,6 +17,8 @@ from gradclock.errors import BadInput, summary
 from gradclock.jobs.explain import run_study
 from gradclock.jobs.job import Job
 from gradclock.jobs.provenance import fingerprint
+from gradclock.measure import locks
+from gradclock.measure.code import require_unchanged
 from gradclock.measure.processes import zygote
 from gradclock.report.pages import single_file
 from gradclock.report.progress import say
@@ -36,9 +38,11 @@ class Task:
     out: Path
     journal: Path
     sweep_id: str
+    code: dict[str, str]  # the user's files as the sweep found them
 
     def __call__(self, config: DictConfig) -> None:
         number = HydraConfig.get().job.num
+        require_unchanged(self.code)
         with zygote() as parent:
             planner = _planners[-1] if _planners else Planner(parent)
             plan = planner.plan(settings.read(compose.job_values(config) | self.direct))
@@ -47,6 +51,26 @@ class Task:
             run_study(
                 Job(plan, parent, self.command, folder, number, journal, {"sweep": self.sweep_id})
             )
+
+
+def _claim(out: Path, jobs: int) -> None:
+    for folder in (out, *(out / str(number) for number in range(jobs))):
+        files.claim(folder)
+    hydras = out / "multirun.yaml"
+    if hydras.exists() and "name: gradclock" not in hydras.read_text(errors="replace"):
+        raise BadInput(f"out={out} holds another program's multirun.yaml. Choose another out=.")
+
+
+def _join(out: Path, runs: list[Run], jobs: int, journal: Journal, report: bool) -> None:
+    complete = {run.meta["job"] for run in runs if run.meta["complete"]}
+    if lost := [str(number) for number in range(jobs) if number not in complete]:
+        say(f"These jobs did not finish: {', '.join(lost)}. The same command runs only those.")
+    else:
+        for number in range(jobs):
+            discard(journal.folder / str(number))
+        discard(journal.folder)
+    if runs and report:
+        files.save_sweep(out, runs, jobs, single_file(runs))
 
 
 def _finished(out: Path, jobs: int, sweep_id: str) -> list[Run]:
@@ -72,21 +96,16 @@ def run_sweep(
     )
     checked = [settings.read(compose.job_values(compose.compose(job)) | direct) for job in jobs]
     out = Path(direct.get("out") or first.out or first.hydra.sweep.dir).expanduser()
-    files.claim(out)
-    for number in range(len(jobs)):
-        files.claim(out / str(number))
-    if (hydras := out / "multirun.yaml").exists() and "name: gradclock" not in hydras.read_text(
-        errors="replace"
-    ):
-        raise BadInput(f"out={out} holds another program's multirun.yaml. Choose another out=.")
-    with zygote() as parent:
+    with locks.writing(out, command, say), zygote() as parent:
+        _claim(out, len(jobs))
         planner = Planner(parent)
         plans = [planner.plan(one) for one in checked]
         settings.refuse_large(sum(len(plan.entries) for plan in plans))
         if "BasicLauncher" in first.hydra.launcher._target_:  # a login node needs no GPU
             planner.require_a_device(plans)
         journal = Journal(journal_folder(out).absolute(), repr((jobs, *map(fingerprint, plans))))
-        task = Task(direct, command, out.absolute(), journal.folder, journal.run_id)
+        code = {file: digest for plan in plans for file, digest in plan.code.items()}
+        task = Task(direct, command, out.absolute(), journal.folder, journal.run_id, code)
         folder = QuotedString(str(out.absolute()).replace("${", r"\${"), Quote.single).with_quotes()
         own = [f"hydra.sweep.dir={folder}", "hydra.sweep.subdir=${hydra.job.num}"]
         _planners.append(planner)
@@ -103,13 +122,5 @@ def run_sweep(
             runs = _finished(out, len(jobs), journal.run_id)
             if runs:
                 files.save_sweep(out, runs, len(jobs))
-    complete = {run.meta["job"] for run in runs if run.meta["complete"]}
-    if lost := [str(number) for number in range(len(jobs)) if number not in complete]:
-        say(f"These jobs did not finish: {', '.join(lost)}. The same command runs only those.")
-    else:
-        for number in range(len(jobs)):
-            discard(journal.folder / str(number))
-        discard(journal.folder)
-    if runs and checked[0].report:
-        files.save_sweep(out, runs, len(jobs), single_file(runs))
+        _join(out, runs, len(jobs), journal, checked[0].report)
     return runs, out

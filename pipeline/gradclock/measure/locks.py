@@ -1,14 +1,17 @@
-"""Keeping two gradclock processes from timing on one core or GPU at once."""
+"""Keeping two gradclock processes from timing on one core or GPU, or writing one folder."""
 
+import hashlib
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from gradclock.measure.host import allowed_cores
+
+Say = Callable[[str], None]
 
 
 def _folder() -> Path:
@@ -21,14 +24,29 @@ def _folder() -> Path:
     return folder
 
 
-@contextmanager
-def exclusive(gpus: Iterable[str], doing: str, say: Callable[[str], None]) -> Iterator[None]:
-    """Hold this process's cores and the GPUs. The system frees them if the process dies."""
-    folder = _folder()
+def _remove(note: Path) -> None:
+    with suppress(OSError):
+        note.unlink()
+
+
+def exclusive(gpus: Iterable[str], doing: str, say: Say) -> AbstractContextManager[None]:
+    """Hold this process's cores and the GPUs."""
     names = [f"cpu-{core}" for core in allowed_cores()] + [f"gpu-{gpu}" for gpu in sorted(gpus)]
-    said = False
+    return _holding({name: name for name in names}, doing, say)
+
+
+def writing(out: Path, doing: str, say: Say) -> AbstractContextManager[None]:
+    """Hold a result folder, which need not exist yet."""
+    digest = hashlib.sha256(os.fsencode(os.path.realpath(out))).hexdigest()[:16]
+    return _holding({f"out-{digest}": f"out={out}"}, doing, say)
+
+
+@contextmanager
+def _holding(titles: dict[str, str], doing: str, say: Say) -> Iterator[None]:
+    """Take each named lock in order. The system frees them if the process dies."""
+    folder, said = _folder(), False
     with ExitStack() as held:
-        for name in names:
+        for name, title in titles.items():
             lock, note = FileLock(folder / f"{name}.lock", mode=0o666), folder / f"{name}.txt"
             try:
                 lock.acquire(timeout=0)
@@ -37,11 +55,12 @@ def exclusive(gpus: Iterable[str], doing: str, say: Callable[[str], None]) -> It
                 with suppress(OSError):
                     holder = note.read_text(errors="replace") or holder
                 if not said:
-                    say(f"Waiting for {name}, which is in use by {holder}.")
+                    say(f"Waiting for {title}, which is in use by {holder}.")
                 said = True
                 lock.acquire(poll_interval=0.2)
             held.callback(lock.release)
+            held.callback(_remove, note)
+            _remove(note)  # a killed process's, which may be another user's
             with suppress(OSError):
-                note.unlink(missing_ok=True)
                 note.write_text(f"process {os.getpid()} ({doing})", errors="replace")
         yield

@@ -1,11 +1,10 @@
 """Trying a factory once, in a worker, before anything is timed."""
 
-import hashlib
 from collections.abc import Mapping
-from pathlib import Path
 
 from torch import nn
 
+from gradclock.measure.code import digests
 from gradclock.measure.devices import Switches
 from gradclock.specs import Probe, Source
 from gradclock.workloads import batch, loading
@@ -37,16 +36,11 @@ def probe(
     data = batch.map_tensors(lambda t: batch.as_leaf(t.to(device), t), (work.inputs, work.targets))
     work.inputs, work.targets = data
     loading.validate(work, quantity, defined_at(factory) or source.label)
-    files = sorted(file for name, file in user_modules().items() if name not in before)
-    digest = hashlib.sha256(source.pickled)
-    for file in files:
-        digest.update(Path(file).read_bytes())
     return Probe(
         batch_size=loading.default_batch_size(factory) or batch.batch_size(*data),
         resizable=loading.takes_batch_size(factory),
         loss=_loss_line(work),
         own_methods=tuple(work.methods),
-        code=digest.hexdigest(),
-        imports=tuple(files),
+        imports=digests(file for name, file in user_modules().items() if name not in before),
         switches=switches,
     )

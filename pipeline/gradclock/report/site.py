@@ -61,7 +61,6 @@ def write(runs: Sequence[Run], out: Path) -> dict[str, str]:
             f"out={out} holds a {foreign[0]} that gradclock did not write. Choose another out=."
         )
     listing = {_MANIFEST: files.to_json(sorted(contents))}
-    files.write_files({out / name: content for name, content in (listing | contents).items()})
-    for name in ours - contents.keys():
-        (out / name).unlink(missing_ok=True)
+    stale = [out / name for name in ours - contents.keys()]
+    files.write_files({out / name: text for name, text in (listing | contents).items()}, stale)
     return by_run

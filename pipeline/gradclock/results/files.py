@@ -17,8 +17,11 @@ NAMES = ("run.json", "cases.csv", "samples.csv", "findings.json", "report.html")
 _KEYS = ("id", "name", "study", "command", "config", "machine", "warnings", "complete", "contents")
 
 
-def write_files(files: Mapping[Path, str | bytes]) -> None:
-    """Replace the files, in order, only once all are on disk: a full disk changes nothing."""
+def write_files(files: Mapping[Path, str | bytes], stale: Sequence[Path] = ()) -> None:
+    """Remove the stale files and replace the others, in order.
+
+    That starts only once all are on disk, so a full disk changes nothing.
+    """
     drafts = {path: path.with_name(f".{path.name}.{os.getpid()}.draft") for path in files}
     try:
         for path, content in files.items():
@@ -29,6 +32,8 @@ def write_files(files: Mapping[Path, str | bytes]) -> None:
                 )
                 file.flush()
                 os.fsync(file.fileno())
+        for path in stale:
+            path.unlink(missing_ok=True)
         for path, draft in drafts.items():
             os.replace(draft, path)
     except OSError as error:
@@ -114,10 +119,9 @@ def save_sweep(folder: Path, runs: Sequence[Run], jobs: int, report: str | None 
 
 def _replace(folder: Path, files: dict[str, str], meta: dict[str, Any]) -> None:
     stale = [folder / n for n in NAMES[1:] if n not in files and _is_ours(folder / n)]
-    files["run.json"] = to_json({**meta, "files": sorted([*files, "run.json"])})
-    write_files({folder / name: text for name, text in files.items()})
-    for path in stale:
-        path.unlink(missing_ok=True)
+    # The listing goes first, so that a kill leaves no file that `claim` takes for another's.
+    listing = {"run.json": to_json({**meta, "files": sorted([*files, "run.json"])})}
+    write_files({folder / name: text for name, text in (listing | files).items()}, stale)
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -160,6 +164,17 @@ def _load_job(folder: Path, meta: dict[str, Any]) -> Run:
     return run
 
 
+def _load_sweep(folder: Path, jobs: Mapping[str, str]) -> list[Run]:
+    runs = [_load_job(folder / job, _read_json(folder / job / "run.json")) for job in jobs]
+    for run, (job, run_id) in zip(runs, jobs.items(), strict=True):
+        if run.meta["id"] != run_id:
+            raise BadInput(
+                f"{folder / job} holds a later run than the sweep in {folder}, whose other jobs "
+                "may be of other code. Finish that later run, or name the jobs' folders."
+            )
+    return runs
+
+
 def load(folder: Path) -> list[Run]:
     """The run in a folder, a sweep's runs, or those of the result folders directly inside."""
     if folder.name in NAMES and folder.is_file():
@@ -169,6 +184,4 @@ def load(folder: Path) -> list[Run]:
             return [run for path in inner for run in load(path.parent)]
         raise BadInput(f"{folder} holds no run.json. Name a folder that was a run's out=.")
     meta = _read_json(folder / "run.json")
-    if "jobs" in meta:
-        return [run for job in meta["jobs"] for run in load(folder / job)]
-    return [_load_job(folder, meta)]
+    return _load_sweep(folder, meta["jobs"]) if "jobs" in meta else [_load_job(folder, meta)]

@@ -51,11 +51,14 @@ class Journal:
             entry = json.loads((self.folder / f"{comparison}.json").read_text())
         except (OSError, ValueError):
             return None
+        if entry.get("id") != self.run_id:  # a cluster's job outlived the sweep that started it
+            return None
         rows = [Row(**row) for row in entry["rows"]]
         return Measured(rows, [Sample(*sample) for sample in entry["samples"]], entry["warnings"])
 
     def write(self, comparison: int, measured: Measured) -> None:
-        write_files({self.folder / f"{comparison}.json": json.dumps(asdict(measured))})
+        entry = {"id": self.run_id, **asdict(measured)}
+        write_files({self.folder / f"{comparison}.json": json.dumps(entry)})
 
 
 def discard(folder: Path) -> None:
