@@ -208,7 +208,9 @@ def test_pooled_memory_is_reused_only_when_no_slice_of_it_is_held():
 
 
 class Priced(torch.autograd.Function):
-    """A loss whose gradient is the caller's own tensor."""
+    """A loss whose gradient is the caller's own tensor. Nothing scales it afterwards."""
+
+    generate_vmap_rule = True
 
     @staticmethod
     def forward(output, prices):
@@ -216,11 +218,11 @@ class Priced(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx, inputs, output):
-        ctx.prices = inputs[1]
+        ctx.save_for_backward(inputs[1])
 
     @staticmethod
     def backward(ctx, gradient):
-        return (ctx.prices if gradient == 1 else gradient * ctx.prices), None
+        return ctx.saved_tensors[0], None
 
 
 def test_a_result_shares_no_memory_with_the_batch():
