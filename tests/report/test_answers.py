@@ -26,10 +26,17 @@ def test_per_sample(cost, noise, opening):
 
 
 @pytest.mark.parametrize(
-    ("loaded", "sliced", "opening"),
-    [(10, 1.5, "Mostly the loader"), (10, 9, "Mostly the fixed cost"), (0.9, 0.8, "It is not")],
+    ("loaded", "sliced", "noise", "opening"),
+    [
+        (10, 1.5, 0, "Mostly the loader"),
+        (14, 4, 0, "Mostly the loader"),  # it adds 10 of the 13, though the smaller factor
+        (10, 9, 0, "Mostly the fixed cost"),
+        (10, 5.5, 0.3, "Neither"),
+        (0.9, 0.8, 0, "It is not"),
+        (1.01, 1, 0.3, "No clear difference"),
+    ],
 )
-def test_batching(loaded, sliced, opening):
+def test_batching(loaded, sliced, noise, opening):
     epoch = {"quantity": "epoch", "samples_per_call": 1000}
     cases = [
         (
@@ -39,7 +46,7 @@ def test_batching(loaded, sliced, opening):
         (sliced, epoch | {"method": "resident", "batch_size": 10}),
         (1, epoch | {"method": "resident", "batch_size": 1000}),
     ]
-    text = said(cases, "batching").text
+    text = said(cases, "batching", noise).text
     assert text.startswith(opening)
     assert "100 updates against 1" in text
 
@@ -71,7 +78,8 @@ def test_input_gradient(compiled, words):
 
 
 @pytest.mark.parametrize(
-    ("unwaited", "words"), [(0.1, "wrongly reads backward"), (1, "much the same")]
+    ("unwaited", "words"),
+    [(0.1, "wrongly reads backward"), (1, "much the same"), (1.5, "not clearly misled")],
 )
 def test_phases(unwaited, words):
     def step(size):

@@ -5,6 +5,18 @@ import math
 from gradclock.report import plots, units
 from gradclock.report.view import Answer, Plot, View
 from gradclock.results.records import PHASES
+from gradclock.results.stats import Ratio
+
+
+def _cause(loaded: Ratio, resident: Ratio) -> str:
+    """What surely takes over half of the time that an epoch adds to the full batch's."""
+    if loaded.verdict != "slower":
+        return "No clear difference" if loaded.verdict == "unclear" else "It is not"
+    if resident.high - 1 < (loaded.low - 1) / 2:
+        return "Mostly the loader"
+    if resident.low - 1 > (loaded.high - 1) / 2:
+        return "Mostly the fixed cost of each step"
+    return "Neither the loader nor each step's fixed cost clearly leads"
 
 
 def answer(view: View, device: str) -> Answer | None:
@@ -14,12 +26,7 @@ def answer(view: View, device: str) -> Answer | None:
     small, sliced, full = loaded[0], resident[0], resident[-1]
     share = (small.data_s or 0) / sum(getattr(small, f"{phase}_s") or 0 for phase in PHASES)
     ratio = view.ratio(small, full)
-    if ratio.verdict != "slower":
-        cause = "It is not"
-    elif view.ratio(sliced, full).value < math.sqrt(ratio.value):
-        cause = "Mostly the loader"
-    else:
-        cause = "Mostly the fixed cost of each step"
+    cause = _cause(ratio, view.ratio(sliced, full))
     updates = [math.ceil((row.samples_per_call or 0) / row.batch_size) for row in (small, full)]
     whole = f"batches of {full.batch_size:,}" if updates[1] > 1 else "one full batch"
     text = (

@@ -37,7 +37,9 @@ def answer(view: View, device: str) -> Answer | None:
     if misread.verdict == "faster" and misread.high < 0.9:
         text += f" A timer that does not wait wrongly reads backward as {times[0]}, not {times[1]}."
     else:
-        text += " A timer that does not wait reads much the same here: "
+        alike = misread.low > 0.9 and misread.high < 1.1
+        reading = "reads much the same" if alike else "is not clearly misled"
+        text += f" A timer that does not wait {reading} here: "
         text += f"{times[0]} for backward, against {times[1]}."
     return Answer(text, metrics)
 
