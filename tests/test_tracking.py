@@ -25,7 +25,8 @@ def test_logging_cut_short_is_never_running_and_is_finished_later(monkeypatch):
         [
             (0.001, {"args": '{"a@b": 2}', "batch_size": 32}),
             (None, {"method": "func", "status": "wrong", "reason": "1% off"}),
-        ]
+        ],
+        warnings=["Threads fought."],
     )
     log_case = tracking._log_case
 
@@ -42,6 +43,7 @@ def test_logging_cut_short_is_never_running_and_is_finished_later(monkeypatch):
     [parent], children = runs_of("made-up")
     timed, wrong = sorted(children, key=lambda child: child.data.params["method"])
     assert parent.info.status == "FINISHED"
+    assert "Warning: Threads fought." in parent.data.tags["mlflow.note.content"]
     assert (timed.data.params["batch_size"], timed.data.metrics["batch_size"]) == ("32", 32)
     assert timed.data.metrics["median_s"] == run.rows[0].median_s
     assert (wrong.data.tags["reason"], "median_s" in wrong.data.metrics) == ("1% off", False)

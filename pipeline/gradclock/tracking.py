@@ -16,6 +16,7 @@ from filelock import FileLock
 
 from gradclock.errors import summary
 from gradclock.report.answers import answer
+from gradclock.report.table import cautions
 from gradclock.report.view import View, label
 from gradclock.results import files
 from gradclock.results.records import AXES, Row, Run
@@ -138,7 +139,8 @@ def _log_job(client: Any, experiment: str, run: Run, report: str | None) -> None
     parent = next(_search(client, experiment, f"tags.`gradclock.id` = '{meta['id']}'"), None)
     if parent is None:
         tags = {"gradclock.id": meta["id"], "command": meta["command"][:4000]}
-        tags["mlflow.note.content"] = f"```text\n{said.text[:4000].replace('```', '')}\n```"
+        note = "\n\n".join([*cautions(view), said.text])[:4000].replace("```", "")
+        tags["mlflow.note.content"] = f"```text\n{note}\n```"
         if meta.get("git"):
             tags["mlflow.source.git.commit"] = meta["git"]["commit"]
         name = f"{meta['name']} job {meta['job']}" if "sweep" in meta else meta["name"]

@@ -13,6 +13,7 @@ from gradclock.report import answers, plots, site, style, terminal
 from gradclock.report.pages import single_file
 from gradclock.report.view import View
 from gradclock.results import files
+from gradclock.results.stats import NOISY
 from support import ROOT, made_up_run
 
 REFERENCES = sorted((ROOT / "reports" / "reference").glob("*/results"))
@@ -86,6 +87,17 @@ def test_text_stays_text_in_markdown_and_the_terminal():
 )
 def test_one_case_or_none_still_renders(study, case, words):
     assert words in single_file([made_up_run([case], study=study)])
+
+
+def test_warnings_stand_beside_the_answer_except_noise():
+    noise = f"Here {NOISY} by 4%."
+    site.write([mixed(warnings=[noise, *(f"<threads {n}>" for n in range(5))])], Path("out"))
+    for page, words in (("index.html", "&lt;threads 2&gt;"), ("README.md", r"\<threads 2\>")):
+        text = Path("out", page).read_text().partition("Warnings, failures and notes")[0]
+        assert words in text
+        assert "The notes have 2 more." in text
+        assert noise not in text
+    assert noise in Path("out/made-up.md").read_text()
 
 
 def test_two_machines_are_kept_apart_and_their_ratio_is_unpaired():

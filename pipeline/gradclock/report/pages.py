@@ -48,7 +48,7 @@ class Page:
         self.name = ", ".join(dict.fromkeys(run.meta["name"] for run in view.runs))
         self.slug = plots.slug(self.name)
         self.title = meta["question"] or self.name
-        self.answer = answers.answer(view)
+        self.answer, self.cautions = answers.answer(view), table.cautions(view)
         self.columns, self.remarks = table.columns(view), table.remarks(view)
         self.machine = "; ".join(f"{k} {v}" for k, v in changes.circumstances(view).items())
         self.explanation = view.explanation

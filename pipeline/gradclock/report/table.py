@@ -6,6 +6,7 @@ from typing import NamedTuple
 from gradclock.report import units
 from gradclock.report.view import View, axis_text, method_text
 from gradclock.results.records import PHASES, Row
+from gradclock.results.stats import NOISY
 
 
 class Cell(NamedTuple):
@@ -71,10 +72,21 @@ def columns(view: View) -> list[Column]:
     return [column for column in found if any(cell.text for cell in column.cells)]
 
 
-def remarks(view: View) -> list[str]:
-    """Warnings, failures and notes, each once, with the cases that it holds for."""
+def _warnings(view: View) -> list[str]:
     said = [] if all(run.meta["complete"] for run in view.runs) else ["This run is unfinished."]
     said += dict.fromkeys(f"Warning: {w}" for run in view.runs for w in run.meta["warnings"])
+    return said
+
+
+def cautions(view: View, most: int = 3) -> list[str]:
+    """What must stand beside the answer. Noise need not, as the verdicts allow for it."""
+    said = [warning for warning in _warnings(view) if NOISY not in warning]
+    return said[:most] + [f"The notes have {len(said) - most:,} more."] * (len(said) > most)
+
+
+def remarks(view: View) -> list[str]:
+    """Warnings, failures and notes, each once, with the cases that it holds for."""
+    said = _warnings(view)
     cases: dict[str, list[str]] = {}
     for row in view.rows:
         if text := f"{row.status}. {row.reason}" if not row.ok else row.note:

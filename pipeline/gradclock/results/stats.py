@@ -12,6 +12,7 @@ from scipy.special import stdtrit
 from gradclock.results.records import PHASES, Row, Sample
 
 SAME_WITHIN = 0.03
+NOISY = "two copies of the baseline differed"
 Blocks = dict[int, dict[int, float]]  # worker -> round -> seconds per call
 
 
@@ -177,8 +178,8 @@ def summarise(rows: Sequence[Row], samples: Iterable[Sample]) -> list[str]:
             row.ratio, row.ratio_low, row.ratio_high, row.verdict = 1.0, 1.0, 1.0, "baseline"
             if (noise := math.expm1(timings.noise(row))) > SAME_WITHIN:
                 warnings.append(
-                    f"{where}: two copies of the baseline differed by {noise:.0%}, so smaller "
-                    "differences are unclear. Quieten the machine or raise seconds=."
+                    f"{where}: {NOISY} by {noise:.0%}, so smaller differences are unclear. "
+                    "Quieten the machine or raise seconds=."
                 )
         else:
             ratio = timings.ratio(row, baseline)
