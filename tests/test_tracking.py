@@ -4,7 +4,7 @@ import pytest
 
 from gradclock import tracking
 from gradclock.results import files
-from support import made_up_run, mlflow_runs, start
+from support import made_up_run, mlflow_runs, mlflow_server, start
 
 
 def runs_of(name):
@@ -18,6 +18,15 @@ def test_several_processes_create_and_write_one_new_store():
     assert [process.wait(300) for process in processes] == [0, 0, 0]
     assert "Warning" not in Path("output.log").read_text()
     assert list(map(len, runs_of("shared"))) == [3, 3]
+
+
+def test_processes_that_report_one_run_to_a_server_log_it_once():
+    files.save(made_up_run([(None, {"status": "wrong"})]), Path("a"))
+    with mlflow_server() as address:
+        words = [("gradclock", "report", "a", f"out=report-{name}") for name in "ab"]
+        processes = [start(*command, MLFLOW_TRACKING_URI=address) for command in words]
+        assert [process.wait(300) for process in processes] == [0, 0]
+        assert list(map(len, mlflow_runs(address, "made-up"))) == [1, 1]
 
 
 def test_logging_cut_short_is_never_running_and_is_finished_later(monkeypatch):

@@ -1,6 +1,8 @@
 """The `gradclock` command. It imports little, so that help and typing errors answer at once."""
 
+import errno
 import io
+import shlex
 import signal
 import sys
 from collections.abc import Sequence
@@ -58,15 +60,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BadInput as error:
         print(error, file=sys.stderr)
         return 2
-    except KeyboardInterrupt:
-        print("\nInterrupted. With the same out=, the same command resumes.", file=sys.stderr)
+    except KeyboardInterrupt as interrupt:  # it names the folder, once a run has one
+        outs = [shlex.quote(f"out={out}") for out in interrupt.args]
+        advice = f" With {outs[0]}, the same command resumes." if outs else ""
+        print(f"\nInterrupted.{advice}", file=sys.stderr)
         return 130
     except OSError as error:
-        if not error.filename:
+        if not error.filename and error.errno not in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT):
             raise
         print(
-            f"Cannot write {error.filename}: {error.strerror}. Earlier results are whole. "
-            "Make room, and run the same command again.",
+            f"Cannot write {error.filename or 'the output'}: {error.strerror}. Earlier results "
+            "are whole. Make room, and run the same command again.",
             file=sys.stderr,
         )
         return 1

@@ -1,5 +1,6 @@
 """What each command does. Each returns its exit status."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,10 @@ def _configured(arguments: Arguments) -> tuple[dict[str, Any], Path]:
 
 def _one_job(kind: str, arguments: Arguments) -> Run:
     config, out = _configured(arguments)
-    run = execute(kind, settings.read(config), command_line(*arguments.words), out)
+    try:
+        run = execute(kind, settings.read(config), command_line(*arguments.words), out)
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt(out) from None
     terminal.show([run], out)
     return run
 
@@ -107,6 +111,13 @@ def init(arguments: Arguments) -> int:
     return 0
 
 
+def _keys(path: Path) -> set[str]:
+    try:
+        return set(json.loads(path.read_bytes()).keys())
+    except (OSError, ValueError, AttributeError):
+        return set()
+
+
 def machine(arguments: Arguments) -> int:
     out = _only(arguments, "out").get("out")
     with zygote() as parent:
@@ -115,7 +126,7 @@ def machine(arguments: Arguments) -> int:
         print(text, end="")
         return 0
     files.require_writable(Path(out).parent)
-    if Path(out).exists() and (Path(out).is_dir() or b'"memory_gib"' not in Path(out).read_bytes()):
+    if Path(out).exists() and _keys(Path(out)) != json.loads(text).keys():
         raise BadInput(f"out={out} exists, and gradclock did not write it. Choose another file.")
     files.write_files({Path(out): text})
     return 0

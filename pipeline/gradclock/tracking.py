@@ -15,6 +15,7 @@ from urllib.parse import quote, unquote
 from filelock import FileLock
 
 from gradclock.errors import summary
+from gradclock.measure import locks
 from gradclock.report.answers import answer
 from gradclock.report.table import cautions
 from gradclock.report.view import View, label
@@ -38,7 +39,7 @@ _failed_at: dict[str, float] = {}  # so that a sweep does not wait for a dead se
 def _environment() -> Iterator[None]:
     added = _QUIET_AND_IMPATIENT.keys() - os.environ.keys()
     os.environ.update({name: _QUIET_AND_IMPATIENT[name] for name in added})
-    logging.disable(logging.WARNING)
+    logging.disable(logging.ERROR)
     try:
         yield
     finally:
@@ -52,12 +53,13 @@ def _sqlite(path: Path) -> str:
 
 
 @contextmanager
-def _store(uri: str) -> Iterator[tuple[Any, Path | None]]:
+def _store(uri: str, say: Callable[[str], None]) -> Iterator[tuple[Any, Path | None]]:
     """A client, and the folder of an embedded store. MLflow's first migration is not atomic."""
     from mlflow import MlflowClient
 
     if not uri.startswith("sqlite:///"):
-        yield MlflowClient(uri), None
+        with locks.logging_to(uri, say):
+            yield MlflowClient(uri), None
         return
     database = Path(unquote(uri.removeprefix("sqlite:///"))).resolve()
     with FileLock(f"{database}.lock"):
@@ -183,6 +185,12 @@ def _close_stale(client: Any, experiment: str) -> None:
             client.set_terminated(run.info.run_id, "KILLED")
 
 
+def _root(error: BaseException) -> BaseException:
+    """MLflow's own message buries the cause, such as a refused connection."""
+    cause = error.__cause__ or error.__context__
+    return _root(cause) if cause else error
+
+
 def log(runs: Sequence[Run], say: Callable[[str], None], reports: Mapping[str, str]) -> None:
     """Log each finished run that the store lacks, and attach `reports`, HTML by run id.
 
@@ -194,7 +202,7 @@ def log(runs: Sequence[Run], say: Callable[[str], None], reports: Mapping[str, s
     ):
         return
     try:
-        with _environment(), _store(uri) as (client, folder):
+        with _environment(), _store(uri, say) as (client, folder):
             for run in (run for run in runs if run.meta["complete"]):
                 experiment = _experiment(client, run.meta["name"], folder)
                 _close_stale(client, experiment)
@@ -203,6 +211,6 @@ def log(runs: Sequence[Run], say: Callable[[str], None], reports: Mapping[str, s
         _failed_at[uri] = time.monotonic()
         where = re.sub(r"//[^/]*@", "//", uri)
         say(
-            f"Warning: MLflow at {where} took nothing ({summary(error, 100)}). The result files "
+            f"Warning: MLflow at {where} failed ({summary(_root(error), 100)}). The result files "
             "are whole, and `gradclock report` on their folder logs them later."
         )

@@ -55,6 +55,8 @@ def test_each_study_composes_at_each_size(study, size):
         ("-m workload=cnn batch_size=4,0", "batch_size=0"),
         ("-m workload=cnn method=backward,nope", "'nope'"),
         ("-m workload=cnn batch_size=range(1,200) seed=range(0,200)", "39,800 jobs"),
+        ("-m workload=cnn batch_size=range(1,100000000)", "at least 1,000,000 jobs"),
+        ("workload=cnn batch_size=1,2,3,4,5,6", "1,2,3,4,5,6]"),
         (
             f"workload=cnn batch_size=[{MANY}] threads=[{MANY}]",
             "14,400 cases",

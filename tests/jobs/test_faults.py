@@ -13,6 +13,8 @@ import pytest
 import gradclock
 from gradclock.config.compose import compose
 from gradclock.measure import locks
+from gradclock.report.pages import single_file
+from gradclock.results import files
 from support import (
     QUICK,
     QUICK_WORDS,
@@ -28,7 +30,7 @@ from support import (
 FAULTY = (
     TINY_MODEL
     + """
-import ctypes, os, time, gradclock
+import ctypes, os, signal, time, gradclock
 
 def faulty(batch_size=4):
     model, inputs, targets, loss_fn = build(batch_size)
@@ -47,6 +49,7 @@ def faulty(batch_size=4):
         "raises": lambda *_: [][0],
         "hoards": lambda *_: torch.ones(10**15),
         "dies_later": dies_later,
+        "signalled": lambda *_: os.kill(os.getpid(), signal.SIGRTMIN + 2),
         "right": right,
     }
     return gradclock.Workload(model, inputs, targets, loss_fn, methods)
@@ -81,7 +84,8 @@ RUN = [
 
 def test_a_failing_method_costs_only_its_own_case():
     Path("m.py").write_text(FAULTY)
-    methods = ["backward", "hangs", "segfaults", "raises", "hoards", "dies_later", "right"]
+    methods = ["backward", "hangs", "segfaults", "raises", "hoards", "dies_later"]
+    methods += ["signalled", "right"]
     cases = gradclock.run("m.py:faulty", method=methods, timeout=5, **QUICK).cases
     assert list(cases.status) == [
         "ok",
@@ -89,6 +93,7 @@ def test_a_failing_method_costs_only_its_own_case():
         "crashed",
         "crashed",
         "out_of_memory",
+        "crashed",
         "crashed",
         "ok",
     ]
@@ -127,6 +132,7 @@ def test_an_interrupted_run_keeps_its_cases_leaves_no_worker_and_resumes(how, si
     assert interrupt([*RUN, *sizes], how) == (130 if how == signal.SIGINT else -9)
     [finished] = table("out/0/cases.csv" if "-m" in sizes else "out/cases.csv")
     assert "Traceback" not in Path("output.log").read_text()
+    assert ("With out=out," in Path("output.log").read_text()) == (how == signal.SIGINT)
     shell(*RUN, *sizes)
     rows = table("out/cases.csv")
     assert (rows[0], rows[1]["status"], builds(2)) == (finished, "ok", 1)
@@ -142,22 +148,22 @@ def test_changed_code_is_never_mixed_into_an_old_run():
 
 
 @pytest.mark.parametrize(
-    ("sizes", "edit", "code"),
+    ("sizes", "edit"),
     [
-        (["batch_size=[2,3]"], BLOCKING.replace("Tanh", "ReLU"), 2),
-        (["batch_size=[2,3]"], "half an edit (", 2),
-        (["-m", "batch_size=2,3,4"], BLOCKING.replace("Tanh", "ReLU"), 0),
+        (["batch_size=[2,3]"], BLOCKING.replace("Tanh", "ReLU")),
+        (["batch_size=[2,3]"], "half an edit ("),
+        (["-m", "batch_size=2,3,4"], BLOCKING.replace("Tanh", "ReLU")),
     ],
     ids=["another model", "a syntax error", "in a sweep"],
 )
-def test_an_edit_during_a_run_stops_it_and_undoing_it_resumes(sizes, edit, code):
+def test_an_edit_during_a_run_stops_it_and_undoing_it_resumes(sizes, edit):
     Path("m.py").write_text(BLOCKING)
     Path("block").touch()
     process = start(*RUN, *sizes)
     wait_until(lambda: Path("blocked").exists() or process.poll() is not None)
     Path("m.py").write_text(edit)
     Path("block").unlink()
-    assert process.wait(120) == code
+    assert process.wait(120) == 2
     output = Path("output.log").read_text()
     assert ("m.py changed during the run" in output, "Traceback" in output) == (True, False)
     [finished] = table("out/cases.csv")
@@ -165,6 +171,20 @@ def test_an_edit_during_a_run_stops_it_and_undoing_it_resumes(sizes, edit, code)
     shell(*RUN, *sizes)
     first, *rest = table("out/cases.csv")
     assert (first, {row["status"] for row in rest}) == (finished, {"ok"})
+
+
+def test_a_config_edited_during_a_sweep_stops_it_and_its_report_says_so():
+    Path("m.py").write_text(BLOCKING)
+    Path("conf").mkdir()
+    Path("conf/gradclock.yaml").write_text("seed: 1")
+    Path("block").touch()
+    process = start(*RUN, "-m", "batch_size=2,3,4")
+    wait_until(lambda: Path("blocked").exists() or process.poll() is not None)
+    Path("conf/gradclock.yaml").write_text("seed: 2")
+    Path("block").unlink()
+    assert process.wait(120) == 2
+    assert "gradclock.yaml changed during the run" in Path("output.log").read_text()
+    assert "lacks all or part of these jobs: 2." in single_file(files.load(Path("out")))
 
 
 def test_it_resumes_under_dvc_which_deletes_the_outputs():
@@ -237,12 +257,20 @@ def test_a_server_that_is_down_costs_a_warning_and_the_run_is_logged_later_once(
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{closed.getsockname()[1]}")
         assert main(["run", "workload=small_mlp", "method=func", "out=out", *QUICK_WORDS]) == 0
-    assert "Warning: MLflow" in capsys.readouterr().err
+    assert "Connection refused" in capsys.readouterr().err.partition("Warning: MLflow")[2]
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     for _ in range(2):
         assert main(["report", "out"]) == 0
     parents, children = mlflow_runs(f"sqlite:///{Path('mlflow.db').resolve()}", "small_mlp")
     assert (len(parents), len(children)) == (1, 2)
+
+
+def test_machine_replaces_only_its_own_file(capsys):
+    from gradclock.cli import main
+
+    Path("mine.json").write_text('{"memory_gib": 64}')
+    assert [main(["machine", f"out={name}.json"]) for name in ("mine", "new", "new")] == [2, 0, 0]
+    assert Path("mine.json").read_text() == '{"memory_gib": 64}'
 
 
 @pytest.mark.gpu

@@ -86,6 +86,21 @@ def test_a_late_failure_costs_only_its_case_and_leaves_it_no_time(monkeypatch):
     assert len({sample.worker for sample in measured.samples}) == 5
 
 
+def test_a_death_in_anothers_turn_is_charged_to_the_case_that_dies_alone(monkeypatch):
+    armed = []
+
+    def fails(seat, action):
+        if action == "prepare" and seat[0] == 1:
+            armed.append(True)
+        if action == "turn" and armed:
+            armed.clear()
+            return Failure("crashed", "gone", True)
+
+    for _ in range(5):  # the order of turns is random
+        rows = measure(monkeypatch, [0.001] * 4, fails).rows
+        assert [row.status for row in rows] == ["ok", "crashed", "ok", "ok"]
+
+
 def test_the_next_case_is_the_baseline_when_the_first_fails(monkeypatch):
     measured = measure(
         monkeypatch,

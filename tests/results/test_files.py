@@ -78,6 +78,8 @@ def test_other_peoples_files_are_never_replaced(run):
     with pytest.raises(BadInput, match="report.html"):
         files.claim(OUT)
     files.save(run, OUT)
+    with pytest.raises(BadInput, match="report.html"):
+        files.save(run, OUT, "<p>report</p>")
     assert (OUT / "report.html").read_text() == (OUT / "notes.txt").read_text() == "mine"
 
 

@@ -28,6 +28,7 @@ from gradclock.errors import BadInput, unknown
 from gradclock.results.tables import read_text
 
 MOST_JOBS = 1000
+_MOST_COUNTED = 1000 * MOST_JOBS
 GROUPS = ("study", "size")
 
 
@@ -112,17 +113,19 @@ def expand(overrides: Sequence[str], multirun: bool) -> list[list[str]]:
             continue
         if not override.is_discrete_sweep():
             raise BadInput(f"{name} needs a list of values, such as {name}=a,b.")
-        values = list(islice(override.sweep_string_iterator(), 1000 * MOST_JOBS))
+        values = list(islice(override.sweep_string_iterator(), _MOST_COUNTED))
         if not multirun:
+            listed = ",".join(values if len(values) <= 30 else [*values[:3], "..."])
             raise BadInput(
-                f"{name} has several values. Write '{name}=[{','.join(values[:4])}]' to measure "
+                f"{name} has several values. Write '{name}=[{listed}]' to measure "
                 "them in turns, or add -m for a job each."
             )
         choices[key] = [f"{key}={value}" for value in values]
     if not 0 < (jobs := math.prod(map(len, choices.values()))) <= MOST_JOBS:
+        least = "at least " * (_MOST_COUNTED in map(len, choices.values()))
         raise BadInput(
-            f"This sweep has {jobs:,} jobs, and must have 1 to {MOST_JOBS:,}. Change its values, "
-            "or use lists, which share a job."
+            f"This sweep has {least}{jobs:,} jobs, and must have 1 to {MOST_JOBS:,}. Change its "
+            "values, or use lists, which share a job."
         )
     return [list(job) for job in product(*choices.values())]
 

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 from gradclock.config import catalogue, values
 from gradclock.config.settings import Grid, Settings, refuse_large
 from gradclock.errors import BadInput, unknown
-from gradclock.measure.code import digests
+from gradclock.measure.code import digests, module_files, with_imports
 from gradclock.measure.processes import Zygote, ask_once
 from gradclock.results.records import PER_SAMPLE, Case
 from gradclock.specs import Comparison, Entry, Method, Probe, Sampling
@@ -28,6 +29,14 @@ class Plan:
     @property
     def entries(self) -> list[Entry]:
         return [entry for comparison in self.comparisons for entry in comparison.entries]
+
+
+def _methods_code(locations: set[str]) -> dict[str, str]:
+    """Of the methods that a user's `conf/` adds, each located by a file or a module's name."""
+    files = {location for location in locations if location.endswith(".py")}
+    folders = [Path.cwd(), *(Path(file).parent for file in files)]
+    files.update(file for name in locations - files for file in module_files(name, folders))
+    return digests(with_imports(files, folders))
 
 
 class Planner:
@@ -78,9 +87,10 @@ class Planner:
             device = next((d for d in self._devices(grid) if not self.absence(d)), "cpu")
             request = "gradclock.measure.probe:probe", listed.source, size, args, kind, device
             label = listed.source.label
-            self._probes[key] = ask_once(
-                self.zygote, settings.sampling, label, *request, settings.seed
-            )
+            probe = ask_once(self.zygote, settings.sampling, label, *request, settings.seed)
+            # A library may import a temporary file, which is gone with its worker.
+            lasting = {file: d for file, d in probe.imports.items() if Path(file).exists()}
+            self._probes[key] = replace(probe, imports=lasting)
         probe = self._probes[key]
         if not probe.resizable and set(grid.batch_size) - {probe.batch_size}:
             raise BadInput(
@@ -209,7 +219,7 @@ class Planner:
             Comparison(i, tuple(replace(entry, id=next(numbers)) for entry in part), sides)
             for i, part in enumerate(parts)
         )
-        code = digests({entry.method.target.rpartition(":")[0] for entry in entries})
+        code = _methods_code({entry.method.target.rpartition(":")[0] for entry in entries})
         for _, probe in found.probes:
             code |= probe.imports
         return Plan(settings, comparisons, *self.hardware, dict(found.probes), code)

@@ -71,7 +71,7 @@ def fingerprint(plan: Plan) -> str:
         plan.comparisons,
         plan.settings.sampling,
         plan.machine,
-        sorted(plan.code.values()),
+        list(plan.code.values()),
         libraries(),
         _variables(),
     )

@@ -11,14 +11,14 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import DictConfig
 
-from gradclock.config import compose, settings
+from gradclock.config import compose, folders, settings
 from gradclock.config.plan import Planner
 from gradclock.errors import BadInput, summary
 from gradclock.jobs.explain import run_study
 from gradclock.jobs.job import Job
 from gradclock.jobs.provenance import fingerprint
 from gradclock.measure import locks
-from gradclock.measure.code import require_unchanged
+from gradclock.measure.code import Edited, digests, require_unchanged
 from gradclock.measure.processes import zygote
 from gradclock.report.pages import single_file
 from gradclock.report.progress import say
@@ -38,11 +38,18 @@ class Task:
     out: Path
     journal: Path
     sweep_id: str
-    code: dict[str, str]  # the user's files as the sweep found them
+    code: dict[str, str]  # the user's code and configs as the sweep found them
 
     def __call__(self, config: DictConfig) -> None:
+        with suppress(Edited):  # the sweep reports it, once
+            self._run(config)
+
+    def _run(self, config: DictConfig) -> None:
         number = HydraConfig.get().job.num
-        require_unchanged(self.code)
+        # A library's temporary module may exist on the submitting machine alone.
+        require_unchanged(
+            {f: d for f, d in self.code.items() if f.endswith(".yaml") or Path(f).exists()}
+        )
         with zygote() as parent:
             planner = _planners[-1] if _planners else Planner(parent)
             plan = planner.plan(settings.read(compose.job_values(config) | self.direct))
@@ -61,16 +68,17 @@ def _claim(out: Path, jobs: int) -> None:
         raise BadInput(f"out={out} holds another program's multirun.yaml. Choose another out=.")
 
 
-def _join(out: Path, runs: list[Run], jobs: int, journal: Journal, report: bool) -> None:
-    complete = {run.meta["job"] for run in runs if run.meta["complete"]}
-    if lost := [str(number) for number in range(jobs) if number not in complete]:
-        say(f"These jobs did not finish: {', '.join(lost)}. The same command runs only those.")
-    else:
-        for number in range(jobs):
-            discard(journal.folder / str(number))
-        discard(journal.folder)
+def _join(out: Path, runs: list[Run], jobs: int, task: Task, report: bool) -> None:
+    lost = files.note_lost_jobs(runs, jobs)
     if runs and report:
         files.save_sweep(out, runs, jobs, single_file(runs))
+    if lost:
+        require_unchanged(task.code)
+        say(f"These jobs did not finish: {lost}. The same command and out= run only those.")
+    else:
+        for number in range(jobs):
+            discard(task.journal / str(number))
+        discard(task.journal)
 
 
 def _finished(out: Path, jobs: int, sweep_id: str) -> list[Run]:
@@ -86,6 +94,7 @@ def _finished(out: Path, jobs: int, sweep_id: str) -> list[Run]:
 def run_sweep(
     overrides: Sequence[str], direct: dict[str, Any], command: str
 ) -> tuple[list[Run], Path]:
+    configs = digests(str(path) for top in folders.folders() for path in top.rglob("*.yaml"))
     jobs = compose.expand(overrides, multirun=True)
     if any("hydra/launcher=submitit" in text for text in overrides) and not find_spec("submitit"):
         raise BadInput('The submitit launchers are not installed. Run: pip install ".[cluster]"')
@@ -104,7 +113,7 @@ def run_sweep(
         if "BasicLauncher" in first.hydra.launcher._target_:  # a login node needs no GPU
             planner.require_a_device(plans)
         journal = Journal(journal_folder(out).absolute(), repr((jobs, *map(fingerprint, plans))))
-        code = {file: digest for plan in plans for file, digest in plan.code.items()}
+        code = configs | {file: digest for plan in plans for file, digest in plan.code.items()}
         task = Task(direct, command, out.absolute(), journal.folder, journal.run_id, code)
         folder = QuotedString(str(out.absolute()).replace("${", r"\${"), Quote.single).with_quotes()
         own = [f"hydra.sweep.dir={folder}", "hydra.sweep.subdir=${hydra.job.num}"]
@@ -115,6 +124,8 @@ def run_sweep(
             )
         except OSError:
             raise
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt(out) from None
         except Exception as error:  # the other jobs have run all the same
             say(f"A job failed: {summary(error)}")
         finally:
@@ -122,5 +133,5 @@ def run_sweep(
             runs = _finished(out, len(jobs), journal.run_id)
             if runs:
                 files.save_sweep(out, runs, len(jobs))
-        _join(out, runs, len(jobs), journal, checked[0].report)
+        _join(out, runs, len(jobs), task, checked[0].report)
     return runs, out

@@ -3,7 +3,7 @@
 import random
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -42,6 +42,13 @@ class _Seat:
 
 class _Again(Exception):
     """The worker is spoilt. Its samples are dropped, and a fresh one takes its place."""
+
+
+class _Died(_Again):
+    """The worker died in this case's turn."""
+
+    def __init__(self, entry: Entry) -> None:
+        self.entry = entry
 
 
 class _Dropped(Exception):
@@ -92,6 +99,9 @@ class Coordinator:
                 while done < self.sampling.workers and self._alive(self.part):
                     try:
                         samples += self._one_worker(number, done)
+                    except _Died as death:
+                        self._find_the_culprit(death.entry)
+                        continue
                     except _Again:
                         continue
                     number, done = number + 1, done + 1
@@ -121,6 +131,8 @@ class Coordinator:
             if failure.status == "out_of_memory" and self.seated and self._make_room(seat):
                 raise _Again from None
             self.rows[entry.id].status, self.rows[entry.id].reason = failure.status, failure.reason
+            if failure.status == "crashed" and failure.fatal and not sides:
+                raise _Died(entry) from None
             clean = failure.status in ("unsupported", "skipped") and entry.case.device == "cpu"
             raise (
                 _Dropped if clean and name == "prepare" and seat.role == "case" else _Again
@@ -128,6 +140,22 @@ class Coordinator:
         finally:
             if sides:
                 seat.worker.pause(True)
+
+    def _find_the_culprit(self, suspect: Entry) -> None:
+        """Try each case alone, as a thread of one can kill the worker in another's turn."""
+        part, row = self.part, self.rows[suspect.id]
+        if not (others := self._alive(part)):
+            return
+        charge, row.status, row.reason = (row.status, row.reason), "ok", ""
+        for entry in (suspect, *others):
+            self.part = [entry]
+            with suppress(_Again):
+                self._one_worker(0, 0)
+            if not self.rows[entry.id].ok:
+                break
+        else:
+            row.status, row.reason = charge
+        self.part = part
 
     def _make_room(self, seat: _Seat) -> bool:
         """Put cases off to a later part, if it is their company that takes the memory."""

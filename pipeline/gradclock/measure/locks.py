@@ -1,4 +1,4 @@
-"""Keeping two gradclock processes from timing on one core or GPU, or writing one folder."""
+"""Keeping two gradclock processes from timing on one core or GPU, or writing to one place."""
 
 import hashlib
 import os
@@ -39,6 +39,12 @@ def writing(out: Path, doing: str, say: Say) -> AbstractContextManager[None]:
     """Hold a result folder, which need not exist yet."""
     digest = hashlib.sha256(os.fsencode(os.path.realpath(out))).hexdigest()[:16]
     return _holding({f"out-{digest}": f"out={out}"}, doing, say)
+
+
+def logging_to(uri: str, say: Say) -> AbstractContextManager[None]:
+    """Hold an MLflow server, where looking for a run and creating it are two requests."""
+    digest = hashlib.sha256(os.fsencode(uri)).hexdigest()[:16]
+    return _holding({f"mlflow-{digest}": "MLflow"}, "logging its results", say)
 
 
 @contextmanager

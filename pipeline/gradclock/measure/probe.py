@@ -1,15 +1,17 @@
 """Trying a factory once, in a worker, before anything is timed."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Container, Mapping
+from pathlib import Path
 
 from torch import nn
 
-from gradclock.measure.code import digests
+from gradclock.measure.code import digests, with_imports
 from gradclock.measure.devices import Switches
 from gradclock.specs import Probe, Source
 from gradclock.workloads import batch, loading
 from gradclock.workloads.contract import Workload, call_model
-from gradclock.workloads.frames import defined_at
+from gradclock.workloads.frames import USER, defined_at, rank
 from gradclock.workloads.importing import find_factory, user_modules
 
 
@@ -23,10 +25,18 @@ def _loss_line(work: Workload) -> str:
     return output + (".loss" if hasattr(call_model(work.model, work.inputs), "loss") else "")
 
 
+def _code(factory: Callable[..., object], before: Container[str]) -> dict[str, str]:
+    """The factory's own package counts as the user's even when it is installed."""
+    package = (getattr(factory, "__module__", "") or "").split(".")[0]
+    files = [file for name, file in user_modules(package).items() if name not in before]
+    folders = [Path(folder) for folder in sys.path if rank(folder) == USER]
+    return digests(with_imports(files, folders))
+
+
 def probe(
     source: Source, batch_size: int | None, args: str, quantity: str, device: str, seed: int
 ) -> Probe:
-    before = user_modules()
+    before = set(sys.modules)
     factory = find_factory(source)
     work = loading.build(source, batch_size, args, seed)
     switches = Switches.read().describe()
@@ -41,6 +51,6 @@ def probe(
         resizable=loading.takes_batch_size(factory),
         loss=_loss_line(work),
         own_methods=tuple(work.methods),
-        imports=digests(file for name, file in user_modules().items() if name not in before),
+        imports=_code(factory, before),
         switches=switches,
     )

@@ -155,13 +155,16 @@ class Worker:
             return Failure(
                 "out_of_memory", "The kernel killed it for memory. Lower batch_size.", True
             )
-        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+        name = {known.value: known.name for known in signal.Signals}.get(-code, f"signal {-code}")
+        how = f"was killed by {name}" if code < 0 else f"exited with {code}"
         output = Path(self.log.name).read_text(errors="replace")[-20_000:]
         frames = re.findall(r'File "(.+)", line (\d+) in', output)
         theirs = [
             f"{file}:{line}"
             for file, line in frames
-            if not re.search(r"/lib/python|/gradclock/(measure|methods)/", file)
+            if not re.search(
+                r"^<|/lib/python|/gradclock/(measure/|methods/|workloads/\w+\.py)", file
+            )
         ]
         where = f" at {theirs[0]}" if theirs else ""
         return Failure(

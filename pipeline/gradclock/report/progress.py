@@ -69,7 +69,8 @@ class Progress:
         text = f"{self.name} {self.begun}/{self.count}"
         self.bar.update(self.task, description=text, completed=self.done, refresh=True)
         if self.bar.disable:
-            say(", ".join(filter(None, (f"{text}: {len(comparison.entries)} cases", self._left()))))
+            cases = f"{len(comparison.entries)} case{'s' * (len(comparison.entries) > 1)}"
+            say(", ".join(filter(None, (f"{text}: {cases}", self._left()))))
 
     def step(self) -> None:
         self.done = min(self.goal, self.done + self.stride)

@@ -92,7 +92,8 @@ def _one(view: View, rows: list[Row]) -> tuple[str, Row, float]:
     where = f"{best.quantity} of {best.workload} on {best.device} at batch {best.batch_size:,}"
     rivals = [row for row in usable if label(row, axes) != name]
     if not rivals:
-        text = f"only {name} ran correctly, at {cost}."
+        others = len(usable) < len(rows) or len(view.ok) < len(view.rows)
+        text = f"only {name} ran{' correctly' * others}, at {cost}."
     elif best is baseline:
         rival = view.fastest(rivals)
         text = f"keep {name}, at {cost}. It is {view.versus(best, rival, label(rival, axes))}."

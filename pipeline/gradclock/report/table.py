@@ -74,6 +74,8 @@ def columns(view: View) -> list[Column]:
 
 def _warnings(view: View) -> list[str]:
     said = [] if all(run.meta["complete"] for run in view.runs) else ["This run is unfinished."]
+    if lost := view.meta.get("lost_jobs"):
+        said = [f"This sweep is unfinished, and lacks all or part of these jobs: {lost}."]
     said += dict.fromkeys(f"Warning: {w}" for run in view.runs for w in run.meta["warnings"])
     return said
 

@@ -68,9 +68,13 @@ def _is_ours(path: Path) -> bool:
         return False
 
 
-def claim(folder: Path, names: Sequence[str] = NAMES) -> None:
+def claim(folder: Path) -> None:
     """Refuse a folder where writing results would replace somebody else's file."""
     require_writable(folder)
+    _refuse_others(folder, NAMES)
+
+
+def _refuse_others(folder: Path, names: Sequence[str]) -> None:
     for path in (folder / name for name in names):
         if path.exists() and not _is_ours(path):
             raise BadInput(
@@ -118,6 +122,7 @@ def save_sweep(folder: Path, runs: Sequence[Run], jobs: int, report: str | None 
 
 
 def _replace(folder: Path, files: dict[str, str], meta: dict[str, Any]) -> None:
+    _refuse_others(folder, [*files, "run.json"])  # one may have come since `claim`
     stale = [folder / n for n in NAMES[1:] if n not in files and _is_ours(folder / n)]
     # The listing goes first, so that a kill leaves no file that `claim` takes for another's.
     listing = {"run.json": to_json({**meta, "files": sorted([*files, "run.json"])})}
@@ -164,7 +169,16 @@ def _load_job(folder: Path, meta: dict[str, Any]) -> Run:
     return run
 
 
-def _load_sweep(folder: Path, jobs: Mapping[str, str]) -> list[Run]:
+def note_lost_jobs(runs: Sequence[Run], planned: int) -> str:
+    """Name the jobs of a sweep that did not finish, and have its runs' reports say so."""
+    complete = {run.meta["job"] for run in runs if run.meta["complete"]}
+    lost = ", ".join(str(number) for number in range(planned) if number not in complete)
+    for run in runs if lost else ():
+        run.meta["lost_jobs"] = lost
+    return lost
+
+
+def _load_sweep(folder: Path, jobs: Mapping[str, str], planned: int) -> list[Run]:
     runs = [_load_job(folder / job, _read_json(folder / job / "run.json")) for job in jobs]
     for run, (job, run_id) in zip(runs, jobs.items(), strict=True):
         if run.meta["id"] != run_id:
@@ -172,6 +186,7 @@ def _load_sweep(folder: Path, jobs: Mapping[str, str]) -> list[Run]:
                 f"{folder / job} holds a later run than the sweep in {folder}, whose other jobs "
                 "may be of other code. Finish that later run, or name the jobs' folders."
             )
+    note_lost_jobs(runs, planned)
     return runs
 
 
@@ -184,4 +199,6 @@ def load(folder: Path) -> list[Run]:
             return [run for path in inner for run in load(path.parent)]
         raise BadInput(f"{folder} holds no run.json. Name a folder that was a run's out=.")
     meta = _read_json(folder / "run.json")
-    return _load_sweep(folder, meta["jobs"]) if "jobs" in meta else [_load_job(folder, meta)]
+    if "jobs" in meta:
+        return _load_sweep(folder, meta["jobs"], meta.get("planned_jobs", 0))
+    return [_load_job(folder, meta)]

@@ -15,8 +15,8 @@ from gradclock.specs import Source
 from gradclock.workloads.frames import USER, located, rank
 
 
-def user_modules() -> dict[str, str]:
-    """The imported modules that are the user's own, with their files."""
+def user_modules(package: str = "") -> dict[str, str]:
+    """The imported modules that are the user's own, or in `package`, with their files."""
     modules = [(name, m) for name, m in list(sys.modules.items()) if type(m) is ModuleType]
     files = {name: vars(module).get("__file__") for name, module in modules}
     return {
@@ -24,7 +24,7 @@ def user_modules() -> dict[str, str]:
         for name, file in files.items()
         if file
         and name.split(".")[0] != "gradclock"
-        and rank(file) == USER
+        and (rank(file) == USER or name.split(".")[0] == package)
         and os.path.isfile(file)
     }
 
