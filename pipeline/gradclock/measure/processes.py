@@ -21,6 +21,8 @@ from gradclock.specs import Entry, Sampling
 # Fixed where a long-running program ends up, so that one case's allocations cannot move them.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 _SPARE_BYTES = 200 << 20
+_PACKAGE = re.escape(str(Path(__file__).parents[1]))
+_NOT_THEIRS = re.compile(rf"^<|/lib/python|^{_PACKAGE}/(?!workloads/models/)")
 
 
 class Failure(Exception):
@@ -159,13 +161,7 @@ class Worker:
         how = f"was killed by {name}" if code < 0 else f"exited with {code}"
         output = Path(self.log.name).read_text(errors="replace")[-20_000:]
         frames = re.findall(r'File "(.+)", line (\d+) in', output)
-        theirs = [
-            f"{file}:{line}"
-            for file, line in frames
-            if not re.search(
-                r"^<|/lib/python|/gradclock/(measure/|methods/|workloads/\w+\.py)", file
-            )
-        ]
+        theirs = [f"{file}:{line}" for file, line in frames if not _NOT_THEIRS.search(file)]
         where = f" at {theirs[0]}" if theirs else ""
         return Failure(
             "crashed", f"The worker {how}{where}. Run that code alone to debug it.", True
