@@ -61,8 +61,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(error, file=sys.stderr)
         return 2
     except KeyboardInterrupt as interrupt:  # it names the folder, once a run has one
-        outs = [shlex.quote(f"out={out}") for out in interrupt.args]
-        advice = f" With {outs[0]}, the same command resumes." if outs else ""
+        advice = ""
+        if interrupt.args:
+            advice = f" With {shlex.quote(f'out={interrupt.args[0]}')}, the same command resumes."
         print(f"\nInterrupted.{advice}", file=sys.stderr)
         return 130
     except OSError as error:

@@ -6,7 +6,7 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -53,7 +53,7 @@ def _sqlite(path: Path) -> str:
 
 
 @contextmanager
-def _store(uri: str, say: Callable[[str], None]) -> Iterator[tuple[Any, Path | None]]:
+def _store(uri: str, say: locks.Say) -> Iterator[tuple[Any, Path | None]]:
     """A client, and the folder of an embedded store. MLflow's first migration is not atomic."""
     from mlflow import MlflowClient
 
@@ -191,7 +191,7 @@ def _root(error: BaseException) -> BaseException:
     return _root(cause) if cause else error
 
 
-def log(runs: Sequence[Run], say: Callable[[str], None], reports: Mapping[str, str]) -> None:
+def log(runs: Sequence[Run], say: locks.Say, reports: Mapping[str, str]) -> None:
     """Log each finished run that the store lacks, and attach `reports`, HTML by run id.
 
     A store that fails costs a warning, and never a result.

@@ -101,10 +101,15 @@ def test_a_failing_method_costs_only_its_own_case():
     assert "SIGSEGV at" in cases.reason[2]
 
 
-def interrupt(words, how, victim=lambda process: process):
+def start_until_blocked(*words):
     Path("block").touch()
     process = start(*words)
     wait_until(lambda: Path("blocked").exists() or process.poll() is not None)
+    return process
+
+
+def interrupt(words, how, victim=lambda process: process):
+    process = start_until_blocked(*words)
     family = psutil.Process(process.pid).children(recursive=True)
     victim(psutil.Process(process.pid)).send_signal(how)
     process.wait(60)
@@ -158,9 +163,7 @@ def test_changed_code_is_never_mixed_into_an_old_run():
 )
 def test_an_edit_during_a_run_stops_it_and_undoing_it_resumes(sizes, edit):
     Path("m.py").write_text(BLOCKING)
-    Path("block").touch()
-    process = start(*RUN, *sizes)
-    wait_until(lambda: Path("blocked").exists() or process.poll() is not None)
+    process = start_until_blocked(*RUN, *sizes)
     Path("m.py").write_text(edit)
     Path("block").unlink()
     assert process.wait(120) == 2
@@ -177,9 +180,7 @@ def test_a_config_edited_during_a_sweep_stops_it_and_its_report_says_so():
     Path("m.py").write_text(BLOCKING)
     Path("conf").mkdir()
     Path("conf/gradclock.yaml").write_text("seed: 1")
-    Path("block").touch()
-    process = start(*RUN, "-m", "batch_size=2,3,4")
-    wait_until(lambda: Path("blocked").exists() or process.poll() is not None)
+    process = start_until_blocked(*RUN, "-m", "batch_size=2,3,4")
     Path("conf/gradclock.yaml").write_text("seed: 2")
     Path("block").unlink()
     assert process.wait(120) == 2
@@ -265,7 +266,7 @@ def test_a_server_that_is_down_costs_a_warning_and_the_run_is_logged_later_once(
     assert (len(parents), len(children)) == (1, 2)
 
 
-def test_machine_replaces_only_its_own_file(capsys):
+def test_machine_replaces_only_its_own_file():
     from gradclock.cli import main
 
     Path("mine.json").write_text('{"memory_gib": 64}')

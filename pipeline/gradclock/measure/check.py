@@ -132,9 +132,8 @@ class Checker:
         return self.copy(float64, precision="as_built").adopt(subject).start()
 
     def against_autograd(self, subject: Instance) -> Discrepancy:
-        reference = (self.plain_copy(float64=True) if subject.float64 else self.reference).adopt(
-            subject
-        )
+        plain = self.plain_copy(float64=True) if subject.float64 else self.reference
+        reference = plain.adopt(subject)
         with undisturbed(subject.work.model):
             return discrepancy(found(subject, self.random), expected(reference, self.random))
 

@@ -24,6 +24,10 @@ def _folder() -> Path:
     return folder
 
 
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
+
+
 def _remove(note: Path) -> None:
     with suppress(OSError):
         note.unlink()
@@ -37,14 +41,12 @@ def exclusive(gpus: Iterable[str], doing: str, say: Say) -> AbstractContextManag
 
 def writing(out: Path, doing: str, say: Say) -> AbstractContextManager[None]:
     """Hold a result folder, which need not exist yet."""
-    digest = hashlib.sha256(os.fsencode(os.path.realpath(out))).hexdigest()[:16]
-    return _holding({f"out-{digest}": f"out={out}"}, doing, say)
+    return _holding({f"out-{_digest(os.path.realpath(out))}": f"out={out}"}, doing, say)
 
 
 def logging_to(uri: str, say: Say) -> AbstractContextManager[None]:
     """Hold an MLflow server, where looking for a run and creating it are two requests."""
-    digest = hashlib.sha256(os.fsencode(uri)).hexdigest()[:16]
-    return _holding({f"mlflow-{digest}": "MLflow"}, "logging its results", say)
+    return _holding({f"mlflow-{_digest(uri)}": "MLflow"}, "logging its results", say)
 
 
 @contextmanager
