@@ -5,13 +5,22 @@ RUN := PATH="$(BIN):$$PATH"
 export MLFLOW_DISABLE_TELEMETRY := true
 export DVC_NO_ANALYTICS := 1
 
-.PHONY: repro test lint ui bench calibrate explain-cases limits reference lock
+.PHONY: repro test test-on lint ui bench calibrate explain-cases limits reference lock
 
 repro: .venv/installed .git
 	$(RUN) dvc repro
 
 test: .venv/installed-dev
 	$(RUN) pytest -q -n 2 $(ARGS)
+
+# In an environment of its own, installed as a user would: no lock, and without TORCH= the newest.
+test-on: OTHER = $(CURDIR)/.venvs/$(notdir $(PYTHON))-torch-$(or $(TORCH),newest)
+test-on:
+	$(PYTHON) -m venv "$(OTHER)"
+	"$(OTHER)/bin/python" -m pip install --quiet --upgrade "torch$(TORCH:%===%)" ".[dev,cluster]" opacus hatchling
+	"$(OTHER)/bin/python" -m pip install --quiet --no-deps backpack-for-pytorch einops unfoldNd
+	"$(OTHER)/bin/python" -c "import sys, torch; print('Python', sys.version.split()[0], 'torch', torch.__version__)"
+	PATH="$(OTHER)/bin:$$PATH" pytest -q -n 2 $(ARGS)
 
 lint: .venv/installed-dev
 	$(RUN) ruff check .
