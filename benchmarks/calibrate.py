@@ -2,18 +2,22 @@
 
 import contextlib
 import io
+import json
 import signal
 import subprocess
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
+from pathlib import Path
 from statistics import median
 
 import numpy as np
 from torch.utils.benchmark import Timer
 
 from gradclock.config import compose
+from gradclock.config.plan import Planner
 from gradclock.jobs import calibration
 from gradclock.measure.processes import zygote
+from gradclock.results.files import write_files
 from gradclock.workloads.models.calibration import repeated
 
 # Bursts of arithmetic and memory traffic on every core, which start and stop at random.
@@ -26,6 +30,7 @@ while True:
         x @ x, y.mul_(1.0)
     time.sleep(random.uniform(0, 0.3))
 """
+STORED = Path(__file__).parents[1] / "reports/benchmarks/calibration.json"
 TRUTHS = (1.0, calibration.LARGER)
 Trial = list[tuple[float, float, float, str]]  # for each truth: ratio, low, high and verdict
 
@@ -73,27 +78,32 @@ def line(name: str, trials: list[Trial]) -> str:
     return f"| {name} | {len(trials)} | {' | '.join(cells)} |"
 
 
+def table(stored: dict) -> str:
+    head = "| | repeats | false verdicts | 10% found | interval holds the truth | median error "
+    lines = [line(name, trials) for name, trials in stored["trials"].items()]
+    return "\n".join([head + "| worst error |", "| --- |" + " --: |" * 6, *lines])
+
+
 def main(repeats: int = 100) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     config = compose.job_values(compose.compose(["threads=1"]))
-    print(
-        "| | repeats | false verdicts | 10% found | interval holds the truth "
-        "| median error | worst error |"
-    )
-    print("| --- | --: | --: | --: | --: | --: | --: |")
-    with zygote():
+    with zygote() as parent:
+        stored = {"machine": Planner(parent).hardware[0], "trials": defaultdict(list)}
         for condition in ("quiet", "busy"):
             noise = subprocess.Popen([sys.executable, "-c", BUSY if condition == "busy" else ""])
-            trials = []
             try:
                 for _ in range(repeats):
                     trial, spent = ours(config)
-                    trials.append((trial, theirs(spent / 3)))
-                    print(condition, len(trials), line("", [t[0] for t in trials]), file=sys.stderr)
-            finally:  # an interrupted run still shows what it has
+                    pair = {"gradclock": trial, "`torch.utils.benchmark`": theirs(spent / 3)}
+                    for name, found in pair.items():
+                        rounded = [(*np.round(one[:3], 5).tolist(), one[3]) for one in found]
+                        stored["trials"][f"{name}, {condition}"].append(rounded)
+                    write_files({STORED: json.dumps(stored) + "\n"})
+                    name = f"gradclock, {condition}"
+                    print(line(name, stored["trials"][name]), file=sys.stderr)
+            finally:
                 noise.kill()
-                for tool, name in enumerate(("gradclock", "`torch.utils.benchmark`")):
-                    print(line(f"{name}, {condition}", [t[tool] for t in trials]), flush=True)
+    print(table(stored))
 
 
 if __name__ == "__main__":

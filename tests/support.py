@@ -85,10 +85,13 @@ def attempt(factory, method="backward", **axes):
 def made_up_run(cases, name="made-up", study="", noise=0.002, machine="test-2c", **meta):
     """A run from `(seconds or {phase: seconds} or None, {column: value})` pairs."""
     generator, rows, samples, groups = random.Random(0), [], [], {}
+    controlled = set()
     for number, (seconds, columns) in enumerate(cases):
         axes = vars(Case("model")) | {"first_call_s": 0.01, "peak_bytes": 1000, "allocations": 10}
         row = Row(**axes | {"rel_error": 0.0, "mode": "train"} | columns, case=number)
         key = row.workload, row.device, row.batch_size
+        roles = ["case"] + ["control"] * (row.ok and key not in controlled)
+        controlled.update([key] * row.ok)
         row.group, row.samples_per_call = (
             groups.setdefault(key, len(groups)),
             row.samples_per_call or row.batch_size,
@@ -96,7 +99,10 @@ def made_up_run(cases, name="made-up", study="", noise=0.002, machine="test-2c",
         rows.append(row)
         phases = seconds if isinstance(seconds, dict) else {"total": seconds} if seconds else {}
         samples += [
-            Sample(0, number, phase, worker, turn, 1, value * math.exp(generator.gauss(0, noise)))
+            Sample(
+                0, number, phase, worker, turn, 1, value * math.exp(generator.gauss(0, noise)), role
+            )
+            for role in roles
             for phase, value in phases.items()
             for worker in range(5)
             for turn in range(4)

@@ -4,11 +4,15 @@ import re
 import time
 import warnings
 
+import pytest
 import torch
 from torch import nn
 
+import gradclock
 from gradclock import torch_private as private
-from support import ROOT
+from support import ROOT, attempt
+
+pytestmark = pytest.mark.end_to_end
 
 
 def test_no_other_module_touches_a_private_name_of_torch():
@@ -59,7 +63,6 @@ def test_a_modules_own_members():
     assert not private.has_hooks([layer])
     with layer.register_forward_hook(print):
         assert private.has_hooks([layer])
-    assert all(issubclass(kind, private.BatchNorm) for kind in (nn.BatchNorm3d, nn.SyncBatchNorm))
 
 
 def test_a_trace_holds_backward_and_compiles():
@@ -99,3 +102,37 @@ def test_profiler_events_are_on_the_wall_clock():
     assert (
         start - 10**6 <= next(e.start for e in events if e.name == "aten::ones") <= time.time_ns()
     )
+
+
+def test_a_moved_profiler_costs_a_case_only_its_memory_figure(monkeypatch):
+    monkeypatch.delattr(torch.autograd, "_prepare_profiler")
+    result = attempt("small_mlp")
+    assert (result.status, result.peak_bytes) == ("ok", None)
+    assert torch.__version__ in result.note
+
+
+def test_a_moved_counter_of_compilations_is_noted(monkeypatch):
+    monkeypatch.delattr("torch._dynamo.utils.counters")
+    result = attempt("small_mlp")
+    assert result.status == "ok"
+    assert "Counting compilations" in result.note
+
+
+def test_a_moved_tracer_fails_only_the_compiled_methods(monkeypatch):
+    monkeypatch.delattr("torch.fx.experimental.proxy_tensor.make_fx")
+    result = attempt("small_mlp", "autograd_compiled")
+    assert result.status == "unsupported"
+    assert torch.__version__ in result.reason
+    assert attempt("small_mlp", "autograd").status == "ok"
+
+
+def test_a_moved_sequence_number_fails_the_feature_that_needs_it(monkeypatch):
+    monkeypatch.delattr(torch.autograd, "_get_sequence_nr")
+    version = re.escape(torch.__version__)
+    with pytest.raises(gradclock.Unsupported, match=version), gradclock.forbid_scalar_reads():
+        torch.ones(1)
+
+
+def test_a_mistake_in_traced_code_is_not_blamed_on_torch():
+    with pytest.raises(AttributeError, match="nonsense"):
+        private.trace(lambda x: x.nonsense, torch.ones(1))

@@ -12,6 +12,10 @@ class Unsupported(RuntimeError):
     """A method that cannot run this model. The message says why, and what to change."""
 
 
+class Moved(Unsupported):
+    """A private piece of torch that this version of torch no longer has."""
+
+
 class Skipped(Exception):
     """A case that this machine lacks the means, or the time, to run."""
 

@@ -1,15 +1,53 @@
 """Every use of torch's private API. `tests/test_torch_private.py` pins what each one does."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from contextlib import contextmanager, suppress
+from functools import wraps
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
-BatchNorm = nn.modules.batchnorm._BatchNorm
-next_sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr
+from gradclock.errors import Moved, summary
+
+Arguments = ParamSpec("Arguments")
+Value = TypeVar("Value")
+
+
+def _moved(feature: str, error: Exception) -> Moved:
+    return Moved(
+        f"{feature} needs a private part of torch that torch {torch.__version__} has changed "
+        f"({summary(error, 120)}). Upgrade gradclock, or install an earlier torch."
+    )
+
+
+def _serves(feature: str) -> Callable[[Callable[Arguments, Value]], Callable[Arguments, Value]]:
+    """Turn the function's own failure to find or call a name into `Moved`."""
+
+    def decorate(function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
+        @wraps(function)
+        def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Value:
+            try:
+                return function(*args, **kwargs)
+            except (AttributeError, ImportError, TypeError) as error:
+                inner = error.__traceback__ and error.__traceback__.tb_next
+                if inner and inner.tb_next:  # raised by what it called
+                    raise
+                raise _moved(feature, error) from None
+
+        return guarded
+
+    return decorate
+
+
+try:
+    from torch.utils._python_dispatch import TorchDispatchMode
+except ImportError as error:
+    _NO_MODES = _moved("Checking a result", error)
+
+    class TorchDispatchMode:  # type: ignore[no-redef]
+        def __init__(self) -> None:
+            raise _NO_MODES
 
 
 class OperatorMode(TorchDispatchMode):
@@ -22,6 +60,7 @@ class OperatorMode(TorchDispatchMode):
         return self.handle(op.overloadpacket.__name__, op, args, kwargs or {})
 
 
+@_serves("Checking a result")
 def named_arguments(op: Any, args: tuple, kwargs: dict) -> dict[str, Any]:
     """In order, with the defaults that the dispatcher leaves out."""
     schema = op._schema.arguments
@@ -29,25 +68,35 @@ def named_arguments(op: Any, args: tuple, kwargs: dict) -> dict[str, Any]:
     return defaults | dict(zip(defaults, args, strict=False)) | kwargs
 
 
+@_serves("Following backward to its lines")
+def next_sequence_number() -> int:
+    return torch.autograd._get_sequence_nr()
+
+
+@_serves("Following backward to its lines")
 def sequence_number(node: Any) -> int:
     """When an autograd node was made, on the scale of `next_sequence_number`."""
     return node._sequence_nr()
 
 
+@_serves("Following backward to its lines")
 def running_node() -> Any:
     """The autograd node that this thread is executing, or None outside backward."""
     return torch._C._current_autograd_node()
 
 
+@_serves("Noticing changes")
 def write_count(tensor: Tensor) -> int:
     """Rises with each in-place change of the tensor."""
     return tensor._version
 
 
+@_serves("The layerwise method")
 def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
+@_serves("The layerwise method")
 def swap_parameters(module: nn.Module, replacement: dict[str, Any]) -> dict[str, Any]:
     """Give the module other tensors as its own parameters, and return the ones it had."""
     previous = module._parameters
@@ -55,14 +104,17 @@ def swap_parameters(module: nn.Module, replacement: dict[str, Any]) -> dict[str,
     return previous
 
 
+@_serves("Noticing changes")
 def own_parameters(module: nn.Module) -> Mapping[str, Any]:
     return module._parameters
 
 
+@_serves("Noticing changes")
 def own_modules(module: nn.Module) -> Mapping[str, Any]:
     return module._modules
 
 
+@_serves("Noticing changes")
 def has_hooks(modules: list[nn.Module]) -> bool:
     """Whether calling any of them does more than its class's `forward`."""
     everywhere = (
@@ -78,6 +130,7 @@ def has_hooks(modules: list[nn.Module]) -> bool:
     )
 
 
+@_serves("Compiling")
 def trace(function: Callable[..., Any], *tensors: Tensor) -> Any:
     """The operators that one call runs, backward included, as a graph module."""
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -85,11 +138,13 @@ def trace(function: Callable[..., Any], *tensors: Tensor) -> Any:
     return make_fx(function)(*tensors)
 
 
+@_serves("The layerwise method")
 def is_tracing() -> bool:
     """Whether `trace` is recording this thread's operators."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
+@_serves("Compiling")
 def compile_graph(graph: Any, tensors: list[Any]) -> Callable[..., Any]:
     """Inductor, the backend of `torch.compile`, without Dynamo's guards or eager fallback."""
     import torch._inductor
@@ -97,6 +152,7 @@ def compile_graph(graph: Any, tensors: list[Any]) -> Callable[..., Any]:
     return torch._inductor.compile(graph, tensors)
 
 
+@_serves("Compiling")
 def has_cpp_compiler() -> bool:
     from torch._inductor import cpp_builder, exc
 
@@ -107,6 +163,7 @@ def has_cpp_compiler() -> bool:
     return True
 
 
+@_serves("Counting compilations")
 def compilations() -> int:
     """How many frames `torch.compile` has compiled in this process."""
     from torch._dynamo.utils import counters
@@ -114,6 +171,7 @@ def compilations() -> int:
     return counters["frames"]["total"] + counters["stats"]["unique_graphs"]
 
 
+@_serves("Finding vmap's slow operators")
 def warn_of_vmap_fallbacks(enabled: bool) -> None:
     functorch: Any = torch._C._functorch
     functorch._set_vmap_fallback_warning_enabled(enabled)
@@ -121,7 +179,8 @@ def warn_of_vmap_fallbacks(enabled: bool) -> None:
 
 def preload() -> None:
     """Import what would otherwise slow down each worker's first call."""
-    import torch._dynamo  # noqa: F401
+    with suppress(ImportError):
+        import torch._dynamo  # noqa: F401
 
 
 class Event(NamedTuple):
@@ -136,31 +195,40 @@ class Event(NamedTuple):
     launched_by: int
 
 
+@_serves("Profiling")
+def _start_profiler(cuda: bool, operators: bool) -> None:
+    scopes = set() if operators else {torch._C._profiler.RecordScope.USER_SCOPE}
+    profile = torch.autograd.profiler.profile(
+        use_device="cuda" if cuda else None, profile_memory=True, use_kineto=True
+    )
+    config, activities = profile.config(), profile.kineto_activities
+    torch.autograd._prepare_profiler(config, activities)
+    torch.autograd._enable_profiler(config, activities, scopes)  # type: ignore[call-arg]
+
+
+@_serves("Profiling")
+def _stop_profiler() -> list[Event]:
+    raw: Any = torch.autograd._disable_profiler()
+    gpu, events = torch.autograd.DeviceType.CUDA, []
+    for e in raw.events():
+        ids = e.correlation_id(), e.linked_correlation_id()
+        events.append(
+            Event(e.name(), e.start_ns(), e.duration_ns(), e.nbytes(), e.device_type() == gpu, *ids)
+        )
+    return sorted(events, key=lambda event: event.start)
+
+
 @contextmanager
 def profiled(cuda: bool = False, operators: bool = True) -> Iterator[list[Event]]:
     """Fill the list, on exit, with operators, kernels and `[memory]` events, oldest first.
 
     This reads the raw events: the public profiler takes minutes to build its tree of a large run.
     """
-    scope = torch._C._profiler.RecordScope
-    profile = torch.autograd.profiler.profile(
-        use_device="cuda" if cuda else None, profile_memory=True, use_kineto=True
-    )
-    config, activities = profile.config(), profile.kineto_activities
     events: list[Event] = []
-    torch.autograd._prepare_profiler(config, activities)
-    scopes = set() if operators else {scope.USER_SCOPE}
-    torch.autograd._enable_profiler(config, activities, scopes)  # type: ignore[call-arg]
+    _start_profiler(cuda, operators)
     try:
         yield events
     finally:
         if cuda:
             torch.cuda.synchronize()
-        raw: Any = torch.autograd._disable_profiler()
-    gpu = torch.autograd.DeviceType.CUDA
-    for e in raw.events():
-        ids = e.correlation_id(), e.linked_correlation_id()
-        events.append(
-            Event(e.name(), e.start_ns(), e.duration_ns(), e.nbytes(), e.device_type() == gpu, *ids)
-        )
-    events.sort(key=lambda event: event.start)
+        events += _stop_profiler()

@@ -81,6 +81,13 @@ def test_a_preempted_block_is_taken_again_a_few_times(preempted, kept):
     assert clock.unpreempted(take, tries=4) == kept
 
 
+def test_a_series_keeps_slow_calls_and_drops_the_wait_for_a_core():
+    device, costs = FakeDevice(), iter([10.0, 100.0, 60.0])
+    queued = iter([0, 0, 0, 0, 0, 50])
+    clock = Clock(device.wait, lambda: device.time, queued=lambda: next(queued))
+    assert clock.series(lambda: device.launch(next(costs)), calls=1, blocks=3) == [11, 101, 11]
+
+
 @pytest.mark.gpu
 def test_the_clock_agrees_with_cuda_events():
     def kernel():

@@ -12,7 +12,9 @@ from gradclock.specs import Comparison, Sampling
 from support import entry
 
 
-def measure(monkeypatch, seconds, fails=lambda *_: None, room=99, threads=1, held_up=lambda: 1):
+def measure(
+    monkeypatch, seconds, fails=lambda *_: None, room=99, threads=1, held_up=lambda: 1, extra=None
+):
     class FakeWorker:
         pid = -1
 
@@ -36,13 +38,16 @@ def measure(monkeypatch, seconds, fails=lambda *_: None, room=99, threads=1, hel
             time = seconds[seat[0]]
             if action == "calibrate":
                 return time * held_up()
+            if action == "series":
+                return [time + extra(seat[0], i) for i in range(args[2])]
             return {"prepare": {}, "turn": {"total": time}}.get(action)
 
     monkeypatch.setattr(coordinator, "Worker", FakeWorker)
-    entries = tuple(replace(entry("small_mlp", threads=threads), id=i) for i in range(len(seconds)))
+    case = entry("small_mlp", "mine" if extra else "backward", threads=threads)
+    entries = tuple(replace(case, id=i) for i in range(len(seconds)))
     comparison = Comparison(0, entries)
     measured = coordinator.Coordinator(None, comparison, Sampling(0.5, 5), lambda: None).run()
-    summarise(measured.rows, measured.samples)
+    measured.warnings += summarise(measured.rows, measured.samples)
     return measured
 
 
@@ -123,3 +128,49 @@ def test_a_comparison_too_large_for_memory_is_split_each_part_with_its_baseline(
 def test_more_threads_than_cores_is_a_warning(monkeypatch):
     assert "fight for cores" in measure(monkeypatch, [0.001], threads=999).warnings[0]
     assert not measure(monkeypatch, [0.001]).warnings
+
+
+@pytest.mark.parametrize("period", [2, 3, 10, 50])
+def test_a_cost_paid_every_few_calls_counts_in_full(monkeypatch, period):
+    def extra(case, call):
+        return 0.006 * period * (case == 1 and call % period == 1)
+
+    measured = measure(monkeypatch, [0.003, 0.002], extra=extra)
+    assert [row.median_s for row in measured.rows] == pytest.approx([0.003, 0.008])
+    assert measured.rows[1].verdict == "slower"
+    assert "every few calls" in measured.warnings[0]
+
+
+def test_a_disturbance_in_some_workers_is_not_a_periodic_cost(monkeypatch):
+    disturbances = iter([1] * 3)
+    measured = measure(
+        monkeypatch,
+        [0.003, 0.002],
+        extra=lambda case, call: case * (call == 5) and next(disturbances, 0),
+    )
+    assert measured.rows[1].median_s == 0.002
+    assert {sample.phase for sample in measured.samples} == {"total"}
+    assert not measured.warnings
+
+
+def test_calls_too_long_for_a_series_say_so(monkeypatch):
+    rows = measure(monkeypatch, [0.003, 2.0], extra=lambda *_: 0).rows
+    assert ["too long" in row.note for row in rows] == [False, True]
+
+
+def test_a_baseline_that_fails_late_is_replaced_with_a_control_in_every_worker(monkeypatch):
+    prepared = Counter()
+
+    def fails(seat, action):
+        prepared[seat] += action == "prepare"
+        return seat == (0, "control") and prepared[seat] == 5 and Failure("timeout", "slow", True)
+
+    measured = measure(monkeypatch, [0.001, 0.001, 0.002], fails)
+    assert [row.verdict for row in measured.rows] == ["", "baseline", "slower"]
+    assert len({s.worker for s in measured.samples if s.role == "control"}) == 5
+
+
+def test_without_room_for_a_control_there_is_no_verdict(monkeypatch):
+    measured = measure(monkeypatch, [0.001, 0.002], room=2)
+    assert (measured.rows[1].ratio, measured.rows[1].verdict) == (pytest.approx(2), "unclear")
+    assert "no verdict is given" in measured.warnings[-1]

@@ -65,7 +65,7 @@ def test_times_from_different_workers_are_unpaired():
     assert Timings(run.rows, run.samples).ratio(*run.rows).paired
     ratio = Timings(run.rows, apart).ratio(*run.rows)
     assert not ratio.paired
-    assert ratio.low < 0.5 < ratio.high
+    assert (ratio.low, ratio.high) == pytest.approx((0.5, 0.5), rel=0.01)
 
 
 def test_a_line_splits_the_fixed_cost_from_the_cost_per_sample():
@@ -78,3 +78,10 @@ def test_a_line_splits_the_fixed_cost_from_the_cost_per_sample():
 def test_a_regression_must_surely_exceed_the_limit(true, fails):
     run = made_up_run([(1, {}), (true, {"method": "func"})], noise=0.01)
     assert Timings(run.rows, run.samples).ratio(run.rows[1], run.rows[0]).exceeds(1.05) == fails
+
+
+def test_without_a_control_there_is_no_verdict_and_the_gate_still_shuts():
+    run = made_up_run([(1, {}), (2, {"method": "func"})])
+    timings = Timings(run.rows, [s for s in run.samples if s.role == "case"])
+    ratio = timings.ratio(run.rows[1], run.rows[0])
+    assert (ratio.verdict, ratio.exceeds(1.05), ratio.exceeds(3)) == ("unclear", True, False)

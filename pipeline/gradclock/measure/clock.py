@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from gradclock.measure.host import queued_seconds
+
 
 def _preemptions() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
@@ -17,6 +19,7 @@ class Clock:
     wait: Callable[[], Any]
     now: Callable[[], float] = time.perf_counter
     preemptions: Callable[[], int] = _preemptions
+    queued: Callable[[], float] = queued_seconds
 
     def block(self, call: Callable[[], Any], calls: int = 1) -> float:
         """Seconds per call. Each result is dropped at once."""
@@ -30,7 +33,7 @@ class Clock:
     def unpreempted(self, take: Callable[[], float], tries: int) -> list[float]:
         """Take a block again while another process had the core during it. The last one counts.
 
-        The choice never looks at the time itself, so a method's own slow calls are kept.
+        A long block is the likelier to be taken again, so a rare slow call needs `series`.
         """
         times = []
         for _ in range(tries):
@@ -38,6 +41,16 @@ class Clock:
             times.append(take())
             if self.preemptions() == before:
                 break
+        return times
+
+    def series(self, call: Callable[[], Any], calls: int, blocks: int) -> list[float]:
+        """Blocks in a row, with no call left out, less any time spent waiting for a core."""
+        times = []
+        for _ in range(blocks):
+            before = self.queued()
+            seconds = self.block(call, calls)
+            lost = (self.queued() - before) / calls
+            times.append(seconds - lost if lost < seconds else seconds)
         return times
 
     def calibrate(self, call: Callable[[], Any], block_s: float) -> float:

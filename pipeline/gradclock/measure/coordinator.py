@@ -8,10 +8,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from gradclock.measure import host
+from gradclock.measure import host, periodic
 from gradclock.measure.processes import Failure, Worker, Zygote
 from gradclock.results.journal import Measured
-from gradclock.results.records import Row, Sample
+from gradclock.results.records import SUSTAINED, UNSCREENED, Row, Sample
 from gradclock.specs import Comparison, Entry, Sampling
 
 BLOCK_S = 0.002  # short, so that most blocks escape any one disturbance
@@ -78,6 +78,7 @@ class Coordinator:
         self.warnings: dict[str, None] = {}
         self.fastest: dict[int, float] = {}  # each case's quickest calibration so far
         self.uncontrolled: set[int] = set()
+        self.uneven: dict[int, int] = {}  # cases uneven in each worker so far: their series' blocks
         self.seated: list[_Seat] = []
         self.repeated: set[int] = set()  # baselines that an earlier part has timed
         self.part: list[Entry] = []
@@ -95,22 +96,43 @@ class Coordinator:
                 timed = [e for e in self._baselines(self.comparison.entries) if e not in self.later]
                 self.part, self.later = [e for e in timed if e.group in groups] + self.later, []
                 self.repeated = {entry.id for entry in timed}
-                done = 0
-                while done < self.sampling.workers and self._alive(self.part):
-                    try:
-                        samples += self._one_worker(number, done)
-                    except _Died as death:
-                        self._find_the_culprit(death.entry)
-                        continue
-                    except _Again:
-                        continue
-                    number, done = number + 1, done + 1
-                    self.advance()
+                samples += self._one_part(number)
+                number += self.sampling.workers
         for row in self.rows.values():
             if row.ok:
                 vars(row).update(self.facts[row.case])
         samples = [sample for sample in samples if self.rows[sample.case].ok]
         return Measured(list(self.rows.values()), samples, list(self.warnings))
+
+    def _one_part(self, number: int) -> list[Sample]:
+        workers: list[list[Sample]] = []
+        baselines = self._baselines(self.part)
+        while len(workers) < self.sampling.workers and self._alive(self.part):
+            try:
+                workers.append(self._one_worker(number + len(workers), len(workers)))
+                self.advance()
+            except _Died as death:
+                self._find_the_culprit(death.entry)
+            except _Again:
+                pass
+            if (now := self._baselines(self.part)) != baselines:
+                baselines = now
+                controlled = {s.case for s in workers[0] if s.role == "control"} if workers else ()
+                if any(e.id not in {*controlled, *self.uncontrolled} for e in now):
+                    workers = []  # a new baseline needs a control in every worker
+        uneven = [entry for entry in self._alive(self.part) if entry.id in self.uneven]
+        for case in (entry.case for entry in uneven):
+            self.warnings[
+                f"{case.workload}: {case.method} pays a cost only every few calls, so the times "
+                "beside it are means over calls in a row, as a training run would pay them."
+            ] = None
+        groups = {entry.group for entry in uneven}
+        return [
+            sample
+            for samples in workers
+            for sample in samples
+            if sample.phase != SUSTAINED or self.rows[sample.case].group in groups
+        ]
 
     def _alive(self, entries: Any) -> list[Entry]:
         return [entry for entry in entries if self.rows[entry.id].ok]
@@ -143,7 +165,7 @@ class Coordinator:
 
     def _find_the_culprit(self, suspect: Entry) -> None:
         """Try each case alone, as a thread of one can kill the worker in another's turn."""
-        part, row = self.part, self.rows[suspect.id]
+        part, row, uneven = self.part, self.rows[suspect.id], dict(self.uneven)
         if not (others := self._alive(part)):
             return
         charge, row.status, row.reason = (row.status, row.reason), "ok", ""
@@ -155,7 +177,7 @@ class Coordinator:
                 break
         else:
             row.status, row.reason = charge
-        self.part = part
+        self.part, self.uneven = part, uneven
 
     def _make_room(self, seat: _Seat) -> bool:
         """Put cases off to a later part, if it is their company that takes the memory."""
@@ -256,6 +278,7 @@ class Coordinator:
             before = {pid: host.core_times(pid) for pid in workers}
             samples = self._take_turns(seats, number)
             self._watch_cores(seats, before)
+            samples += self._sustain(seats, number, index == 0)
             for seat in (seat for seat in seats if seat.role == "case"):
                 if self._ask(seat, "on_trial", "recompilations"):
                     self.warnings[
@@ -285,6 +308,49 @@ class Coordinator:
                 ]
         return samples
 
+    def _series(self, seat: _Seat, blocks: int) -> list[float]:
+        extra_s = 2 * blocks * seat.calls * seat.seconds
+        return self._ask(seat, "on_trial", "series", seat.calls, blocks, extra_s=extra_s)
+
+    def _series_length(self, seat: _Seat) -> int:
+        fit = self.sampling.seconds / (seat.calls * seat.seconds)
+        return max(int(fit / 3), min(periodic.LEAST_BLOCKS, int(10 * fit)), 1)
+
+    def _screen(self, seat: _Seat) -> list[float]:
+        """The first worker's series, made longer if it shows too few peaks to average over."""
+        blocks, facts = self._series_length(seat), self.facts[seat.entry.id]
+        if blocks < periodic.LEAST_BLOCKS and UNSCREENED not in facts.get("note", ""):
+            facts["note"] = f"{facts.get('note', '')} {UNSCREENED}".strip()
+        times = self._series(seat, blocks) if blocks > 3 else [1.0]
+        if periodic.is_uneven(times) and len(periodic.peaks(times)) < 3:
+            times = self._series(seat, 3 * blocks)
+        return times
+
+    def _sustain(self, seats: list[_Seat], number: int, first: bool) -> list[Sample]:
+        """Time a group's calls in a row, for as long as one of its cases proves uneven."""
+        series = {}
+        for seat in (
+            seat for seat in seats if seat.role == "case" and _runs_users_code(seat.entry)
+        ):
+            blocks = self.uneven.pop(seat.entry.id, 0)
+            if first or blocks:
+                times = self._screen(seat) if first else self._series(seat, blocks)
+                if periodic.is_uneven(times):
+                    self.uneven[seat.entry.id] = len(times)
+                    series[seat.key] = periodic.whole_periods(times)
+        groups = {seat.entry.group for seat in seats if seat.key in series}
+        samples = []
+        for seat in (seat for seat in seats if seat.entry.group in groups):
+            if seat.key not in series:
+                blocks = self.uneven.get(seat.entry.id, 0)  # a control does as its baseline did
+                taken = self._series(seat, blocks or self._series_length(seat))
+                series[seat.key] = periodic.whole_periods(taken) if blocks else taken
+            samples += [
+                Sample(0, seat.entry.id, SUSTAINED, number, turn, seat.calls, _kept(s), seat.role)
+                for turn, s in enumerate(series[seat.key])
+            ]
+        return samples
+
     def _watch_cores(self, seats: list[_Seat], before: dict[int, tuple[int, int]]) -> None:
         threads = max(seat.entry.case.threads for seat in seats)
         for pid, (ran, queued) in before.items():
@@ -295,6 +361,12 @@ class Coordinator:
                     f"{threads} threads had to fight for cores, which can make small operations "
                     "many times slower. Stop other work, or use threads=1."
                 ] = None
+
+
+def _runs_users_code(entry: Entry) -> bool:
+    return not all(
+        name.startswith("gradclock.") for name in (entry.source.location, entry.method.target)
+    )
 
 
 def _kept(seconds: float) -> float:

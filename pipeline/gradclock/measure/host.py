@@ -70,6 +70,12 @@ def core_times(pid: int) -> tuple[int, int]:
     return sum(int(t[0]) for t in tasks if t), sum(int(t[1]) for t in tasks if t)
 
 
+def queued_seconds() -> float:
+    """How long this thread has waited for a core so far."""
+    times = _read(Path("/proc/thread-self/schedstat")).split()
+    return int(times[1]) / 1e9 if times else 0.0
+
+
 def describe(libraries: dict[str, Any]) -> dict[str, Any]:
     model = re.search(r"model name\s*: (.+)", _read(Path("/proc/cpuinfo")))
     machine = {

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from gradclock import torch_private
-from gradclock.errors import Skipped, Unsupported
+from gradclock.errors import Moved, Skipped, Unsupported
 from gradclock.measure import devices, layouts, sides
 from gradclock.measure.check import Checker
 from gradclock.measure.heartbeat import beat
@@ -30,7 +30,9 @@ class Trial:
         if follows:
             sides.take_weights(self.instance, scratch)
         self.clock = self.instance.clock
+        self.lacking: dict[str, None] = {}  # notes on what this version of torch cannot tell
         self.compilations = 0
+        self._compiled_so_far()
 
     def _use_own_cache(self) -> None:
         """Empty in the first worker, and reused by the later ones."""
@@ -64,12 +66,8 @@ class Trial:
         checked = checker.first()
         beat()
         self.reset()
-        held = getattr(instance.call, "held_bytes", int)()  # pools and captured graphs
-        peak, allocations = devices.memory_of(instance, instance.device)
-        facts = {
+        facts = self._memory() | {
             "first_call_s": first_call_s,
-            "peak_bytes": peak + held,
-            "allocations": allocations,
             "rel_error": checked.rel_error,
             "tolerance": checked.tolerance,
             "mode": self._mode(),
@@ -81,6 +79,22 @@ class Trial:
                 instance()
             facts["scalar_reads"] = reads.count
         return facts
+
+    def _memory(self) -> dict[str, Any]:
+        held = getattr(self.instance.call, "held_bytes", int)()  # pools and captured graphs
+        try:
+            peak, allocations = devices.memory_of(self.instance, self.instance.device)
+        except Moved as error:
+            self.lacking[f"Memory was not measured. {error}"] = None
+            return {"peak_bytes": None, "allocations": None}
+        return {"peak_bytes": peak + held, "allocations": allocations}
+
+    def _compiled_so_far(self) -> int:
+        try:
+            return torch_private.compilations()
+        except Moved as error:
+            self.lacking[str(error)] = None
+            return 0
 
     def _batch_size(self) -> int | None:
         """None where the factory ignored it, as samples per second would then be wrong."""
@@ -96,7 +110,7 @@ class Trial:
         return "mixed" if len(modes) > 1 else "train" if True in modes else "eval"
 
     def _notes(self, random: bool) -> list[str]:
-        work, notes = self.instance.work, []
+        work, notes = self.instance.work, list(self.lacking)
         if random:
             notes.append("Checked without its randomness, and timed with it.")
         if self.instance.training and work.optimizer is None:
@@ -149,7 +163,7 @@ class Trial:
         """Time one block. With `detail`, also its phases and the layout's conversion."""
         instance, work = self.instance, self.instance.work
         call, inputs, targets = instance.call, work.inputs, work.targets
-        compilations = torch_private.compilations()
+        compilations = self._compiled_so_far()
         instance.activate()
         if warm:
             self.restore()
@@ -161,7 +175,7 @@ class Trial:
 
         *spoilt, total = self.clock.unpreempted(take, tries)
         times = {"total": total} | {f"preempted_{i}": s for i, s in enumerate(spoilt, 1)}
-        self.compilations += torch_private.compilations() - compilations
+        self.compilations += self._compiled_so_far() - compilations
         if detail and hasattr(call, "phases") and (instance.training or self.sampling.phases):
             for waiting in (True, False) if self.entry.case.quantity == "step" else (True,):
                 beat()
@@ -173,6 +187,12 @@ class Trial:
                 lambda: layouts.convert(layout, instance.as_built), 2
             )
         return times
+
+    def series(self, calls: int, blocks: int) -> list[float]:
+        """As in a training run: nothing is restored between the calls."""
+        self.reset()
+        self.instance()
+        return self.clock.series(self.instance, calls, blocks)
 
     def recompilations(self) -> int:
         return self.compilations

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradclock.methods.independence import BatchNorm
 from gradclock.methods.problem import Gradients, Problem
 from gradclock.methods.reverse import Functional
-from gradclock.torch_private import BatchNorm
 from gradclock.workloads import batch
 
 

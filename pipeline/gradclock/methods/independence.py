@@ -11,11 +11,11 @@ from gradclock.errors import Unsupported
 from gradclock.methods.loop import each_sample
 from gradclock.methods.problem import Gradients, Problem, substituted
 from gradclock.methods.reverse import Backward
-from gradclock.torch_private import BatchNorm
 from gradclock.workloads import batch
 from gradclock.workloads.frames import defined_at
 from gradclock.workloads.randomness import Frozen, undisturbed
 
+BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 _COUPLED = "makes samples affect each other, so that no sample has a gradient of its own"
 
 

@@ -11,6 +11,8 @@ LAYOUTS = ("as_built", "contiguous", "permuted", "strided", "channels_last")
 PRECISIONS = ("as_built", "tf32", "bf16")
 STATUSES = ("ok", "wrong", "unsupported", "skipped", "out_of_memory", "timeout", "crashed")
 PHASES = ("data", "transfer", "forward", "backward", "optimizer")
+SUSTAINED = "sustained"  # the phase of blocks in a row, kept where a case's calls are uneven
+UNSCREENED = "Its calls are too long to look for a cost paid only every few. Raise seconds=."
 ROLES = ("case", "control", "default", "yardstick")
 
 

@@ -9,7 +9,7 @@ from statistics import fmean, median, variance
 import numpy as np
 from scipy.special import stdtrit
 
-from gradclock.results.records import PHASES, Row, Sample
+from gradclock.results.records import PHASES, SUSTAINED, Row, Sample
 
 SAME_WITHIN = 0.03
 NOISY = "two copies of the baseline differed"
@@ -40,6 +40,8 @@ class Ratio(Estimate):
 
     def exceeds(self, limit: float) -> bool:
         """Whether the ratio is above `limit` by more than chance or the noise can explain."""
+        if self.noise == math.inf:  # a gate must not open because its control failed
+            return self.sure_low > limit
         beyond_noise = math.log(self.low / limit) > self.noise
         return self.verdict == "slower" and self.sure_low > limit and beyond_noise
 
@@ -96,11 +98,14 @@ class Timings:
         self._blocks: dict[tuple[int, str, str], Blocks] = defaultdict(lambda: defaultdict(dict))
         for s in samples:
             self._blocks[s.case, s.phase, s.role][s.worker][s.round] = s.seconds
-        self._noise: dict[int, float] = defaultdict(float)
+        for (case, phase, role), series in list(self._blocks.items()):
+            for worker, times in series.items() if phase == SUSTAINED else ():
+                self._blocks[case, "total", role][worker] = {-1: fmean(times.values())}
+        self._noise: dict[int, float] = {}
         for row in rows:
             logs = _paired_logs(self.blocks(row, role="control"), self.blocks(row))
             if len(logs) > 1:
-                self._noise[row.group] = max(self._noise[row.group], abs(fmean(logs)))
+                self._noise[row.group] = max(self._noise.get(row.group, 0), abs(fmean(logs)))
 
     def blocks(self, row: Row, phase: str = "total", role: str = "case") -> Blocks:
         return self._blocks.get((row.case, phase, role), {})
@@ -113,8 +118,11 @@ class Timings:
         return median(times) if times else None
 
     def noise(self, row: Row) -> float:
-        """How far the control of the row's group was from its baseline, as a log ratio."""
-        return self._noise[row.group]
+        """How far the control of the row's group was from its baseline, as a log ratio.
+
+        Without a control the noise is unknown, and counts as endless.
+        """
+        return self._noise.get(row.group, math.inf)
 
     def time(self, row: Row, phase: str = "total") -> Estimate:
         """The median block, within the interval of the workers' medians."""
@@ -176,7 +184,11 @@ def summarise(rows: Sequence[Row], samples: Iterable[Sample]) -> list[str]:
         baseline = baselines.setdefault(row.group, row)
         if baseline is row:
             row.ratio, row.ratio_low, row.ratio_high, row.verdict = 1.0, 1.0, 1.0, "baseline"
-            if (noise := math.expm1(timings.noise(row))) > SAME_WITHIN:
+            if (noise := math.expm1(timings.noise(row))) == math.inf:
+                warnings.append(
+                    f"{where}: no control ran, so the noise is unknown and no verdict is given."
+                )
+            elif noise > SAME_WITHIN:
                 warnings.append(
                     f"{where}: {NOISY} by {noise:.0%}, so smaller differences are unclear. "
                     "Quieten the machine or raise seconds=."

@@ -1,12 +1,14 @@
 """Telling the user's code from ours, torch's and other libraries'."""
 
+import inspect
 import os
 import sys
 import sysconfig
 import traceback
 from functools import cache
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
+from typing import Any
 
 import torch
 
@@ -15,7 +17,6 @@ from gradclock.errors import summary
 Line = tuple[str, int]
 HIDDEN, LIBRARY, USER = 0, 1, 2
 _PACKAGE = Path(__file__).parents[1]
-_APPLY = torch.autograd.Function.apply.__code__
 
 
 @cache
@@ -42,6 +43,16 @@ def shown(filename: str) -> str:
     return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else filename
 
 
+@cache
+def _is_custom_forward(code: CodeType) -> bool:
+    kinds: list[Any] = [torch.autograd.Function] * (code.co_name == "forward")
+    for kind in kinds:
+        if getattr(inspect.unwrap(kind.forward), "__code__", None) is code:
+            return True
+        kinds += kind.__subclasses__()
+    return False
+
+
 def calling_line(outside_functions: bool = False) -> Line | None:
     """The innermost line on the stack that is the user's, or failing that a library's.
 
@@ -50,7 +61,7 @@ def calling_line(outside_functions: bool = False) -> Line | None:
     frame: FrameType | None = sys._getframe(1)
     library = None
     while frame is not None:
-        inside = outside_functions and frame.f_back and frame.f_back.f_code is _APPLY
+        inside = outside_functions and _is_custom_forward(frame.f_code)
         kind = HIDDEN if inside else rank(frame.f_code.co_filename)
         if kind == USER:
             return frame.f_code.co_filename, frame.f_lineno

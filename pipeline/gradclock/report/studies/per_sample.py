@@ -37,10 +37,12 @@ def answer(view: View, device: str) -> Answer | None:
     loop = next((row for row in cases if row.method == "loop"), None)
     if loop and loop is not best:
         metrics["loop_cost"] = view.ratio(loop, whole).value
-        text += (
-            f" The loop takes {units.number(metrics['loop_cost'])}×, with {loop.allocations:,} "
-            f"allocations against the batch's {whole.allocations:,}."
-        )
+        text += f" The loop takes {units.number(metrics['loop_cost'])}×"
+        if loop.allocations:
+            text += (
+                f", with {loop.allocations:,} allocations against the batch's {whole.allocations:,}"
+            )
+        text += "."
     where = {"workload": whole.workload, "device": device, "batch_size": whole.batch_size}
     if parts := view.one(**where, method="microbatch"):
         text += (

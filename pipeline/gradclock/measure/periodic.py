@@ -1,0 +1,31 @@
+"""Finding a cost that is paid only every few calls, which a median of blocks would hide."""
+
+from collections.abc import Sequence
+
+LEAST_BLOCKS = 24
+_SPIKE = 1.25
+_LEAST_SHARE = 0.05
+
+
+def _excess(times: Sequence[float]) -> list[float]:
+    """How far each block stands above its lower neighbour. A slow spell has only two edges."""
+    floors = (min(times[max(i - 1, 0) : i + 2]) for i in range(len(times)))
+    return [t - floor if t > _SPIKE * floor else 0 for t, floor in zip(times, floors, strict=True)]
+
+
+def is_uneven(times: Sequence[float]) -> bool:
+    return sum(_excess(times)) >= _LEAST_SHARE * sum(times)
+
+
+def peaks(times: Sequence[float]) -> list[int]:
+    excess = _excess(times)
+    least = max(excess) / 2
+    return [i for i, seconds in enumerate(excess) if seconds > least]
+
+
+def whole_periods(times: Sequence[float]) -> Sequence[float]:
+    """From the first peak to the last, so that the series' two ends do not move its mean."""
+    found = peaks(times)
+    if len(found) < 2 or found[-1] - found[0] < len(times) / 2:
+        return times
+    return times[found[0] + 1 : found[-1] + 1]
