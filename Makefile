@@ -5,7 +5,7 @@ RUN := PATH="$(BIN):$$PATH"
 export MLFLOW_DISABLE_TELEMETRY := true
 export DVC_NO_ANALYTICS := 1
 
-.PHONY: repro test test-on lint ui bench calibrate explain-cases limits reference lock
+.PHONY: repro test test-on lint ui bench calibrate explain-cases limits publish reference lock
 
 repro: .venv/installed .git
 	$(RUN) dvc repro
@@ -44,6 +44,9 @@ explain-cases: .venv/installed
 
 limits: .venv/installed
 	$(RUN) python benchmarks/limits.py
+
+publish: .venv/installed
+	$(RUN) python benchmarks/publish.py
 
 reference: repro
 	$(RUN) python benchmarks/reference.py

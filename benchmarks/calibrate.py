@@ -30,7 +30,7 @@ while True:
         x @ x, y.mul_(1.0)
     time.sleep(random.uniform(0, 0.3))
 """
-STORED = Path(__file__).parents[1] / "reports/benchmarks/calibration.json"
+STORED = Path(__file__).parents[1] / "outputs/benchmarks/calibration.json"
 TRUTHS = (1.0, calibration.LARGER)
 Trial = list[tuple[float, float, float, str]]  # for each truth: ratio, low, high and verdict
 

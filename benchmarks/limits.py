@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import gradclock
-from gradclock.report import site
+from gradclock.report import site, units
 from gradclock.results import files
 from gradclock.results.records import Run
 
@@ -40,12 +40,20 @@ def long(batch_size: int = 4, operations: int = 0) -> gradclock.Workload:
     return gradclock.Workload(model, *torch.randn(2, batch_size, 8), nn.MSELoss())
 
 
-def timed(name: str, action: Callable[[], object], memory: bool = False) -> None:
+def timed(name: str, action: Callable[[], object], memory: bool = False) -> dict:
     start = time.monotonic()
     with contextlib.redirect_stderr(io.StringIO()):
         action()
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e3
-    print(f"| {name} | {time.monotonic() - start:.2g} s{f', {peak:.0f} MB' * memory} |", flush=True)
+    return {"task": name, "seconds": time.monotonic() - start, "peak_mb": peak * memory}
+
+
+def table(stored: dict) -> str:
+    lines = ["| Task | Takes |", "| --- | --: |"]
+    for task in stored["tasks"]:
+        memory = f" in {units.size(1e6 * task['peak_mb'], 2)}" * bool(task["peak_mb"])
+        lines.append(f"| {task['task']} | {units.seconds(task['seconds'], 2)}{memory} |")
+    return "\n".join(lines)
 
 
 def command(*words: str) -> None:
@@ -64,9 +72,8 @@ def store_and_report(run: Run, cases: int) -> None:
     site.write(files.load(Path(f"large-{cases}")), Path(f"report-{cases}"))
 
 
-def main() -> None:
-    print("| Task | Takes |\n| --- | --: |")
-    timed("`gradclock --help`", lambda: command("--help"))
+def tasks() -> Iterator[dict]:
+    yield timed("`gradclock --help`", lambda: command("--help"))
     for size in (10_000, 100_000):
         words = (
             "explain",
@@ -74,17 +81,23 @@ def main() -> None:
             f"+args.operations={size}",
             "tracking=off",
         )
-        timed(f"`explain` on {size:,} operations", lambda words=words: command(*words), memory=True)
+        yield timed(
+            f"`explain` on {size:,} operations", lambda words=words: command(*words), memory=True
+        )
     for store in ("creating the MLflow store", "again"):
-        timed(
+        yield timed(
             f"The README's model, {store}",
             lambda: command("run", f"{ROOT}/examples/model.py:build", "out=small"),
         )
     [run] = files.load(Path("small"))
     for cases in (500, 5000):
-        timed(f"Storing and reporting {cases:,} cases", lambda n=cases: store_and_report(run, n))
+        yield timed(
+            f"Storing and reporting {cases:,} cases", lambda n=cases: store_and_report(run, n)
+        )
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        main()
+        stored = {"tasks": list(tasks()), "machine": files.load(Path("small"))[0].meta["machine"]}
+    files.write_files({ROOT / "outputs/benchmarks/limits.json": files.to_json(stored)})
+    print(table(stored))

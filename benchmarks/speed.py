@@ -1,9 +1,10 @@
-"""The per-sample race. Prints the tables of docs/per-sample.md; arguments name the parts to run."""
+"""The per-sample race, and its tables. Arguments name the parts to run."""
 
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -12,35 +13,31 @@ from gradclock.report.view import View, grouped
 from gradclock.results import files
 from gradclock.results.records import Row
 
-OUT = Path("../outputs/bench")
-MODELS = {"small_mlp": 1000, "wide_mlp": 128, "cnn": 64, "transformer": 32}
-PEERS = ["vmap", "opacus_hooks", "opacus_expanded", "backpack"]
-EAGER = ["quantity=per_sample", f"method=[{','.join(PEERS)},auto]", "seconds=1"]
-FOUR = f"workload=[{','.join(MODELS)}]"
+OUT = Path("../outputs/benchmarks")
+MODELS = ["small_mlp", "wide_mlp", "cnn", "transformer"]
+HEAD = [f"`{model}`" for model in MODELS]
+EAGER_PEERS = {"vmap", "opacus_hooks", "opacus_expanded", "backpack"}
 TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**33)}
 
 
-def run(name: str, *words: str, one_core: bool = True, **variables: str) -> View:
+def run(part: str) -> None:
     def pin() -> None:  # so that JAX, too, has one thread
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 
-    command = [sys.executable, "-m", "gradclock", "run", *words, f"out={OUT / name}"]
-    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | variables
+    words = [*PARTS[part][0].split(), f"out={OUT / part}"]
+    variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | (TUNED if part == "allocator" else {})
     subprocess.run(
-        command,
+        [sys.executable, "-m", "gradclock", "run", *words],
         check=True,
-        env=environment,
+        env=os.environ | variables,
         stdout=sys.stderr,
-        preexec_fn=pin if one_core else None,
+        preexec_fn=None if part == "cores" else pin,
     )
-    return View(files.load(OUT / name))
 
 
-def table(title: str, head: Iterable[str], lines: dict[str, list[str]]) -> None:
-    head = list(head)
-    print(f"\n| {title} | {' | '.join(head)} |\n| --- |{' --: |' * len(head)}")
-    for name, cells in lines.items():
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+def table(title: str, head: list[str], lines: dict[str, list[str]]) -> str:
+    rows = [[title, *head], ["---", *["--:"] * len(head)], *([k, *v] for k, v in lines.items())]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def spread(view: View, top: Row, bottom: Row) -> str:
@@ -48,52 +45,56 @@ def spread(view: View, top: Row, bottom: Row) -> str:
     return f"{units.number(ratio.value)} ({units.number(ratio.low)}–{units.number(ratio.high)})"
 
 
-def race(title: str, view: View) -> None:
+def entrant(row: Row) -> str:
+    """A method competes with the best of its settings and layouts."""
+    return row.method.replace("_math", "").replace("_save_memory", "")
+
+
+def best(view: View, rows: list[Row], names: Iterable[str]) -> Row | None:
+    entries = [row for row in rows if row.ok and entrant(row) in names]
+    return min(entries, key=lambda row: view.ratio(row, entries[0]).value, default=None)
+
+
+def cost(view: View, rows: list[Row], name: str) -> str:
+    if row := best(view, rows, [name]):
+        return units.number(view.ratio(row, best(view, rows, ["backward"])).value)
+    return next((row.status for row in rows if entrant(row) == name), "")
+
+
+def race(title: str, view: View) -> Iterator[str]:
     for (device,), rows in grouped(view.rows, "device").items():
-        models = [
-            {row.method: row for row in model} for model in grouped(rows, "workload").values()
-        ]
-        lines = {"batch gradient": [units.seconds(m["backward"].median_s) for m in models] + [""]}
-        for method in dict.fromkeys(row.method for row in rows if row.method != "backward"):
-            lines[f"`{method}`"] = [cost(view, m.get(method), m["backward"]) for m in models] + [""]
-        entries: dict[str, Callable[[str], bool]] = {"`auto`": lambda name: name == "auto"}
-        if any(row.method.startswith("layerwise") for row in rows):
-            entries["our best"] = lambda name: name.startswith(("auto", "layerwise"))
-        for name, is_ours in entries.items():
-            pairs = [
-                (
-                    view.fastest(r for r in m.values() if r.ok and r.method in PEERS),
-                    view.fastest(r for r in m.values() if r.ok and is_ours(r.method)),
-                )
-                for m in models
-            ]
+        models = list(grouped(rows, "workload").values())
+        names = [name for name in dict.fromkeys(map(entrant, rows)) if name != "backward"]
+        wholes = [units.seconds(best(view, model, ["backward"]).median_s) for model in models]
+        lines = {"batch gradient": [*wholes, ""]}
+        lines |= {f"`{name}`": [*(cost(view, m, name) for m in models), ""] for name in names}
+        leads = {"lead, eager": (EAGER_PEERS, ["auto"])}
+        if "layerwise_compiled" in names:
+            leads["lead, both may compile"] = (
+                EAGER_PEERS | {name for name in names if name.startswith("vmap")},
+                [name for name in names if name.startswith(("auto", "layerwise"))],
+            )
+        for name, sides in leads.items():
+            pairs = [[best(view, model, side) for side in sides] for model in models]
             mean = geometric_mean(view.ratio(*pair).value for pair in pairs)
-            lines[f"**lead of {name}**"] = [spread(view, *p) for p in pairs] + [f"**{mean:.2f}**"]
-        names = [f"`{m['backward'].workload}`" for m in models]
-        table(f"{title}, {device}", [*names, "geometric mean"], lines)
+            lines[f"**{name}**"] = [*(spread(view, *pair) for pair in pairs), f"**{mean:.2f}**"]
+        head = [f"`{model[0].workload}`" for model in models]
+        yield table(f"{title}, {device}", [*head, "geometric mean"], lines)
 
 
-def cost(view: View, row: Row | None, whole: Row) -> str:
-    return (
-        "" if row is None else units.number(view.ratio(row, whole).value) if row.ok else row.status
-    )
-
-
-def norms() -> None:
-    view = run("norms", FOUR, "quantity=per_sample_norm", "method=auto", "seconds=1")
+def norms(view: View) -> Iterator[str]:
     pairs = [
-        (view.find(workload=m, method="auto")[0], view.find(workload=m, method="backward")[0])
-        for m in MODELS
+        [best(view, view.find(workload=model), [name]) for name in ("auto", "backward")]
+        for model in MODELS
     ]
     lines = {
         "time": [spread(view, *pair) for pair in pairs],
         "memory": [units.number(ours.peak_bytes / whole.peak_bytes) for ours, whole in pairs],
     }
-    table("Norms, in batch gradients", (f"`{m}`" for m in MODELS), lines)
+    yield table("Norms, in batch gradients", HEAD, lines)
 
 
-def scaling() -> None:
-    view = run("scaling", "study=scaling", "device=cpu", "seconds=0.5")
+def scaling(view: View) -> Iterator[str]:
     pairs = [view.find(workload=model, method="auto")[::-1] for model in MODELS]
     lines = {
         "time": [spread(view, *pair) for pair in pairs],
@@ -102,20 +103,25 @@ def scaling() -> None:
             spread(view, *view.find(workload=m, method="backward")[::-1]) for m in MODELS
         ],
     }
-    table("Ten times the batch, `auto`", (f"`{m}`" for m in MODELS), lines)
+    yield table("Ten times the batch, `auto`", HEAD, lines)
 
 
 PARTS = {
-    "race": lambda: race("One thread", run("race", "study=speed")),
-    "cores": lambda: race("All cores", run("cores", FOUR, *EAGER, one_core=False)),
-    "allocator": lambda: race("Tuned allocator", run("allocator", FOUR, *EAGER, **TUNED)),
-    "others": lambda: race(
-        "Other models", run("others", "workload=[deep_mlp,strided_cnn,long_transformer]", *EAGER)
-    ),
-    "norms": norms,
-    "scaling": scaling,
+    "race": ("study=speed seconds=2", partial(race, "One thread")),
+    "cores": ("study=speed size=eager device=cpu", partial(race, "All cores")),
+    "allocator": ("study=speed size=eager device=cpu", partial(race, "Tuned allocator")),
+    "others": ("study=others size=eager device=cpu", partial(race, "Other models")),
+    "norms": ("study=norms size=eager device=cpu", norms),
+    "scaling": ("study=scaling device=cpu", scaling),
 }
+
+
+def tables(folder: Path) -> list[str]:
+    """Of the part that the folder is named after."""
+    return list(PARTS[folder.name][1](View(files.load(folder))))
+
 
 if __name__ == "__main__":
     for part in sys.argv[1:] or PARTS:
-        PARTS[part]()
+        run(part)
+        print(*tables(OUT / part), sep="\n\n", end="\n\n", flush=True)

@@ -9,7 +9,7 @@ defaults:
 # The axes. Each is a name or a list; null leaves it to the study, or else to the default shown.
 workload: null    # a file of conf/workload/, or path.py:factory, or package.module:factory
 quantity: null    # gradient
-method: null      # every method that needs no compiler; `all` adds the rest
+method: null      # every method that needs no compiler; `all` adds the compiled ones
 device: null      # cpu; `all` is every device present
 batch_size: null  # the factory's default
 layout: null      # as_built

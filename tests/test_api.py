@@ -11,6 +11,7 @@ import gradclock
 from support import QUICK, QUICK_WORDS, TINY_MODEL, shell
 
 
+@pytest.mark.end_to_end
 def test_a_closure_is_measured_and_the_caller_is_left_as_it_was():
     model = nn.Sequential(nn.Conv2d(2, 2, 2), nn.Flatten()).eval()
     model[0].weight.grad = torch.ones_like(model[0].weight)
@@ -45,6 +46,7 @@ def test_a_closure_is_measured_and_the_caller_is_left_as_it_was():
     assert gradclock.load(result.save("saved")).cases.equals(result.cases)
 
 
+@pytest.mark.end_to_end
 def test_a_script_needs_no_main_guard():
     call = f"print(*gradclock.run(build, method='backward', **{QUICK}).cases.status)"
     Path("script.py").write_text(f"{TINY_MODEL}\nimport gradclock\n{call}\n")

@@ -59,7 +59,11 @@ def test_a_modules_own_members():
     assert layer(torch.ones(1)) == 0
     private.swap_parameters(layer, own)
     assert private.own_parameters(layer)["bias"] is layer.bias
-    assert dict(private.own_modules(nn.Sequential(layer))) == {"0": layer}
+    facts = private.tensor_facts([layer.bias])
+    with layer.bias.register_hook(print):
+        assert private.tensor_facts([layer.bias]) != facts
+    with nn.modules.module.register_module_forward_hook(print):
+        assert any(private.global_hooks())
     assert not private.has_hooks([layer])
     with layer.register_forward_hook(print):
         assert private.has_hooks([layer])
@@ -91,6 +95,7 @@ def test_vmap_warns_of_a_fallback():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.vmap(torch.histc)(torch.ones(2, 2))
+    assert torch.vmap(lambda x: x * private.is_transformed(x))(torch.ones(1)) == 1
     assert "batching rule for aten::histc" in str(caught[0].message)
 
 

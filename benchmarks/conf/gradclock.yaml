@@ -1,2 +1,2 @@
-seconds: 2
 tracking: false
+report: false

@@ -2,4 +2,6 @@ target: gradclock.methods.reverse:Backward
 quantities: [gradient, input_gradient]
 order: 10
 usage: |
-  {loss}.backward()
+  model.zero_grad()
+  loss = {loss}
+  loss.backward()

@@ -3,4 +3,8 @@ quantities: [step, epoch]
 order: 10
 usage: |
   for inputs, targets in loader:
-      inputs, targets = inputs.to(device), targets.to(device)  # then train on them
+      inputs, targets = {arrange}
+      loss = {loss}
+      loss.backward()
+      optimizer.step()
+      optimizer.zero_grad()

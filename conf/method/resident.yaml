@@ -3,6 +3,9 @@ quantities: [step, epoch]
 order: 20
 options: {resident: true}
 usage: |
-  batches = [(x.to(device), y.to(device)) for x, y in loader]  # once
+  batches = [{arrange} for inputs, targets in loader]  # once
   for inputs, targets in batches:
-      ...  # train on them
+      loss = {loss}
+      loss.backward()
+      optimizer.step()
+      optimizer.zero_grad()

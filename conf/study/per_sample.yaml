@@ -25,6 +25,17 @@ grids:
     batch_size: [8, 32]
     full: {batch_size: [8, 32, 128]}
     smoke: null
+  # layerwise converts images by itself, so vmap and the batch gradient get that layout too.
+  - &channels_last
+    workload: cnn
+    quantity: per_sample
+    method: vmap
+    layout: channels_last
+    batch_size: 32
+    full: {batch_size: 128}
+    smoke: null
+  - {<<: *channels_last, quantity: gradient, method: backward}
+  - {<<: *channels_last, workload: transformer, method: vmap_math, layout: as_built}
   - workload: small_mlp
     quantity: per_sample
     device: cuda

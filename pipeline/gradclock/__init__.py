@@ -16,6 +16,7 @@ _HOMES = {
     "explain": "api",
     "load": "api",
     "run": "api",
+    "arrange": "functions",
     "gradient": "functions",
     "input_gradient": "functions",
     "per_sample": "functions",

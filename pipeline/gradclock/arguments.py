@@ -4,11 +4,13 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from gradclock.errors import BadInput
 
 _TEXT_SETTINGS = ("out", "name")  # taken as typed, since Hydra's grammar refuses many paths
+_SHOW = ("-c", "--cfg")
 
 
 @dataclass
@@ -23,14 +25,15 @@ class Arguments:
 
 def parse(words: Sequence[str]) -> Arguments:
     arguments = Arguments(list(words))
-    remaining = iter(words[1:])
-    for word in remaining:
+    for before, word in pairwise(words):
         key, equals, value = word.partition("=")
         is_path = os.path.exists(word) or os.path.isfile(word.rpartition(":")[0])
         if word in ("-m", "--multirun"):
             arguments.multirun = True
-        elif word in ("-c", "--cfg"):
-            arguments.show_config = bool(next(remaining, "job"))
+        elif key in _SHOW:
+            arguments.show_config = True
+        elif before in _SHOW and word in ("job", "hydra", "all"):
+            continue
         elif word.startswith("-") and not is_path:
             name = key.lstrip("-").replace("-", "_")
             raise BadInput(

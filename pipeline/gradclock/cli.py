@@ -84,4 +84,5 @@ def _dispatch(command: str, arguments: Arguments) -> int:
     with zygote() if times else nullcontext():  # torch loads while Hydra and the rest do
         from gradclock import commands
 
-        return getattr(commands, command)(arguments)
+        shows = arguments.show_config and command in ("run", "explain", "compare", "check")
+        return getattr(commands, "show_config" if shows else command)(arguments)

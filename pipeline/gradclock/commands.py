@@ -31,15 +31,18 @@ def _direct(arguments: Arguments) -> dict[str, Any]:
     return arguments.direct | ({"workload": arguments.paths} if arguments.paths else {})
 
 
-def _configured(arguments: Arguments) -> tuple[dict[str, Any], Path]:
-    [overrides] = compose.expand(arguments.overrides, multirun=False)
+def _jobs(arguments: Arguments) -> list[list[str]]:
+    return compose.expand(arguments.overrides, arguments.multirun, arguments.words[0] == "run")
+
+
+def _configured(arguments: Arguments, overrides: list[str]) -> tuple[dict[str, Any], Path]:
     composed = compose.compose(overrides)
     config = compose.job_values(composed) | _direct(arguments)
     return config, Path(str(config["out"] or composed.hydra.run.dir)).expanduser()
 
 
 def _one_job(kind: str, arguments: Arguments) -> Run:
-    config, out = _configured(arguments)
+    config, out = _configured(arguments, *_jobs(arguments))
     try:
         run = execute(kind, settings.read(config), command_line(*arguments.words), out)
     except KeyboardInterrupt:
@@ -48,10 +51,14 @@ def _one_job(kind: str, arguments: Arguments) -> Run:
     return run
 
 
+def show_config(arguments: Arguments) -> int:
+    """Each job's settings, as a YAML document."""
+    configs = (_configured(arguments, overrides)[0] for overrides in _jobs(arguments))
+    print("---\n".join(map(OmegaConf.to_yaml, configs)), end="")
+    return 0
+
+
 def run(arguments: Arguments) -> int:
-    if arguments.show_config:
-        print(OmegaConf.to_yaml(_configured(arguments)[0]), end="")
-        return 0
     if not arguments.multirun:
         return 0 if found_something([_one_job("run", arguments)]) else 1
     runs, out = run_sweep(arguments.overrides, _direct(arguments), command_line(*arguments.words))
@@ -73,7 +80,8 @@ def check(arguments: Arguments) -> int:
         raise BadInput(
             f"check times work of its own, and takes no {arguments.paths[0]}. Leave it out."
         )
-    run = run_check(_configured(arguments)[0], command_line(*arguments.words))
+    config, _ = _configured(arguments, *_jobs(arguments))
+    run = run_check(config, command_line(*arguments.words))
     print(describe_check(run))
     return 0 if all(row.ok for row in run.rows) else 1
 

@@ -1,34 +1,33 @@
 """The methods as functions for a training loop: the same code that the studies time."""
 
-import copy
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from gradclock.config import catalogue, values
 from gradclock.errors import BadInput, Skipped, Unsupported
+from gradclock.measure import layouts
 from gradclock.methods.assembly import builder, wrap
-from gradclock.methods.problem import Call, Problem, Watch
+from gradclock.methods.peers import on_an_alias
+from gradclock.methods.problem import Call, Problem
 from gradclock.methods.verified import Verified
+from gradclock.results.records import LAYOUTS
+from gradclock.workloads import batch
 from gradclock.workloads.contract import Workload
+from gradclock.workloads.fixes import weights_to_channels_last
 
 LossFn = Callable[[Any, Any], Any] | None
 
 
-def _on_an_alias(build: Callable[[Problem], Call], problem: Problem) -> Call:
-    """Other libraries leave hooks on a model, so they get a copy that shares its weights."""
-    shared: dict[int, Any] = {id(b): b for b in problem.model.buffers()}
-    shared |= {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in problem.model.parameters()}
-    work = replace(problem.work, model=copy.deepcopy(problem.model, shared))
-    return build(replace(problem, work=work))
+def _ordinary(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.is_inference() else tensor
 
 
 class GradientFunction:
-    """Call it with `(inputs, targets)`. It follows the weights, and leaves `.grad` alone."""
+    """Call it with `(inputs, targets)`. It follows the model, and leaves `.grad` alone."""
 
     def __init__(
         self, model: nn.Module, loss_fn: LossFn, quantity: str, method: str, reuse_buffers: bool
@@ -39,9 +38,10 @@ class GradientFunction:
             n: m for n, m in catalogue.methods().items() if quantity in m.quantities and m.target
         }
         self._method = known[values.choice(known)("method", method)]
-        self._problem = Problem(Workload(model, None, None, loss_fn), quantity)
-        self._watch, self._reuse_buffers = Watch(model), reuse_buffers
+        self._work, self._quantity = Workload(model, None, None, loss_fn), quantity
+        self._reuse_buffers = reuse_buffers
         self._inner: Call | None = None
+        self._calls: dict[Any, tuple[Call, Call]] = {}  # by the caller's autocast
 
     @property
     def method(self) -> str:
@@ -57,27 +57,48 @@ class GradientFunction:
         """Why `auto` passed over each faster method."""
         return dict(getattr(self._inner, "refusals", {}))
 
-    def _build(self, inputs: Any, targets: Any) -> None:
-        problem, build = self._problem, builder(self._method)
-        problem.work.inputs, problem.work.targets = inputs, targets
-        if problem.quantity.startswith("per_sample") and not self._method.checks_itself:
-            if self._method.requires:
-                build = partial(_on_an_alias, build)
-            self._inner = Verified(problem, lambda: [(self._method.name, build)])
+    def _build(self, device: str, dtype: torch.dtype | None) -> tuple[Call, Call]:
+        problem = Problem(self._work, self._quantity, varying=True)
+        if dtype:
+            problem.autocast, problem.autocast_dtype = device, dtype
+        model, build = problem.model, builder(self._method)
+        if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+            with torch.no_grad():
+                problem.forward(batch.cloned(self._work.inputs))
+        if self._method.requires:
+            build = partial(on_an_alias, build)
+        if self._method.checks_itself:
+            inner = build(problem)
         else:
-            self._inner = build(problem)
-        self._call = wrap(self._method, problem, self._inner, self._reuse_buffers)
+            inner = Verified(problem, lambda: [(self._method.name, build)])
+        return inner, wrap(self._method, problem, inner, self._reuse_buffers)
 
-    def __call__(self, inputs: Any, targets: Any = None) -> Any:
+    def _call(self, inputs: Any, targets: Any, device: str, dtype: torch.dtype | None) -> Any:
+        self._work.inputs, self._work.targets = inputs, targets
         try:
-            with torch.enable_grad():
-                if not isinstance(self._inner, Verified) and (
-                    self._watch.changed() or not self._inner
-                ):
-                    self._build(inputs, targets)
-                return self._call(inputs, targets)
+            if (device, dtype) not in self._calls:
+                self._calls[device, dtype] = self._build(device, dtype)
+            self._inner, call = self._calls[device, dtype]
+            return call(inputs, targets)
         except Skipped as error:
             raise Unsupported(str(error)) from None
+        finally:
+            self._work.inputs = self._work.targets = None
+
+    def __call__(self, inputs: Any, targets: Any = None) -> Any:
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):
+                return self(inputs, targets)
+        tensors = batch.tensors((inputs, targets))
+        if any(map(Tensor.is_inference, tensors)):
+            inputs, targets = batch.map_tensors(_ordinary, (inputs, targets))
+        device = next((t.device.type for t in tensors if not t.is_cpu), "cpu")
+        with torch.enable_grad():
+            if not torch.is_autocast_enabled(device):
+                return self._call(inputs, targets, device, None)
+            dtype = torch.get_autocast_dtype(device)
+            with torch.autocast(device, enabled=False):  # it is for the forward pass alone
+                return self._call(inputs, targets, device, dtype)
 
 
 def per_sample(
@@ -110,3 +131,19 @@ def input_gradient(
 ) -> GradientFunction:
     """Returns `f(inputs, targets) -> {"input 0": its gradient, ...}`."""
     return GradientFunction(model, loss_fn, "input_gradient", method, reuse_buffers)
+
+
+def arrange(
+    model: nn.Module, inputs: Any, targets: Any = None, layout: str = "as_built"
+) -> tuple[Any, Any]:
+    """Returns `(inputs, targets)` on the model's device, in the layout that a run timed.
+
+    `channels_last` also converts the model's weights, in place.
+    """
+    layout = values.choice(LAYOUTS)("layout", layout)
+    if layout == "channels_last":
+        weights_to_channels_last(model)
+    data = inputs, targets
+    if (weight := next(model.parameters(), None)) is not None:
+        data = batch.map_tensors(lambda tensor: batch.moved(tensor, weight.device), data)
+    return layouts.arranged(layout, *data)

@@ -91,6 +91,12 @@ def write_count(tensor: Tensor) -> int:
     return tensor._version
 
 
+@_serves("Noticing changes")
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether it is one of `torch.func`'s stand-ins, which has no memory."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
 @_serves("The layerwise method")
 def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
@@ -110,17 +116,21 @@ def own_parameters(module: nn.Module) -> Mapping[str, Any]:
 
 
 @_serves("Noticing changes")
-def own_modules(module: nn.Module) -> Mapping[str, Any]:
-    return module._modules
+def tensor_facts(tensors: list[Tensor]) -> list[Any]:
+    """What a method may have built on: whether each is trainable, its memory and its hooks."""
+    return [(t.requires_grad, t.data_ptr(), t.shape, *(t._backward_hooks or ())) for t in tensors]
+
+
+@_serves("Noticing changes")
+def global_hooks() -> list[Mapping[int, Any]]:
+    home = nn.modules.module
+    return [home._global_forward_hooks, home._global_forward_pre_hooks, home._global_backward_hooks]
 
 
 @_serves("Noticing changes")
 def has_hooks(modules: list[nn.Module]) -> bool:
     """Whether calling any of them does more than its class's `forward`."""
-    everywhere = (
-        nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
-    )
-    return bool(everywhere) or any(
+    return any(global_hooks()) or any(
         m._forward_hooks
         or m._forward_pre_hooks
         or m._backward_hooks

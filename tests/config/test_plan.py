@@ -36,7 +36,22 @@ def test_each_study_composes_at_each_size(study, size):
         ("workload=cnn batch_size=abc", "batch_size=abc"),
         ("workload=cnn batch_size=2.5", "batch_size=2.5"),
         ("workload=cnn batch_size=[]", "is empty"),
-        ("workload=cnn batch_size=4,8", "Write 'batch_size=[4,8]'"),
+        ("workload=cnn batch_size=4,8", "values. For several, write 'batch_size=[4,8]'"),
+        ("workload=cnn batch_size=1,024", "Write batch_size=1024."),
+        ("-m workload=cnn batch_size=1,024", "Write batch_size=1024."),
+        ("workload=cnn batch_size=1.000", "Write batch_size=1000."),
+        ("workload=cnn batch_size=[512,1,024]", "as in 1024"),
+        ("workload=cnn batch_size=[10,1.000]", "Write batch_size=1000."),
+        ("workload=cnn batch_size=64,128", "batch_size=64128. For several, write"),
+        ("workload=cnn seconds=0,5", "Write seconds=0.5."),
+        ("-m workload=cnn seconds=0,5", "Write seconds=0.5."),
+        ("workload=cnn seconds=1,5", "For one number, write seconds=1.5.\n"),
+        ("workload=cnn seconds='1,5'", "Write seconds=1.5."),
+        ("workload=cnn timeout=1,000", "Write timeout=1000 or timeout=1.000."),
+        ("workload=cnn max_slowdown=2,5%", "write max_slowdown=2.5%."),
+        ("workload=cnn +args.rate=0,1", "write +args.rate=0.1. For several"),
+        ("workload=cnn +args.rate=0,001", "Write +args.rate=0.001."),
+        ("workload=cnn tracking=on,off", "Give it one, or add -m"),
         ("workload=cnn batchsize=4", "Did you mean batch_size?"),
         ("workload=cnn --batch-size=4", "written as batch_size=VALUE"),
         ("workload=cnn layout=channel_last", "Did you mean channels_last?"),
@@ -72,6 +87,24 @@ def test_bad_input_exits_2_with_one_message_and_writes_nothing(words, message, c
     assert not list(Path().iterdir())
 
 
+def test_advice_for_one_case_names_no_list(capsys):
+    assert main(["explain", "workload=cnn", "batch_size=4,8"]) == 2
+    assert capsys.readouterr().err.endswith("several values. Give it one.\n")
+
+
+@pytest.mark.parametrize("command", ["run", "explain", "compare", "check"])
+@pytest.mark.parametrize("flag", ["--cfg", "--cfg job", "--cfg=job", "-c all"])
+def test_cfg_shows_the_override_after_it_and_runs_nothing(command, flag, capsys):
+    assert main([command, *flag.split(), "seconds=7"]) == 0
+    assert "\nseconds: 7\n" in capsys.readouterr().out
+    assert not list(Path().iterdir())
+
+
+def test_cfg_shows_each_job_of_a_sweep(capsys):
+    assert main(["run", "-m", "--cfg", "batch_size=100,200"]) == 0
+    assert capsys.readouterr().out.count("\nbatch_size: ") == 2
+
+
 def test_other_spellings_do_what_was_meant():
     words = (
         "workload=CNN device=[CPU,gpu,CUDA] layout=channels-last batch_size=1_0 method=Forward-Mode"
@@ -91,7 +124,7 @@ def test_a_missing_gpu_is_an_error_alone_and_skipped_in_a_list():
     assert list(result.cases.status) == ["ok", "skipped"]
 
 
-def test_default_methods_need_no_compiler_and_all_adds_the_rest():
+def test_default_methods_need_no_compiler_and_all_adds_the_compiled_ones():
     usual = [entry.case.method for entry in plan("workload=linear").entries]
     assert usual == ["backward", "autograd", "func", "microbatch", "forward_mode", "manual"]
     every = {entry.case.method for entry in plan("workload=linear", "method=all").entries}

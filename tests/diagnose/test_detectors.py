@@ -2,16 +2,15 @@
 `benchmarks/explain_cases.py` holds the findings themselves to the same answers."""
 
 import json
-import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
-from gradclock.diagnose import diagnosis
+from gradclock.diagnose import diagnosis, timeline
 from gradclock.diagnose.evidence import Evidence, Op, Operand, Site, Spot
-from gradclock.diagnose.observe import charge
-from gradclock.diagnose.timeline import Timeline
+from gradclock.diagnose.observe import Observer, charge
 from gradclock.torch_private import Event
 from support import CASES, EXPECTED, entry
 
@@ -71,27 +70,40 @@ def test_a_healthy_model_has_no_suspect_that_an_experiment_cannot_settle(factory
     assert sum(line["share"] for line in seen["lines"]) == pytest.approx(1)
 
 
-class Sleepy(nn.Linear):
+class Waiting(nn.Linear):
+    now = 0  # a fake clock, in nanoseconds
+
     def forward(self, x):
-        time.sleep(0.02)
+        Waiting.now += 2_000_000
         return super().forward(x)
 
 
-def sleepy(batch_size=4):
-    return (
-        nn.Sequential(nn.Tanh(), Sleepy(3, 3)),
-        torch.randn(4, 3),
-        torch.randn(4, 3),
-        nn.MSELoss(),
-    )
+def waiting(batch_size=4):
+    model = nn.Sequential(nn.Tanh(), Waiting(3, 3))
+    return model, torch.randn(4, 3), torch.randn(4, 3), nn.MSELoss()
 
 
-def test_a_cost_outside_torch_is_charged_to_its_line_and_module():
-    lines = {line["line"]: line for line in diagnose(sleepy)["lines"]}
-    first = Sleepy.forward.__code__.co_firstlineno
-    assert lines[first + 1]["forward_s"] > 0.002
-    assert (lines[first + 1]["backward_s"], lines[first + 1]["module"]) == (0, "1")
-    assert lines[first + 2]["backward_bytes"] >= 4 * (9 + 3)
+@pytest.mark.parametrize(
+    ("method", "quantity", "calls"),
+    [("backward", "gradient", 1), ("loop", "per_sample", 4), ("vmap", "per_sample", 1)],
+)
+def test_a_cost_outside_torch_is_charged_to_its_line_as_often_as_the_method_pays_it(
+    monkeypatch, method, quantity, calls
+):
+    observer = Observer(entry(waiting, method, 4, quantity=quantity))
+    clock = type(observer.instance.work.model[1])
+    monkeypatch.setattr(timeline, "time", SimpleNamespace(time_ns=lambda: clock.now))
+    seconds = observer._pass().seconds()
+    [(spot, spent)] = [(spot, spent) for spot, spent in seconds.items() if spent]
+    line = Waiting.forward.__code__.co_firstlineno + 1
+    assert (spot.site[1:], spot.phase) == ((line, "1"), "forward")
+    assert spent == pytest.approx(calls * 0.002)
+    assert any(s.site.line == line + 1 and s.node == "AddmmBackward0" for s in seconds)
+
+
+def test_a_line_is_charged_the_memory_of_its_backward():
+    lines = {line["line"]: line for line in diagnose(waiting)["lines"]}
+    assert lines[Waiting.forward.__code__.co_firstlineno + 2]["backward_bytes"] >= 4 * (9 + 3)
 
 
 def test_a_step_gives_the_loader_and_the_optimizer_their_shares():
@@ -101,14 +113,14 @@ def test_a_step_gives_the_loader_and_the_optimizer_their_shares():
 
 class Unbatchable(nn.Linear):
     def forward(self, x):
-        return super().forward(x + torch.histc(x, 3))
+        return super().forward(torch.stack([row + torch.histc(row, 3) for row in x]))
 
 
 def test_a_vmap_fallback_is_found_at_its_line():
     def build(batch_size):
         return Unbatchable(3, 3), torch.randn(8, 3), torch.randn(8, 3), nn.MSELoss()
 
-    seen = diagnose(build, quantity="per_sample", batch_size=8)
+    seen = diagnose(build, quantity="per_sample", method="vmap", batch_size=8)
     assert lines_of("vmap_fallback", seen) == [Unbatchable.forward.__code__.co_firstlineno + 1]
 
 
@@ -150,8 +162,8 @@ def test_a_very_deep_graph_is_freed_without_overflowing_the_stack():
         loss = torch.ones(1, requires_grad=True)
         for _ in range(60_000):
             loss = loss.tanh()
-        timeline.watch_backward(loss).backward()
-        yield "backward"
+        traced.watch_backward(loss).backward()
+        traced.end("backward")
 
-    timeline = Timeline({}, Site("", 0, ""))
-    assert timeline.run(deep()).graph_size == 60_001
+    traced = timeline.Timeline({}, Site("", 0, ""))
+    assert traced.run(deep).graph_size == 60_001

@@ -2,6 +2,8 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
+from torch import nn
 
 import gradclock
 from gradclock.cli import main
@@ -10,8 +12,10 @@ from gradclock.results.journal import Measured
 from support import CASES, QUICK, QUICK_WORDS, made_up_run
 
 
+@pytest.mark.end_to_end
 def test_the_command_shows_the_line_and_writes_findings(capsys):
-    assert main(["explain", f"{CASES}/slow/growing_graph.py:slow", "out=why", "tracking=off"]) == 0
+    words = f"{CASES}/slow/growing_graph.py:slow", "out=why", "tracking=off"
+    assert main(["explain", *words]) == 0
     printed = capsys.readouterr().out
     assert "self.average = torch.lerp(self.average, self.hidden.weight, 0.01)" in printed
     assert "gradclock compare" in printed
@@ -43,3 +47,20 @@ def test_a_fix_is_tried_on_a_copy_and_keeps_the_gradient(name):
 def test_it_takes_one_case(capsys):
     assert main(["explain", "workload=cnn", "batch_size=[1,2]", *QUICK_WORDS]) == 2
     assert "one value of batch_size" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("method", "batchable", "followed"),
+    [(None, True, "loop"), (None, False, "vmap"), ("loop", False, "loop"), ("vmap", True, "vmap")],
+)
+def test_it_names_the_per_sample_method_that_it_follows(method, batchable, followed):
+    class Net(nn.Linear):
+        def forward(self, x):
+            rows = (row if batchable else row + torch.histc(row, 3) for row in x)
+            return super().forward(torch.stack(list(rows)))
+
+    def build(batch_size=4):
+        return Net(3, 3), *torch.randn(2, 4, 3), nn.MSELoss()
+
+    result = gradclock.explain(build, quantity="per_sample", method=method, **QUICK)
+    assert f"A call of {followed} takes" in result.answer

@@ -1,9 +1,10 @@
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from gradclock import Workload
-from support import CASES, EXPECTED, attempt
+from support import CASES, EXPECTED, Apply, attempt
 
 
 def planted(change, scale=1.0, per_sample=False, float32_only=False):
@@ -144,30 +145,116 @@ def test_a_model_with_hidden_state_is_timed():
     assert attempt(f"{CASES}/slow/growing_graph.py:slow").status == "ok"
 
 
+PER_SAMPLE = dict.fromkeys(("loop", "vmap", "layerwise", "auto"), "per_sample")
+WAYS = {
+    **dict.fromkeys(("backward", "autograd", "func", "microbatch", "forward_mode"), "gradient"),
+    **PER_SAMPLE,
+    "ghost": "per_sample_norm",
+    **dict.fromkeys(("dataloader", "resident"), "step"),
+}
+COUPLED = ["microbatch", *PER_SAMPLE, "ghost"], "(BatchNorm2d) makes samples affect each other"
+REFUSALS = {  # the methods that are unsupported, and what the reason says. All others are ok.
+    "batchnorm_train": COUPLED,
+    "batchnorm_no_running_stats": COUPLED,
+    "sparse_embedding": (["vmap"], "sparse=False"),
+    "gru": (["vmap"], "use method=loop"),
+    "data_dependent_branch": (["vmap"], "torch.where"),
+    "checkpointing": (["func", "vmap"], "cannot run checkpointing"),
+    "old_style_function": (["func", "forward_mode", "vmap"], "a setup_context"),
+    "weight_norm": (["forward_mode"], "no forward-mode rule"),
+    "dict_inputs": (["layerwise", "ghost"], "pass a loss_fn"),
+    "weighted_cross_entropy": (["microbatch"], "Use a summed loss"),
+}
+
+
 @pytest.mark.parametrize("name", EXPECTED["awkward"])
 def test_each_method_is_right_on_an_awkward_model_or_says_why_not(name):
-    factory, kind = f"{CASES}/awkward.py:{name}", EXPECTED["awkward"][name]["per_sample"]
-    gradient = {
-        m: attempt(factory, m)
-        for m in ("backward", "autograd", "func", "microbatch", "forward_mode")
-    }
-    samples = {
-        m: attempt(factory, m, quantity="per_sample") for m in ("loop", "vmap", "layerwise", "auto")
-    }
-    samples["ghost"] = attempt(factory, "ghost", quantity="per_sample_norm")
-    steps = {m: attempt(factory, m, quantity="step") for m in ("dataloader", "resident")}
-    for method, result in (gradient | samples | steps).items():
-        assert result.status in ("ok", "unsupported"), (method, result.reason)
-        assert result.status == "ok" or "use " in result.reason.lower() or "pass a" in result.reason
-    assert {r.status for r in (gradient["backward"], gradient["autograd"], *steps.values())} == {
-        "ok"
-    }
-    assert (gradient["microbatch"].status == "ok") == (kind in ("defined", "random"))
-    assert ("without its randomness" in gradient["backward"].note) == (kind == "random")
-    if kind == "coupled":
-        assert all("BatchNorm2d" in result.reason for result in samples.values())
-    else:
-        assert samples["loop"].status == samples["auto"].status == "ok"
-        assert samples["layerwise"].status == "ok" or name == "dict_inputs", samples[
-            "layerwise"
-        ].reason
+    results = {m: attempt(f"{CASES}/awkward.py:{name}", m, quantity=q) for m, q in WAYS.items()}
+    refused, advice = REFUSALS.get(name, ([], ""))
+    failed = {method: result.status for method, result in results.items() if result.reason}
+    assert failed == dict.fromkeys(refused, "unsupported")
+    assert all(advice in results[method].reason for method in refused)
+    is_random = EXPECTED["awkward"][name]["per_sample"] == "random"
+    assert ("without its randomness" in results["backward"].note) == is_random
+
+
+def regression(spoil, **extras):
+    def build(batch_size):
+        x, y = torch.randn(batch_size, 5), torch.randn(batch_size, 1)
+        spoil(model := nn.Linear(5, 1), x, y)
+        junk = {"junk": lambda *_: [torch.zeros_like(p) for p in model.parameters()]}
+        return Workload(model, x, y, nn.MSELoss(), methods=junk, **extras)
+
+    return build
+
+
+BLIND = {
+    "is not finite": lambda model, x, y: x[7].fill_(torch.nan),
+    "is zero": lambda model, x, y: [t.detach().zero_() for t in (y, *model.parameters())],
+}
+
+
+@pytest.mark.parametrize("reason", BLIND)
+@pytest.mark.parametrize(
+    ("method", "quantity"),
+    [
+        ("junk", "gradient"),
+        ("backward", "input_gradient"),
+        ("vmap", "per_sample"),
+        ("ghost", "per_sample_norm"),
+        ("dataloader", "step"),
+        ("resident", "epoch"),
+    ],
+)
+def test_a_reference_that_nothing_could_fail_passes_nothing(method, quantity, reason):
+    result = attempt(regression(BLIND[reason]), method, quantity=quantity)
+    assert result.status == "skipped"
+    assert result.reason.startswith("Not checked, and so not timed") and reason in result.reason
+
+
+def test_equal_samples_check_no_per_sample_method():
+    factory = regression(lambda model, x, y: (x.fill_(0.5), y.fill_(2)))
+    assert "samples are all equal" in attempt(factory, "vmap", quantity="per_sample").reason
+    assert attempt(factory).status == "ok"
+
+
+@pytest.mark.parametrize("layout", ["as_built", "permuted"])
+@pytest.mark.parametrize("quantity", ["gradient", "input_gradient", "per_sample", "step"])
+def test_a_tensor_that_is_input_and_target_stays_one(quantity, layout):
+    def build(batch_size):
+        def loss_fn(u, x):
+            return torch.autograd.grad(u.sum(), x, create_graph=True)[0].sub(1).square().mean()
+
+        x = torch.rand(batch_size, 2, requires_grad=True)
+        return nn.Sequential(nn.Linear(2, 6), nn.Tanh(), nn.Linear(6, 1, bias=False)), x, x, loss_fn
+
+    method = {"per_sample": "loop", "step": "dataloader"}.get(quantity, "backward")
+    assert attempt(build, method, quantity=quantity, layout=layout).reason == ""
+
+
+def test_a_case_is_held_to_the_spread_of_kernels_that_differ_in_the_last_bit():
+    bits = np.random.default_rng(0)
+
+    def jitter(x):
+        x.register_hook(lambda g: g * (1 + 1.2e-7 * g.new_tensor(bits.integers(-1, 2, g.shape))))
+        return x
+
+    def build(batch_size):
+        layers = nn.Linear(3, 8), nn.BatchNorm1d(8), Apply(jitter), nn.ReLU(), nn.Linear(8, 4)
+        data = torch.randn(batch_size, 3), torch.randn(batch_size, 4)
+        return Workload(nn.Sequential(*layers), *data, nn.MSELoss(), optimizer=torch.optim.Adam)
+
+    result = attempt(build, "dataloader", quantity="step")
+    assert (result.status, result.reason) == ("ok", "")
+    assert "varies for 0.bias" in result.note
+
+
+@pytest.mark.parametrize(
+    ("method", "quantity"), [("vmap", "per_sample"), ("ghost", "per_sample_norm")]
+)
+def test_a_fault_of_ours_is_a_crash(monkeypatch, method, quantity):
+    monkeypatch.setattr("gradclock.workloads.batch.sample_of", None)
+    monkeypatch.setattr("gradclock.methods.layerwise.engine.Pool", None)
+    result = attempt("cnn", method, quantity=quantity, batch_size=2)
+    assert result.status == "crashed"
+    assert result.reason.startswith("A fault in gradclock, at gradclock/methods/")

@@ -157,19 +157,15 @@ def test_other_kinds_of_model(kind):
             nn.MSELoss(),
         )
 
-    for method, quantity in [
-        ("backward", "gradient"),
-        ("loop", "per_sample"),
-        ("auto", "per_sample"),
-    ]:
-        assert attempt(build, method, quantity=quantity).reason == ""
-    for method, quantity in [
-        ("autograd", "gradient"),
-        ("func", "gradient"),
-        ("vmap", "per_sample"),
-    ]:
-        result = attempt(build, method, quantity=quantity)
-        assert result.status in ("ok", "unsupported"), (method, result.reason)
+    ways = dict.fromkeys(("backward", "autograd", "func"), "gradient")
+    ways |= dict.fromkeys(("loop", "vmap", "auto"), "per_sample")
+    refused = {
+        "reentrant checkpoint": ["autograd", "func", "vmap"],
+        "checkpointed dropout": ["func", "vmap"],
+    }.get(kind, [])
+    assert {m: attempt(build, m, quantity=q).status for m, q in ways.items()} == {
+        method: "unsupported" if method in refused else "ok" for method in ways
+    }
 
 
 @pytest.mark.parametrize(

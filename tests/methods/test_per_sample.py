@@ -168,6 +168,7 @@ def cases():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("method", list(cases()))
+@pytest.mark.end_to_end
 def test_it_serves_a_training_loop(method):
     model, loss_fn, inputs, targets = mlp(device="cuda" if METHODS[method].graph else "cpu")
     untouched = [copy.copy(vars(module)) for module in model.modules()]

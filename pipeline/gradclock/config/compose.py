@@ -23,7 +23,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from gradclock.config import folders
+from gradclock.config import commas, folders
 from gradclock.errors import BadInput, unknown
 from gradclock.results.tables import read_text
 
@@ -88,6 +88,7 @@ def _parse(text: str) -> Override:
     name = key.lstrip("+~").split(".")[0].split("/")[0]
     if name != "hydra" and name not in setting_names():
         raise unknown("setting", name, setting_names())
+    commas.refuse_misread(key.lstrip("+~"), value)
     if name != "hydra" and name not in GROUPS and not key.startswith("~"):
         text = f"++{key.lstrip('+')}={value}"
     try:
@@ -103,7 +104,7 @@ def normalise(overrides: Sequence[str]) -> list[str]:
     return [str(_parse(text).input_line) for text in overrides]
 
 
-def expand(overrides: Sequence[str], multirun: bool) -> list[list[str]]:
+def expand(overrides: Sequence[str], multirun: bool, can_sweep: bool = True) -> list[list[str]]:
     """Each job's overrides, in the order in which Hydra's sweeper numbers them."""
     choices = {}
     for override in map(_parse, overrides):
@@ -115,11 +116,8 @@ def expand(overrides: Sequence[str], multirun: bool) -> list[list[str]]:
             raise BadInput(f"{name} needs a list of values, such as {name}=a,b.")
         values = list(islice(override.sweep_string_iterator(), _MOST_COUNTED))
         if not multirun:
-            listed = ",".join(values if len(values) <= 30 else [*values[:3], "..."])
-            raise BadInput(
-                f"{name} has several values. Write '{name}=[{listed}]' to measure "
-                "them in turns, or add -m for a job each."
-            )
+            typed = str(override.input_line).partition("=")[2]
+            raise commas.several_values(name, typed, values, can_sweep)
         choices[key] = [f"{key}={value}" for value in values]
     if not 0 < (jobs := math.prod(map(len, choices.values()))) <= MOST_JOBS:
         least = "at least " * (_MOST_COUNTED in map(len, choices.values()))

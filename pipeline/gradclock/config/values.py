@@ -34,6 +34,28 @@ def choice(choices: Iterable[str]) -> Callable[[str, Any], str]:
     return read
 
 
+def comma_readings(text: str) -> list[str]:
+    """The one number that text with commas may be: 1,024 may be 1024 or 1.024."""
+    readings = []
+    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?%?", text):
+        readings.append(text.replace(",", ""))
+    if re.fullmatch(r"\d+,\d+(e-?\d+)?%?", text):
+        readings.append(text.replace(",", "."))
+    return readings
+
+
+def refuse_separators(setting: str, value: Any, whole: bool) -> None:
+    text = value.strip() if isinstance(value, str) else ""
+    readings = [r for r in comma_readings(text) if not (whole and "." in r)]
+    if whole and re.fullmatch(r"[1-9]\d{0,2}([. ']\d{3})+", text):
+        readings = [re.sub(r"\D", "", text)]
+    if readings:
+        raise BadInput(
+            f"{setting}={value} cannot be used: a number has no thousands separator, and its "
+            f"decimal mark is a point. Write {' or '.join(f'{setting}={r}' for r in readings)}."
+        )
+
+
 def _number(value: Any) -> float:
     try:
         return math.nan if isinstance(value, bool) else float(value)
@@ -42,6 +64,7 @@ def _number(value: Any) -> float:
 
 
 def whole(setting: str, value: Any, least: int = 1, most: int = 2**31 - 1) -> int:
+    refuse_separators(setting, value, whole=True)
     number = _number(value)
     if not (least <= number <= most and number.is_integer()):
         raise BadInput(
@@ -51,12 +74,14 @@ def whole(setting: str, value: Any, least: int = 1, most: int = 2**31 - 1) -> in
 
 
 def duration(setting: str, value: Any) -> float:
+    refuse_separators(setting, value, whole=False)
     if not 0 < _number(value) < math.inf:
         raise BadInput(f"{setting}={value} cannot be used. Choose a number of seconds above 0.")
     return _number(value)
 
 
 def fraction(setting: str, value: Any) -> float:
+    refuse_separators(setting, value, whole=False)
     percent = isinstance(value, str) and value.endswith("%")
     number = _number(value[:-1]) / 100 if percent else _number(value)
     if not 0 <= number < (math.inf if percent else 1):

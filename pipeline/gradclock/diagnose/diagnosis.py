@@ -58,6 +58,12 @@ def _shares(times: dict[Spot, float], key: Callable[[Spot], str]) -> dict[str, f
     return {k: share for k, share in sorted(shares.items(), key=lambda item: -item[1])[:50] if k}
 
 
+def loops_in_vmap(entry: Entry) -> bool:
+    observer = Observer(entry)
+    observer.find_vmap_fallbacks()
+    return bool(observer.evidence.vmap_fallbacks)
+
+
 def diagnose(entry: Entry) -> dict[str, Any]:
     observer = Observer(entry)
     seen = observer.observe()
@@ -73,6 +79,7 @@ def diagnose(entry: Entry) -> dict[str, Any]:
         "modules": _shares(seen.cost, lambda spot: spot.site.module),
         "phases": _shares(seen.wall, lambda spot: spot.phase),
         "call_s": sum(seen.wall.values()),
+        "warnings": observer.warnings,
         "on_gpu": seen.on_gpu,
         "files": {shown(file): (file, rank(file) == USER) for file in files if file},
     }

@@ -4,7 +4,7 @@ import re
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager
 from statistics import median
 from typing import Any
 
@@ -15,13 +15,16 @@ from gradclock import torch_private
 from gradclock.diagnose.evidence import Evidence, Site, Spot
 from gradclock.diagnose.operators import Recorder
 from gradclock.diagnose.timeline import Timeline
+from gradclock.errors import Moved
 from gradclock.measure.heartbeat import beat
 from gradclock.measure.instance import Instance
+from gradclock.methods.assembly import builder
+from gradclock.methods.independence import require_independent
 from gradclock.methods.reverse import Backward
 from gradclock.methods.training import Trainer
-from gradclock.methods.vmap import vmap
 from gradclock.results.records import PER_SAMPLE
 from gradclock.specs import Entry
+from gradclock.workloads import batch
 from gradclock.workloads.frames import calling_line, first_line
 from gradclock.workloads.importing import find_factory
 
@@ -40,6 +43,7 @@ class Observer:
         instance.activate()
         self.default = Site(*(first_line(find_factory(entry.source)) or ("", 0)), "")
         self.modules = {}
+        self.warnings: list[str] = []
         named = list(instance.work.model.named_modules())
         for name, module in [*named, ("loss", instance.work.loss_fn)]:
             line = built.get(id(module), (None, None))[1] or self.default[:2]
@@ -48,7 +52,10 @@ class Observer:
         if instance.training:
             problem.quantity = "step"
         resident = entry.method.options.get("resident", False)
-        self.method = Trainer(problem, resident) if instance.training else Backward(problem)
+        self.method: Any = Trainer(problem, resident) if instance.training else Backward(problem)
+        if entry.case.quantity in PER_SAMPLE:
+            require_independent(problem, instance.work.inputs, instance.work.targets)
+            self.method = builder(entry.method)(problem)
         self.evidence = Evidence(
             quantity=entry.case.quantity,
             on_gpu=instance.device.type == "cuda",
@@ -61,27 +68,49 @@ class Observer:
         beat()
         problem, work = self.instance.problem, self.instance.work
         timeline = timeline or Timeline(self.modules, self.default)
-        loss = problem.loss
-        vars(problem)["loss"] = lambda *batch: timeline.watch_backward(loss(*batch))
+        loss, has_phases = problem.loss, hasattr(self.method, "phases")
+
+        def end(phase: str) -> None:
+            self.instance.clock.wait()
+            timeline.end(phase)
+
+        def watched_loss(*data: Any) -> torch.Tensor:
+            if has_phases:
+                return timeline.watch_backward(loss(*data))
+            end("backward")  # a per-sample method's time outside the forward pass
+            value = timeline.watch_backward(loss(*data), releases=True)
+            end("forward")
+            return value
+
+        def call() -> None:
+            if has_phases:
+                for phase in self.method.phases(work.inputs, work.targets):
+                    end(phase)
+            else:
+                self.method(work.inputs, work.targets)
+                end("backward")
+
+        vars(problem)["loss"] = watched_loss
         try:
             with torch.autograd.set_multithreading_enabled(False):  # a trace sees one thread
-                return timeline.run(self._waiting(self.method.phases(work.inputs, work.targets)))
+                return timeline.run(call)
         finally:
             del vars(problem)["loss"]
-
-    def _waiting(self, phases: Iterator[str]) -> Iterator[str]:
-        for phase in phases:
-            self.instance.clock.wait()
-            yield phase
 
     def _plain_call(self) -> float:
         beat(compiling=True)  # the model may compile itself
         work = self.instance.work
         return self.instance.clock.block(lambda: self.method(work.inputs, work.targets))
 
-    def _warm_up(self) -> float:
+    @contextmanager
+    def _optional(self, cause: str) -> Iterator[None]:
+        try:
+            yield
+        except Moved as error:
+            self.warnings.append(f"{cause} was not looked for. {error}")
+
+    def _watch_compiler(self, seconds: float) -> float:
         """Returns a call's seconds. A second compilation is usual; a third is a habit."""
-        seconds = self._plain_call()
         for call in range(3 if torch_private.compilations() else 0):
             before, seconds = torch_private.compilations(), self._plain_call()
             if call and torch_private.compilations() > before:
@@ -104,39 +133,42 @@ class Observer:
         charge(self.evidence, events, timeline.spot_at)
 
     def _record(self) -> None:
-        timeline = Timeline(self.modules, self.default)
+        """Operands come from plain backward, on as many samples as the method takes at a time."""
+        timeline, work = Timeline(self.modules, self.default), self.instance.work
+        if self.instance.entry.method.base == "loop":
+            data = work.inputs, work.targets
+            work.inputs, work.targets = batch.take(data, slice(1), batch.batch_size(*data))
+        if not self.instance.training:
+            self.method = Backward(self.instance.problem)
         # Anomaly mode's own search for NaN would pass for the model's reads.
         with torch.autograd.set_detect_anomaly(False), Recorder(timeline) as recorder:
             self._pass(timeline)
         self.evidence.ops, self.evidence.nodes = recorder.ops, recorder.nodes
 
-    def _find_vmap_fallbacks(self) -> None:
-        timeline, work = Timeline(self.modules, self.default), self.instance.work
+    def find_vmap_fallbacks(self) -> None:
+        timeline = Timeline(self.modules, self.default)
         seen = set()
 
         def note(message: Any, *_: Any, **__: Any) -> None:
             if found := re.search(r"batching rule for (\S+?)\.?\s", str(message)):
                 seen.add((timeline.site, found[1]))
 
-        def vectorised() -> Iterator[str]:
-            vmap(self.instance.problem)(work.inputs, work.targets)
-            yield "forward"
-
         torch_private.warn_of_vmap_fallbacks(True)
-        with warnings.catch_warnings(), suppress(RuntimeError):  # vmap may refuse the model
+        with warnings.catch_warnings():
             warnings.simplefilter("always")
             warnings.showwarning = note
-            if self.evidence.quantity in PER_SAMPLE:
-                timeline.run(vectorised())
-            else:
-                self._pass(timeline)
+            self._pass(timeline)
         seconds = Evidence(cost=timeline.seconds())
         self.evidence.vmap_fallbacks = {(s, op): seconds.share_of([s]) for s, op in seen}
 
     def observe(self) -> Evidence:
-        self._time(self._warm_up())
+        seconds = self._plain_call()
+        with self._optional("Recompilation"):
+            seconds = self._watch_compiler(seconds)
+        self._time(seconds)
         self._profile()
-        self._find_vmap_fallbacks()
+        with self._optional("A loop inside vmap"):
+            self.find_vmap_fallbacks()
         self._record()
         return self.evidence
 

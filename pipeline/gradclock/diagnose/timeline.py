@@ -8,7 +8,7 @@ import sys
 import time
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -27,7 +27,7 @@ class Timeline:
     """One pass. `modules` gives each module's name and the line that built it, by id."""
 
     def __init__(self, modules: dict[int, Site], default: Site) -> None:
-        self.modules = modules
+        self.modules, self.default = modules, default
         self.stack = [(default, HIDDEN)]  # the responsible site, and the rank of its code
         self.node = ""
         self.in_backward = False
@@ -79,12 +79,15 @@ class Timeline:
             self._mark()
         return self._on_line
 
-    def _on_node(self, site: Site, name: str, gradients: Any) -> None:
+    def _on_node(self, site: Site, name: str, *gradients: Any) -> None:
         self.stack[0], self.node = (site, HIDDEN), name
         self._mark()
 
-    def watch_backward(self, loss: Tensor) -> Tensor:
-        """Hook each node. A leaf's accumulation, and an earlier pass's node, go to their user."""
+    def watch_backward(self, loss: Tensor, releases: bool = False) -> Tensor:
+        """Hook each node. A leaf's accumulation, and an earlier pass's node, go to their user.
+
+        With `releases`, what follows the last accumulation is charged to no line of the model.
+        """
         self._mark(ours=True)
         tracer = sys.gettrace()
         sys.settrace(None)
@@ -100,6 +103,8 @@ class Timeline:
                 site = (self.places[bisect_right(self.numbers, number) - 1] or (site,))[0]
             self.graph[node] = site
             self.handles.append(node.register_prehook(partial(self._on_node, site, name)))
+            if releases and name == _ACCUMULATE:
+                self.handles.append(node.register_hook(partial(self._on_node, self.default, "")))
             waiting += [(parent, site) for parent, _ in node.next_functions]
         self.on_graph(self.graph)
         self.graph_size = len(self.graph)
@@ -108,17 +113,20 @@ class Timeline:
         self._mark()
         return loss
 
-    def run(self, phases: Iterator[str]) -> "Timeline":
+    def end(self, phase: str) -> None:
+        """All since the last phase's end was this phase."""
+        self.phases += [phase] * (len(self.times) - len(self.phases))
+        self.stack[0], self.node = (self.default, HIDDEN), ""
+        self.in_backward = phase == "forward"
+        self._mark()
+
+    def run(self, call: Callable[[], None]) -> "Timeline":
         self.handles: list[Any] = []
-        default, previous = self.stack[0], sys.gettrace()
+        previous = sys.gettrace()
         self._mark()
         sys.settrace(self._on_call)
         try:
-            for phase in phases:
-                self.phases += [phase] * (len(self.times) - len(self.phases))
-                self.stack[0], self.node = default, ""
-                self.in_backward = phase == "forward"
-                self._mark()
+            call()
         finally:
             sys.settrace(previous)
             for handle in self.handles:

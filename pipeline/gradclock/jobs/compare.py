@@ -32,6 +32,7 @@ def plan_single(planner: Planner, settings: Settings, command: str, count: int) 
     for axis in AXES[1:]:
         if len(getattr(grid, axis)) > 1 or "all" in getattr(grid, axis):
             raise BadInput(f"{command} takes one value of {axis}. For several, use gradclock run.")
+    asked = grid
     if not grid.method:
         quantity = (*grid.quantity, grid.workload[0].quantity or "gradient")[0]
         grid = replace(grid, method=(planner.default_method(quantity).name,))
@@ -41,7 +42,7 @@ def plan_single(planner: Planner, settings: Settings, command: str, count: int) 
         raise BadInput(
             f"method={grid.method[0]} exists on one side only. Choose one that both have."
         )
-    return plan
+    return replace(plan, settings=replace(settings, grids=(asked,)))
 
 
 def _origins(plan: Plan) -> dict[str, list[str]]:
@@ -56,14 +57,15 @@ def _origins(plan: Plan) -> dict[str, list[str]]:
     }
 
 
+def passes(run: Run, limit: float) -> bool:
+    before, after = run.rows
+    timings = Timings(run.rows, run.samples)
+    return before.ok and after.ok and not timings.ratio(after, before).exceeds(1 + limit)
+
+
 def run_compare(job: Job) -> Run:
     limit = job.plan.settings.max_slowdown
     job.extra |= {"kind": "compare", "max_slowdown": limit, "imports": _origins(job.plan)}
     run = job.measure()
-    before, after = run.rows
-    run.meta["passed"] = before.ok and after.ok
-    if run.meta["passed"]:
-        run.meta["passed"] = (
-            not Timings(run.rows, run.samples).ratio(after, before).exceeds(1 + limit)
-        )
+    run.meta["passed"] = passes(run, limit)
     return job.finish(run)

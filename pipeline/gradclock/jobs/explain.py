@@ -2,19 +2,22 @@
 
 import linecache
 import shlex
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from gradclock.config import catalogue
 from gradclock.errors import BadInput
 from gradclock.jobs.job import Job
+from gradclock.jobs.variants import compare_variants
 from gradclock.measure.processes import ask_once
 from gradclock.report.progress import Progress, say
 from gradclock.results.journal import Measured
-from gradclock.results.records import Run
+from gradclock.results.records import PER_SAMPLE, Run
 from gradclock.specs import Comparison, Entry
 
 LEAST_SPEEDUP = 1.1
+_FOLLOWED = ("backward", "loop", "vmap", "dataloader", "resident")
 
 
 def _experiments(job: Job, entry: Entry, suspects: list[dict[str, Any]]) -> Measured:
@@ -39,6 +42,7 @@ def _proof(entry: Entry) -> str:
     before = label if ":" in label else f"{entry.source.location}:{entry.source.attribute}"
     words = [before, f"{before.rpartition(':')[0]}:fixed"]
     words += [f"quantity={entry.case.quantity}"] * (entry.case.quantity != "gradient")
+    words += [f"method={entry.case.method}"] * (entry.case.method in ("vmap", "resident"))
     return shlex.join(["gradclock", "compare", *words])
 
 
@@ -57,9 +61,10 @@ def explanation(job: Job, entry: Entry) -> tuple[dict[str, Any], Measured]:
     with job.exclusive([entry]):
         request = "gradclock.diagnose.diagnosis:diagnose", entry
         seen = ask_once(job.zygote, job.plan.settings.sampling, entry.source.label, *request)
-    suspects = seen.pop("suspects")
+    suspects, warnings = seen.pop("suspects"), seen.pop("warnings")
     triable = [s for s in suspects if s["experiment"] or s["method"]]
     measured = _experiments(job, entry, triable) if triable else Measured()
+    measured.warnings += warnings
     findings = [
         s
         | {
@@ -82,18 +87,33 @@ def explanation(job: Job, entry: Entry) -> tuple[dict[str, Any], Measured]:
     findings.sort(key=lambda finding: -finding["share"])
     sources = _sources(seen.pop("files"), seen["lines"] + findings)
     about = {"workload": entry.case.workload, "dropped": dropped, "sources": sources}
+    about |= {"quantity": entry.case.quantity, "method": entry.case.method}
     return {"findings": findings, **seen, **about}, measured
+
+
+def _by_default(job: Job, entry: Entry) -> Entry:
+    """For per-sample gradients, `vmap` takes the loop's place if it hides a loop of its own."""
+    if job.plan.settings.grids[0].method or entry.case.quantity not in PER_SAMPLE:
+        return entry
+    case = replace(entry.case, method="vmap")
+    mapped = replace(entry, case=case, method=catalogue.methods()["vmap"])
+    request = "gradclock.diagnose.diagnosis:loops_in_vmap", mapped
+    with suppress(BadInput), job.exclusive([entry]):  # vmap may refuse the model
+        if ask_once(job.zygote, job.plan.settings.sampling, entry.source.label, *request):
+            return mapped
+    return entry
 
 
 def run_explain(job: Job) -> Run:
     [entry] = job.plan.entries
-    if entry.case.method not in ("backward", "loop", "vmap", "dataloader", "resident"):
+    if entry.case.method not in _FOLLOWED:
         raise BadInput(
-            f"explain follows plain backward, not method={entry.case.method}. Leave it out."
+            f"explain cannot follow method={entry.case.method}. Leave it out, or choose one of "
+            f"{', '.join(_FOLLOWED)}."
         )
     job.extra["kind"] = "explain"
     run = job.begin()
-    run.explanation, measured = explanation(job, entry)
+    run.explanation, measured = explanation(job, _by_default(job, entry))
     run.rows, run.samples, run.meta["warnings"] = measured.rows, measured.samples, measured.warnings
     return job.finish(run)
 
@@ -101,6 +121,8 @@ def run_explain(job: Job) -> Run:
 def run_study(job: Job) -> Run:
     """Any plain job, with the explanation of one workload if its study asks for that."""
     run = job.measure()
+    if variants := compare_variants(job, run):
+        run.meta["variants"] = variants
     wanted = job.plan.settings.explain
     if entry := next(
         (e for e in job.plan.entries if e.case.workload == wanted and not e.skip), None

@@ -35,6 +35,7 @@ class Job:
     number: int = 0
     journal: Path | None = None  # a sweep's, which outlives the job
     extra: dict[str, Any] = field(default_factory=dict)  # for run.json
+    first_args: dict[str, str] = field(default_factory=dict)  # of a sweep, by workload
 
     def exclusive(self, entries: Iterable[Entry]) -> AbstractContextManager[None]:
         devices = {entry.case.device for entry in entries if not entry.skip} - {"cpu"}
@@ -122,6 +123,8 @@ class Job:
 def _extend(run: Run, measured: Measured) -> None:
     run.rows += measured.rows
     run.samples += measured.samples
+    if run.meta["kind"] == "compare":
+        run.meta["caveats"] = measured.caveats
     run.meta["warnings"] += [w for w in measured.warnings if w not in run.meta["warnings"]]
 
 

@@ -17,6 +17,7 @@ from gradclock.errors import BadInput, summary
 from gradclock.jobs.explain import run_study
 from gradclock.jobs.job import Job
 from gradclock.jobs.provenance import fingerprint
+from gradclock.jobs.variants import first_arguments
 from gradclock.measure import locks
 from gradclock.measure.code import Edited, digests, require_unchanged
 from gradclock.measure.processes import zygote
@@ -39,6 +40,7 @@ class Task:
     journal: Path
     sweep_id: str
     code: dict[str, str]  # the user's code and configs as the sweep found them
+    first_args: dict[str, str]
 
     def __call__(self, config: DictConfig) -> None:
         with suppress(Edited):  # the sweep reports it, once
@@ -55,8 +57,9 @@ class Task:
             plan = planner.plan(settings.read(compose.job_values(config) | self.direct))
             say(f"Job {number}: {HydraConfig.get().job.override_dirname.replace('++', '')}")
             folder, journal = self.out / str(number), self.journal / str(number)
+            own = {"sweep": self.sweep_id}
             run_study(
-                Job(plan, parent, self.command, folder, number, journal, {"sweep": self.sweep_id})
+                Job(plan, parent, self.command, folder, number, journal, own, self.first_args)
             )
 
 
@@ -114,7 +117,8 @@ def run_sweep(
             planner.require_a_device(plans)
         journal = Journal(journal_folder(out).absolute(), repr((jobs, *map(fingerprint, plans))))
         code = configs | {file: digest for plan in plans for file, digest in plan.code.items()}
-        task = Task(direct, command, out.absolute(), journal.folder, journal.run_id, code)
+        firsts = first_arguments(entry for plan in plans for entry in plan.entries)
+        task = Task(direct, command, out.absolute(), journal.folder, journal.run_id, code, firsts)
         folder = QuotedString(str(out.absolute()).replace("${", r"\${"), Quote.single).with_quotes()
         own = [f"hydra.sweep.dir={folder}", "hydra.sweep.subdir=${hydra.job.num}"]
         _planners.append(planner)

@@ -3,30 +3,22 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from itertools import starmap
 from typing import Any
 
 import numpy as np
 import torch
 
-from gradclock.errors import Wrong
+from gradclock.errors import Skipped, Wrong
 from gradclock.measure.heartbeat import beat
-from gradclock.measure.instance import Instance, is_writable
-from gradclock.methods.discrepancy import (
-    DOUBLE,
-    ROUGH,
-    SINGLE,
-    Discrepancy,
-    Tolerance,
-    by_name,
-    by_sample,
-    discrepancy,
-)
+from gradclock.measure.instance import Instance
+from gradclock.measure.shaking import SHAKES, Shake
+from gradclock.methods.discrepancy import DOUBLE, ROUGH, SINGLE, Discrepancy, Tolerance, discrepancy
+from gradclock.methods.independence import all_alike
 from gradclock.methods.problem import Gradients
+from gradclock.methods.proof import expected_rows, found_rows
 from gradclock.methods.reverse import Backward
 from gradclock.methods.training import Trainer
-from gradclock.methods.verified import expected_rows, result_names
-from gradclock.results.records import PER_SAMPLE
+from gradclock.results.records import PER_SAMPLE, UNCHECKED
 from gradclock.workloads import batch
 from gradclock.workloads.loading import seed_all
 from gradclock.workloads.randomness import Frozen, undisturbed
@@ -67,10 +59,7 @@ def found(instance: Instance, random: bool) -> Iterable[Gradients]:
         beat()
         return _update(instance.call, instance, random)
     result = instance.without_randomness(random)
-    if problem.quantity in PER_SAMPLE:
-        size = batch.batch_size(instance.work.inputs, instance.work.targets)
-        return by_sample(by_name(result, result_names(problem)), size)
-    return [by_name(result, list(problem.leaves()(instance.work.inputs)[1]))]
+    return found_rows(problem, result, instance.work.inputs, instance.work.targets)
 
 
 def expected(instance: Instance, random: bool) -> Iterator[Gradients]:
@@ -82,8 +71,7 @@ def expected(instance: Instance, random: bool) -> Iterator[Gradients]:
     if instance.training:
         yield from _update(Trainer(problem), instance, random)
         return
-    per_sample = problem.quantity in PER_SAMPLE
-    rows = expected_rows(problem, *data) if per_sample else starmap(Backward(problem), [data])
+    rows = expected_rows(problem, *data)
     while True:
         with Frozen() if random else nullcontext():
             row = next(rows, None)
@@ -92,25 +80,31 @@ def expected(instance: Instance, random: bool) -> Iterator[Gradients]:
         yield row
 
 
-def shake(instance: Instance, strength: float, seed: int) -> None:
-    """Change the weights and the batch in place, keeping every sample a valid one."""
-    generator = torch.Generator().manual_seed(seed)
-    for p in instance.work.model.parameters():
-        if p.is_floating_point() and is_writable(p):
-            noise = torch.empty(p.shape[-1:], device="cpu").uniform_(-1, 1, generator=generator)
-            p.detach().mul_(noise.mul_(strength).add_(1).to(p.device))
-    if instance.training:  # its batches come from the loader
-        return
-    inputs, targets = instance.work.inputs, instance.work.targets
-    size = batch.batch_size(inputs, targets)
-    rows = batch.batched((inputs, targets), size)
-    if all(map(is_writable, rows)):
-        twins = [min(i | 1, size - 1) for i in range(size)]
-        for tensor in rows:
-            tensor.detach().copy_(tensor.detach()[twins])
-    for tensor in batch.tensors(inputs):
-        if tensor.is_floating_point() and is_writable(tensor) and (tensor != tensor.round()).any():
-            tensor.detach().mul_(1 - strength)
+def is_informative(instance: Instance) -> bool:
+    """Whether plain autograd gives this batch a gradient that is finite and not zero."""
+    try:
+        with undisturbed(instance.work.model), Frozen():
+            gradients = Backward(instance.problem)(instance.work.inputs, instance.work.targets)
+    except (ValueError, AssertionError, RuntimeError):
+        return False  # the model validates its inputs
+    return not discrepancy([gradients], [gradients]).blindness()
+
+
+def _beyond_spread(
+    difference: Discrepancy, tolerance: Tolerance, twice: Callable[[], Discrepancy]
+) -> Discrepancy:
+    """Excuse a tensor that is within four times of how far the reference differs from itself."""
+    spread, excused = np.zeros_like(difference.norms[0]), difference
+    for attempt in range(6):
+        if excused.within(tolerance) or (attempt == 2 and not spread.any()):
+            break
+        spread = np.maximum(spread, twice().norms[0])
+        excused = difference.excusing(4 * spread, tolerance)
+    return excused
+
+
+def _unchecked(why: str, remedy: str) -> Skipped:
+    return Skipped(f"{UNCHECKED}: {why}, so any result would pass. {remedy}.")
 
 
 class Checker:
@@ -119,7 +113,7 @@ class Checker:
     def __init__(self, subject: Instance) -> None:
         self.subject = subject
         self.reference = self.plain_copy()
-        self.random = self.reference.is_random()
+        self.random = bool(self.reference.draws())
 
     def copy(self, float64: bool = False, **changes: Any) -> Instance:
         entry = self.subject.entry
@@ -131,11 +125,20 @@ class Checker:
     def copy_of(self, subject: Instance, float64: bool = False) -> Instance:
         return self.copy(float64, precision="as_built").adopt(subject).start()
 
-    def against_autograd(self, subject: Instance) -> Discrepancy:
+    def against_autograd(
+        self, subject: Instance, tolerance: Tolerance | None = None
+    ) -> Discrepancy:
         plain = self.plain_copy(float64=True) if subject.float64 else self.reference
         reference = plain.adopt(subject)
+
+        def plainly() -> Iterator[Gradients]:
+            return expected(reference.adopt(subject), self.random)
+
         with undisturbed(subject.work.model):
-            return discrepancy(found(subject, self.random), expected(reference, self.random))
+            difference = discrepancy(found(subject, self.random), expected(reference, self.random))
+        if tolerance is None:
+            return difference
+        return _beyond_spread(difference, tolerance, lambda: discrepancy(plainly(), plainly()))
 
     def first(self) -> Checked:
         subject = self.subject
@@ -149,7 +152,7 @@ class Checker:
     def again(self) -> Checked:
         """After timing, on changed weights and inputs, to find stale and piled-up results."""
         subject = self.subject
-        shake(subject, self._safe_strength(), seed=0)
+        self._safe_shake().apply(subject)
         try:
             if subject.entry.case.precision != "as_built":
                 self._require_same_as_fresh(subject, Tolerance(3e-2, 1e-3))
@@ -163,29 +166,61 @@ class Checker:
                 "Look for a cached result, or for gradients that pile up"
             ) from None
 
-    def _safe_strength(self) -> float:
-        """The largest change under which the loss stays finite."""
-        for strength in (0.2, 0.002):
-            trial = self.reference.adopt(self.subject)
-            shake(trial, strength, seed=0)
-            try:
-                if trial.problem.loss(trial.work.inputs, trial.work.targets).isfinite():
-                    return strength
-            except (ValueError, AssertionError, RuntimeError):
-                continue  # the model validates its inputs
-        return 0.0
+    def _safe_shake(self) -> Shake:
+        """The largest change that leaves a gradient to check."""
+        for shake in SHAKES:
+            shake.apply(trial := self.reference.adopt(self.subject))
+            if is_informative(trial):
+                return shake
+        raise _unchecked(
+            "after any change to the weights the gradient is zero or not finite",
+            "Look for a value at the edge of its range",
+        )
+
+    def _evidence(self, subject: Instance, difference: Discrepancy, aged: bool) -> str:
+        """Refuse a check that could not have failed, and name what a weaker one left out."""
+        data, notes = (subject.work.inputs, subject.work.targets), []
+        what = "update" if subject.training else "gradient"
+        if blindness := difference.blindness():
+            remedy = "Check the batch" + " and the learning rate" * subject.training
+            raise _unchecked(f"plain autograd's {what} {blindness}", remedy)
+        if rows := np.flatnonzero(difference.undefined.any(1)).tolist():
+            if not is_informative(self.reference.adopt(subject)):
+                why = f"plain autograd's gradient is not finite for sample {rows[0]}"
+                raise _unchecked(why, "Check the batch")
+            notes.append(f"Not checked: {len(rows)} samples whose own gradient is not finite.")
+        if subject.problem.quantity in PER_SAMPLE and not aged:
+            if all_alike(*data):
+                raise _unchecked("the samples are all equal", "Give each its own values")
+            if batch.batch_size(*data) == 1:
+                notes.append("One sample cannot show that a method keeps samples apart.")
+        if difference.loose:
+            if difference.loose_share() > 0.5:
+                raise _unchecked(f"plain autograd's {what} differs from call to call", "Seed it")
+            names = ", ".join(difference.loose[:3]) + " and others" * (len(difference.loose) > 3)
+            notes.append(f"Plain autograd's own {what} varies for {names}, held to that spread.")
+        return " ".join(notes)
 
     def _judge(self, subject: Instance, aged: bool) -> Checked:
-        difference = self.against_autograd(subject)
         double = all(t.dtype == torch.float64 for t in subject.state() if t.is_floating_point())
         tolerance = DOUBLE if double else SINGLE
+        difference = self.against_autograd(subject, tolerance)
         if difference.within(tolerance):
-            return Checked(difference.whole, tolerance.close)
-        if double or difference.whole > ROUGH:
+            checked = Checked(difference.whole, tolerance.close)
+        else:
+            checked = self._look_again(subject, difference, tolerance, aged)
+        note = self._evidence(subject, difference, aged)
+        return replace(checked, note=f"{checked.note} {note}".strip())
+
+    def _look_again(
+        self, subject: Instance, difference: Discrepancy, tolerance: Tolerance, aged: bool
+    ) -> Checked:
+        # An optimizer such as Adam blows up the rounding in a gradient that should be zero.
+        if tolerance is DOUBLE or (difference.whole > ROUGH and not subject.training):
             raise Wrong(difference.worst(tolerance))
         if aged:
             self._require_same_as_fresh(subject, WITHOUT_FLOAT64)
-        settled = attempt(lambda: self.against_autograd(self.copy_of(subject, float64=True)))
+        settled = attempt(lambda: self.against_autograd(self.copy_of(subject, True), DOUBLE))
         if settled is None:
             return self._judge_on_several_batches(subject, difference)
         if not settled.within(DOUBLE):
@@ -198,10 +233,12 @@ class Checker:
         rounding = max(torch.finfo(dtype).eps for dtype in types)
         tolerance = WITHOUT_FLOAT64 if rounding < 1e-6 else Tolerance(4 * rounding, rounding)
         errors = [first.errors(tolerance)]
+        shake = self._safe_shake()
         for seed in (1, 2, 3):
             other = self.copy_of(subject)
-            shake(other, min(0.02, self._safe_strength()), seed)
-            errors.append(self.against_autograd(other).errors(tolerance))
+            replace(shake, strength=min(0.02, shake.strength), seed=seed).apply(other)
+            if not (difference := self.against_autograd(other, tolerance)).blindness():
+                errors.append(difference.errors(tolerance))
         if np.min(errors, axis=0).max() > tolerance.close:
             raise Wrong(f"{first.worst(tolerance)}, and as far off on other batches")
         note = "A loose match that float64 could not settle, so it was checked on four batches."
@@ -210,8 +247,13 @@ class Checker:
     def _require_same_as_fresh(self, subject: Instance, tolerance: Tolerance) -> None:
         """The same arithmetic has no excuse for a different result."""
         fresh = Instance(subject.entry).start().adopt(subject)
+
+        def afresh() -> Iterable[Gradients]:
+            return batch.map_tensors(torch.clone, list(found(fresh.adopt(subject), self.random)))
+
         with undisturbed(subject.work.model):
             difference = discrepancy(found(subject, self.random), found(fresh, self.random))
+        difference = _beyond_spread(difference, tolerance, lambda: discrepancy(afresh(), afresh()))
         if not difference.within(tolerance):
             raise Wrong(difference.worst(tolerance))
 

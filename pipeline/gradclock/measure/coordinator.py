@@ -76,6 +76,7 @@ class Coordinator:
                 self.rows[entry.id].status, self.rows[entry.id].reason = "skipped", entry.skip
         self.facts: dict[int, dict[str, Any]] = {}
         self.warnings: dict[str, None] = {}
+        self.caveats: list[str] = []
         self.fastest: dict[int, float] = {}  # each case's quickest calibration so far
         self.uncontrolled: set[int] = set()
         self.uneven: dict[int, int] = {}  # cases uneven in each worker so far: their series' blocks
@@ -102,7 +103,7 @@ class Coordinator:
             if row.ok:
                 vars(row).update(self.facts[row.case])
         samples = [sample for sample in samples if self.rows[sample.case].ok]
-        return Measured(list(self.rows.values()), samples, list(self.warnings))
+        return Measured(list(self.rows.values()), samples, list(self.warnings), self.caveats)
 
     def _one_part(self, number: int) -> list[Sample]:
         workers: list[list[Sample]] = []
@@ -210,6 +211,7 @@ class Coordinator:
             if matched is None:
                 self._ask(leader, "on_trial", "export", True)
                 matched = self._ask(seat, "on_trial", "match", True)
+            self.caveats = matched.pop("differences") + matched.pop("gaps")
             facts |= matched
         elif first and self.comparison.sides:
             self._ask(seat, "on_trial", "export", False)

@@ -64,7 +64,7 @@ class Instance:
         if case.layout == "channels_last":
             weights_to_channels_last(work.model)
         moved = batch.map_tensors(
-            lambda t: batch.copy_strided(t, self.device), (work.inputs, work.targets)
+            lambda t: batch.moved(t, self.device), (work.inputs, work.targets)
         )
         self.as_built = moved[0]
         work.inputs, work.targets = self.place(*moved)
@@ -77,8 +77,7 @@ class Instance:
             tensor = tensor.to(self.device)
             return batch.widen(tensor) if self.float64 else tensor
 
-        inputs, targets = batch.map_tensors(move, (inputs, targets))
-        return layouts.convert(self.entry.case.layout, inputs), targets
+        return layouts.arranged(self.entry.case.layout, *batch.map_tensors(move, (inputs, targets)))
 
     def activate(self) -> None:
         if self.device.type == "cuda":
@@ -98,12 +97,15 @@ class Instance:
     def allow_compiling(self) -> None:
         beat(compiling=self.entry.method.compile)
 
-    def is_random(self) -> bool:
+    def mode(self) -> str:
+        modes = {module.training for module in self.work.model.modules()}
+        return "mixed" if len(modes) > 1 else "train" if True in modes else "eval"
+
+    def draws(self) -> list[str]:
+        """The kinds of randomness in a forward pass, in words."""
         with undisturbed(self.work.model), Frozen() as frozen:
-            self.problem.loss(
-                *batch.map_tensors(Tensor.clone, (self.work.inputs, self.work.targets))
-            )
-        return frozen.drew
+            self.problem.loss(*batch.cloned((self.work.inputs, self.work.targets)))
+        return sorted(frozen.draws)
 
     def without_randomness(self, random: bool) -> Any:
         """One call of the timed callable, or of its twin where dropout is compiled in."""

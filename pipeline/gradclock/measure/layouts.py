@@ -49,3 +49,11 @@ def convert(layout: str, inputs: Any) -> Any:
         lambda t: batch.as_leaf(change(t.detach()), t) if applies(t) and not t.is_sparse else t,
         inputs,
     )
+
+
+def arranged(layout: str, inputs: Any, targets: Any) -> tuple[Any, Any]:
+    """The batch with its inputs converted. A target that is also an input stays that input."""
+    if layout == "as_built":
+        return inputs, targets
+    before = batch.distinct(inputs)
+    return batch.replaced((inputs, targets), before, convert(layout, before))

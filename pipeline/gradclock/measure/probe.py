@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from gradclock.measure.code import digests, with_imports
@@ -22,7 +23,10 @@ def _loss_line(work: Workload) -> str:
     output = f"model({stars}inputs)"
     if work.loss_fn is not None:
         return f"loss_fn({output}, targets)"
-    return output + (".loss" if hasattr(call_model(work.model, work.inputs), "loss") else "")
+    result = call_model(work.model, work.inputs)
+    return output + (
+        ".loss" if hasattr(result, "loss") else '["loss"]' * isinstance(result, Mapping)
+    )
 
 
 def _code(factory: Callable[..., object], before: Container[str]) -> dict[str, str]:
@@ -43,13 +47,16 @@ def probe(
     for module in (work.model, work.loss_fn):
         if isinstance(module, nn.Module):
             module.to(device)
-    data = batch.map_tensors(lambda t: batch.as_leaf(t.to(device), t), (work.inputs, work.targets))
+    data = batch.map_tensors(
+        lambda t: batch.moved(t, torch.device(device)), (work.inputs, work.targets)
+    )
     work.inputs, work.targets = data
     loading.validate(work, quantity, defined_at(factory) or source.label)
     return Probe(
         batch_size=loading.default_batch_size(factory) or batch.batch_size(*data),
         resizable=loading.takes_batch_size(factory),
         loss=_loss_line(work),
+        lone_input=isinstance(work.inputs, torch.Tensor),
         own_methods=tuple(work.methods),
         imports=_code(factory, before),
         switches=switches,

@@ -1,24 +1,45 @@
-"""Holding one factory's gradient against another's. They share files, never a process."""
+"""Holding one factory's gradient against another's. They share files, never a process.
 
+Each side keeps one model through all the rounds, so that what it cached in one shows in the next.
+"""
+
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from gradclock.errors import Wrong
 from gradclock.measure.check import WITHOUT_FLOAT64, expected
-from gradclock.measure.instance import Instance, is_writable
-from gradclock.methods.discrepancy import DOUBLE, ROUGH, SINGLE, Tolerance, discrepancy
+from gradclock.measure.instance import Instance
+from gradclock.measure.pairing import Pairing, State, state_of
+from gradclock.measure.shaking import Shake
+from gradclock.methods.discrepancy import DOUBLE, ROUGH, SINGLE, Discrepancy, Tolerance, discrepancy
+from gradclock.methods.problem import Gradients
+from gradclock.specs import Entry
 from gradclock.workloads import batch
 
-Tensors = dict[str, Tensor]
+_CHANGES = {"weights": "on changed weights", "batch": "on changed inputs"}
+_SEEDED = "seeded"  # the last round, with the model's own randomness
 
 
-def _plain(subject: Instance, float64: bool) -> Instance:
-    entry = subject.entry
+class Unpaired(Wrong):
+    """The sides have other parameters or another batch, so that nothing follows from a match."""
+
+
+@dataclass
+class Match:
+    """The sides' gradients agree, without their randomness."""
+
+    rel_error: float
+    tolerance: float
+    differences: list[str] = field(default_factory=list)  # in mode or randomness
+    gaps: list[str] = field(default_factory=list)  # what was not compared
+
+
+def _plain(entry: Entry, float64: bool = False) -> Instance:
     quantity = "input_gradient" if entry.case.quantity == "input_gradient" else "gradient"
     source = (
         replace(entry.source, fix=()) if float64 and "float32" in entry.source.fix else entry.source
@@ -27,117 +48,156 @@ def _plain(subject: Instance, float64: bool) -> Instance:
     return Instance(replace(entry, case=case, source=source), float64)
 
 
-def _gradient(instance: Instance) -> dict[str, Any]:
-    [gradients] = expected(instance, random=True)
+def _gradient(instance: Instance, frozen: bool = True) -> Gradients:
+    [gradients] = expected(instance, frozen)
     return {name: g if g is None else g.to_dense().cpu() for name, g in gradients.items()}
 
 
-def _tensors(instance: Instance) -> dict[str, Tensors]:
-    work = instance.work
-    data = batch.tensors((work.inputs, work.targets))
-    groups = {
-        "weights": work.model.named_parameters(),
-        "buffers": work.model.named_buffers(),
-        "batch": ((str(i), tensor) for i, tensor in enumerate(data)),
-    }
-    return {group: {name: t.detach() for name, t in named} for group, named in groups.items()}
+def _load(folder: Path, name: str) -> Any:
+    return torch.load(folder / f"{name}.pt", map_location="cpu", mmap=True)
 
 
-def export(subject: Instance, folder: Path, float64: bool) -> None:
-    """Write the first side's gradient, and the weights and batch that it came from."""
-    if float64:
-        with suppress(Exception):  # `match` does without
-            torch.save(_gradient(_adopting(subject, folder, True)), folder / "gradient-True.pt")
-        return
-    plain = _plain(subject, False)
-    torch.save(_tensors(plain), folder / "state.pt")
-    torch.save(_gradient(plain), folder / "gradient-False.pt")
-
-
-def _pairing(ours: Tensors, theirs: Tensors) -> dict[str, str] | None:
-    """Their name for each of ours: the same name, else by equal values, else by order."""
-    if len(ours) != len(theirs):
-        return None
-    if all(name in theirs and theirs[name].shape == t.shape for name, t in ours.items()):
-        return {name: name for name in ours}
-    left, by_value = dict(theirs), {}
-    for name, tensor in ours.items():
-        twin = next((n for n, t in left.items() if _same_values(tensor, t)), None)
-        if twin is not None:
-            by_value[name] = twin
-            del left[twin]
-    if not left:
-        return by_value
-    if [t.shape for t in ours.values()] == [t.shape for t in theirs.values()]:
-        return dict(zip(ours, theirs, strict=True))
+def _change(plain: Instance, group: str, folder: Path) -> Gradients | None:
+    """Make and write the largest change that leaves a gradient to compare, if there is one."""
+    now = state_of(plain)[group]
+    if group == "weights":  # caching what frozen weights give is no mistake
+        now = {name: now[name] for name in plain.problem.trainable()}
+    before = batch.map_tensors(torch.clone, now)
+    for shake in (Shake(0.2, True), Shake(0.002, True), Shake(0, True)):
+        if group == "weights":
+            shake.weights(list(plain.problem.trainable().values()))
+        else:
+            shake.batch(plain)
+        changed = [n for n, t in now.items() if not t.is_sparse and not torch.equal(t, before[n])]
+        torch.save({group: {name: now[name] for name in changed}}, folder / f"{group}.pt")
+        with suppress(ValueError, AssertionError, RuntimeError):  # it may validate its values
+            gradient = _gradient(plain) if changed else {}
+            if gradient and not discrepancy([gradient], [gradient]).blindness():
+                return gradient
+        for name in changed:
+            now[name].copy_(before[name])
     return None
 
 
-def _same_values(a: Tensor, b: Tensor, rounding: float = 0) -> bool:
-    """Equal but for the rounding of the coarser type, or for `rounding` if that is larger."""
-    if a.shape != b.shape:
-        return False
-    eps = max((torch.finfo(t.dtype).eps for t in (a, b) if t.is_floating_point()), default=0)
-    a, b = (t.to_dense().cpu().double() for t in (a, b))
-    return bool((a - b).norm() <= (eps and max(eps, rounding)) * b.norm())
+def _replay(pairing: Pairing, folder: Path) -> Iterator[tuple[str, Gradients]]:
+    """The gradient in each round that the first side played, and this one can follow."""
+    yield "built", _gradient(pairing.instance)
+    for group in _load(folder, "facts")["changes"]:
+        if group == "batch" and not pairing.same_batch:
+            return
+        if not pairing.take(_load(folder, group)):
+            return
+        yield group, _gradient(pairing.instance)
 
 
-def take_weights(instance: Instance, folder: Path) -> dict[str, str] | None:
-    """Copy the first side's weights in, and return its name for each, or None if they differ."""
-    theirs = torch.load(folder / "state.pt", map_location="cpu", mmap=True)
-    ours = _tensors(instance)
-    names = {group: _pairing(ours[group], theirs[group]) for group in ours}
-    for group, pairing in names.items():
-        for own, other in (pairing or {}).items():
-            tensor, value = ours[group][own], theirs[group][other]
-            # A batch is copied only to undo its rounding: another one is the user's to mend.
-            rounded = instance.float64 and _same_values(tensor, value, 2**-8)
-            if is_writable(tensor) and (group != "batch" or rounded):
-                tensor.copy_(value)
-    return names["weights"]
+def take_weights(instance: Instance, folder: Path) -> Pairing:
+    state: State = _load(folder, "state")
+    return Pairing(instance, state)
 
 
-def _adopting(subject: Instance, folder: Path, float64: bool) -> Instance:
-    plain = _plain(subject, float64)
-    take_weights(plain, folder)
-    return plain
+def export(entry: Entry, folder: Path, float64: bool) -> None:
+    """Write the first side's gradients, and the weights and batches that they came from."""
+    if float64:
+        with suppress(Exception):  # `match` does without
+            for name, gradient in _replay(take_weights(_plain(entry, True), folder), folder):
+                torch.save(gradient, folder / f"gradient-{name}-True.pt")
+        return
+    plain, changes = _plain(entry), []
+    torch.save(state_of(plain), folder / "state.pt")
+    torch.save(_gradient(plain), folder / "gradient-built-False.pt")
+    for group in _CHANGES:
+        if changed := _change(plain, group, folder):
+            torch.save(changed, folder / f"gradient-{group}-False.pt")
+            changes.append(group)
+    draws, trains = plain.draws(), bool(plain.problem.trainable())
+    if draws:
+        torch.save(_gradient(plain, frozen=False), folder / f"gradient-{_SEEDED}-False.pt")
+    facts = {"changes": changes, "mode": plain.mode(), "draws": draws, "trains": trains}
+    torch.save(facts, folder / "facts.pt")
 
 
-def _coarsest(tensors: Any) -> float:
-    return max((torch.finfo(t.dtype).eps for t in tensors if t is not None), default=0.0)
+class _Follower:
+    def __init__(self, entry: Entry, folder: Path, float64: bool) -> None:
+        self.folder, self.plain = folder, _plain(entry, float64)
+        self.pairing = take_weights(self.plain, folder)
+        self.by_input = self.plain.problem.quantity == "input_gradient"
+        self.rounding = 0.0  # of the coarsest gradient
+        if self.pairing.names["weights"] is None and not self.by_input:
+            raise Unpaired(
+                "its parameters match the first side's neither by name, by value nor by order"
+            )
+
+    def _against(self, name: str, ours: Gradients) -> Discrepancy:
+        theirs = _load(self.folder, f"gradient-{name}-{self.plain.float64}")
+        if not self.by_input and (names := self.pairing.names["weights"]):
+            ours = {names[own]: gradient for own, gradient in ours.items()}
+        for gradient in batch.tensors((ours, theirs)):
+            self.rounding = max(self.rounding, torch.finfo(gradient.dtype).eps)
+        return discrepancy([ours], [dict.fromkeys(ours) | theirs])
+
+    def rounds(self) -> dict[str, Discrepancy]:
+        return {name: self._against(name, g) for name, g in _replay(self.pairing, self.folder)}
+
+    def loosest(self) -> Tolerance:
+        rounding = self.rounding
+        return WITHOUT_FLOAT64 if rounding < 1e-6 else Tolerance(4 * rounding, rounding)
+
+    def mismatch(self, name: str, difference: Discrepancy, tolerance: Tolerance) -> Wrong:
+        pairing, text = self.pairing, f"against the first side, {difference.worst(tolerance)}"
+        if name in _CHANGES:
+            return Wrong(
+                f"it matches at first, but {_CHANGES[name]}, {text}. Look for a cached result"
+            )
+        if not pairing.same_batch:
+            return Unpaired(f"{text}. The two factories make different batches: seed them alike")
+        if pairing.names["weights"] is None:
+            return Unpaired(f"{text}, and its parameters are others")
+        if not pairing.takes_buffers and (buffers := pairing.unequal["buffers"]):
+            text += f". Its buffer {buffers[0]} holds other values"
+        return Wrong(text)
+
+    def caveats(self, played: list[str]) -> tuple[list[str], list[str]]:
+        first, mode, draws = _load(self.folder, "facts"), self.plain.mode(), self.plain.draws()
+        differences = []
+        if mode != first["mode"]:
+            differences.append(f"The first is in {first['mode']} mode, and the second in {mode}.")
+        due = [group for group in _CHANGES if first["trains"] or group == "batch"]
+        gaps = [f"They could not be compared {_CHANGES[g]}." for g in due if g not in played]
+        if self.pairing.takes_buffers and (buffers := self.pairing.unequal["buffers"]):
+            gaps.append(f"Buffers such as {buffers[0]} differed, and took the first's values.")
+        if draws != first["draws"]:
+            theirs, ours = (" and ".join(d) or "none" for d in (first["draws"], draws))
+            differences.append(
+                f"Their randomness differs, and was left out: {theirs} against {ours}."
+            )
+        elif draws:
+            seeded = self._against(_SEEDED, _gradient(self.plain, frozen=False))
+            if played[1:] != first["changes"] or seeded.whole > self.loosest().close:
+                gaps.append(
+                    "They were compared without their randomness, as one seed gives them "
+                    "different gradients."
+                )
+        return differences, gaps
 
 
-def match(subject: Instance, folder: Path, float64: bool) -> dict[str, Any] | None:
-    """The second side's facts if its gradient is the first's; None if float64 must settle it."""
-    plain = _plain(subject, False)
-    names = take_weights(plain, folder)
-    state = torch.load(folder / "state.pt", map_location="cpu", mmap=True)
-    by_input = plain.problem.quantity == "input_gradient"
-    if names is None and not by_input:
-        raise Wrong("its parameters match the first side's neither by name, by value nor by order")
-    batches = zip(_tensors(plain)["batch"].values(), state["batch"].values(), strict=False)
-    same_batch = all(a.shape != b.shape or _same_values(a, b) for a, b in batches)
-    hint = "" if same_batch else ". The two factories make different batches: seed them alike"
-
-    def against(wide: bool) -> Any:
-        ours = _gradient(_adopting(subject, folder, True) if wide else plain)
-        theirs = torch.load(folder / f"gradient-{wide}.pt", mmap=True)
-        ours = ours if by_input or names is None else {names[n]: g for n, g in ours.items()}
-        theirs = dict.fromkeys(ours) | theirs
-        return discrepancy([ours], [theirs]), _coarsest([*ours.values(), *theirs.values()])
-
-    difference, rounding = against(False)
-    facts = {"rel_error": difference.whole, "tolerance": SINGLE.close}
-    if difference.within(SINGLE):
-        return facts
-    if difference.whole > ROUGH:
-        raise Wrong(f"against the first side, {difference.worst(SINGLE)}{hint}")
-    if not float64:
-        return None
-    try:
-        difference, tolerance = against(True)[0], DOUBLE
-    except Exception:  # one side cannot run in float64
-        tolerance = WITHOUT_FLOAT64 if rounding < 1e-6 else Tolerance(4 * rounding, rounding)
-    if not difference.within(tolerance):
-        raise Wrong(f"against the first side, {difference.worst(tolerance)}{hint}")
-    return facts | {"tolerance": tolerance.close}
+def match(entry: Entry, folder: Path, float64: bool) -> Match | None:
+    """Raises `Wrong` unless the gradient is the first side's. None if float64 must settle it."""
+    follower, tolerance = _Follower(entry, folder, False), SINGLE
+    rounds = found = follower.rounds()
+    if blindness := rounds["built"].blindness():
+        raise Unpaired(f"the first side's gradient {blindness}, so that nothing can match it")
+    for name, difference in rounds.items():
+        if difference.whole > ROUGH:
+            raise follower.mismatch(name, difference, SINGLE)
+    if not all(difference.within(SINGLE) for difference in rounds.values()):
+        if not float64:
+            return None
+        try:
+            rounds, tolerance = _Follower(entry, folder, True).rounds(), DOUBLE
+        except Exception:  # one side cannot run in float64
+            tolerance = follower.loosest()
+    for name, difference in rounds.items():
+        if not difference.within(tolerance):
+            raise follower.mismatch(name, difference, tolerance)
+    error = max(difference.whole for difference in found.values())
+    return Match(error, tolerance.close, *follower.caveats(list(found)))

@@ -1,6 +1,7 @@
 """A case inside a worker: it is prepared, takes its turns, and is checked again."""
 
 import os
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from gradclock.measure.heartbeat import beat
 from gradclock.measure.instance import Instance
 from gradclock.methods.assembly import builder
 from gradclock.methods.independence import require_independent, size_of
+from gradclock.methods.reasons import OURS
 from gradclock.results.records import PER_SAMPLE
 from gradclock.specs import Entry, Sampling
 from gradclock.workloads import batch
@@ -70,7 +72,7 @@ class Trial:
             "first_call_s": first_call_s,
             "rel_error": checked.rel_error,
             "tolerance": checked.tolerance,
-            "mode": self._mode(),
+            "mode": instance.mode(),
             "samples_per_call": getattr(instance.call, "samples", self._batch_size()),
             "note": " ".join(filter(None, (checked.note, *self._notes(checker.random)))),
         }
@@ -105,10 +107,6 @@ class Trial:
             else None
         )
 
-    def _mode(self) -> str:
-        modes = {module.training for module in self.instance.work.model.modules()}
-        return "mixed" if len(modes) > 1 else "train" if True in modes else "eval"
-
     def _notes(self, random: bool) -> list[str]:
         work, notes = self.instance.work, list(self.lacking)
         if random:
@@ -121,6 +119,7 @@ class Trial:
             notes.append("No tensor has a dimension of this batch size: the factory may ignore it.")
         if self.entry.method.base == "auto":
             notes.append(f"auto chose {getattr(self.instance.inner, 'method', 'auto')}.")
+            notes += [r for r in getattr(self.instance.inner, "refusals", {}).values() if OURS in r]
         return notes
 
     def _refuse_early(self, checker: Checker) -> None:
@@ -203,7 +202,8 @@ class Trial:
         Checker(self.instance).again()
 
     def export(self, float64: bool) -> None:
-        sides.export(self.instance, self.scratch, float64)
+        sides.export(self.entry, self.scratch, float64)
 
     def match(self, float64: bool) -> dict[str, Any] | None:
-        return sides.match(self.instance, self.scratch, float64)
+        match = sides.match(self.entry, self.scratch, float64)
+        return asdict(match) if match else None

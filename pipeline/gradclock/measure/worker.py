@@ -14,7 +14,7 @@ from typing import Any
 from gradclock.errors import BadInput, Skipped, Unsupported, Wrong, summary
 from gradclock.measure import devices, heartbeat
 from gradclock.measure.trial import Trial
-from gradclock.methods.reasons import why_not
+from gradclock.methods.reasons import fault, is_fault, why_not
 from gradclock.specs import Entry, Sampling
 from gradclock.workloads.frames import located
 
@@ -40,6 +40,15 @@ def settle(seat: Any) -> None:
     gc.freeze()
 
 
+def _is_a_choice(entry: Entry) -> bool:
+    """Whether the case runs the model in another way than the user's own code does."""
+    method, case = entry.method, entry.case
+    if not method.target:
+        return method.compile or method.graph
+    plain = case.device, case.layout, case.precision
+    return method.name not in ("backward", "dataloader") or plain != ("cpu", "as_built", "as_built")
+
+
 def outcome(error: BaseException, entry: Entry | None) -> tuple[str, str]:
     if devices.is_out_of_memory(error):
         return "out_of_memory", f"{summary(error, 200).rstrip('.')}. Lower batch_size."
@@ -51,7 +60,9 @@ def outcome(error: BaseException, entry: Entry | None) -> tuple[str, str]:
         return "wrong", f"Not autograd's result: {error}."
     if isinstance(error, Unsupported):
         return "unsupported", str(error)
-    if entry and (entry.method.target or entry.method.compile or entry.method.graph):
+    if is_fault(error):
+        return "crashed", fault(error)
+    if entry and _is_a_choice(entry):
         return "unsupported", why_not(error, entry.case.quantity, entry.method.name)
     return "crashed", located(error)
 

@@ -26,7 +26,7 @@ def builder(method: Method) -> Callable[[Problem], Call]:
         if in_file
         else resolve_name(method.target)
     )
-    return partial(target, **method.options)
+    return partial(target, **method.options) if method.options else target
 
 
 def _own(name: str, problem: Problem) -> Call:

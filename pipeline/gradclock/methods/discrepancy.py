@@ -1,7 +1,8 @@
 """How far one gradient is from another, tensor by tensor."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,29 @@ class Discrepancy:
 
     names: list[str]
     norms: np.ndarray
+    undefined: np.ndarray  # (samples, tensors): where the expected one is not finite
+    excused: np.ndarray | None = None  # (samples, tensors): within the reference's own spread
+
+    def excusing(self, allowed: np.ndarray, tolerance: Tolerance) -> "Discrepancy":
+        off = self.errors(tolerance) > tolerance.close
+        return replace(self, excused=off & (self.norms[0] <= allowed))
+
+    @property
+    def loose(self) -> list[str]:
+        return [] if self.excused is None else list(compress(self.names, self.excused.any(0).flat))
+
+    def loose_share(self) -> float:
+        """How much of the result lies in tensors that were excused a gross error."""
+        assert self.excused is not None
+        difference, expected, _ = self.norms
+        gross = np.logical_and(self.excused, difference > ROUGH * expected)
+        return float((expected[gross] ** 2).sum() / (expected**2).sum())
+
+    def blindness(self) -> str:
+        """Why no result could have failed, or nothing. Some samples may be ignored ones, at 0/0."""
+        if self.undefined.any(1).all():
+            return f"is not finite for {self.names[self.undefined[0].argmax()]}"
+        return "" if self.norms[1].any() else "is zero"
 
     @property
     def whole(self) -> float:
@@ -41,6 +65,7 @@ class Discrepancy:
         scale = np.sqrt((expected**2).sum() / len(expected))
         size = np.maximum(expected, found)
         matters = size > tolerance.negligible * scale
+        matters = matters if self.excused is None else matters & ~self.excused
         return np.where(matters, difference / np.where(matters, size, 1), 0)
 
     def within(self, tolerance: Tolerance) -> bool:
@@ -71,8 +96,8 @@ def _norm(tensor: Tensor, minus: Tensor | None = None) -> float:
 def _norms(name: str, found: Tensor | None, expected: Tensor | None) -> tuple[float, float, float]:
     found, expected = (t if t is None else t.detach().to_dense() for t in (found, expected))
     found_norm, expected_norm = (0.0 if t is None else _norm(t) for t in (found, expected))
-    if not np.isfinite(expected_norm):  # an ignored sample, whose own loss is 0/0
-        return 0.0, 0.0, 0.0
+    if not np.isfinite(expected_norm):
+        return 0.0, np.nan, 0.0
     if not np.isfinite(found_norm):
         raise Wrong(f"{name} is not finite")
     if found is None or expected is None:
@@ -89,7 +114,8 @@ def discrepancy(found: Iterable[Gradients], expected: Iterable[Gradients]) -> Di
     for got, wanted in zip(found, expected, strict=True):
         names = list(wanted)
         table.append([_norms(name, got.get(name), wanted[name]) for name in names])
-    return Discrepancy(names, np.array(table).transpose(2, 0, 1))
+    norms = np.array(table).reshape(len(table), len(names), 3).transpose(2, 0, 1)
+    return Discrepancy(names, np.where(np.isnan(norms), 0, norms), np.isnan(norms[1]))
 
 
 def by_name(result: Any, names: list[str]) -> Gradients:

@@ -13,26 +13,30 @@ from gradclock.workloads import batch
 
 
 class ForwardMode:
+    proved_each_call = True  # some forward rules differ from autograd's on some values alone
+
     def __init__(self, problem: Problem) -> None:
         self.loss = Functional(problem)
-        inputs = problem.work.inputs
-        self.sizes = [tensor.numel() for tensor in self.loss.arguments(inputs)[0].values()]
-        self.total = sum(self.sizes)
-        elements = self.total + sum(tensor.numel() for tensor in batch.tensors(inputs))
-        self.width = max(1, min(128, 2**20 // elements))
         modules = problem.model.modules()
         self.tracking = [m for m in modules if isinstance(m, BatchNorm) and m.training]
 
+    def _passes(self, inputs: Any) -> range:
+        """The first element of each pass."""
+        total = sum(tensor.numel() for tensor in self.loss.arguments(inputs)[0].values())
+        elements = total + sum(tensor.numel() for tensor in batch.tensors(inputs))
+        return range(0, total, max(1, min(128, 2**20 // elements)))
+
     def part(self, inputs: Any, targets: Any) -> tuple[Callable[[], Any], int]:
         """One pass and the number of passes, from which the cost can be estimated."""
-        return lambda: self._derivatives(0, inputs, targets), -(-self.total // self.width)
+        passes = self._passes(inputs)
+        return lambda: self._derivatives(passes, 0, inputs, targets), len(passes)
 
-    def _derivatives(self, start: int, inputs: Any, targets: Any) -> Tensor:
+    def _derivatives(self, passes: range, start: int, inputs: Any, targets: Any) -> Tensor:
         point, buffers = self.loss.arguments(inputs)
         like = next(iter(point.values()))
-        basis = like.new_zeros(min(self.width, self.total - start), self.total)
+        basis = like.new_zeros(min(passes.step, passes.stop - start), passes.stop)
         basis.diagonal(start).fill_(1)
-        pieces = zip(point.items(), basis.split(self.sizes, 1), strict=True)
+        pieces = zip(point.items(), basis.split(_sizes(point), 1), strict=True)
         directions = {n: b.reshape(len(b), *p.shape).to(p.dtype) for (n, p), b in pieces}
 
         def loss(point: dict[str, Tensor]) -> Tensor:
@@ -45,13 +49,17 @@ class ForwardMode:
         return torch.vmap(along, randomness="same")(directions)
 
     def __call__(self, inputs: Any, targets: Any) -> Gradients:
-        point = self.loss.arguments(inputs)[0]
+        point, passes = self.loss.arguments(inputs)[0], self._passes(inputs)
         device = next(iter(point.values())).device
-        passes = []
-        for start in range(0, self.total, self.width):
-            last = start + self.width >= self.total  # every pass must see the same dropout
+        found = []
+        for start in passes:
+            last = start == passes[-1]  # every pass must see the same dropout
             gpus = [device] if device.type == "cuda" else []
             with torch.no_grad(), torch.random.fork_rng(gpus, enabled=not last):
-                passes.append(self._derivatives(start, inputs, targets))
-        pieces = zip(point.items(), torch.cat(passes).split(self.sizes), strict=True)
-        return {name: piece.view(tensor.shape) for (name, tensor), piece in pieces}
+                found.append(self._derivatives(passes, start, inputs, targets))
+        pieces = zip(point.values(), torch.cat(found).split(_sizes(point)), strict=True)
+        return batch.refill(point, (piece.view(t.shape).to(t.dtype) for t, piece in pieces))
+
+
+def _sizes(point: dict[str, Tensor]) -> list[int]:
+    return [tensor.numel() for tensor in point.values()]

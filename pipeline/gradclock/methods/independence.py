@@ -1,5 +1,6 @@
 """Whether each sample has a gradient of its own: no sample may affect another."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -13,7 +14,7 @@ from gradclock.methods.problem import Gradients, Problem, substituted
 from gradclock.methods.reverse import Backward
 from gradclock.workloads import batch
 from gradclock.workloads.frames import defined_at
-from gradclock.workloads.randomness import Frozen, undisturbed
+from gradclock.workloads.randomness import Frozen
 
 BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 _COUPLED = "makes samples affect each other, so that no sample has a gradient of its own"
@@ -36,9 +37,16 @@ def few_samples(inputs: Any, targets: Any) -> tuple[Any, Any]:
     size = size_of(inputs, targets)
     taken = {n for t in batch.tensors((inputs, targets)) for n in t.shape[t.shape[:1] == (size,) :]}
     count = min(size, next((n for n in (3, 4, 2) if n not in taken), 5))
-    return batch.take(
+    return batch.cut_out(
         (inputs, targets), [i * (size - 1) // max(count - 1, 1) for i in range(count)], size
     )
+
+
+def all_alike(inputs: Any, targets: Any) -> bool:
+    """Whether the batch is one sample, several times over."""
+    size = batch.batch_size(inputs, targets)
+    rows = [t for t in batch.batched((inputs, targets), size) if t.layout == torch.strided]
+    return size > 1 and bool(rows) and all((t == t[:1]).all() for t in rows)
 
 
 def in_float64(problem: Problem, function: Callable[..., Any], inputs: Any, targets: Any) -> Any:
@@ -59,7 +67,10 @@ def refuse_batch_norm(model: nn.Module) -> None:
 
 
 def _unexplained(problem: Problem, inputs: Any, targets: Any) -> float:
-    """The share of the batch's gradient that no weighted sum of the samples' gradients gives."""
+    """The share of the batch's gradient that no weighted sum of the samples' gradients gives.
+
+    NaN where the batch has no gradient.
+    """
 
     def thinned(gradients: Gradients) -> Tensor:
         pieces = []
@@ -68,10 +79,11 @@ def _unexplained(problem: Problem, inputs: Any, targets: Any) -> float:
             pieces.append(whole.flatten()[:: 1 + 2 * (p.numel() >> 17)].double().cpu())
         return torch.cat(pieces).nan_to_num(0.0)  # an ignored sample's mean loss is 0/0
 
-    together = thinned(Backward(problem)(inputs, targets))
+    with problem.restored():
+        together = thinned(Backward(problem)(*batch.cloned((inputs, targets))))
     alone = torch.stack([thinned(g) for g in each_sample(problem, inputs, targets)], dim=1)
     if not together.any():
-        return 0.0
+        return math.nan
     weights = torch.linalg.lstsq(alone, together[:, None], driver="gelsd").solution
     return float((together - (alone @ weights)[:, 0]).norm() / together.norm())
 
@@ -103,17 +115,19 @@ def _culprit(problem: Problem, inputs: Any, targets: Any) -> str:
     return f"The loss ({' at '.join(filter(None, (name, defined_at(loss_fn))))})"
 
 
-def require_independent(problem: Problem, inputs: Any, targets: Any) -> None:
+def require_independent(problem: Problem, inputs: Any, targets: Any) -> bool:
+    """Returns whether the batch could have shown that its samples affect each other."""
     refuse_batch_norm(problem.model)
     few = few_samples(inputs, targets)
     problem = replace(problem, quantity="gradient", autocast="")
-    with undisturbed(problem.model), Frozen():
+    with problem.restored(), Frozen():
         unexplained = _unexplained(problem, *few)
-        if unexplained <= 1e-4:
-            return
+        if not unexplained > 1e-4:
+            return not (math.isnan(unexplained) or all_alike(*few))
         try:  # a ReLU may have fallen the other way
             independent = in_float64(problem, _unexplained, *few) <= 1e-5
         except (RuntimeError, TypeError):
             independent = unexplained <= 2e-2
         if not independent:
             raise Unsupported(f"{_culprit(problem, *few)} {_COUPLED}. Use quantity=gradient.")
+    return True

@@ -14,7 +14,7 @@ from gradclock.workloads import batch
 def each_sample(problem: Problem, inputs: Any, targets: Any) -> Iterator[Gradients]:
     backward, size = Backward(problem), batch.batch_size(inputs, targets)
     for i in range(size):
-        gradients = backward(*batch.take((inputs, targets), slice(i, i + 1), size))
+        gradients = backward(*batch.cut_out((inputs, targets), slice(i, i + 1), size))
         yield {name: g if g is None else g.to_dense() for name, g in gradients.items()}
 
 

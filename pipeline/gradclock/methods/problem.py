@@ -1,15 +1,19 @@
 """What a method is asked to compute."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradclock.torch_private import own_modules, own_parameters
+from gradclock.methods.watch import Watch
 from gradclock.workloads import batch
 from gradclock.workloads.contract import Workload, call_model, loss_of
+from gradclock.workloads.randomness import undisturbed
 
 Call = Callable[[Any, Any], Any]
 Gradients = dict[str, Any]  # by name; None where the loss does not depend on that tensor
@@ -41,9 +45,12 @@ def substituted(model: nn.Module) -> Callable[[Mapping[str, Tensor], Callable[[]
 class Problem:
     work: Workload
     quantity: str = "gradient"
-    autocast: str = ""  # the device type on which the forward pass runs in bfloat16
+    autocast: str = ""  # the device type on which the forward pass runs in `autocast_dtype`
     batch_size: int = 0  # these two serve `step` and `epoch`, which fetch their own batches
     place: Callable[[Any, Any], tuple[Any, Any]] = lambda inputs, targets: (inputs, targets)
+    autocast_dtype: torch.dtype = torch.bfloat16
+    varying: bool = False  # whether each call may bring another batch, as in a training loop
+    learnt: dict[Any, Any] = field(default_factory=dict)  # until the model or the loss changes
 
     @property
     def model(self) -> nn.Module:
@@ -65,48 +72,43 @@ class Problem:
     def cast(self, function: Callable[..., Any], *args: Any) -> Any:
         if not self.autocast:
             return function(*args)
-        with torch.autocast(self.autocast, torch.bfloat16, cache_enabled=False):
+        with torch.autocast(self.autocast, self.autocast_dtype, cache_enabled=False):
             return function(*args)
 
-    def leaves(self) -> Callable[[Any], tuple[Any, dict[str, Tensor]]]:
-        """Returns a function from inputs to (inputs to call with, tensors to differentiate by)."""
+    def leaves(self) -> Callable[..., tuple[Any, ...]]:
+        """Returns `f(inputs, *rest) -> (inputs, *rest, the tensors to differentiate by)`.
+
+        Call the model with what it returns. Pass the targets too, as one may also be an input.
+        """
         if self.quantity != "input_gradient":
             parameters = self.trainable()
-            return lambda inputs: (inputs, parameters)
+            return lambda *data: (*data, parameters)
 
-        def fresh_leaves(inputs: Any) -> tuple[Any, dict[str, Tensor]]:
-            if isinstance(inputs, Tensor):
+        def fresh_leaves(inputs: Any, *rest: Any) -> tuple[Any, ...]:
+            if isinstance(inputs, Tensor) and all(t is not inputs for t in batch.tensors(rest)):
                 leaf = inputs.detach().requires_grad_()
-                return leaf, {"input 0": leaf}
+                return leaf, *rest, {"input 0": leaf}
             found = batch.tensors(inputs)
-            wanted = {}
-            for i in batch.differentiable(inputs):
-                wanted[f"input {i}"] = found[i] = found[i].detach().requires_grad_()
-            return batch.refill(inputs, found), wanted
+            old = {f"input {i}": found[i] for i in batch.differentiable(inputs)}
+            new = batch.map_tensors(lambda t: t.detach().requires_grad_(), old)
+            return *batch.replaced((inputs, *rest), old.values(), new.values()), new
 
         return fresh_leaves
 
+    def watch(self) -> Watch:
+        return Watch(self.model, self.work.loss_fn)
 
-class Watch:
-    """Notices what makes a plan stale: a change of mode, of layers or of parameters."""
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """For trial calls: put back buffers, attributes and every random state afterwards."""
+        watch, python, numpy = self.watch().start(), random.getstate(), np.random.get_state()
+        with undisturbed(self.model):
+            try:
+                yield
+            finally:
+                watch.undo()
+                random.setstate(python)
+                np.random.set_state(numpy)
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
-        self.modules: list[nn.Module] = []
-        self.seen: list[Any] | None = None
 
-    def _look(self) -> list[Any]:
-        facts: list[Any] = []
-        for module in self.modules:
-            facts += module.training, *own_modules(module).values()
-            for p in own_parameters(module).values():
-                if p is not None:
-                    facts += id(p), p.requires_grad, p.data_ptr()
-        return facts
-
-    def changed(self) -> bool:
-        if self._look() == self.seen:
-            return False
-        self.modules = list(self.model.modules())
-        self.seen = self._look()
-        return True
+Builder = Callable[[Problem], Call]

@@ -1,9 +1,33 @@
 """Turning a method's failure into a reason that says what to change."""
 
-from gradclock.errors import Unsupported, Wrong
-from gradclock.results.records import PER_SAMPLE, TRAINING
-from gradclock.workloads.frames import located
+import traceback
+from pathlib import Path
 
+import torch
+
+from gradclock.errors import Skipped, Unsupported, Wrong, summary
+from gradclock.results.records import PER_SAMPLE, TRAINING
+from gradclock.workloads import contract
+from gradclock.workloads.frames import PACKAGE, USER, located, rank, shown
+
+OURS = "A fault in gradclock"
+_TORCH = Path(torch.__file__).parent
+_MACHINERY = (
+    "autograd/",
+    "_functorch/",
+    "_inductor/",
+    "_dynamo/",
+    "fx/",
+    "cuda/",
+    "nn/modules/",
+    "nn/utils/",
+    "optim/",
+    "utils/data/",
+)
+_AROUND_MODES = "_dynamo/eval_frame.py"  # it wraps every operator that a dispatch mode sees
+_PEERS = {"opacus", "backpack"}
+# These only pass a call on.
+_RELAYS = ("handle", "__torch_dispatch__", "__torch_function__", "guarded")
 _ADVICE = {
     "setup_context": "Give the autograd.Function a setup_context and generate_vmap_rule = True",
     "saved tensor hooks": "torch.func cannot run checkpointing. Turn it off",
@@ -19,9 +43,42 @@ _ADVICE = {
 }
 
 
+def is_fault(error: BaseException) -> bool:
+    """Whether the method's own code failed, and not the model or what the method hands it to."""
+    if isinstance(error, Unsupported | Wrong | Skipped):
+        return False
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        path = Path(frame.filename)
+        if path.is_relative_to(_TORCH):
+            inside = path.relative_to(_TORCH).as_posix()
+            if inside.startswith(_MACHINERY) and inside != _AROUND_MODES:
+                return False
+        elif frame.filename == contract.__file__ or _PEERS & set(path.parts[:-1]):
+            return False
+        elif (
+            path.is_relative_to(PACKAGE) and not rank(frame.filename) and frame.name not in _RELAYS
+        ):
+            return True
+    return True
+
+
+def fault(error: BaseException) -> str:
+    """In a method of the user's, its line. In one of ours, our line, for the report."""
+    frames = traceback.extract_tb(error.__traceback__)
+    last = next(
+        f for f in reversed(frames) if rank(f.filename) or Path(f.filename).is_relative_to(PACKAGE)
+    )
+    if rank(last.filename) == USER:
+        return located(error)
+    where = f"{shown(last.filename)}:{last.lineno}"
+    return f"{OURS}, at {where}: {summary(error).rstrip('.')}. Please report it."
+
+
 def why_not(error: BaseException, quantity: str, method: str = "") -> str:
     if isinstance(error, Unsupported):
         return str(error)
+    if is_fault(error):
+        return fault(error)
     plain = (
         "loop" if quantity in PER_SAMPLE else "dataloader" if quantity in TRAINING else "backward"
     )

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from gradclock.errors import Unsupported
 from gradclock.methods.problem import Call, Gradients, Problem, substituted
 from gradclock.workloads import batch
 
@@ -18,14 +19,16 @@ class Backward:
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.leaves = problem, problem.leaves()
-        self.parameters = list(problem.trainable().values())
+        loss_fn = problem.work.loss_fn
+        theirs = loss_fn.parameters() if isinstance(loss_fn, nn.Module) else ()
+        self.parameters = list(dict.fromkeys([*problem.trainable().values(), *theirs]))
 
     def __call__(self, inputs: Any, targets: Any) -> Gradients:
-        inputs, wanted = self.leaves(inputs)
+        inputs, targets, wanted = self.leaves(inputs, targets)
         return self.differentiate([self.problem.loss(inputs, targets)], wanted)
 
     def phases(self, inputs: Any, targets: Any) -> Iterator[str]:
-        inputs, wanted = self.leaves(inputs)
+        inputs, targets, wanted = self.leaves(inputs, targets)
         loss = self.problem.loss(inputs, targets)
         yield "forward"
         self.differentiate([loss], wanted)
@@ -47,15 +50,33 @@ class Backward:
                 p.grad = grad
 
 
+def _refuse_hidden_uses(loss: Tensor) -> None:
+    """Only `backward` reaches the weights inside a reentrant checkpoint."""
+    waiting, seen = [loss.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            if node.name() == "CheckpointFunctionBackward":
+                raise Unsupported(
+                    "autograd.grad cannot see into a reentrant checkpoint. Pass "
+                    "use_reentrant=False to checkpoint, or use method=backward."
+                )
+            seen.add(node)
+            waiting += [parent for parent, _ in node.next_functions]
+
+
 def autograd(problem: Problem) -> Call:
     """`torch.autograd.grad`, which computes only what is asked for."""
-    leaves = problem.leaves()
+    leaves, unused = problem.leaves(), set[str]()
 
     def call(inputs: Any, targets: Any) -> Gradients:
-        inputs, wanted = leaves(inputs)
+        inputs, targets, wanted = leaves(inputs, targets)
         loss = problem.loss(inputs, targets)
         gradients = torch.autograd.grad(loss, list(wanted.values()), allow_unused=True)
-        return dict(zip(wanted, gradients, strict=True))
+        found = dict(zip(wanted, gradients, strict=True))
+        if lacking := [n for n, g in found.items() if g is None and n not in unused]:
+            _refuse_hidden_uses(loss)
+            unused.update(lacking)
+        return found
 
     return call
 
@@ -70,13 +91,14 @@ class Functional:
 
     def arguments(self, inputs: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The point, and the buffers: only as arguments may BatchNorm's be updated."""
-        point = {name: tensor.detach() for name, tensor in self.leaves(inputs)[1].items()}
+        point = batch.map_tensors(Tensor.detach, self.leaves(inputs)[1])
         return point, dict(self.problem.model.named_buffers()) if self.has_buffers else {}
 
     def __call__(self, point: dict, buffers: dict, inputs: Any, targets: Any) -> Tensor:
         if self.problem.quantity == "input_gradient":
             found = batch.tensors(inputs)
-            inputs = batch.refill(inputs, (point.get(f"input {i}", t) for i, t in enumerate(found)))
+            old = (found[int(name.removeprefix("input "))] for name in point)
+            inputs, targets = batch.replaced((inputs, targets), old, point.values())
             point = {}
         return self.run(point | buffers, lambda: self.problem.loss(inputs, targets))
 
@@ -88,6 +110,7 @@ def func(problem: Problem) -> Call:
 
     def call(inputs: Any, targets: Any) -> Gradients:
         with torch.no_grad():  # or trainable weights would record a second graph
-            return gradient(*loss.arguments(inputs), inputs, targets)
+            point, buffers = loss.arguments(inputs)
+            return batch.refill(point, gradient(point, buffers, inputs, targets).values())
 
     return call

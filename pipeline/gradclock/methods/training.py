@@ -28,15 +28,16 @@ class _Samples(Dataset):
 
 def _own_batch_loader(work: Workload, endless: bool) -> DataLoader:
     """Fetches and collates the workload's one batch, as a loader would."""
-    data = batch.map_tensors(lambda t: t.detach().cpu(), (work.inputs, work.targets))
+    data = batch.map_tensors(lambda t: batch.as_leaf(t.cpu(), t), (work.inputs, work.targets))
     size = size_of(*data)
+    rows = batch.batched(data, size)
 
     def collate(samples: list[Any]) -> Any:
-        columns = iter(torch.utils.data.default_collate(samples))
-        return batch.map_tensors(lambda t: next(columns) if batch.is_batched(t, size) else t, data)
+        columns = zip(torch.utils.data.default_collate(samples), rows, strict=True)
+        return batch.replaced(data, rows, (c.requires_grad_(t.requires_grad) for c, t in columns))
 
     order: Any = itertools.repeat(range(size)) if endless else [range(size)]
-    return DataLoader(_Samples(batch.batched(data, size)), batch_sampler=order, collate_fn=collate)
+    return DataLoader(_Samples([t.detach() for t in rows]), batch_sampler=order, collate_fn=collate)
 
 
 def _split(item: Any, work: Workload) -> tuple[Any, Any]:

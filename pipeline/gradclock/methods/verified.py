@@ -1,123 +1,127 @@
-"""Per-sample methods that prove themselves against the loop before they are trusted."""
+"""Methods that are held to plain autograd before they are trusted, and again after any change."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from gradclock.errors import Unsupported, Wrong
-from gradclock.methods.discrepancy import (
-    DOUBLE,
-    ROUGH,
-    SINGLE,
-    Discrepancy,
-    by_name,
-    by_sample,
-    discrepancy,
-)
-from gradclock.methods.independence import few_samples, in_float64, require_independent
+from gradclock.errors import Unsupported
 from gradclock.methods.layerwise.engine import variants
-from gradclock.methods.loop import each_sample, loop, norm
-from gradclock.methods.problem import Call, Gradients, Problem, Watch
-from gradclock.methods.reasons import why_not
+from gradclock.methods.loop import loop
+from gradclock.methods.problem import Builder, Call, Problem
+from gradclock.methods.proof import Proof
+from gradclock.methods.reasons import is_fault, why_not
+from gradclock.methods.reverse import Backward, autograd
 from gradclock.methods.vmap import vmap
+from gradclock.results.records import PER_SAMPLE
 from gradclock.workloads import batch
-from gradclock.workloads.randomness import Frozen, undisturbed
 
-Builder = Callable[[Problem], Call]
-
-
-def result_names(problem: Problem) -> list[str]:
-    return ["norm"] if problem.quantity == "per_sample_norm" else list(problem.trainable())
-
-
-def expected_rows(problem: Problem, inputs: Any, targets: Any) -> Iterator[Gradients]:
-    """Each sample's gradient or norm, from plain autograd."""
-    like = next(iter(problem.trainable().values()))
-    for gradients in each_sample(problem, inputs, targets):
-        wants_norm = problem.quantity == "per_sample_norm"
-        yield {"norm": norm(gradients.values(), like)} if wants_norm else gradients
-
-
-def _prove(problem: Problem, build: Builder, inputs: Any, targets: Any) -> None:
-    def differ(problem: Problem, inputs: Any, targets: Any) -> Discrepancy:
-        with undisturbed(problem.model):
-            found = by_name(build(problem)(inputs, targets), result_names(problem))
-        rows = by_sample(found, batch.batch_size(inputs, targets))
-        return discrepancy(rows, expected_rows(problem, inputs, targets))
-
-    with undisturbed(problem.model), Frozen():
-        difference = differ(replace(problem, autocast=""), inputs, targets)
-        if difference.within(SINGLE):
-            return
-        if difference.whole <= ROUGH and in_float64(problem, differ, inputs, targets).within(
-            DOUBLE
-        ):
-            return
-    raise Wrong(f"it disagrees with the loop: {difference.worst(SINGLE)}")
+_PLAIN = (loop, Backward, autograd)  # these are the references
 
 
 class Verified:
-    """The first of several methods that agrees with the loop on a few samples.
+    """The first of several methods that agrees with plain autograd.
 
-    It chooses again when the model changes mode or layers, when the batch changes rank, and when
-    the chosen method refuses a later batch.
+    It chooses again when the model or the loss changes, when the batch changes kind, after any
+    exception, and for as long as no batch has given a proof that could have failed.
     """
 
     def __init__(
         self, problem: Problem, offer: Callable[[], Sequence[tuple[str, Builder]]]
     ) -> None:
         self.problem, self.offer, self.candidates = problem, offer, offer()
-        self.watch = Watch(problem.model)
+        self.watch = problem.watch()
         self.method = self.candidates[0][0]
         self.refusals: dict[str, str] = {}
+        self.proved = False
         self._call: Call | None = None
         self._index = 0
-        self._proved_on: Any = None
+        self._kind: Any = None
+        self._shared: set[tuple[int, torch.Size]] = set()  # tensors that had no row per sample
+        self._pinned = False
 
     def held_bytes(self) -> int:
         return getattr(self._call, "held_bytes", int)()
 
+    @contextmanager
+    def pinned(self) -> Iterator[None]:
+        """While a call is recorded, the choice stands."""
+        self._pinned = True
+        try:
+            yield
+        finally:
+            self._pinned = False
+
     def _choose(self, start: int, inputs: Any, targets: Any) -> Call:
-        self._call = None
-        if not self.problem.trainable():
-            raise Unsupported("The model has no trainable parameter. Unfreeze one.")
-        require_independent(self.problem, inputs, targets)
-        few = few_samples(inputs, targets)
-        count = batch.batch_size(*few)
-        backwards = batch.take(few, list(reversed(range(count))), count)
+        problem, proof = self.problem, Proof(self.problem, inputs, targets)
         for index, (name, build) in list(enumerate(self.candidates))[start:]:
+            if build not in _PLAIN:
+                proof.prepare()
             try:
-                if build is not loop:
-                    _prove(self.problem, build, *few)
-                    _prove(self.problem, build, *backwards)  # in case the model sorts its batch
-            except (MemoryError, torch.OutOfMemoryError):
-                raise
+                meant = build in _PLAIN or proof.hold(build)
+                call = build(problem)
             except Exception as error:
-                self.refusals[name] = why_not(error, self.problem.quantity)
+                self._pass_over(name, error)
             else:
                 self.refusals.pop(name, None)
-                self._index, self.method, self._call = index, name, build(self.problem)
-                return self._call
+                self._index, self.method = index, name
+                lasts = meant and proof.independent and not hasattr(call, "proved_each_call")
+                self.proved = lasts or not problem.varying
+                self.watch.start()
+                return call
         raise Unsupported(self.refusals[self.candidates[-1][0]])
 
+    def _pass_over(self, name: str, error: Exception) -> None:
+        """A fault of ours ends a named method. `auto` goes on, and keeps the fault in view."""
+        no_other = name == self.candidates[-1][0]
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+            no_other and is_fault(error)
+        ):
+            raise error
+        self.refusals[name] = why_not(error, self.problem.quantity)
+
+    def _refuse_ambiguous(self, tensors: list[torch.Tensor], size: int) -> None:
+        for index, tensor in enumerate(tensors if size > 1 else []):
+            if not batch.is_batched(tensor, size):
+                self._shared.add((index, tensor.shape))
+            elif (index, tensor.shape) in self._shared:
+                raise Unsupported(
+                    f"A tensor of shape {tuple(tensor.shape)} was shared by the samples so far, "
+                    f"and now seems to have a row for each of the {size}. Give it a first "
+                    "dimension of 1."
+                )
+
     def __call__(self, inputs: Any, targets: Any) -> Any:
-        # One sample proves nothing about how samples are kept apart.
-        kind = batch.batch_size(inputs, targets) > 1, [t.dim() for t in batch.tensors(inputs)]
         call = self._call
-        if self.watch.changed() or call is None or kind != self._proved_on:
-            self.candidates, self.refusals = self.offer(), {}
-            call, self._proved_on = self._choose(0, inputs, targets), kind
+        if self._pinned and call:
+            return call(inputs, targets)
+        # One sample proves nothing about how samples are kept apart.
+        size, tensors = batch.batch_size(inputs, targets), batch.tensors((inputs, targets))
+        kind = size > 1, [(t.dim(), t.dtype, t.shape[:1] == (size,)) for t in tensors]
+        self._call = None  # an exception may leave it in any state
+        fresh = call is None or not self.proved or kind != self._kind or self.watch.changed()
+        if call is None or fresh:
+            if self.problem.quantity in PER_SAMPLE:
+                self._refuse_ambiguous(tensors, size)
+            self.problem.learnt.clear()
+            self.candidates, self.refusals, self._kind = self.offer(), {}, kind
+            call = self._choose(0, inputs, targets)
         while True:
             try:
-                return call(inputs, targets)
+                result = call(inputs, targets)
+                break
             except RuntimeError as error:
-                last = self._index + 1 == len(self.candidates)
-                if last or isinstance(error, torch.OutOfMemoryError):
+                if self.candidates[self._index][1] in _PLAIN:
                     raise
-                self.refusals[self.method] = why_not(error, self.problem.quantity)
-                call = self._choose(self._index + 1, inputs, targets)
+                self._pass_over(self.method, error)
+                with self.problem.restored():  # a batch that fails here too is the caller's error
+                    Backward(self.problem)(*batch.cloned((inputs, targets)))
+                call, fresh = self._choose(self._index + 1, inputs, targets), True
+        if fresh:  # what forward itself writes is no reason to choose again
+            self.watch.excused = {change.slot for change in self.watch.changes()}
+        self._call = call
+        return result
 
 
 def layerwise(problem: Problem, ghost: bool = False) -> Verified:

@@ -1,9 +1,11 @@
 """Per-sample gradients as `torch.func.vmap(grad)`."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gradclock.methods.loop import norms
 from gradclock.methods.problem import Call, Problem
@@ -11,8 +13,11 @@ from gradclock.methods.reverse import Functional
 from gradclock.workloads import batch
 
 
-def vmap(problem: Problem, chunk_size: int | None = None) -> Call:
-    """With `chunk_size`, only that many samples' activations are held at a time."""
+def vmap(problem: Problem, chunk_size: int | None = None, math_attention: bool = False) -> Call:
+    """With `chunk_size`, only that many samples' activations are held at a time.
+
+    `math_attention` writes attention out, as vmap runs some fused kernels once for each sample.
+    """
     loss = Functional(problem)
 
     def call(inputs: Any, targets: Any) -> Any:
@@ -27,7 +32,7 @@ def vmap(problem: Problem, chunk_size: int | None = None) -> Call:
             return result
 
         mapped = torch.vmap(gradient, randomness="different", chunk_size=chunk_size)
-        with torch.no_grad():
+        with torch.no_grad(), sdpa_kernel(SDPBackend.MATH) if math_attention else nullcontext():
             return mapped(batch.batched((inputs, targets), size))
 
     return call

@@ -1,44 +1,87 @@
 """Compiling, and CUDA graph capture. Either wraps any method, and neither falls back to eager."""
 
-from collections.abc import Callable
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gradclock import torch_private
 from gradclock.errors import Skipped, Unsupported
-from gradclock.methods.problem import Call, Problem, Watch
+from gradclock.methods.baking import Recording, refuse_objects
+from gradclock.methods.problem import Call, Problem
 from gradclock.workloads import batch
 from gradclock.workloads.randomness import undisturbed
 
 
-def _describe(tree: Any) -> Any:
+def _facts(t: Tensor) -> Any:
+    return t.shape, t.stride(), t.dtype, t.device, t.requires_grad
+
+
+def _describe(inputs: Any, targets: Any) -> Any:
     """Everything about a batch that a trace or a capture bakes in."""
-    if isinstance(tree, Tensor):
-        return tree.shape, tree.stride(), tree.dtype, tree.device, tree.requires_grad
-    return repr(batch.map_tensors(_describe, tree))
+    if isinstance(inputs, Tensor) and isinstance(targets, Tensor):
+        return _facts(inputs), _facts(targets), inputs is targets
+    numbers = itertools.count()  # a tensor that is there twice shows its number twice
+    with np.printoptions(threshold=sys.maxsize, floatmode="unique"):
+        return repr(batch.map_tensors(lambda t: (next(numbers), _facts(t)), (inputs, targets)))
 
 
 class _Specialised:
-    """Keeps a version of a call for each shape of batch, until the model changes."""
+    """Keeps a version of a call for each shape of batch, until the model or the loss changes."""
 
     def __init__(self, problem: Problem, call: Call) -> None:
-        self.problem, self.call, self.watch = problem, call, Watch(problem.model)
-        self.versions: dict[Any, Call] = {}
+        self.problem, self.call, self.watch = problem, call, problem.watch()
+        self.versions: dict[Any, tuple[Call, Callable[[], bool]]] = {}
+        self.is_pinned = False
 
-    def specialise(self, inputs: Any, targets: Any) -> Call:
+    @property
+    def proved(self) -> bool:
+        return getattr(self.call, "proved", True)
+
+    @contextmanager
+    def pinned(self) -> Iterator[None]:
+        self.is_pinned = True
+        try:
+            yield
+        finally:
+            self.is_pinned = False
+
+    def specialise(self, inputs: Any, targets: Any, recording: Recording) -> Call:
         raise NotImplementedError
 
-    def __call__(self, inputs: Any, targets: Any) -> Any:
-        if self.watch.changed():
-            self.versions.clear()
-        key = _describe(inputs), _describe(targets)
-        version = self.versions.get(key)
-        if version is None:
+    def require_means(self, tensors: list[Tensor]) -> None:
+        raise NotImplementedError
+
+    def _record(self, inputs: Any, targets: Any) -> tuple[Call, Callable[[], bool]]:
+        self.require_means(batch.tensors((inputs, targets)))
+        refuse_objects((inputs, targets))
+        before = self.problem.watch().start()
+        try:
             with undisturbed(self.problem.model):
-                version = self.versions[key] = self.specialise(inputs, targets)
-        return version(inputs, targets)
+                self.call(*batch.cloned((inputs, targets)))  # its self-check is not to be recorded
+                recording = Recording(self.problem)
+                with getattr(self.call, "pinned", nullcontext)():
+                    version = self.specialise(inputs, targets, recording)
+        except BaseException:
+            before.undo()
+            raise
+        self.watch.start().excused |= {change.slot for change in recording.written}
+        proved, holds = self.proved, recording.guard()
+        return version, holds if proved else lambda: False
+
+    def __call__(self, inputs: Any, targets: Any) -> Any:
+        key = _describe(inputs, targets)
+        if not self.is_pinned:
+            if self.watch.changed():
+                self.versions.clear()
+            if key not in self.versions or not self.versions[key][1]():
+                self.versions[key] = self._record(inputs, targets)
+        return self.versions[key][0](inputs, targets)
 
 
 def _lift_constants(graph: Any) -> list[Tensor]:
@@ -65,25 +108,30 @@ def _lift_constants(graph: Any) -> list[Tensor]:
 class Compiled(_Specialised):
     """Traces forward and backward into one graph, and compiles that with Inductor."""
 
-    def specialise(self, inputs: Any, targets: Any) -> Call:
-        example = batch.tensors((inputs, targets))
-        if not any(t.is_cuda for t in example) and not torch_private.has_cpp_compiler():
+    def require_means(self, tensors: list[Tensor]) -> None:
+        if not any(t.is_cuda for t in tensors) and not torch_private.has_cpp_compiler():
             raise Skipped("No C++ compiler was found. Install g++ or clang, or set CXX.")
-        result = self.call(inputs, targets)  # a method's self-check is not to be traced
-        shape = batch.map_tensors(lambda _: example[0], result)
-        del result
+
+    def specialise(self, inputs: Any, targets: Any, recording: Recording) -> Call:
+        example, shape = batch.distinct((inputs, targets)), None
+
+        blanks = map(Tensor, itertools.repeat(0))
 
         def flat(*tensors: Tensor) -> list[Tensor]:
-            return batch.tensors(self.call(*batch.refill((inputs, targets), tensors)))
+            nonlocal shape
+            with recording:
+                result = self.call(*batch.replaced((inputs, targets), example, tensors))
+            shape = batch.map_tensors(lambda _: next(blanks), result)
+            return batch.tensors(result)
 
-        # Aliases, so that a tensor passed twice is traced as two inputs.
-        graph = torch_private.trace(flat, *(batch.as_leaf(t, t) for t in example))
+        graph = torch_private.trace(flat, *(batch.copy_strided(t) for t in example))
+        recording.judge()
         weights = _lift_constants(graph)
         with torch.no_grad():
             compiled = torch_private.compile_graph(graph, [t.detach() for t in example] + weights)
 
         def run(inputs: Any, targets: Any) -> Any:
-            return batch.refill(shape, compiled(*batch.tensors((inputs, targets)), *weights))
+            return batch.refill(shape, compiled(*batch.distinct((inputs, targets)), *weights))
 
         return run
 
@@ -98,11 +146,12 @@ class Captured(_Specialised):
     def held_bytes(self) -> int:
         return self.reserved
 
-    def specialise(self, inputs: Any, targets: Any) -> Call:
-        devices = {tensor.device for tensor in batch.tensors((inputs, targets))}
-        device = devices.pop()
-        if devices or device.type != "cuda":
+    def require_means(self, tensors: list[Tensor]) -> None:
+        if len({tensor.device for tensor in tensors}) > 1 or not tensors[0].is_cuda:
             raise Unsupported("A CUDA graph needs the whole batch on one GPU. Use device=cuda.")
+
+    def specialise(self, inputs: Any, targets: Any, recording: Recording) -> Call:
+        device = batch.tensors((inputs, targets))[0].device
         static = batch.map_tensors(_writable_copy, (inputs, targets))
         slots = [tensor.detach() for tensor in batch.tensors(static)]
         graph = torch.cuda.CUDAGraph()
@@ -115,9 +164,10 @@ class Captured(_Specialised):
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
             before = torch.cuda.memory_reserved()
-            with torch.cuda.graph(graph, stream=stream):
+            with torch.cuda.graph(graph, stream=stream), recording:
                 result = self.call(*static)
             self.reserved += torch.cuda.memory_reserved() - before + sum(t.nbytes for t in slots)
+        recording.judge()
         hand_over: Callable[[Tensor], Tensor] = (
             Tensor.detach if self.reuse_buffers else Tensor.clone
         )

@@ -2,6 +2,7 @@
 
 from gradclock.report import findings, plots, recommendation
 from gradclock.report.studies import STUDIES
+from gradclock.report.verdict import verdict
 from gradclock.report.view import Answer, Plot, View, grouped, varying
 
 _MOST_PLOTS = 6  # of each kind
@@ -11,7 +12,7 @@ def answer(view: View) -> Answer:
     if view.meta["kind"] == "explain" and view.explanation:
         return findings.summarise(view.explanation)
     if view.meta["kind"] == "compare":
-        return recommendation.verdict(view)
+        return verdict(view)
     if study := STUDIES.get(view.meta["study"]):
         # A study run with other settings may lack the cases that its answer needs.
         parts = {d: part for d in view.values("device") if (part := study.answer(view, d))}

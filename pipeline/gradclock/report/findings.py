@@ -4,6 +4,7 @@ from typing import Any
 
 from gradclock.report import units
 from gradclock.report.view import Answer
+from gradclock.results.records import PER_SAMPLE, TRAINING
 
 
 def source_line(explanation: dict[str, Any], item: dict[str, Any]) -> str:
@@ -26,7 +27,10 @@ def cost(finding: dict[str, Any]) -> str:
 def overview(explanation: dict[str, Any]) -> str:
     phases = ", ".join(f"{phase} {share:.0%}" for phase, share in explanation["phases"].items())
     kernels = " Lines are charged their kernels' time." if explanation["on_gpu"] else ""
-    return f"A call takes about {units.seconds(explanation['call_s'], 2)}: {phases}.{kernels}"
+    quantity = explanation.get("quantity")
+    call = "A step" if quantity in TRAINING else "A call"
+    call += f" of {explanation.get('method')}" * (quantity in PER_SAMPLE)
+    return f"{call} takes about {units.seconds(explanation['call_s'], 2)}: {phases}.{kernels}"
 
 
 def summarise(explanation: dict[str, Any]) -> Answer:

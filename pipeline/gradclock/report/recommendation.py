@@ -1,14 +1,22 @@
-"""The answer for a user's own model, for a sweep, and for `compare`."""
+"""The answer for a user's own model, and for a sweep."""
 
 from collections.abc import Iterator
 
 from gradclock.report import units
+from gradclock.report.snippet import snippet
+from gradclock.report.verdict import beyond_the_gradient
 from gradclock.report.view import Answer, View, axis_text, grouped, label, varying
-from gradclock.results.records import Row
+from gradclock.results.records import UNCHECKED, Row
 
 _CHOICES = ("method", "layout", "precision", "threads", "args")
 _TOO_INEXACT = 0.1
 _MOST_SHOWN = 8
+_STANDINGS = {
+    "same": "With {}, the gradient is the same as with {}.",
+    "differs": "With {}, the gradient differs from that with {}, so it is not recommended.",
+    "not compared": "With {}, the gradient was not compared to that with {}, so it is not "
+    "recommended.",
+}
 
 
 def payoff_sentence(view: View, rows: list[Row]) -> str:
@@ -32,66 +40,53 @@ def _what_each_change_buys(view: View, rows: list[Row], best: Row) -> Iterator[s
         for row in [r for r in rest if getattr(r, axis) != getattr(first, axis)][:4]:
             names = [axis_text(axis, getattr(r, axis)) or "the default" for r in (row, first)]
             text = f"Using {names[0]} is {view.versus(row, first, f'using {names[1]}')}"
-            if axis in ("args", "precision"):
+            if axis in ("args", "precision") and row.peak_bytes is not None:
                 text += f", in {units.size(row.peak_bytes)} against {units.size(first.peak_bytes)}"
+            if axis == "precision":
                 text += f", at an error of {units.error(row.rel_error)}"
             yield text + "."
 
 
-def _code(view: View, row: Row) -> str:
-    method, lines = view.methods[row.method], []
-    loss = next(
-        r.meta["workloads"][row.workload]["loss"]
-        for r in view.runs
-        if row.workload in r.meta["workloads"]
-    )
-    if row.args and "args" in view.axes:
-        lines.append(f"# build the model with {axis_text('args', row.args)}")
-    if "threads" in view.axes:
-        lines.append(f"torch.set_num_threads({row.threads})")
-    if row.layout == "channels_last":
-        lines += [f"{x} = {x}.to(memory_format=torch.channels_last)" for x in ("model", "inputs")]
-    elif row.layout != "as_built":
-        lines.append(
-            "inputs = inputs.contiguous()"
-            if row.layout == "contiguous"
-            else f"# keep the inputs {row.layout}"
-        )
-    if row.precision == "tf32":
-        lines.append(
-            "torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True"
-        )
-    if row.precision == "bf16":
-        lines.append(
-            f'model.forward = torch.autocast("{row.device[:4]}", torch.bfloat16)(model.forward)'
-        )
-    by_input = row.quantity == "input_gradient"
-    if method["own"]:
-        lines.append(f"gradients = methods[{method['base']!r}](model, inputs, targets)  # your own")
-    elif method["usage"] and not (by_input and "(inputs)" not in loss):
-        leaves = "inputs" if by_input else "[p for p in model.parameters() if p.requires_grad]"
-        lines += ["inputs.requires_grad_()"] * by_input
-        lines.append(method["usage"].strip().replace("{loss}", loss).replace("{leaves}", leaves))
-    else:
-        loss_fn = "loss_fn" if loss.startswith("loss_fn") else "None"
-        options = f'method="{row.method}"' + ", reuse_buffers=True" * method["captured"]
-        lines.append(f"compute = gradclock.{row.quantity}(model, {loss_fn}, {options})")
-        lines.append("result = compute(inputs, targets)")
-    return "\n".join(lines)
+def _variant(view: View, row: Row, first: Row) -> tuple[str, str]:
+    """How the gradient with the row's arguments stands to that with the first's, and why."""
+    key = row.workload, row.quantity, row.args, first.args
+    for record in (record for run in view.runs for record in run.meta.get("variants", [])):
+        if key == tuple(record[k] for k in ("workload", "quantity", "args", "against")):
+            return record["outcome"], record["evidence"]
+    return "same" if row.args == first.args else "not compared", ""
+
+
+def _how_variants_stand(view: View, rows: list[Row]) -> Iterator[str]:
+    first, *others = (same[0] for same in grouped(rows, "args").values())
+    names: dict[tuple[str, str], list[str]] = {}
+    for row in others:
+        names.setdefault(_variant(view, row, first), []).append(_arguments(row))
+    for (outcome, evidence), alike in list(names.items())[:_MOST_SHOWN]:
+        more = f" and {len(alike) - 3:,} more" * (len(alike) > 3)
+        opening = _STANDINGS[outcome].format("; ".join(alike[:3]) + more, _arguments(first))
+        yield from (opening, evidence, beyond_the_gradient(first.quantity) * (outcome == "same"))
+
+
+def _arguments(row: Row) -> str:
+    return axis_text("args", row.args) or "the default"
 
 
 def _one(view: View, rows: list[Row]) -> tuple[str, Row, float]:
-    usable = [row for row in rows if (row.rel_error or 0) <= _TOO_INEXACT] or rows
+    alike = [row for row in rows if _variant(view, row, rows[0])[0] == "same"]
+    usable = [row for row in alike if (row.rel_error or 0) <= _TOO_INEXACT] or alike
     best = view.fastest(usable)
     baseline = view.baselines[best.group]
     axes = ["method", *varying(rows, _CHOICES[1:])]
     if best is not baseline and best.verdict != "faster" and baseline in usable:
         best = baseline
     name, first = label(best, axes), label(baseline, axes)
-    cost = f"{units.seconds(best.median_s)} and {units.size(best.peak_bytes)} a call"
+    figures = units.seconds(best.median_s), units.size(best.peak_bytes)
+    cost = f"{' and '.join(filter(None, figures))} a call"
     where = f"{best.quantity} of {best.workload} on {best.device} at batch {best.batch_size:,}"
     rivals = [row for row in usable if label(row, axes) != name]
-    if not rivals:
+    if not rivals and len(alike) < len(rows):
+        text = f"keep {name}, at {cost}."
+    elif not rivals:
         others = len(usable) < len(rows) or len(view.ok) < len(view.rows)
         text = f"only {name} ran{' correctly' * others}, at {cost}."
     elif best is baseline:
@@ -115,6 +110,7 @@ def _one(view: View, rows: list[Row]) -> tuple[str, Row, float]:
             f"That is {units.ratio(view.ratio(best, whole))} the batch gradient's time."
         )
     sentences += [payoff_sentence(view, usable), *_what_each_change_buys(view, rows, best)]
+    sentences += _how_variants_stand(view, rows)
     return " ".join(filter(None, sentences)), best, 1 / (best.ratio or 1)
 
 
@@ -128,43 +124,18 @@ def recommend(view: View) -> Answer:
         if not code:
             metrics, code = (
                 {"best_median_s": best.median_s or 0, "best_speedup": lead},
-                _code(view, best),
+                snippet(view, best),
             )
     if len(scopes) > _MOST_SHOWN:
         paragraphs.append(f"The table holds {len(scopes) - _MOST_SHOWN:,} more such comparisons.")
     if wrong := sorted({row.method for row in view.rows if row.status == "wrong"}):
         paragraphs.append(f"Wrong, and so not timed: {', '.join(wrong)}.")
+    if unchecked := [row for row in view.rows if row.reason.startswith(UNCHECKED)]:
+        names = "; ".join(map(view.label, unchecked[:3])) + " and others" * (len(unchecked) > 3)
+        paragraphs += [f"{names}: {unchecked[0].reason}"] * bool(scopes)
     if not scopes:
         first = next((row for row in view.rows if not row.ok), None)
         paragraphs.insert(
             0, "No case ran correctly." + (f" {first.method}: {first.reason}" if first else "")
         )
     return Answer("\n\n".join(paragraphs), metrics, code)
-
-
-def verdict(view: View) -> Answer:
-    """For `compare`."""
-    before, after = view.rows
-    origins = [
-        f"{side} ran {', '.join(files)}." for side, files in view.meta["imports"].items() if files
-    ]
-    if failed := next((row for row in view.rows if not row.ok), None):
-        return Answer(
-            "\n\n".join(
-                [f"Failed: {failed.workload} is {failed.status}. {failed.reason}", *origins]
-            )
-        )
-    ratio, limit = view.ratio(after, before), view.meta["max_slowdown"]
-    text = (
-        f"The gradient is the same, to {units.error(after.rel_error)}. {after.workload} is "
-        f"{view.versus(after, before, before.workload)}: {units.seconds(after.median_s)} against "
-        f"{units.seconds(before.median_s)}."
-    )
-    if not view.meta.get("passed", True):
-        text = f"Failed: surely slower by more than {100 * limit:g}%. {text}"
-    elif ratio.verdict in ("unclear", "slower"):
-        worst = max(0.0, ratio.high - 1)
-        text = f"Passed. {text} A slowdown of up to {worst:.1%} could not be ruled out."
-    else:
-        text = f"Passed. {text}"
-    return Answer("\n\n".join([text, *origins]), {"ratio": ratio.value})

@@ -20,6 +20,7 @@ class Measured:
     rows: list[Row] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)  # on "the same gradient", between sides
 
 
 def journal_folder(out: Path) -> Path:
@@ -54,7 +55,8 @@ class Journal:
         if entry.get("id") != self.run_id:  # a cluster's job outlived the sweep that started it
             return None
         rows = [Row(**row) for row in entry["rows"]]
-        return Measured(rows, [Sample(*sample) for sample in entry["samples"]], entry["warnings"])
+        samples = [Sample(*sample) for sample in entry["samples"]]
+        return Measured(rows, samples, entry["warnings"], entry["caveats"])
 
     def write(self, comparison: int, measured: Measured) -> None:
         entry = {"id": self.run_id, **asdict(measured)}

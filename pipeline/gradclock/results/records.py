@@ -13,6 +13,7 @@ STATUSES = ("ok", "wrong", "unsupported", "skipped", "out_of_memory", "timeout",
 PHASES = ("data", "transfer", "forward", "backward", "optimizer")
 SUSTAINED = "sustained"  # the phase of blocks in a row, kept where a case's calls are uneven
 UNSCREENED = "Its calls are too long to look for a cost paid only every few. Raise seconds=."
+UNCHECKED = "Not checked, and so not timed"
 ROLES = ("case", "control", "default", "yardstick")
 
 

@@ -10,29 +10,54 @@ import torch
 from torch import Tensor
 
 
-def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
-    """A copy of `tree` with `function` applied to each tensor."""
+def _map_each(function: Callable[[Tensor], Any], tree: Any) -> Any:
     if isinstance(tree, Tensor):
         return function(tree)
     if isinstance(tree, tuple | list):
-        items = [map_tensors(function, item) for item in tree]
+        items = [_map_each(function, item) for item in tree]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     if isinstance(tree, Mapping):
         mapping = copy.copy(tree) if isinstance(tree, MutableMapping) else {}
         for key, item in tree.items():
-            mapping[key] = map_tensors(function, item)
+            mapping[key] = _map_each(function, item)
         return mapping
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         record = copy.copy(tree)
         for field in dataclasses.fields(tree):
-            object.__setattr__(record, field.name, map_tensors(function, getattr(tree, field.name)))
+            object.__setattr__(record, field.name, _map_each(function, getattr(tree, field.name)))
         return record
     return tree
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    """`tree` with `function` applied to each tensor. One that is there twice stays one."""
+    if isinstance(tree, Tensor):
+        return function(tree)
+    done: dict[int, Any] = {}
+
+    def once(tensor: Tensor) -> Any:
+        if id(tensor) not in done:
+            done[id(tensor)] = function(tensor)
+        return done[id(tensor)]
+
+    return _map_each(once, tree)
+
+
+def replaced(tree: Any, old: Iterable[Tensor], new: Iterable[Any]) -> Any:
+    """`tree` with each tensor of `old`, wherever it occurs, replaced by its partner in `new`."""
+    partners = dict(zip(map(id, old), new, strict=True))
+    return _map_each(lambda tensor: partners.get(id(tensor), tensor), tree)
+
+
+def distinct(tree: Any) -> list[Tensor]:
+    return list({id(tensor): tensor for tensor in tensors(tree)}.values())
 
 
 def tensors(tree: Any) -> list[Tensor]:
     if isinstance(tree, Tensor):
         return [tree]
+    if type(tree) is tuple:
+        return [t for item in tree for t in ([item] if isinstance(item, Tensor) else tensors(item))]
     if isinstance(tree, Mapping):
         tree = list(tree.values())
     elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
@@ -42,8 +67,7 @@ def tensors(tree: Any) -> list[Tensor]:
 
 def refill(tree: Any, values: Iterable[Any]) -> Any:
     """`tree` with its tensors replaced by `values`, in the order of `tensors(tree)`."""
-    remaining = iter(values)
-    return map_tensors(lambda _: next(remaining), tree)
+    return replaced(tree, tensors(tree), values)
 
 
 def is_batched(tensor: Tensor, size: int) -> bool:
@@ -67,6 +91,11 @@ def take(tree: Any, index: Any, size: int) -> Any:
     return map_tensors(lambda t: t[index] if is_batched(t, size) else t, tree)
 
 
+def cut_out(tree: Any, index: Any, size: int) -> Any:
+    """Like `take`, but backward stops at the samples, and so can be repeated."""
+    return map_tensors(lambda t: as_leaf(t, t) if t.grad_fn else t, take(tree, index, size))
+
+
 def sample_of(tree: Any, rows: Iterable[Tensor], size: int) -> Any:
     """A batch of one: `rows` stand in for the batched tensors of `tree`, in order."""
     remaining = iter(rows)
@@ -74,7 +103,7 @@ def sample_of(tree: Any, rows: Iterable[Tensor], size: int) -> Any:
 
 
 def batched(tree: Any, size: int) -> list[Tensor]:
-    return [t for t in tensors(tree) if is_batched(t, size)]
+    return [t for t in distinct(tree) if is_batched(t, size)]
 
 
 def differentiable(inputs: Any) -> list[int]:
@@ -87,6 +116,20 @@ def differentiable(inputs: Any) -> list[int]:
 def as_leaf(new: Tensor, old: Tensor) -> Tensor:
     """`new`, cut from its history, requiring grad if `old` did."""
     return new.detach().requires_grad_(old.requires_grad)
+
+
+def cloned(tree: Any) -> Any:
+    """For a trial call, as a model may change its input in place."""
+    return map_tensors(lambda t: t if is_asked_for(t) else as_leaf(t.clone(), t), tree)
+
+
+def is_asked_for(tensor: Tensor) -> bool:
+    """Such a leaf is never copied without need: a loss may hold it, to differentiate by it."""
+    return tensor.requires_grad and tensor.is_leaf
+
+
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor if tensor.device == device else copy_strided(tensor, device)
 
 
 def widen(tensor: Tensor) -> Tensor:

@@ -16,15 +16,15 @@ from gradclock.errors import summary
 
 Line = tuple[str, int]
 HIDDEN, LIBRARY, USER = 0, 1, 2
-_PACKAGE = Path(__file__).parents[1]
+PACKAGE = Path(__file__).parents[1]
 
 
 @cache
 def rank(filename: str) -> int:
     """USER for the user's files and built-in models, LIBRARY for installed packages but torch."""
     path = Path(filename)
-    if path.is_relative_to(_PACKAGE):
-        return USER if path.parent == _PACKAGE / "workloads" / "models" else HIDDEN
+    if path.is_relative_to(PACKAGE):
+        return USER if path.parent == PACKAGE / "workloads" / "models" else HIDDEN
     generated = filename.startswith(("<frozen", "<eval_with_key")) or "torchinductor" in filename
     if generated or path.is_relative_to(Path(torch.__file__).parent):
         return HIDDEN
@@ -36,8 +36,8 @@ def rank(filename: str) -> int:
 def shown(filename: str) -> str:
     """A path as a user would type it, and with nothing of this machine in it if it is ours."""
     path = Path(filename)
-    if path.is_relative_to(_PACKAGE):
-        return str(path.relative_to(_PACKAGE.parent))
+    if path.is_relative_to(PACKAGE):
+        return str(path.relative_to(PACKAGE.parent))
     if "site-packages" in path.parts:
         return str(Path(*path.parts[path.parts.index("site-packages") + 1 :]))
     return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else filename

@@ -4,7 +4,7 @@ import inspect
 import json
 import random
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -88,8 +88,19 @@ def _fault(made: Any) -> str:
     return ""
 
 
-def _is_shared(work: Workload) -> bool:
-    return any(id(parameter) in _handed_out for parameter in work.model.parameters())
+def _is_shared(tensors: Iterable[Tensor]) -> bool:
+    return any(id(tensor) in _handed_out for tensor in tensors)
+
+
+def _kept(work: Workload) -> list[Tensor]:
+    """The tensors that are used as the factory made them. The rest of the batch is copied."""
+    data = batch.tensors((work.inputs, work.targets))
+    return [*work.model.parameters(), *filter(batch.is_asked_for, data)]
+
+
+def _own(tensor: Tensor) -> Tensor:
+    fresh = batch.is_asked_for(tensor) and not _is_shared([tensor])
+    return tensor if fresh else batch.copy_strided(tensor)
 
 
 def build(source: Source, batch_size: int | None, args: str = "", seed: int = 0) -> Workload:
@@ -97,13 +108,13 @@ def build(source: Source, batch_size: int | None, args: str = "", seed: int = 0)
     if source.fix == ("flush_denormals",):
         FIXES["flush_denormals"]()
     work = _call(source, batch_size, args, seed)
-    if _is_shared(work):  # the model is a global: import the user's code afresh
+    if _is_shared(_kept(work)):  # the model is a global: import the user's code afresh
         forget_user_modules()
         work = _call(source, batch_size, args, seed)
-    if _is_shared(work):
+    if _is_shared(work.model.parameters()):
         raise BadInput(f"{source.label} returns the same model each time. Make it build a new one.")
-    _handed_out.update((id(parameter), parameter) for parameter in work.model.parameters())
-    work.inputs, work.targets = batch.map_tensors(batch.copy_strided, (work.inputs, work.targets))
+    work.inputs, work.targets = batch.map_tensors(_own, (work.inputs, work.targets))
+    _handed_out.update((id(tensor), tensor) for tensor in _kept(work))
     if any(nn.parameter.is_lazy(t) for t in (*work.model.parameters(), *work.model.buffers())):
         try:
             with torch.no_grad():

@@ -14,15 +14,15 @@ _NORMAL = 0.5  # not zero, where a scale's gradient would vanish
 
 
 class Frozen(OperatorMode):
-    """Replaces random draws by constants, so that dropout is the identity. `drew` says if any."""
+    """Replaces random draws by constants, so that dropout is the identity. `draws` names them."""
 
-    drew = False
+    draws: frozenset[str] = frozenset()
 
     def handle(self, name: str, op: Any, args: tuple, kwargs: dict) -> Any:
         if name == "native_dropout_backward":
             return args[0].clone()
         if name == "native_dropout":
-            self.drew = True
+            self.draws |= {_dropout(args[1])}
             return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
         is_random = torch.Tag.nondeterministic_seeded in op.tags
         if not is_random and "backward" not in name:
@@ -30,19 +30,25 @@ class Frozen(OperatorMode):
         given = named_arguments(op, args, kwargs)
         for rate in ("dropout_p", "dropout"):  # fused attention and recurrent kernels
             if given.get(rate):
-                self.drew = True
+                self.draws |= {_dropout(given[rate])}
                 position = list(given).index(rate)
                 if position < len(args):
                     return op(*args[:position], 0.0, *args[position + 1 :], **kwargs)
                 return op(*args, **{**kwargs, rate: 0.0})
         result = op(*args, **kwargs)
-        value = _constant(name.removesuffix("_like").rstrip("_"), given)
+        kind = name.removesuffix("_like").rstrip("_")
+        value = _constant(kind, given)
         if value is None or not is_random:
             return result
-        self.drew = True
+        masks = kind == "bernoulli" and not isinstance(value, Tensor)
+        self.draws |= {_dropout(1 - value) if masks else f"noise from {kind}"}
         if isinstance(value, Tensor):
             return result.copy_(value)
         return result.fill_(value if result.is_floating_point() else value > 0)
+
+
+def _dropout(rate: float) -> str:
+    return f"dropout at {rate:.3g}"
 
 
 def _constant(name: str, given: dict[str, Any]) -> Any:

@@ -163,7 +163,8 @@ class Layerwise:
         for module, tap in self.taps.items():
             vars(module)["forward"] = tap
         try:
-            inputs = batch.map_tensors(lambda t: t.detach() if t.requires_grad else t, inputs)
+            if any(t.requires_grad for t in batch.tensors(inputs)):
+                inputs, targets = batch.map_tensors(Tensor.detach, (inputs, targets))
             loss = self.loss(self.problem.forward(inputs), targets, size)
             state.in_backward = True
             wanted = [*parameters.values(), *(rows for _, rows in state.expanded), *state.roots]

@@ -8,9 +8,8 @@ from torch.nn import functional as F
 
 from gradclock.errors import Unsupported
 from gradclock.methods.problem import Problem
+from gradclock.methods.weighting import ELEMENTWISE
 from gradclock.workloads import batch
-
-_ELEMENTWISE = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
 
 
 class SummedLoss:
@@ -28,7 +27,13 @@ class SummedLoss:
         known = self._known(output, targets)
         if known is not None:
             return known
-        rows = batch.batched((output, targets), size)
+        rows, made = batch.batched((output, targets), size), batch.tensors(output)
+        cut = [batch.is_batched(tensor, size) for tensor in made]
+        if size > 1 and self.problem.learnt.setdefault(("outputs", len(made)), cut) != cut:
+            raise Unsupported(
+                f"An output that the samples shared so far now seems to have a row for each of the "
+                f"{size}. Use method=vmap."
+            )
 
         def alone(sample: Any) -> Tensor:
             return self.problem.loss_from(*batch.sample_of((output, targets), sample, size))
@@ -50,7 +55,7 @@ class SummedLoss:
             or self.problem.autocast
         ):
             return None
-        if type(loss_fn) in _ELEMENTWISE and output.shape == targets.shape:
+        if type(loss_fn) in ELEMENTWISE and output.shape == targets.shape:
             if type(loss_fn) is nn.MSELoss and output.numel() == len(output):
                 return F.mse_loss(output, targets, reduction="sum")
             loss = loss_fn(output, targets)

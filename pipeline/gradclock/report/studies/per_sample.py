@@ -1,7 +1,7 @@
 """Can each sample's gradient cost as little as the batch's?"""
 
 from gradclock.report import plots, units
-from gradclock.report.view import Answer, Plot, View, grouped
+from gradclock.report.view import Answer, Plot, View, grouped, label
 from gradclock.results.records import Row
 
 _OPENING = {"faster": "Yes", "same": "Yes", "unclear": "No clear difference", "slower": "No"}
@@ -14,8 +14,8 @@ def _costs(view: View, device: str) -> list[tuple[Row, list[Row]]]:
         size = max(row.batch_size for row in rows)
         cases = [row for row in rows if row.batch_size == size and row.quantity == "per_sample"]
         where = {"workload": rows[0].workload, "device": device, "batch_size": size}
-        if cases and (whole := view.one(**where, quantity="gradient", method="backward")):
-            found.append((whole, cases))
+        if cases and (wholes := view.find(**where, quantity="gradient", method="backward")):
+            found.append((min(wholes, key=lambda row: view.ratio(row, wholes[0]).value), cases))
     return found
 
 
@@ -52,7 +52,9 @@ def answer(view: View, device: str) -> Answer | None:
     for whole, cases in others:
         best = view.fastest(cases)
         cost = metrics[f"{whole.workload}_best_cost"] = view.ratio(best, whole).value
-        rest.append(f"{units.number(cost)}× on {whole.workload} ({best.method})")
+        rest.append(
+            f"{units.number(cost)}× on {whole.workload} ({label(best, ('method', 'layout'))})"
+        )
     return Answer(
         text + (f" Elsewhere the least cost is {', '.join(rest)}." if rest else ""), metrics
     )

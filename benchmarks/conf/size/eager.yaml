@@ -1,0 +1,3 @@
+# Leaves out the compiled entries.
+name: eager
+seconds: 1

@@ -1,0 +1,36 @@
+"""Stores the latest benchmark results in the repository, and puts their tables in the docs."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import calibrate
+import limits
+import speed
+
+ROOT = Path(__file__).parents[1]
+STORED = ROOT / "reports/benchmarks"
+_FILES = {
+    "calibration.json": ("method.md", calibrate.table),
+    "limits.json": ("architecture.md", limits.table),
+}
+
+
+def tables() -> Iterator[tuple[Path, str]]:
+    """Each table that the stored results give, with its page."""
+    for path in sorted(STORED.iterdir()):
+        if path.is_dir():
+            yield from ((ROOT / "docs/per-sample.md", table) for table in speed.tables(path))
+        else:
+            page, table = _FILES[path.name]
+            yield ROOT / "docs" / page, table(json.loads(path.read_text()))
+
+
+if __name__ == "__main__":
+    shutil.copytree(ROOT / "outputs/benchmarks", STORED, dirs_exist_ok=True)
+    for page, table in tables():
+        text, opening = page.read_text(), "|".join(table.split("|")[:3])
+        old = re.search(rf"(?m)^{re.escape(opening)}.*(\n\|.*)*", text)
+        page.write_text(text.replace(old[0], table) if old else f"{text}\n{table}\n")

@@ -1,0 +1,3 @@
+base: backpack
+options: {save_memory: true}
+listed: false

@@ -1,0 +1,3 @@
+base: vmap
+options: {math_attention: true}
+listed: false

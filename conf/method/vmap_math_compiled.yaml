@@ -1,0 +1,4 @@
+base: vmap
+options: {math_attention: true}
+compile: true
+listed: false

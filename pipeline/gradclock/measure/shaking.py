@@ -1,0 +1,48 @@
+"""Changing an instance's weights and batch in place, so that a stale result shows."""
+
+from dataclasses import dataclass
+
+import torch
+
+from gradclock.measure.instance import Instance, is_writable
+from gradclock.workloads import batch
+
+
+@dataclass(frozen=True)
+class Shake:
+    strength: float
+    twins: bool  # whether samples replace their neighbours, or only trade places
+    seed: int = 0
+
+    def apply(self, instance: Instance) -> None:
+        self.weights(list(instance.work.model.parameters()))
+        if not instance.training:  # its batches come from the loader
+            self.batch(instance)
+
+    def weights(self, parameters: list[torch.Tensor]) -> None:
+        generator = torch.Generator().manual_seed(self.seed)
+
+        def noise(shape: torch.Size) -> torch.Tensor:
+            return torch.empty(shape, device="cpu").uniform_(-1, 1, generator=generator)
+
+        for p in (p for p in parameters if p.is_floating_point() and is_writable(p)):
+            if p.requires_grad and not p.any():  # zeros would hide the layers before it
+                p.detach().copy_(noise(p.shape).mul_(self.strength / 10))
+            else:
+                p.detach().mul_(noise(p.shape[-1:]).mul_(self.strength).add_(1).to(p.device))
+
+    def batch(self, instance: Instance) -> None:
+        """Every sample stays a valid one."""
+        inputs, targets = instance.work.inputs, instance.work.targets
+        size = batch.batch_size(inputs, targets)
+        rows = batch.batched((inputs, targets), size)
+        if all(map(is_writable, rows)):
+            order = [min(i | 1, size - 1) if self.twins else i - 1 for i in range(size)]
+            for tensor in rows:
+                tensor.detach().copy_(tensor.detach()[order])
+        for t in batch.distinct(inputs):
+            if t.is_floating_point() and is_writable(t) and (t != t.round()).any():
+                t.detach().mul_(1 - self.strength)
+
+
+SHAKES = [Shake(strength, twins) for strength in (0.2, 0.002, 0) for twins in (True, False)]

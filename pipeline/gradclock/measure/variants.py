@@ -1,0 +1,34 @@
+"""Whether a factory gives the same gradient with other arguments."""
+
+import tempfile
+from pathlib import Path
+
+from gradclock.errors import Wrong
+from gradclock.measure import sides
+from gradclock.specs import Entry
+from gradclock.workloads.frames import located
+
+Outcome = tuple[str, str]  # one of `same`, `differs` and `not compared`; and the evidence
+
+
+def _outcome(first: Entry, variant: Entry, folder: Path) -> Outcome:
+    try:
+        if (match := sides.match(variant, folder, False)) is None:
+            sides.export(first, folder, True)
+            match = sides.match(variant, folder, True)
+    except sides.Unpaired:
+        return "not compared", "Their parameters or batches do not pair up."
+    except Wrong as wrong:
+        return "differs", f"{str(wrong)[0].upper()}{str(wrong)[1:]}.".replace(" side", "")
+    except Exception as error:
+        return "not compared", f"{located(error).rstrip('.')}."
+    assert match is not None
+    if match.differences:
+        return "differs", " ".join(match.differences)
+    return "same", " ".join(match.gaps)
+
+
+def outcomes(first: Entry, variants: list[Entry]) -> list[Outcome]:
+    with tempfile.TemporaryDirectory(prefix="gradclock-") as scratch:
+        sides.export(first, Path(scratch), False)
+        return [_outcome(first, variant, Path(scratch)) for variant in variants]

@@ -1,0 +1,90 @@
+"""What a trace or a capture would bake in: values that Python held while it was recorded."""
+
+import dataclasses
+import random
+from collections.abc import Callable, Mapping
+from enum import Enum
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from gradclock.errors import Unsupported
+from gradclock.methods.problem import Problem
+from gradclock.methods.watch import PLAIN, Change
+from gradclock.torch_private import is_transformed
+from gradclock.workloads import batch
+
+_REMEDY = "which a recorded call cannot repeat. Keep that in tensors, or use an eager method."
+_ONE = {"item", "__bool__", "__int__", "__float__", "__index__"}
+_MANY = {"tolist", "numpy", "__array__"}
+
+
+def _python_draws() -> Any:
+    state: Any = np.random.get_state()
+    return random.getstate(), state[1].tobytes(), state[2:]
+
+
+def _is_small(tensor: Tensor) -> bool:
+    return not is_transformed(tensor) and tensor.numel() <= 4096
+
+
+def refuse_objects(tree: Any) -> None:
+    """What an object of another class holds would be recorded as a constant."""
+    if isinstance(tree, Mapping):
+        refuse_objects(list(tree.values()))
+    elif isinstance(tree, tuple | list):
+        for item in tree:
+            refuse_objects(item)
+    elif dataclasses.is_dataclass(tree):
+        refuse_objects([getattr(tree, field.name) for field in dataclasses.fields(tree)])
+    elif not isinstance(tree, Tensor | Enum | np.ndarray | np.generic | PLAIN):
+        raise Unsupported(
+            f"The batch holds a {type(tree).__name__}, whose contents a recorded call cannot "
+            "follow. Pass tuples, dicts or dataclasses, or use an eager method."
+        )
+
+
+class Recording(TorchFunctionMode):
+    """Follows one call of the model, as it is recorded."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__()
+        self.watch = problem.watch().start()
+        self.values = {id(t): t.detach().clone() for t in self.watch.tensors if _is_small(t)}
+        self.draws = _python_draws()
+        self.used: set[int] = set()
+        self.read: list[tuple[Tensor, Tensor]] = []  # state that Python read, and its value then
+        self.written: list[Change] = []
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        self.used.update(id(t) for t in batch.tensors((args, kwargs)))
+        if name in _ONE | _MANY and id(args[0]) in self.values:
+            self.read.append((args[0], self.values[id(args[0])]))
+        elif name in _MANY:
+            raise Unsupported(f"The model reads a tensor with {name}(), {_REMEDY}")
+        return func(*args, **(kwargs or {}))
+
+    def judge(self) -> None:
+        """Afterwards: refuse a call that no recording can repeat."""
+        if _python_draws() != self.draws:
+            raise Unsupported(f"The model draws from Python's or NumPy's random, {_REMEDY}")
+        self.written = self.watch.changes()
+        for change in self.written:
+            # A tensor that forward only leaves behind, as weight_norm does, carries nothing over.
+            if change.is_state or any(id(t) in self.used for t in batch.tensors(change.old)):
+                what = change.slot[1] if isinstance(change.slot[1], str) else "a list"
+                raise Unsupported(f"The model's forward changes {what} on each call, {_REMEDY}")
+        if not self.guard()():
+            raise Unsupported(f"The model's forward reads a tensor that it changes, {_REMEDY}")
+        self.watch.undo()
+
+    def guard(self) -> Callable[[], bool]:
+        """Whether the tensors that Python read still hold the values that were baked in."""
+        read = self.read
+        return lambda: not read or all(torch.equal(now, then) for now, then in read)

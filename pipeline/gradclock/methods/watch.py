@@ -1,0 +1,209 @@
+"""Noticing a change to anything that a model and its loss can read, between two calls.
+
+Parameters, buffers, layers and hooks always count. Any other attribute counts if the code that a
+call can reach names it, so that a log or a trainer hung on the model does not.
+"""
+
+import dis
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, partial
+from itertools import chain
+from operator import call, is_
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gradclock import torch_private
+from gradclock.workloads.frames import LIBRARY, USER, rank
+
+_ALWAYS = {"forward", "__call__", *(name for name in vars(nn.Module()) if "state_dict" not in name)}
+PLAIN = int | float | complex | str | bytes | None | torch.dtype | torch.device
+_MOST_ITEMS = 10_000  # a larger list, dict or array is watched only for being replaced
+_ABSENT = object()
+
+
+class Change(NamedTuple):
+    slot: tuple[int, Any]  # the holder's id, and the key
+    old: Any
+    new: Any
+
+    @property
+    def is_state(self) -> bool:
+        """A number that moved, or a collection that grew or shrank."""
+        return isinstance(self.new, PLAIN) or self.old is _ABSENT or self.new is _ABSENT
+
+
+@cache
+def _names(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """Every name that the code may look up, and those of them that are globals."""
+    names = {*code.co_names, *(c for c in code.co_consts if isinstance(c, str))}
+    loaded = {i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"}
+    for inner in (_names(c) for c in code.co_consts if isinstance(c, CodeType)):
+        names, loaded = names | inner[0], loaded | inner[1]
+    return frozenset(names), frozenset(loaded)
+
+
+def _items(holder: Any) -> dict[Any, Any]:
+    if isinstance(holder, Mapping):
+        return dict(holder)
+    return dict(enumerate(holder)) if isinstance(holder, list) else {id(v): v for v in holder}
+
+
+def _same(old: Any, new: Any) -> bool:
+    if old is new or type(old) is not type(new):
+        return old is new
+    if isinstance(old, tuple):
+        return len(old) == len(new) and all(map(_same, old, new))
+    return isinstance(old, PLAIN) and old == new
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    unborn = nn.parameter.is_lazy(tensor) or torch_private.is_transformed(tensor)
+    return not unborn and tensor.layout == torch.strided and not tensor.is_nested
+
+
+class _Reach:
+    """Everything that a call of the roots can read."""
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self.names = set(_ALWAYS)
+        self.holders: list[Any] = []  # dicts, lists and sets
+        self.by_name: set[int] = set()  # the holders that are an object's attributes
+        self.variables: dict[tuple[int, Any], Callable[[], Any]] = {}  # globals and closures
+        self.tensors: list[Tensor] = []
+        self.arrays: list[np.ndarray] = []
+        self._unnamed: dict[str, list[Any]] = defaultdict(list)
+        self._todo, seen = list(roots), {}
+        while self._todo:
+            value = self._todo.pop()
+            if not isinstance(value, PLAIN) and id(value) not in seen:
+                seen[id(value)] = value
+                self._visit(value)
+
+    def _visit(self, value: Any) -> None:
+        if isinstance(value, Tensor):
+            self.tensors.append(value)
+        elif isinstance(value, np.ndarray):
+            self.arrays += [value] * (value.size <= _MOST_ITEMS)
+        elif isinstance(value, dict | list | set | tuple):
+            if len(value) <= _MOST_ITEMS:
+                self.holders += [value] * (not isinstance(value, tuple))
+                self._todo += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, torch.jit.ScriptModule):  # its attributes are not Python's
+            self.variables[id(value), "training"] = partial(getattr, value, "training")
+            self._todo += [*value.children(), *value.parameters(False), *value.buffers(False)]
+        elif isinstance(value, FunctionType):
+            self._function(value)
+        elif isinstance(value, MethodType):
+            self._todo += value.__self__, value.__func__
+        elif isinstance(value, staticmethod | classmethod):
+            self._todo.append(value.__func__)
+        elif isinstance(value, property):
+            self._todo.append(value.fget)
+        elif isinstance(value, partial):
+            self._todo += value.func, value.args, value.keywords
+        elif isinstance(value, ModuleType):
+            if rank(vars(value).get("__file__") or "<frozen>") == USER:
+                self._attributes(vars(value))
+        elif isinstance(value, type):
+            if value not in nn.Module.__mro__ and value.__module__ != "builtins":
+                self._attributes(vars(value))
+                self._todo += value.__bases__
+        elif hasattr(value, "__dict__") and not isinstance(value, logging.Logger):
+            self._attributes(vars(value))
+            self._todo.append(type(value))
+
+    def _attributes(self, holder: Mapping[str, Any]) -> None:
+        self.holders.append(holder)
+        self.by_name.add(id(holder))
+        for name, value in holder.items():
+            (self._todo if name in self.names else self._unnamed[name]).append(value)
+
+    def _function(self, function: FunctionType) -> None:
+        names, loaded = _names(function.__code__)
+        for name in names - self.names:
+            self._todo += self._unnamed.pop(name, [])
+        self.names |= names
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        found = {(id(c), name): partial(getattr, c, "cell_contents", None) for name, c in cells}
+        scope, kind = function.__globals__, rank(function.__code__.co_filename)
+        if kind == USER:
+            found |= {(id(scope), name): partial(scope.get, name) for name in loaded}
+            self.variables |= found
+        elif kind == LIBRARY:
+            self._todo += [scope[n] for n in loaded if isinstance(scope.get(n), FunctionType)]
+        self._todo += [function.__defaults__, *map(call, found.values())]
+
+
+class Watch:
+    def __init__(self, *roots: Any) -> None:
+        self.roots = roots
+        self.excused: set[tuple[int, Any]] = set()
+        self._reach: _Reach | None = None
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return self._reach.tensors if self._reach else []
+
+    def start(self) -> "Watch":
+        """Take things as they stand."""
+        reach = self._reach = _Reach([*self.roots, *torch_private.global_hooks()])
+        self._views = [h.values() if isinstance(h, Mapping) else h for h in reach.holders]
+        self._getters, self._arrays = list(reach.variables.values()), reach.arrays
+        self._dense = list(filter(_has_memory, reach.tensors))
+        self._copies = list(map(_items, reach.holders))
+        self._variables = {slot: read() for slot, read in reach.variables.items()}
+        self._objects, self._facts = self._look(), self._measure()
+        return self
+
+    def _look(self) -> list[Any]:
+        return [*chain.from_iterable(self._views), *map(call, self._getters)]
+
+    def _measure(self) -> list[Any]:
+        return [*torch_private.tensor_facts(self._dense), *map(np.ndarray.tobytes, self._arrays)]
+
+    def changes(self) -> list[Change]:
+        """The slots that hold something else than at the start."""
+        assert self._reach is not None
+        reach, found = self._reach, []
+        for holder, old in zip(reach.holders, self._copies, strict=True):
+            new = _items(holder) if holder or old else old
+            for key in old.keys() | new.keys():
+                if id(holder) not in reach.by_name or key in reach.names:
+                    # A list or a set is one slot, as its items move.
+                    slot = id(holder), key if isinstance(holder, Mapping) else None
+                    found.append(Change(slot, old.get(key, _ABSENT), new.get(key, _ABSENT)))
+        found += [Change(s, old, reach.variables[s]()) for s, old in self._variables.items()]
+        return [change for change in found if not _same(change.old, change.new)]
+
+    def changed(self) -> bool:
+        """Whether anything but an excused slot differs from the start, or nothing was started."""
+        if self._reach is None or self._measure() != self._facts:
+            return True
+        now = self._look()
+        if len(now) == len(self._objects) and all(map(is_, now, self._objects)):
+            return False
+        if any(change.slot not in self.excused for change in self.changes()):
+            return True
+        self._objects = now
+        return False
+
+    def undo(self) -> None:
+        """Put back the attributes, dicts and lists. Layers that were made meanwhile stay."""
+        assert self._reach is not None
+        changes = self.changes()
+        if any(c.old is _ABSENT and isinstance(c.new, nn.Module | nn.Parameter) for c in changes):
+            return
+        touched = {change.slot[0] for change in changes}
+        for holder, old in zip(self._reach.holders, self._copies, strict=True):
+            if id(holder) in touched and isinstance(holder, list):
+                holder[:] = old.values()
+            elif id(holder) in touched and isinstance(holder, dict):
+                for key in holder.keys() - old.keys():
+                    del holder[key]
+                holder.update(old)

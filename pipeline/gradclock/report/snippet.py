@@ -1,0 +1,49 @@
+"""The lines of Python that do what a case did."""
+
+import re
+
+from gradclock.report.view import View, axis_text
+from gradclock.results.records import TRAINING, Row
+
+_WEIGHTS = "[p for p in model.parameters() if p.requires_grad]"
+
+
+def _computing(view: View, row: Row, arrange: str) -> tuple[str, str]:
+    """A template, and what stands for its `{loss}`: the part that runs the model."""
+    method, by_input = view.methods[row.method], row.quantity == "input_gradient"
+    known = (run.meta["workloads"].get(row.workload) for run in view.runs)
+    workload = next(filter(None, known))
+    loss, lone_input = workload["loss"], workload.get("lone_input")
+    if method["own"]:
+        return "gradients = {loss}", f"methods[{method['base']!r}](model, inputs, targets)"
+    # Results that lack `lone_input` hold templates that do not give the checked numbers.
+    if method["usage"] and lone_input is not None and (lone_input or not by_input):
+        text = method["usage"].strip().replace("{leaves}", "inputs" if by_input else _WEIGHTS)
+        return "inputs.requires_grad_()\n" * by_input + text.replace("{arrange}", arrange), loss
+    if row.quantity in TRAINING:
+        return "", ""
+    loss_fn = "loss_fn" if loss.startswith("loss_fn") else "None"
+    options = f'method="{row.method}"' + ", reuse_buffers=True" * method["captured"]
+    build = f"compute = gradclock.{row.quantity}(model, {loss_fn}, {options})"
+    return build + "\nresult = {loss}", "compute(inputs, targets)"
+
+
+def snippet(view: View, row: Row) -> str:
+    lines = []
+    if row.args and "args" in view.axes:
+        lines.append(f"# build the model with {axis_text('args', row.args)}")
+    if "threads" in view.axes:
+        lines.append(f"torch.set_num_threads({row.threads})")
+    if row.precision == "tf32":
+        lines.append(
+            "torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True"
+        )
+    layout = f', layout="{row.layout}"' * (row.layout != "as_built")
+    arrange = f"gradclock.arrange(model, inputs, targets{layout})"
+    if layout and row.quantity not in TRAINING:
+        lines.append(f"inputs, targets = {arrange}")
+    template, running = _computing(view, row, arrange)
+    if row.precision == "bf16":
+        autocast = f'with torch.autocast("{row.device[:4]}", torch.bfloat16):'
+        template = re.sub(r"(?m)^( *)(.*\{loss\})", rf"\1{autocast}\n\1    \2", template)
+    return "\n".join([*lines, template.replace("{loss}", running)]).strip()

@@ -1,0 +1,46 @@
+"""The answer of `compare`."""
+
+from gradclock.report import units
+from gradclock.report.view import Answer, View
+from gradclock.results.records import PER_SAMPLE, TRAINING
+
+_ONCE = "They were compared once, as built, and without any randomness."  # no caveats were stored
+
+
+def beyond_the_gradient(quantity: str) -> str:
+    """What holding one workload's gradient against another's leaves out."""
+    if quantity in TRAINING:
+        return "Their loaders and optimizers were not compared."
+    return "The whole batch's gradient was compared, not each sample's." * (quantity in PER_SAMPLE)
+
+
+def verdict(view: View) -> Answer:
+    before, after = view.rows
+    origins = [
+        f"{side} ran {', '.join(files)}." for side, files in view.meta["imports"].items() if files
+    ]
+    if failed := next((row for row in view.rows if not row.ok), None):
+        return Answer(
+            "\n\n".join(
+                [f"Failed: {failed.workload} is {failed.status}. {failed.reason}", *origins]
+            )
+        )
+    ratio, limit = view.ratio(after, before), view.meta["max_slowdown"]
+    caveats = [*view.meta.get("caveats", [_ONCE]), beyond_the_gradient(after.quantity)]
+    caveat = " ".join(filter(None, caveats))
+    sentences = (
+        f"The gradient is the same{' as far as it was compared' * bool(caveat)}, to "
+        f"{units.error(after.rel_error)}.",
+        caveat,
+        f"{after.workload} is {view.versus(after, before, before.workload)}: "
+        f"{units.seconds(after.median_s)} against {units.seconds(before.median_s)}.",
+    )
+    text = " ".join(filter(None, sentences))
+    if not view.meta.get("passed", True):
+        text = f"Failed: surely slower by more than {100 * limit:g}%. {text}"
+    elif ratio.verdict in ("unclear", "slower"):
+        worst = max(0.0, ratio.high - 1)
+        text = f"Passed. {text} A slowdown of up to {worst:.1%} could not be ruled out."
+    else:
+        text = f"Passed. {text}"
+    return Answer("\n\n".join([text, *origins]), {"ratio": ratio.value})

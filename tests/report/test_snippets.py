@@ -1,0 +1,133 @@
+"""The lines that a recommendation prints give the numbers that were checked."""
+
+import json
+from dataclasses import replace
+from importlib.util import find_spec
+
+import pytest
+import torch
+from torch import nn
+
+import gradclock
+from gradclock import torch_private
+from gradclock.measure import check
+from gradclock.measure.instance import Instance
+from gradclock.measure.probe import probe
+from gradclock.methods.proof import found_rows
+from gradclock.report.snippet import snippet
+from gradclock.report.view import View
+from gradclock.results.records import LAYOUTS, TRAINING
+from gradclock.workloads import batch
+from support import METHODS, entry, made_up_run
+
+
+def perceptron(batch_size, reduction="mean"):
+    model = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 2))
+    x, y, loss_fn = (
+        torch.randn(batch_size, 4),
+        torch.randn(batch_size, 2),
+        nn.MSELoss(reduction=reduction),
+    )
+
+    def manual(model, x, y):
+        return torch.autograd.grad(loss_fn(model(x), y), list(model.parameters()))
+
+    return gradclock.Workload(model, x, y, loss_fn, methods={"manual": manual})
+
+
+class Volumes(nn.Conv3d):
+    def forward(self, x, scale):
+        return {"loss": (super().forward(x) * scale.view(-1, 1, 1, 1, 1)).square().mean()}
+
+
+def volumes(batch_size):
+    inputs = {"x": torch.randn(batch_size, 2, 3, 4, 5), "scale": torch.randn(batch_size)}
+    return Volumes(2, 3, 2), inputs, None, None
+
+
+def slopes(batch_size):
+    def loss_fn(output, x):
+        return torch.autograd.grad(output.tanh().sum(), x, create_graph=True)[0].square().mean()
+
+    x = torch.randn(batch_size, 2, 3, 3, requires_grad=True)
+    return nn.Conv2d(2, 2, 2), x, x, loss_fn
+
+
+def hold(factory, method, **axes):
+    """Run the case's lines on a model as its factory builds it, and compare with the case."""
+    case = entry(factory, method, **axes)
+    quantity, args = case.case.quantity, case.case.args
+    seen = probe(case.source, 8, args, quantity, "cpu", 0)
+    facts = {case.case.workload: {"loss": seen.loss, "lone_input": seen.lone_input}}
+    view = View([made_up_run([(1, vars(case.case))], workloads=facts)])
+    plain = replace(case.case, layout="as_built", precision="as_built")
+    mine, timed = Instance(replace(case, case=plain)), Instance(case).start()
+    work, weights = mine.work, mine.problem.trainable()
+    before = batch.map_tensors(torch.clone, weights)
+    names = vars(work) | {"torch": torch, "gradclock": gradclock}
+    names["loader"] = [batch.map_tensors(torch.Tensor.cpu, (work.inputs, work.targets))]
+    names["optimizer"] = torch.optim.SGD(weights.values(), lr=0.01)
+    exec(snippet(view, view.rows[0]), names)
+    if quantity in TRAINING:
+        result = {name: p - before[name] for name, p in weights.items()}
+    elif (result := names.get("result", names.get("gradients"))) is None:
+        leaves = [names["inputs"]] if quantity == "input_gradient" else weights.values()
+        result = [leaf.grad for leaf in leaves]
+    found = list(found_rows(mine.problem, result, work.inputs, work.targets))
+    assert names["model"] is work.model
+    layouts = [[t.stride() for t in batch.tensors(x)] for x in (names["inputs"], timed.work.inputs)]
+    assert layouts[0] == layouts[1]
+    source = check.expected if case.case.precision == "as_built" else check.found
+    torch.testing.assert_close(found, list(source(timed, False)))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize(
+    ("method", "quantity"),
+    [("manual", "gradient")]
+    + [
+        pytest.param(name, quantity, marks=[pytest.mark.gpu] * method.graph)
+        for name, method in METHODS.items()
+        for quantity in method.quantities
+        if method.target and find_spec(method.requires or "torch")
+    ],
+)
+def test_each_method(method, quantity, reduction, monkeypatch):
+    monkeypatch.setattr(torch_private, "compile_graph", lambda graph, _: graph)
+    device = "cuda" if method.endswith("graph") else "cpu"
+    args = json.dumps({"reduction": reduction})
+    hold(perceptron, method, quantity=quantity, args=args, device=device)
+
+
+WAYS = [
+    ("backward", "gradient"),
+    ("autograd", "input_gradient"),
+    ("loop", "per_sample"),
+    ("dataloader", "step"),
+    ("resident", "epoch"),
+]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("method", "quantity"), WAYS)
+def test_each_layout_on_volumes_in_a_dict(method, quantity, layout):
+    hold(volumes, method, quantity=quantity, layout=layout)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_an_input_that_is_also_the_target(layout):
+    hold(slopes, "backward", layout=layout)
+
+
+@pytest.mark.parametrize(("method", "quantity"), [*WAYS, ("manual", "gradient")])
+def test_half_precision(method, quantity):
+    hold(perceptron, method, quantity=quantity, precision="bf16")
+
+
+def test_a_released_result_does_not_print_its_stored_lines():
+    case = {"method": "backpack", "quantity": "per_sample"}
+    run = made_up_run([(1, case)], workloads={"model": {"loss": "loss_fn(model(inputs), targets)"}})
+    run.meta["methods"]["backpack"]["usage"] = "{loss}.backward()"
+    assert 'gradclock.per_sample(model, loss_fn, method="backpack")' in snippet(
+        View([run]), run.rows[0]
+    )
