@@ -3,6 +3,7 @@
 A comment before a block changes that: `not run: why`, or `file: where to save it`.
 """
 
+import importlib
 import re
 import shlex
 import shutil
@@ -41,3 +42,10 @@ def test_a_page_works_as_written(page):
                 assert words[0] in ("gradclock", "make", "source")
                 if words[0] == "gradclock":
                     assert main(words[1:]) == 0, words
+
+
+def test_each_table_is_what_the_stored_results_give(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    tables = list(importlib.import_module("publish").tables())
+    assert [table for page, table in tables if table not in page.read_text()] == []
+    assert len(tables) >= len(list((ROOT / "reports/benchmarks").iterdir()))
