@@ -53,6 +53,13 @@ def test_views_and_writes():
     )
 
 
+def test_a_gradient_hook_is_seen():
+    weight = torch.ones(1, requires_grad=True)
+    with weight.register_hook(print):
+        assert private.has_gradient_hooks(weight)
+    assert not private.has_gradient_hooks(weight)
+
+
 def test_a_modules_own_members():
     layer = nn.Linear(1, 1)
     own = private.swap_parameters(layer, {"weight": torch.zeros(1, 1), "bias": None})

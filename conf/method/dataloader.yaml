@@ -2,7 +2,7 @@ target: gradclock.methods.training:Trainer
 quantities: [step, epoch]
 order: 10
 usage: |
-  for inputs, targets in loader:
+  for {item} in loader:
       inputs, targets = {arrange}
       loss = {loss}
       loss.backward()

@@ -3,7 +3,7 @@ quantities: [step, epoch]
 order: 20
 options: {resident: true}
 usage: |
-  batches = [{arrange} for inputs, targets in loader]  # once
+  batches = [{arrange} for {item} in loader]  # once
   for inputs, targets in batches:
       loss = {loss}
       loss.backward()

@@ -23,6 +23,8 @@ class Skipped(Exception):
 class Wrong(Exception):
     """A result that differs from plain autograd's."""
 
+    opening = "Not autograd's result"
+
 
 def unknown(setting: str, value: object, choices: Iterable[str]) -> BadInput:
     names = sorted(choices)

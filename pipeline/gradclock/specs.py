@@ -77,6 +77,7 @@ class Probe:
     resizable: bool  # whether the factory takes a batch size
     loss: str  # its loss as a line of Python
     lone_input: bool  # whether its inputs are one tensor
+    item: str  # the Python names that an item of its loader unpacks to
     own_methods: tuple[str, ...]
     imports: dict[str, str]  # the user's files that it imported, with their digests
     switches: dict[str, Any]  # process-wide settings, as the factory left them

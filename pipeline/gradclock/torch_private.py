@@ -122,6 +122,11 @@ def tensor_facts(tensors: list[Tensor]) -> list[Any]:
 
 
 @_serves("Noticing changes")
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+@_serves("Noticing changes")
 def global_hooks() -> list[Mapping[int, Any]]:
     home = nn.modules.module
     return [home._global_forward_hooks, home._global_forward_pre_hooks, home._global_backward_hooks]

@@ -258,3 +258,33 @@ def test_a_fault_of_ours_is_a_crash(monkeypatch, method, quantity):
     result = attempt("cnn", method, quantity=quantity, batch_size=2)
     assert result.status == "crashed"
     assert result.reason.startswith("A fault in gradclock, at gradclock/methods/")
+
+
+@pytest.mark.parametrize("method", ["backward", "autograd", "func", "microbatch", "forward_mode"])
+def test_an_autoencoders_input_gradient_also_flows_through_its_target(method):
+    def build(batch_size):
+        return nn.Linear(3, 3), (x := torch.randn(batch_size, 3)), x, nn.MSELoss()
+
+    assert attempt(build, method, quantity="input_gradient").reason == ""
+
+
+@pytest.mark.parametrize(
+    ("masks", "status"),
+    [
+        (lambda x: [nn.functional.dropout(x)] * 2, "ok"),
+        (lambda x: [x, x], "wrong"),
+        (lambda x: [nn.functional.dropout(x), x], "wrong"),
+        (lambda x: [2 * x * (torch.rand_like(x) > 0.5)] * 2, "skipped"),
+    ],
+)
+def test_a_hand_written_method_must_keep_the_models_dropout(masks, status):
+    def mine(model, x, y):
+        forward, backward = masks(x)
+        residual = 2 * (model[1](forward).detach() - y) / len(y)
+        return [residual.T @ backward, residual.sum(0)]
+
+    def build(batch_size):
+        model, data = nn.Sequential(nn.Dropout(), nn.Linear(8, 1)), torch.randn(batch_size, 9)
+        return Workload(model, *data.split(8, 1), nn.MSELoss(), methods={"mine": mine})
+
+    assert attempt(build, "mine").status == status

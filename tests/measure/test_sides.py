@@ -1,5 +1,6 @@
 """One factory's gradient against another's."""
 
+import random
 from pathlib import Path
 
 import pytest
@@ -51,7 +52,9 @@ def test_a_stale_cache_is_wrong(caches, change):
         match(factory(), factory(caches))
 
 
-@pytest.mark.parametrize("other", [{"caches": "frozen weights"}, {"reseeds": True}])
+@pytest.mark.parametrize(
+    "other", [{"caches": "frozen weights"}, {"change": lambda model: model.head.reset_parameters()}]
+)
 def test_the_same_draws_from_one_seed_need_no_caveat(other):
     assert match(factory(rate=0.5), factory(rate=0.5, **other)) == sides.Match(0, 1e-4)
 
@@ -78,10 +81,38 @@ def test_another_buffer_is_wrong_or_where_all_values_differ_named():
     def spoil(model):
         model.mask[0] = 0
 
-    with pytest.raises(Wrong, match="Its buffer mask holds other values"):
+    with pytest.raises(Wrong, match="Its mask holds other values"):
         match(factory(), factory(change=spoil))
     [gap] = match(factory(), factory(change=spoil, reseeds=True)).gaps
     assert "mask differed" in gap
+
+
+def test_a_frozen_parameter_is_a_constant_too():
+    with pytest.raises(Wrong, match="Its encoder.weight holds other values"):
+        match(factory(), factory(change=lambda model: model.encoder.weight.mul_(2)))
+
+
+def test_pythons_random_numbers_are_tried_from_several_seeds():
+    def skipping(rate):
+        def hook(module, given, output):
+            return given[0] if random.random() < rate else output + 1
+
+        return factory(change=lambda model: model.dropout.register_forward_hook(hook))
+
+    assert match(skipping(0.4), skipping(0.4)).gaps == []
+    assert "one seed gives them different" in match(skipping(0), skipping(0.4)).gaps[0]
+    [(outcome, _)] = variants.outcomes(entry(skipping(0)), [entry(skipping(0.4))])
+    assert outcome == "not compared"
+
+
+def test_a_model_may_write_to_its_input():
+    def leaky(inplace):
+        def hook(module, given):
+            return nn.functional.leaky_relu(given[0], 0.1, inplace)
+
+        return factory(change=lambda model: model.register_forward_pre_hook(hook))
+
+    assert match(leaky(False), leaky(True)) == sides.Match(0, 1e-4)
 
 
 def test_a_batch_in_another_form_cannot_be_changed_alike():

@@ -58,7 +58,9 @@ def hold(factory, method, **axes):
     case = entry(factory, method, **axes)
     quantity, args = case.case.quantity, case.case.args
     seen = probe(case.source, 8, args, quantity, "cpu", 0)
-    facts = {case.case.workload: {"loss": seen.loss, "lone_input": seen.lone_input}}
+    facts = {
+        case.case.workload: {"loss": seen.loss, "lone_input": seen.lone_input, "item": seen.item}
+    }
     view = View([made_up_run([(1, vars(case.case))], workloads=facts)])
     plain = replace(case.case, layout="as_built", precision="as_built")
     mine, timed = Instance(replace(case, case=plain)), Instance(case).start()
@@ -66,6 +68,7 @@ def hold(factory, method, **axes):
     before = batch.map_tensors(torch.clone, weights)
     names = vars(work) | {"torch": torch, "gradclock": gradclock}
     names["loader"] = [batch.map_tensors(torch.Tensor.cpu, (work.inputs, work.targets))]
+    names["loader"] = work.loader(8) if work.loader else names["loader"]
     names["optimizer"] = torch.optim.SGD(weights.values(), lr=0.01)
     exec(snippet(view, view.rows[0]), names)
     if quantity in TRAINING:
@@ -122,6 +125,26 @@ def test_an_input_that_is_also_the_target(layout):
 @pytest.mark.parametrize(("method", "quantity"), [*WAYS, ("manual", "gradient")])
 def test_half_precision(method, quantity):
     hold(perceptron, method, quantity=quantity, precision="bf16")
+
+
+@pytest.mark.parametrize("method", ["dataloader", "resident"])
+@pytest.mark.parametrize("form", ["dict", "two inputs", "two inputs and a target", "one input"])
+def test_each_form_of_a_loaders_items(form, method):
+    def build(batch_size):
+        model, inputs, _, _ = volumes(batch_size)
+        x, scale = inputs.values()
+        if form == "dict":
+            return gradclock.Workload(model, inputs, loader=lambda _: [inputs])
+        if form == "one input":
+            model = nn.Conv3d(2, 1, 2)
+            return gradclock.Workload(model, x, None, lambda y, _: y.mean(), loader=lambda _: [[x]])
+        targets = [scale + 1] * (form != "two inputs")
+        work = gradclock.Workload(model, (x, scale), loader=lambda _: [[x, scale, *targets]])
+        if targets:
+            work.targets, work.loss_fn = targets[0], lambda out, y: out["loss"] * y.sum()
+        return work
+
+    hold(build, method, quantity="epoch")
 
 
 def test_a_released_result_does_not_print_its_stored_lines():

@@ -1,4 +1,4 @@
-"""A comma on the command line: it may part values, or belong to a number."""
+"""A comma on the command line: it may separate values, or belong to a number."""
 
 import re
 
@@ -25,7 +25,7 @@ def refuse_misread(name: str, text: str) -> None:
         if padded[0] == text.rstrip("%"):
             refuse_separators(typed, text, is_whole)
         raise BadInput(
-            f"{typed}={text} cannot be used: a comma parts values, so {padded[0]} would be "
+            f"{typed}={text} cannot be used: a comma separates values, so {padded[0]} would be "
             "several. Write each number without one, as in 1024 or 0.05."
         )
 
@@ -47,6 +47,7 @@ def several_values(name: str, text: str, values: list[str], can_sweep: bool) -> 
             f"For several, write '{name}=[{listed}]' to measure them in turns, or add -m for a "
             "job each."
         )
+        advice += [f"To pass one list, write '{name}=[[{listed}]]'."] * name.startswith("+")
     elif not numbers:
         advice.append("Give it one" + ", or add -m for a job each" * can_sweep + ".")
     return BadInput(f"{name}={text} is read as several values. {' '.join(advice)}")

@@ -95,8 +95,8 @@ def _parse(text: str) -> Override:
         return OverridesParser.create().parse_overrides([text])[0]
     except HydraException:
         raise BadInput(
-            f"Cannot read {key}={value}. Write a list as '{key}=[a,b]', and quote text with "
-            f"spaces, accents or brackets as \"{key}='...'\"."
+            f"Cannot read {key}={value}. Write a list as '{key}=[a,b]', in quotes or with no "
+            f"space. Quote text with spaces, accents or brackets as \"{key}='...'\"."
         ) from None
 
 

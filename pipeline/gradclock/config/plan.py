@@ -13,7 +13,7 @@ from gradclock.config.settings import Grid, Settings, refuse_large
 from gradclock.errors import BadInput, unknown
 from gradclock.measure.code import digests, module_files, with_imports
 from gradclock.measure.processes import Zygote, ask_once
-from gradclock.results.records import PER_SAMPLE, Case
+from gradclock.results.records import PER_SAMPLE, TRAINING, Case
 from gradclock.specs import Comparison, Entry, Method, Probe, Sampling
 
 
@@ -81,7 +81,8 @@ class Planner:
         self, grid: Grid, listed: catalogue.Listed, args: str, quantity: str, settings: Settings
     ) -> Probe:
         size = min(grid.batch_size, default=None)
-        kind = quantity if quantity == "input_gradient" else "gradient"
+        trains = {quantity, *grid.quantity} & set(TRAINING)
+        kind = quantity if quantity == "input_gradient" else "step" if trains else "gradient"
         key = listed.source, args, kind, size is None
         if key not in self._probes:
             device = next((d for d in self._devices(grid) if not self.absence(d)), "cpu")

@@ -100,7 +100,12 @@ def describe(plan: Plan) -> dict[str, Any]:
         "variables": _variables(),
         "load": round(os.getloadavg()[0], 2),
         "workloads": {
-            label: {"loss": probe.loss, "lone_input": probe.lone_input, "switches": probe.switches}
+            label: {
+                "loss": probe.loss,
+                "lone_input": probe.lone_input,
+                "item": probe.item,
+                "switches": probe.switches,
+            }
             for label, probe in plan.probes.items()
         },
         "methods": {

@@ -21,7 +21,7 @@ from gradclock.methods.training import Trainer
 from gradclock.results.records import PER_SAMPLE, UNCHECKED
 from gradclock.workloads import batch
 from gradclock.workloads.loading import seed_all
-from gradclock.workloads.randomness import Frozen, undisturbed
+from gradclock.workloads.randomness import PYTHON_DRAWS, Frozen, undisturbed
 
 WITHOUT_FLOAT64 = Tolerance(3e-3, 1e-5)
 
@@ -62,11 +62,11 @@ def found(instance: Instance, random: bool) -> Iterable[Gradients]:
     return found_rows(problem, result, instance.work.inputs, instance.work.targets)
 
 
-def expected(instance: Instance, random: bool) -> Iterator[Gradients]:
+def expected(instance: Instance, random: bool, seed: int = 0) -> Iterator[Gradients]:
     """Plain autograd's result, a sample at a time."""
     problem, data = instance.problem, (instance.work.inputs, instance.work.targets)
     instance.activate()
-    seed_all(0)
+    seed_all(seed)
     beat()
     if instance.training:
         yield from _update(Trainer(problem), instance, random)
@@ -103,8 +103,8 @@ def _beyond_spread(
     return excused
 
 
-def _unchecked(why: str, remedy: str) -> Skipped:
-    return Skipped(f"{UNCHECKED}: {why}, so any result would pass. {remedy}.")
+def unchecked(why: str, remedy: str) -> Skipped:
+    return Skipped(f"{UNCHECKED}: {why}. {remedy}.")
 
 
 class Checker:
@@ -113,7 +113,8 @@ class Checker:
     def __init__(self, subject: Instance) -> None:
         self.subject = subject
         self.reference = self.plain_copy()
-        self.random = bool(self.reference.draws())
+        self.draws = self.reference.draws()
+        self.random = any(kind != PYTHON_DRAWS for kind in self.draws)
 
     def copy(self, float64: bool = False, **changes: Any) -> Instance:
         entry = self.subject.entry
@@ -172,7 +173,7 @@ class Checker:
             shake.apply(trial := self.reference.adopt(self.subject))
             if is_informative(trial):
                 return shake
-        raise _unchecked(
+        raise unchecked(
             "after any change to the weights the gradient is zero or not finite",
             "Look for a value at the edge of its range",
         )
@@ -183,20 +184,22 @@ class Checker:
         what = "update" if subject.training else "gradient"
         if blindness := difference.blindness():
             remedy = "Check the batch" + " and the learning rate" * subject.training
-            raise _unchecked(f"plain autograd's {what} {blindness}", remedy)
+            raise unchecked(
+                f"plain autograd's {what} {blindness}, so any result would pass", remedy
+            )
         if rows := np.flatnonzero(difference.undefined.any(1)).tolist():
             if not is_informative(self.reference.adopt(subject)):
                 why = f"plain autograd's gradient is not finite for sample {rows[0]}"
-                raise _unchecked(why, "Check the batch")
+                raise unchecked(why, "Check the batch")
             notes.append(f"Not checked: {len(rows)} samples whose own gradient is not finite.")
         if subject.problem.quantity in PER_SAMPLE and not aged:
             if all_alike(*data):
-                raise _unchecked("the samples are all equal", "Give each its own values")
+                raise unchecked("the samples are all equal", "Give each its own values")
             if batch.batch_size(*data) == 1:
                 notes.append("One sample cannot show that a method keeps samples apart.")
         if difference.loose:
             if difference.loose_share() > 0.5:
-                raise _unchecked(f"plain autograd's {what} differs from call to call", "Seed it")
+                raise unchecked(f"plain autograd's {what} differs from call to call", "Seed it")
             names = ", ".join(difference.loose[:3]) + " and others" * (len(difference.loose) > 3)
             notes.append(f"Plain autograd's own {what} varies for {names}, held to that spread.")
         return " ".join(notes)

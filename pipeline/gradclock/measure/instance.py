@@ -19,7 +19,7 @@ from gradclock.workloads import batch
 from gradclock.workloads.fixes import weights_to_channels_last
 from gradclock.workloads.importing import find_factory
 from gradclock.workloads.loading import build
-from gradclock.workloads.randomness import Frozen, undisturbed
+from gradclock.workloads.randomness import PYTHON_DRAWS, Frozen, python_states, undisturbed
 
 
 @cache
@@ -104,8 +104,9 @@ class Instance:
     def draws(self) -> list[str]:
         """The kinds of randomness in a forward pass, in words."""
         with undisturbed(self.work.model), Frozen() as frozen:
+            before = python_states()
             self.problem.loss(*batch.cloned((self.work.inputs, self.work.targets)))
-        return sorted(frozen.draws)
+        return sorted(frozen.draws) + [PYTHON_DRAWS] * (python_states() != before)
 
     def without_randomness(self, random: bool) -> Any:
         """One call of the timed callable, or of its twin where dropout is compiled in."""

@@ -65,11 +65,14 @@ class Pairing:
             for group, names in self.names.items()
         }
         self.same_batch = self.names["batch"] is not None and not self.unequal["batch"]
-        # Where both sides draw the same weights, a buffer that differs was meant to.
-        self.takes_buffers = bool(self.unequal["weights"])
-        kept = {"batch": self.unequal["batch"]}
-        kept |= {} if self.takes_buffers else {"buffers": self.unequal["buffers"]}
-        self.take(theirs, kept)
+        trainable = instance.problem.trainable()
+        frozen = [name for name in self.unequal["weights"] if name not in trainable]
+        self.constants = self.unequal["buffers"] + frozen  # those that differ
+        # Where both sides draw the same trainable weights, a constant that differs was meant to.
+        self.takes_constants = not trainable or frozen != self.unequal["weights"]
+        self.take(
+            theirs, {"batch": self.unequal["batch"]} if self.takes_constants else self.unequal
+        )
 
     def take(self, theirs: State, kept: dict[str, list[str]] | None = None) -> bool:
         """Returns whether each tensor that they hold has reached its partner."""

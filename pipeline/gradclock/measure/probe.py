@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Container, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 from gradclock.measure.code import digests, with_imports
 from gradclock.measure.devices import Switches
+from gradclock.results.records import TRAINING
 from gradclock.specs import Probe, Source
 from gradclock.workloads import batch, loading
 from gradclock.workloads.contract import Workload, call_model
@@ -27,6 +29,17 @@ def _loss_line(work: Workload) -> str:
     return output + (
         ".loss" if hasattr(result, "loss") else '["loss"]' * isinstance(result, Mapping)
     )
+
+
+def _item_names(work: Workload, size: int) -> str:
+    item: object = None, None
+    with suppress(Exception):  # the cases that use the loader report its failure
+        item = next(iter(work.loader(size))) if work.loader else item
+    if not isinstance(item, tuple | list):
+        return "inputs"
+    has_targets = work.targets is not None or item[-1] is None
+    spread = isinstance(work.inputs, tuple) and isinstance(item[0], torch.Tensor)
+    return f"{'*' * spread}inputs,{' targets' * has_targets}"
 
 
 def _code(factory: Callable[..., object], before: Container[str]) -> dict[str, str]:
@@ -52,11 +65,13 @@ def probe(
     )
     work.inputs, work.targets = data
     loading.validate(work, quantity, defined_at(factory) or source.label)
+    size = loading.default_batch_size(factory) or batch.batch_size(*data)
     return Probe(
-        batch_size=loading.default_batch_size(factory) or batch.batch_size(*data),
+        batch_size=size,
         resizable=loading.takes_batch_size(factory),
         loss=_loss_line(work),
         lone_input=isinstance(work.inputs, torch.Tensor),
+        item=_item_names(work, size) if quantity in TRAINING else "",
         own_methods=tuple(work.methods),
         imports=_code(factory, before),
         switches=switches,

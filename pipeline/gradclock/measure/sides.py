@@ -22,11 +22,17 @@ from gradclock.specs import Entry
 from gradclock.workloads import batch
 
 _CHANGES = {"weights": "on changed weights", "batch": "on changed inputs"}
-_SEEDED = "seeded"  # the last round, with the model's own randomness
+_SEEDS = (1, 2, 3)  # for the last rounds, with the model's own randomness
+
+
+class Mismatch(Wrong):
+    opening = "Not the first side's gradient"
 
 
 class Unpaired(Wrong):
-    """The sides have other parameters or another batch, so that nothing follows from a match."""
+    """The sides' parameters, batches or random draws differ, so that no match can be expected."""
+
+    opening = "It could not be matched with the first side"
 
 
 @dataclass
@@ -48,8 +54,15 @@ def _plain(entry: Entry, float64: bool = False) -> Instance:
     return Instance(replace(entry, case=case, source=source), float64)
 
 
-def _gradient(instance: Instance, frozen: bool = True) -> Gradients:
-    [gradients] = expected(instance, frozen)
+def _gradient(instance: Instance, seed: int = 0) -> Gradients:
+    """Without a seed, without randomness. A model may write to its batch, so it gets a copy."""
+    work = instance.work
+    data = work.inputs, work.targets
+    work.inputs, work.targets = batch.cloned(data)
+    try:
+        [gradients] = expected(instance, not seed, seed)
+    finally:
+        work.inputs, work.targets = data
     return {name: g if g is None else g.to_dense().cpu() for name, g in gradients.items()}
 
 
@@ -110,8 +123,8 @@ def export(entry: Entry, folder: Path, float64: bool) -> None:
             torch.save(changed, folder / f"gradient-{group}-False.pt")
             changes.append(group)
     draws, trains = plain.draws(), bool(plain.problem.trainable())
-    if draws:
-        torch.save(_gradient(plain, frozen=False), folder / f"gradient-{_SEEDED}-False.pt")
+    for seed in _SEEDS if draws else ():
+        torch.save(_gradient(plain, seed), folder / f"gradient-{seed}-False.pt")
     facts = {"changes": changes, "mode": plain.mode(), "draws": draws, "trains": trains}
     torch.save(facts, folder / "facts.pt")
 
@@ -123,9 +136,7 @@ class _Follower:
         self.by_input = self.plain.problem.quantity == "input_gradient"
         self.rounding = 0.0  # of the coarsest gradient
         if self.pairing.names["weights"] is None and not self.by_input:
-            raise Unpaired(
-                "its parameters match the first side's neither by name, by value nor by order"
-            )
+            raise Unpaired("its parameters match neither by name, by value nor by order")
 
     def _against(self, name: str, ours: Gradients) -> Discrepancy:
         theirs = _load(self.folder, f"gradient-{name}-{self.plain.float64}")
@@ -142,40 +153,47 @@ class _Follower:
         rounding = self.rounding
         return WITHOUT_FLOAT64 if rounding < 1e-6 else Tolerance(4 * rounding, rounding)
 
+    def _other_draws(self) -> str:
+        both = _load(self.folder, "facts")["draws"], self.plain.draws()
+        return " against ".join(" and ".join(d) or "none" for d in both) * (both[0] != both[1])
+
     def mismatch(self, name: str, difference: Discrepancy, tolerance: Tolerance) -> Wrong:
-        pairing, text = self.pairing, f"against the first side, {difference.worst(tolerance)}"
+        pairing, text = self.pairing, difference.worst(tolerance)
         if name in _CHANGES:
-            return Wrong(
+            return Mismatch(
                 f"it matches at first, but {_CHANGES[name]}, {text}. Look for a cached result"
             )
         if not pairing.same_batch:
-            return Unpaired(f"{text}. The two factories make different batches: seed them alike")
-        if pairing.names["weights"] is None:
-            return Unpaired(f"{text}, and its parameters are others")
-        if not pairing.takes_buffers and (buffers := pairing.unequal["buffers"]):
-            text += f". Its buffer {buffers[0]} holds other values"
-        return Wrong(text)
+            return Unpaired(f"{text}. The two batches differ: if they should not, seed them alike")
+        if (names := pairing.names["weights"]) is None:
+            return Unpaired(f"{text}, and the two have other parameters")
+        if draws := self._other_draws():
+            return Unpaired(f"{text}, and their randomness differs: {draws}")
+        if any(names[own] != own for own in pairing.unequal["weights"]):
+            text += ". The parameters were paired by their order, so check that"
+        elif pairing.constants and not pairing.takes_constants:
+            text += f". Its {pairing.constants[0]} holds other values"
+        return Mismatch(text)
 
     def caveats(self, played: list[str]) -> tuple[list[str], list[str]]:
-        first, mode, draws = _load(self.folder, "facts"), self.plain.mode(), self.plain.draws()
+        first, mode = _load(self.folder, "facts"), self.plain.mode()
         differences = []
         if mode != first["mode"]:
             differences.append(f"The first is in {first['mode']} mode, and the second in {mode}.")
         due = [group for group in _CHANGES if first["trains"] or group == "batch"]
         gaps = [f"They could not be compared {_CHANGES[g]}." for g in due if g not in played]
-        if self.pairing.takes_buffers and (buffers := self.pairing.unequal["buffers"]):
-            gaps.append(f"Buffers such as {buffers[0]} differed, and took the first's values.")
-        if draws != first["draws"]:
-            theirs, ours = (" and ".join(d) or "none" for d in (first["draws"], draws))
-            differences.append(
-                f"Their randomness differs, and was left out: {theirs} against {ours}."
-            )
-        elif draws:
-            seeded = self._against(_SEEDED, _gradient(self.plain, frozen=False))
-            if played[1:] != first["changes"] or seeded.whole > self.loosest().close:
+        if self.pairing.takes_constants and (constants := self.pairing.constants):
+            gaps.append(f"Constants such as {constants[0]} differed, and took the first's values.")
+        if draws := self._other_draws():
+            differences.append(f"Their randomness differs, and was left out: {draws}.")
+        elif first["draws"]:
+            seeded = (self._against(str(seed), _gradient(self.plain, seed)) for seed in _SEEDS)
+            if played[1:] != first["changes"] or any(
+                d.whole > self.loosest().close for d in seeded
+            ):
                 gaps.append(
-                    "They were compared without their randomness, as one seed gives them "
-                    "different gradients."
+                    "They agree only without their randomness: one seed gives them different "
+                    "gradients."
                 )
         return differences, gaps
 

@@ -9,6 +9,7 @@ from gradclock import torch_private
 from gradclock.errors import Moved, Skipped, Unsupported
 from gradclock.measure import devices, layouts, sides
 from gradclock.measure.check import Checker
+from gradclock.measure.draws import first_check
 from gradclock.measure.heartbeat import beat
 from gradclock.measure.instance import Instance
 from gradclock.methods.assembly import builder
@@ -65,7 +66,7 @@ class Trial:
         instance.allow_compiling()
         first_call_s = self.clock.block(instance)
         self.reset()
-        checked = checker.first()
+        checked, on_draws = first_check(checker)
         beat()
         self.reset()
         facts = self._memory() | {
@@ -74,7 +75,7 @@ class Trial:
             "tolerance": checked.tolerance,
             "mode": instance.mode(),
             "samples_per_call": getattr(instance.call, "samples", self._batch_size()),
-            "note": " ".join(filter(None, (checked.note, *self._notes(checker.random)))),
+            "note": " ".join(filter(None, (checked.note, on_draws, *self._notes()))),
         }
         if self.sampling.phases and not self.entry.method.compile and not self.entry.method.graph:
             with CountReads() as reads:
@@ -107,10 +108,8 @@ class Trial:
             else None
         )
 
-    def _notes(self, random: bool) -> list[str]:
+    def _notes(self) -> list[str]:
         work, notes = self.instance.work, list(self.lacking)
-        if random:
-            notes.append("Checked without its randomness, and timed with it.")
         if self.instance.training and work.optimizer is None:
             notes.append("The workload has no optimizer, so SGD ran.")
         if self.instance.training and work.loader is None:

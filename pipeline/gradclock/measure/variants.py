@@ -16,16 +16,15 @@ def _outcome(first: Entry, variant: Entry, folder: Path) -> Outcome:
         if (match := sides.match(variant, folder, False)) is None:
             sides.export(first, folder, True)
             match = sides.match(variant, folder, True)
-    except sides.Unpaired:
-        return "not compared", "Their parameters or batches do not pair up."
     except Wrong as wrong:
-        return "differs", f"{str(wrong)[0].upper()}{str(wrong)[1:]}.".replace(" side", "")
+        outcome = "not compared" if isinstance(wrong, sides.Unpaired) else "differs"
+        return outcome, f"Cause: {wrong}."
     except Exception as error:
         return "not compared", f"{located(error).rstrip('.')}."
     assert match is not None
     if match.differences:
         return "differs", " ".join(match.differences)
-    return "same", " ".join(match.gaps)
+    return "not compared" if match.gaps else "same", " ".join(match.gaps)
 
 
 def outcomes(first: Entry, variants: list[Entry]) -> list[Outcome]:

@@ -57,7 +57,7 @@ def outcome(error: BaseException, entry: Entry | None) -> tuple[str, str]:
     if isinstance(error, Skipped):
         return "skipped", str(error)
     if isinstance(error, Wrong):
-        return "wrong", f"Not autograd's result: {error}."
+        return "wrong", f"{error.opening}: {error}."
     if isinstance(error, Unsupported):
         return "unsupported", str(error)
     if is_fault(error):

@@ -1,7 +1,6 @@
 """What a trace or a capture would bake in: values that Python held while it was recorded."""
 
 import dataclasses
-import random
 from collections.abc import Callable, Mapping
 from enum import Enum
 from typing import Any
@@ -16,15 +15,11 @@ from gradclock.methods.problem import Problem
 from gradclock.methods.watch import PLAIN, Change
 from gradclock.torch_private import is_transformed
 from gradclock.workloads import batch
+from gradclock.workloads.randomness import PYTHON_DRAWS, python_states
 
 _REMEDY = "which a recorded call cannot repeat. Keep that in tensors, or use an eager method."
 _ONE = {"item", "__bool__", "__int__", "__float__", "__index__"}
 _MANY = {"tolist", "numpy", "__array__"}
-
-
-def _python_draws() -> Any:
-    state: Any = np.random.get_state()
-    return random.getstate(), state[1].tobytes(), state[2:]
 
 
 def _is_small(tensor: Tensor) -> bool:
@@ -54,7 +49,7 @@ class Recording(TorchFunctionMode):
         super().__init__()
         self.watch = problem.watch().start()
         self.values = {id(t): t.detach().clone() for t in self.watch.tensors if _is_small(t)}
-        self.draws = _python_draws()
+        self.draws = python_states(*self.watch.generators)
         self.used: set[int] = set()
         self.read: list[tuple[Tensor, Tensor]] = []  # state that Python read, and its value then
         self.written: list[Change] = []
@@ -72,8 +67,8 @@ class Recording(TorchFunctionMode):
 
     def judge(self) -> None:
         """Afterwards: refuse a call that no recording can repeat."""
-        if _python_draws() != self.draws:
-            raise Unsupported(f"The model draws from Python's or NumPy's random, {_REMEDY}")
+        if python_states(*self.watch.generators) != self.draws:
+            raise Unsupported(f"The model draws {PYTHON_DRAWS}, {_REMEDY}")
         self.written = self.watch.changes()
         for change in self.written:
             # A tensor that forward only leaves behind, as weight_norm does, carries nothing over.

@@ -14,7 +14,7 @@ from gradclock.methods.problem import Gradients, Problem, substituted
 from gradclock.methods.reverse import Backward
 from gradclock.workloads import batch
 from gradclock.workloads.frames import defined_at
-from gradclock.workloads.randomness import Frozen
+from gradclock.workloads.randomness import PYTHON_DRAWS, Frozen, python_states
 
 BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 _COUPLED = "makes samples affect each other, so that no sample has a gradient of its own"
@@ -29,6 +29,13 @@ def size_of(inputs: Any, targets: Any) -> int:
             "The inputs and targets do not share a first dimension, so the batch cannot be cut "
             "into samples. Put the batch first, and transpose inside the model."
         )
+    for other in batch.others((inputs, targets)) if size > 1 else ():
+        has_rows = isinstance(other, list) and len(other) == size
+        if has_rows and isinstance(other[0], int | float):
+            raise Unsupported(
+                "The batch holds a list with an item for each sample, and only "
+                "tensors can be cut into samples. Make it a tensor."
+            )
     return size
 
 
@@ -89,30 +96,37 @@ def _unexplained(problem: Problem, inputs: Any, targets: Any) -> float:
 
 
 def _culprit(problem: Problem, inputs: Any, targets: Any) -> str:
-    """The first module whose output for one sample changes with the other samples."""
+    """The first module whose output for one sample, but not its input, changes with the others."""
     size = batch.batch_size(inputs, targets)
-    seen: list[tuple[nn.Module, list[Tensor]]] = []
+    seen: list[tuple[nn.Module, list[Tensor], list[Tensor]]] = []
 
-    def record(module: nn.Module, _: Any, output: Any) -> None:
-        seen.append((module, [t[0].detach().double() + 0 for t in batch.batched(output, size)]))
+    def first_rows(tree: Any) -> list[Tensor]:
+        return [t[0].detach().double() + 0 for t in batch.batched(tree, size)]
+
+    def differ(before: list[Tensor], after: list[Tensor]) -> bool:
+        pairs = zip(before, after, strict=False)
+        return any(a.shape == b.shape and (a - b).norm() > 1e-4 * a.norm() for a, b in pairs)
+
+    def record(module: nn.Module, given: Any, output: Any) -> None:
+        seen.append((module, first_rows(given), first_rows(output)))
 
     handles = [module.register_forward_hook(record) for module in problem.model.modules()]
     try:
-        problem.forward(inputs)
+        problem.forward(batch.cloned(inputs))
         mixed, seen = seen, []
         problem.forward(batch.take(inputs, [0] * size, size))
     finally:
         for handle in handles:
             handle.remove()
     names = {module: name for name, module in problem.model.named_modules()}
-    for (module, before), (_, after) in zip(mixed, seen, strict=False):
-        for a, b in zip(before, after, strict=False):
-            if a.shape == b.shape and (a - b).norm() > 1e-4 * a.norm():
-                layer = f"Layer {names[module]!r}" if names[module] else "The model's forward"
-                return f"{layer} ({type(module).__name__})"
+    for (module, given, made), (_, given_alone, made_alone) in zip(mixed, seen, strict=False):
+        if differ(made, made_alone) and not differ(given, given_alone):
+            layer = f"Layer {names[module]!r}" if names[module] else "The model's forward"
+            return f"{layer} ({type(module).__name__})"
     loss_fn = problem.work.loss_fn or problem.model
-    name = getattr(loss_fn, "__name__", type(loss_fn).__name__)
-    return f"The loss ({' at '.join(filter(None, (name, defined_at(loss_fn))))})"
+    if where := defined_at(loss_fn):
+        return f"The loss ({getattr(loss_fn, '__name__', type(loss_fn).__name__)} at {where})"
+    return "The model or its loss"
 
 
 def require_independent(problem: Problem, inputs: Any, targets: Any) -> bool:
@@ -121,6 +135,7 @@ def require_independent(problem: Problem, inputs: Any, targets: Any) -> bool:
     few = few_samples(inputs, targets)
     problem = replace(problem, quantity="gradient", autocast="")
     with problem.restored(), Frozen():
+        before = python_states()
         unexplained = _unexplained(problem, *few)
         if not unexplained > 1e-4:
             return not (math.isnan(unexplained) or all_alike(*few))
@@ -128,6 +143,11 @@ def require_independent(problem: Problem, inputs: Any, targets: Any) -> bool:
             independent = in_float64(problem, _unexplained, *few) <= 1e-5
         except (RuntimeError, TypeError):
             independent = unexplained <= 2e-2
+        if not independent and python_states() != before:
+            raise Unsupported(
+                f"The model draws {PYTHON_DRAWS}, so its samples cannot be checked one by one. "
+                "Draw them with torch."
+            )
         if not independent:
             raise Unsupported(f"{_culprit(problem, *few)} {_COUPLED}. Use quantity=gradient.")
     return True

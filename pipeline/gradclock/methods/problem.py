@@ -100,13 +100,18 @@ class Problem:
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        """For trial calls: put back buffers, attributes and every random state afterwards."""
+        """For trial calls: put back buffers, attributes, `.grad` and the random state after."""
         watch, python, numpy = self.watch().start(), random.getstate(), np.random.get_state()
+        grads = [(t, t.grad) for t in watch.tensors if batch.is_asked_for(t)]
+        for tensor, _ in grads:
+            tensor.grad = None
         with undisturbed(self.model):
             try:
                 yield
             finally:
                 watch.undo()
+                for tensor, grad in grads:
+                    tensor.grad = grad
                 random.setstate(python)
                 np.random.set_state(numpy)
 

@@ -23,6 +23,7 @@ from gradclock.methods.loop import each_sample, norm
 from gradclock.methods.problem import Builder, Gradients, Problem
 from gradclock.methods.reverse import Backward
 from gradclock.results.records import PER_SAMPLE
+from gradclock.torch_private import has_gradient_hooks
 from gradclock.workloads import batch
 from gradclock.workloads.randomness import Frozen
 
@@ -95,11 +96,16 @@ class Proof:
                 Backward(self.problem)(*batch.cloned(self.data))
             self.few = self.data
 
+    def lasts(self, method: Any) -> bool:
+        """Whether agreeing on a few samples says anything of other values. A hook may clamp."""
+        hooked = any(map(has_gradient_hooks, self.problem.trainable().values()))
+        return not (hooked or hasattr(method, "proved_each_call"))
+
     def hold(self, build: Builder) -> bool:
         """Raise unless the method agrees. Returns whether it could have failed to."""
         assert self.few is not None
         with _awake(self.problem):
-            if hasattr(build, "proved_each_call") or not self._agrees(build, self.few):
+            if not self.lasts(build) or not self._agrees(build, self.few):
                 return self._agrees(build, self.data)
             if self.problem.quantity in PER_SAMPLE:  # in case the model sorts its batch
                 count = batch.batch_size(*self.few)

@@ -1,6 +1,7 @@
 """Reverse mode on the whole batch: the three ways that torch offers."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -106,11 +107,18 @@ class Functional:
 def func(problem: Problem) -> Call:
     """`torch.func.grad`."""
     loss = Functional(problem)
-    gradient = torch.func.grad(loss)
+
+    @torch.func.grad
+    def gradient(point: dict, buffers: dict, rebuild: Any, tensors: list[Tensor]) -> Tensor:
+        """Each tensor is an argument once, so that an input that is also a target stays one."""
+        return loss(point, buffers, *rebuild(tensors))
 
     def call(inputs: Any, targets: Any) -> Gradients:
         with torch.no_grad():  # or trainable weights would record a second graph
             point, buffers = loss.arguments(inputs)
-            return batch.refill(point, gradient(point, buffers, inputs, targets).values())
+            tensors = batch.distinct((inputs, targets))
+            rebuild = partial(batch.replaced, (inputs, targets), tensors)
+            found = gradient(point, buffers, rebuild, tensors)
+            return batch.refill(point, found.values())
 
     return call

@@ -14,10 +14,13 @@ from gradclock.methods.proof import Proof
 from gradclock.methods.reasons import is_fault, why_not
 from gradclock.methods.reverse import Backward, autograd
 from gradclock.methods.vmap import vmap
+from gradclock.methods.watch import has_memory
 from gradclock.results.records import PER_SAMPLE
+from gradclock.torch_private import write_count
 from gradclock.workloads import batch
 
 _PLAIN = (loop, Backward, autograd)  # these are the references
+_WHOLE = ("layerwise", "ghost")
 
 
 class Verified:
@@ -38,7 +41,8 @@ class Verified:
         self._call: Call | None = None
         self._index = 0
         self._kind: Any = None
-        self._shared: set[tuple[int, torch.Size]] = set()  # tensors that had no row per sample
+        self._shared: set[tuple[int, int]] = set()  # the position and rank of shared tensors
+        self._neutral: list[tuple[torch.Tensor, int]] = []
         self._pinned = False
 
     def held_bytes(self) -> int:
@@ -66,9 +70,10 @@ class Verified:
             else:
                 self.refusals.pop(name, None)
                 self._index, self.method = index, name
-                lasts = meant and proof.independent and not hasattr(call, "proved_each_call")
+                lasts = meant and proof.independent and (build in _PLAIN or proof.lasts(call))
                 self.proved = lasts or not problem.varying
                 self.watch.start()
+                self._neutral = _neutral(self.watch.tensors) if problem.varying else []
                 return call
         raise Unsupported(self.refusals[self.candidates[-1][0]])
 
@@ -81,29 +86,32 @@ class Verified:
             raise error
         self.refusals[name] = why_not(error, self.problem.quantity)
 
-    def _refuse_ambiguous(self, tensors: list[torch.Tensor], size: int) -> None:
+    def _has_rows(self, tensors: list[torch.Tensor], size: int) -> list[bool]:
+        """A tensor that the samples once shared stays shared, even if its length is the batch's."""
         for index, tensor in enumerate(tensors if size > 1 else []):
-            if not batch.is_batched(tensor, size):
-                self._shared.add((index, tensor.shape))
-            elif (index, tensor.shape) in self._shared:
-                raise Unsupported(
-                    f"A tensor of shape {tuple(tensor.shape)} was shared by the samples so far, "
-                    f"and now seems to have a row for each of the {size}. Give it a first "
-                    "dimension of 1."
-                )
+            if tensor.shape[:1] not in ((size,), (1,)):
+                self._shared.add((index, tensor.dim()))
+        return [
+            batch.is_batched(t, size) and (i, t.dim()) not in self._shared
+            for i, t in enumerate(tensors)
+        ]
 
     def __call__(self, inputs: Any, targets: Any) -> Any:
         call = self._call
         if self._pinned and call:
             return call(inputs, targets)
-        # One sample proves nothing about how samples are kept apart.
         size, tensors = batch.batch_size(inputs, targets), batch.tensors((inputs, targets))
-        kind = size > 1, [(t.dim(), t.dtype, t.shape[:1] == (size,)) for t in tensors]
+        rows, others = self._has_rows(tensors, size), batch.others((inputs, targets))
+        # One sample proves nothing about how samples are kept apart, and a flag may open a branch.
+        kind = size > 1, rows, [(t.dim(), t.dtype) for t in tensors], list(map(_gist, others))
         self._call = None  # an exception may leave it in any state
         fresh = call is None or not self.proved or kind != self._kind or self.watch.changed()
+        fresh = fresh or self.was_blind()
+        if self.problem.quantity in PER_SAMPLE and size > 1:
+            # Only an engine that is already running hands the inputs to the model uncut.
+            cut = 0 if fresh or self.method not in _WHOLE else len(batch.tensors(inputs))
+            _refuse_ambiguous(tensors[cut:], rows[cut:], size)
         if call is None or fresh:
-            if self.problem.quantity in PER_SAMPLE:
-                self._refuse_ambiguous(tensors, size)
             self.problem.learnt.clear()
             self.candidates, self.refusals, self._kind = self.offer(), {}, kind
             call = self._choose(0, inputs, targets)
@@ -119,9 +127,32 @@ class Verified:
                     Backward(self.problem)(*batch.cloned((inputs, targets)))
                 call, fresh = self._choose(self._index + 1, inputs, targets), True
         if fresh:  # what forward itself writes is no reason to choose again
-            self.watch.excused = {change.slot for change in self.watch.changes()}
+            self.watch.excuse_changes()
         self._call = call
         return result
+
+    def was_blind(self) -> bool:
+        """Whether a value that hid a part of the model from the proof has changed."""
+        return any(write_count(t) != count for t, count in self._neutral)
+
+
+def _gist(value: Any) -> Any:
+    return bool(value) if isinstance(value, int | float) else type(value)
+
+
+def _neutral(tensors: list[torch.Tensor]) -> list[tuple[torch.Tensor, int]]:
+    """Factors and masks of all 0 or all 1 hide a part of the model, until they are written to."""
+    plain = (t for t in tensors if has_memory(t) and not (t.requires_grad or t.is_inference()))
+    return [(t, write_count(t)) for t in plain if not t.any() or (t == 1).all()]
+
+
+def _refuse_ambiguous(tensors: list[torch.Tensor], rows: list[bool], size: int) -> None:
+    for tensor, has_rows in zip(tensors, rows, strict=True):
+        if batch.is_batched(tensor, size) and not has_rows:
+            raise Unsupported(
+                f"A tensor of shape {tuple(tensor.shape)} was shared by the samples so far, and "
+                f"now seems to have a row for each of the {size}. Give it a first dimension of 1."
+            )
 
 
 def layerwise(problem: Problem, ghost: bool = False) -> Verified:

@@ -5,8 +5,10 @@ call can reach names it, so that a log or a trainer hung on the model does not.
 """
 
 import dis
+import inspect
 import logging
-from collections import defaultdict
+import random
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from itertools import chain
@@ -21,7 +23,8 @@ from torch import Tensor, nn
 from gradclock import torch_private
 from gradclock.workloads.frames import LIBRARY, USER, rank
 
-_ALWAYS = {"forward", "__call__", *(name for name in vars(nn.Module()) if "state_dict" not in name)}
+_ALWAYS = {"forward", "__call__", "__getattr__", "__getitem__"}
+_ALWAYS |= {name for name in vars(nn.Module()) if "state_dict" not in name}
 PLAIN = int | float | complex | str | bytes | None | torch.dtype | torch.device
 _MOST_ITEMS = 10_000  # a larger list, dict or array is watched only for being replaced
 _ABSENT = object()
@@ -51,7 +54,9 @@ def _names(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
 def _items(holder: Any) -> dict[Any, Any]:
     if isinstance(holder, Mapping):
         return dict(holder)
-    return dict(enumerate(holder)) if isinstance(holder, list) else {id(v): v for v in holder}
+    return (
+        dict(enumerate(holder)) if isinstance(holder, list | deque) else {id(v): v for v in holder}
+    )
 
 
 def _same(old: Any, new: Any) -> bool:
@@ -62,7 +67,7 @@ def _same(old: Any, new: Any) -> bool:
     return isinstance(old, PLAIN) and old == new
 
 
-def _has_memory(tensor: Tensor) -> bool:
+def has_memory(tensor: Tensor) -> bool:
     unborn = nn.parameter.is_lazy(tensor) or torch_private.is_transformed(tensor)
     return not unborn and tensor.layout == torch.strided and not tensor.is_nested
 
@@ -70,7 +75,9 @@ def _has_memory(tensor: Tensor) -> bool:
 class _Reach:
     """Everything that a call of the roots can read."""
 
-    def __init__(self, roots: Iterable[Any]) -> None:
+    def __init__(self, roots: Iterable[Any], logs: dict[int, Any]) -> None:
+        self.any_name = False  # whether the user's code computes the names that it looks up
+        self.generators: list[Any] = []
         self.names = set(_ALWAYS)
         self.holders: list[Any] = []  # dicts, lists and sets
         self.by_name: set[int] = set()  # the holders that are an object's attributes
@@ -78,7 +85,7 @@ class _Reach:
         self.tensors: list[Tensor] = []
         self.arrays: list[np.ndarray] = []
         self._unnamed: dict[str, list[Any]] = defaultdict(list)
-        self._todo, seen = list(roots), {}
+        self._todo, seen = list(roots), dict(logs)
         while self._todo:
             value = self._todo.pop()
             if not isinstance(value, PLAIN) and id(value) not in seen:
@@ -90,10 +97,12 @@ class _Reach:
             self.tensors.append(value)
         elif isinstance(value, np.ndarray):
             self.arrays += [value] * (value.size <= _MOST_ITEMS)
-        elif isinstance(value, dict | list | set | tuple):
+        elif isinstance(value, dict | list | deque | set | tuple):
             if len(value) <= _MOST_ITEMS:
                 self.holders += [value] * (not isinstance(value, tuple))
                 self._todo += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
+            self.generators += [value] * (not isinstance(value, random.SystemRandom))
         elif isinstance(value, torch.jit.ScriptModule):  # its attributes are not Python's
             self.variables[id(value), "training"] = partial(getattr, value, "training")
             self._todo += [*value.children(), *value.parameters(False), *value.buffers(False)]
@@ -117,6 +126,11 @@ class _Reach:
         elif hasattr(value, "__dict__") and not isinstance(value, logging.Logger):
             self._attributes(vars(value))
             self._todo.append(type(value))
+        elif hasattr(value, "__slots__"):
+            fields = inspect.getmembers(type(value), inspect.ismemberdescriptor)
+            found = {(id(value), name): partial(getattr, value, name, None) for name, _ in fields}
+            self.variables |= found
+            self._todo += [type(value), *map(call, found.values())]
 
     def _attributes(self, holder: Mapping[str, Any]) -> None:
         self.holders.append(holder)
@@ -135,6 +149,7 @@ class _Reach:
         if kind == USER:
             found |= {(id(scope), name): partial(scope.get, name) for name in loaded}
             self.variables |= found
+            self.any_name |= "getattr" in loaded
         elif kind == LIBRARY:
             self._todo += [scope[n] for n in loaded if isinstance(scope.get(n), FunctionType)]
         self._todo += [function.__defaults__, *map(call, found.values())]
@@ -144,7 +159,12 @@ class Watch:
     def __init__(self, *roots: Any) -> None:
         self.roots = roots
         self.excused: set[tuple[int, Any]] = set()
+        self._logs: dict[int, Any] = {}
         self._reach: _Reach | None = None
+
+    @property
+    def generators(self) -> list[Any]:
+        return self._reach.generators if self._reach else []
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -152,10 +172,10 @@ class Watch:
 
     def start(self) -> "Watch":
         """Take things as they stand."""
-        reach = self._reach = _Reach([*self.roots, *torch_private.global_hooks()])
+        reach = self._reach = _Reach([*self.roots, *torch_private.global_hooks()], self._logs)
         self._views = [h.values() if isinstance(h, Mapping) else h for h in reach.holders]
         self._getters, self._arrays = list(reach.variables.values()), reach.arrays
-        self._dense = list(filter(_has_memory, reach.tensors))
+        self._dense = list(filter(has_memory, reach.tensors))
         self._copies = list(map(_items, reach.holders))
         self._variables = {slot: read() for slot, read in reach.variables.items()}
         self._objects, self._facts = self._look(), self._measure()
@@ -174,12 +194,24 @@ class Watch:
         for holder, old in zip(reach.holders, self._copies, strict=True):
             new = _items(holder) if holder or old else old
             for key in old.keys() | new.keys():
-                if id(holder) not in reach.by_name or key in reach.names:
+                if id(holder) not in reach.by_name or key in reach.names or reach.any_name:
                     # A list or a set is one slot, as its items move.
                     slot = id(holder), key if isinstance(holder, Mapping) else None
                     found.append(Change(slot, old.get(key, _ABSENT), new.get(key, _ABSENT)))
         found += [Change(s, old, reach.variables[s]()) for s, old in self._variables.items()]
         return [change for change in found if not _same(change.old, change.new)]
+
+    def excuse_changes(self) -> None:
+        """Overlook what has changed since the start. A collection that grew is a log or a cache."""
+        assert self._reach is not None
+        changes = self.changes()
+        self.excused = {change.slot for change in changes}
+        grown = {c.slot[0] for c in changes if c.old is _ABSENT} - self._reach.by_name
+        for holder in (holder for holder in self._reach.holders if id(holder) in grown):
+            if not any(isinstance(v, nn.Module | nn.Parameter) for v in _items(holder).values()):
+                self._logs[id(holder)] = holder
+        if grown:
+            self.start()
 
     def changed(self) -> bool:
         """Whether anything but an excused slot differs from the start, or nothing was started."""

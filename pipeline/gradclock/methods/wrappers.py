@@ -77,7 +77,7 @@ class _Specialised:
     def __call__(self, inputs: Any, targets: Any) -> Any:
         key = _describe(inputs, targets)
         if not self.is_pinned:
-            if self.watch.changed():
+            if self.watch.changed() or getattr(self.call, "was_blind", bool)():
                 self.versions.clear()
             if key not in self.versions or not self.versions[key][1]():
                 self.versions[key] = self._record(inputs, targets)

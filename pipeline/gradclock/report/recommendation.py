@@ -14,7 +14,7 @@ _MOST_SHOWN = 8
 _STANDINGS = {
     "same": "With {}, the gradient is the same as with {}.",
     "differs": "With {}, the gradient differs from that with {}, so it is not recommended.",
-    "not compared": "With {}, the gradient was not compared to that with {}, so it is not "
+    "not compared": "With {}, the gradient was not compared in full to that with {}, so it is not "
     "recommended.",
 }
 

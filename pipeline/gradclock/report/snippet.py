@@ -19,6 +19,7 @@ def _computing(view: View, row: Row, arrange: str) -> tuple[str, str]:
     # Results that lack `lone_input` hold templates that do not give the checked numbers.
     if method["usage"] and lone_input is not None and (lone_input or not by_input):
         text = method["usage"].strip().replace("{leaves}", "inputs" if by_input else _WEIGHTS)
+        text = text.replace("{item}", workload.get("item") or "inputs, targets")
         return "inputs.requires_grad_()\n" * by_input + text.replace("{arrange}", arrange), loss
     if row.quantity in TRAINING:
         return "", ""

@@ -38,9 +38,8 @@ def verdict(view: View) -> Answer:
     text = " ".join(filter(None, sentences))
     if not view.meta.get("passed", True):
         text = f"Failed: surely slower by more than {100 * limit:g}%. {text}"
-    elif ratio.verdict in ("unclear", "slower"):
-        worst = max(0.0, ratio.high - 1)
-        text = f"Passed. {text} A slowdown of up to {worst:.1%} could not be ruled out."
+    elif ratio.verdict in ("unclear", "slower") and ratio.high > 1.0005:
+        text = f"Passed. {text} A slowdown of up to {ratio.high - 1:.1%} could not be ruled out."
     else:
         text = f"Passed. {text}"
     return Answer("\n\n".join([text, *origins]), {"ratio": ratio.value})

@@ -143,3 +143,14 @@ def copy_strided(tensor: Tensor, device: torch.device | None = None) -> Tensor:
     span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     flat = tensor.detach().as_strided((span,), (1,)).to(device or tensor.device, copy=True)
     return as_leaf(flat.as_strided(tensor.shape, tensor.stride()), tensor)
+
+
+def others(tree: Any) -> list[Any]:
+    """What a batch holds beside tensors. A list of numbers counts as one thing."""
+    if isinstance(tree, Mapping):
+        tree = tuple(tree.values())
+    elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        tree = tuple(getattr(tree, field.name) for field in dataclasses.fields(tree))
+    if isinstance(tree, tuple) or isinstance(tree, list) and tensors(tree):
+        return [x for item in tree if not isinstance(item, Tensor) for x in others(item)]
+    return [tree]

@@ -1,16 +1,25 @@
 """Running a model without its randomness, so that two ways to its gradient can be compared."""
 
+import pickle
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from gradclock.torch_private import OperatorMode, named_arguments
 
+PYTHON_DRAWS = "Python's or NumPy's random numbers"  # `Frozen` does not reach these
 _UNIFORM = 0.55  # not a half, where `rand() > 0.5` would drop everything
 _NORMAL = 0.5  # not zero, where a scale's gradient would vanish
+
+
+def python_states(*generators: Any) -> bytes:
+    """It changes with each draw from them, or from the global generators."""
+    return pickle.dumps((random.getstate(), np.random.get_state(), generators))
 
 
 class Frozen(OperatorMode):
@@ -72,6 +81,10 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
         finally:
             for name, buffer in model.named_buffers():
                 old = saved.get(name)
-                alike = old is not None and old.shape == buffer.shape and not buffer.is_sparse
-                if alike and not torch.equal(saved[name], buffer):
+                alike = old is not None and old.shape == buffer.shape
+                if (
+                    alike
+                    and buffer.layout == torch.strided
+                    and not torch.equal(saved[name], buffer)
+                ):
                     buffer.detach().copy_(saved[name])

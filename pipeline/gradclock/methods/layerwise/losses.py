@@ -29,6 +29,11 @@ class SummedLoss:
             return known
         rows, made = batch.batched((output, targets), size), batch.tensors(output)
         cut = [batch.is_batched(tensor, size) for tensor in made]
+        if any(t.requires_grad and not t.dim() for t in made):
+            raise Unsupported(
+                "The model returns a number for the whole batch, which hides each sample's part "
+                "of it. Have it return one for each sample, or use method=vmap."
+            )
         if size > 1 and self.problem.learnt.setdefault(("outputs", len(made)), cut) != cut:
             raise Unsupported(
                 f"An output that the samples shared so far now seems to have a row for each of the "

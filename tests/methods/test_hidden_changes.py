@@ -1,0 +1,163 @@
+"""Changes that a proof on the first batch could not see, and what checking must leave alone."""
+
+import random
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from omegaconf import OmegaConf
+from torch import nn
+from torch.nn import functional as F
+
+import gradclock
+from gradclock import torch_private
+from support import Apply
+
+
+@pytest.fixture(autouse=True)
+def traced_only(monkeypatch):
+    monkeypatch.setattr(torch_private, "compile_graph", lambda graph, _: graph)
+
+
+def hold(function, model, loss_fn, x, *shared):
+    y = torch.randn(len(x), 3)
+    found = function((x, *shared), y)
+    for name, p in model.named_parameters():
+        losses = (loss_fn(model(x[i : i + 1], *shared), y[i : i + 1]) for i in range(len(x)))
+        rows = [torch.autograd.grad(loss, p, materialize_grads=True)[0] for loss in losses]
+        torch.testing.assert_close(found[name], torch.stack(rows))
+
+
+class Regularised(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 3)
+
+    def forward(self, x):
+        self.penalty = (output := self.layer(x)).square().sum()
+        return output
+
+
+def test_a_term_whose_factor_starts_at_zero():
+    model, beta = Regularised(), torch.zeros(())
+
+    def loss_fn(output, y):
+        return F.mse_loss(output, y, reduction="sum") + beta * model.penalty
+
+    function = gradclock.per_sample(model, loss_fn)
+    for value in (0, 1):
+        beta.fill_(value)
+        hold(function, model, loss_fn, torch.randn(6, 4))
+
+
+def test_a_number_returned_for_the_whole_batch_is_not_each_samples():
+    model = Apply(lambda x, f: (f(x), f(x).square().sum()), nn.Linear(4, 3))
+    function = gradclock.per_sample(model, lambda out, y: out[0].sum() + 1e-9 * out[1])
+    function(torch.randn(6, 4), torch.randn(6, 3))
+    assert "a number for the whole batch" in function.refusals["layerwise"]
+
+
+def test_a_hook_that_clamps_only_a_later_gradient():
+    model, loss_fn = nn.Sequential(nn.Linear(4, 3)), nn.MSELoss()
+    model[0].weight.register_hook(lambda g: g.clamp(-50, 50))
+    function, x = gradclock.per_sample(model, loss_fn), torch.randn(9, 4)
+    hold(function, model, loss_fn, x)
+    x[1] = 100
+    hold(function, model, loss_fn, x)
+
+
+@dataclass(slots=True)
+class Slotted:
+    value: float = 1.0
+
+
+def named(holder, index=0):
+    return getattr(holder, f"value_{index}")
+
+
+HOLDERS = {
+    "omegaconf": (lambda: OmegaConf.create({"value": 1.0}), lambda c: c.value, "value"),
+    "slots": (Slotted, lambda c: c.value, "value"),
+    "deque": (lambda: deque([1.0]), lambda c: c[-1], None),
+    "computed name": (lambda: type("Config", (), {"value_0": 1.0})(), named, "value_0"),
+}
+
+
+@pytest.mark.parametrize("kind", HOLDERS)
+def test_a_setting_is_followed_wherever_it_is_kept(kind):
+    make, read, name = HOLDERS[kind]
+    config, loss_fn = make(), nn.MSELoss()
+    model = Apply(lambda x, f: f(x) / read(config), nn.Linear(4, 3))
+    function = gradclock.per_sample(model, loss_fn, "layerwise_compiled")
+    hold(function, model, loss_fn, torch.randn(6, 4))
+    setattr(config, name, 3.0) if name else config.append(3.0)
+    hold(function, model, loss_fn, torch.randn(6, 4))
+
+
+@pytest.mark.parametrize("kind", [random.Random, np.random.default_rng, np.random.RandomState])
+def test_compiling_refuses_a_generator_of_the_models_own(kind):
+    generator = kind(0)
+    model = Apply(lambda x, f: f(x) + 0 * generator.random(), nn.Linear(4, 3))
+    with pytest.raises(gradclock.Unsupported, match="NumPy's random numbers"):
+        gradclock.gradient(model, nn.MSELoss(), "autograd_compiled")(
+            torch.randn(6, 4), torch.ones(6, 3)
+        )
+
+
+class Optional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.positions = nn.Linear(4, 3), nn.Embedding(6, 4)
+
+    def forward(self, x, extra):
+        return self.layer(x + self.positions(torch.arange(6)) if extra is True else x).mean(1)
+
+
+def test_a_flag_in_the_batch_that_opens_a_branch():
+    model, loss_fn = Optional(), nn.MSELoss()
+    function = gradclock.per_sample(model, loss_fn)
+    for flag in (False, True):
+        hold(function, model, loss_fn, torch.randn(6, 6, 4), flag)
+
+
+def test_a_list_with_a_number_for_each_sample_is_refused():
+    function = gradclock.per_sample(Optional(), nn.MSELoss(), "loop")
+    with pytest.raises(gradclock.Unsupported, match="Make it a tensor"):
+        function((torch.randn(3, 6, 4), [6, 6, 6]), torch.randn(3, 3))
+
+
+def test_a_shared_mask_may_be_as_long_as_a_later_batch():
+    class Attending(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.TransformerEncoderLayer(3, 1, 8, 0, batch_first=True, norm_first=True)
+
+        def forward(self, x, mask):
+            return self.layer(x, src_mask=mask).mean(1)
+
+    model, loss_fn = Attending(), nn.MSELoss()
+    function = gradclock.per_sample(model, loss_fn)
+    for size, length in ((8, 5), (5, 5), (8, 8)):
+        mask = nn.Transformer.generate_square_subsequent_mask(length)
+        hold(function, model, loss_fn, torch.randn(size, length, 3), mask)
+
+
+def test_a_growing_log_causes_no_further_check():
+    log = {}
+    model = Apply(lambda x, f: f(log.setdefault(len(log), x)), nn.Linear(4, 3))
+    function = gradclock.per_sample(model, nn.MSELoss())
+    for _ in range(4):
+        function(torch.randn(6, 4), torch.randn(6, 3))
+    assert len(log) == 4
+    assert not function._inner.watch.changed()
+
+
+def test_checking_leaves_no_gradient_on_a_teacher():
+    teacher = nn.Linear(3, 3)
+    function = gradclock.gradient(
+        nn.Linear(4, 3), lambda out, y: F.mse_loss(out, teacher(y)), "func"
+    )
+    function(torch.randn(6, 4), torch.randn(6, 3))
+    assert teacher.weight.grad is None
