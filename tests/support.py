@@ -4,6 +4,7 @@ import csv
 import math
 import os
 import random
+import signal
 import socket
 import subprocess
 import sys
@@ -162,6 +163,7 @@ def shell(*words, cwd=None, code=0, **extra):
 
 
 def start(*words, **extra):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
     with open("output.log", "a") as log:
         return subprocess.Popen(words, env=environment(**extra), stdout=log, stderr=log)
 

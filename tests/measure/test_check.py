@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch import nn
 
 from gradclock import Workload
@@ -153,13 +154,14 @@ WAYS = {
     **dict.fromkeys(("dataloader", "resident"), "step"),
 }
 COUPLED = ["microbatch", *PER_SAMPLE, "ghost"], "(BatchNorm2d) makes samples affect each other"
+OLD_CHECKPOINTS = hasattr(torch.utils.checkpoint, "_NoopSaveInputs")
 REFUSALS = {  # the methods that are unsupported, and what the reason says. All others are ok.
     "batchnorm_train": COUPLED,
     "batchnorm_no_running_stats": COUPLED,
     "sparse_embedding": (["vmap"], "sparse=False"),
     "gru": (["vmap"], "use method=loop"),
     "data_dependent_branch": (["vmap"], "torch.where"),
-    "checkpointing": (["func", "vmap"], "cannot run checkpointing"),
+    "checkpointing": (["func", "vmap"] + ["forward_mode"] * OLD_CHECKPOINTS, "use method="),
     "old_style_function": (["func", "forward_mode", "vmap"], "a setup_context"),
     "weight_norm": (["forward_mode"], "no forward-mode rule"),
     "dict_inputs": (["layerwise", "ghost"], "pass a loss_fn"),
