@@ -12,6 +12,7 @@ import sysconfig
 import tempfile
 import time
 import tomllib
+import traceback
 import urllib.request
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -75,6 +76,7 @@ def attempt(factory, method="backward", **axes):
                 times = trial.turn(2, warm=False, tries=1, detail=True)
             trial.recheck()
         except Exception as error:
+            traceback.print_exc()  # pytest shows it if the test fails
             status, reason = outcome(error, case)
             return SimpleNamespace(status=status, reason=reason)
         finally:

@@ -161,3 +161,17 @@ def test_checking_leaves_no_gradient_on_a_teacher():
     )
     function(torch.randn(6, 4), torch.randn(6, 3))
     assert teacher.weight.grad is None
+
+
+def test_a_recurrent_model_is_checked_again_after_an_update():
+    model, loss_fn = (
+        Apply(lambda x, rnn: rnn(x)[0][:, -1], nn.LSTM(4, 3, 1, True, True)),
+        nn.MSELoss(),
+    )
+    function = gradclock.per_sample(model, loss_fn)
+    for training in (True, False, True):
+        function(torch.randn(6, 5, 4), torch.randn(6, 3))
+        for p in model.parameters():
+            p.detach().mul_(0.9)
+        model.train(training)
+    hold(function, model, loss_fn, torch.randn(6, 5, 4))

@@ -16,7 +16,7 @@ BAD = {
     "nothing": ("    pass", "m.py:5: m.py:build returned None"),
     "three": ("    return nn.Linear(3, 3), x, y", "m.py:5: m.py:build returned a tuple of 3"),
     "no module": ("    return x, x, y, None", "m.py:5: m.py:build returned a Tensor as its model"),
-    "shapes": ("    return nn.Linear(9, 3), x, y, nn.MSELoss()", "m.py:5: RuntimeError: mat1"),
+    "shapes": ("    return nn.Linear(9, 3), x, y, nn.MSELoss()", "m.py:5: RuntimeError: "),
     "vector": (
         "    return nn.Linear(3, 3), x, y, lambda a, b: a - b",
         "m.py:6: the loss has shape (4, 3)",

@@ -102,7 +102,7 @@ class Problem:
     def restored(self) -> Iterator[None]:
         """For trial calls: put back buffers, attributes, `.grad` and the random state after."""
         watch, python, numpy = self.watch().start(), random.getstate(), np.random.get_state()
-        grads = [(t, t.grad) for t in watch.tensors if batch.is_asked_for(t)]
+        grads = [(t, t.grad) for t in watch.tensors if isinstance(t, nn.Parameter)]
         for tensor, _ in grads:
             tensor.grad = None
         with undisturbed(self.model):
