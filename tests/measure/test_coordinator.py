@@ -1,5 +1,6 @@
 """Turn-taking, against a fake worker with a fake clock."""
 
+import random
 from collections import Counter
 from dataclasses import replace
 
@@ -151,6 +152,20 @@ def test_a_disturbance_in_some_workers_is_not_a_periodic_cost(monkeypatch):
     assert measured.rows[1].median_s == 0.002
     assert {sample.phase for sample in measured.samples} == {"total"}
     assert not measured.warnings
+
+
+def test_a_machine_whose_speed_wavers_shows_no_periodic_cost(monkeypatch):
+    r = random.Random(0)
+    measured = measure(monkeypatch, [0.002] * 8, extra=lambda *_: r.uniform(0, 0.002))
+    assert not measured.warnings
+
+
+def test_low_peaks_count_if_they_come_at_a_steady_beat(monkeypatch):
+    r = random.Random(0)
+    measured = measure(
+        monkeypatch, [0.002], extra=lambda _, call: 0.0015 * (call % 3 == 0) + r.uniform(0, 0.0004)
+    )
+    assert measured.rows[0].median_s == pytest.approx(0.0027, rel=0.02)
 
 
 def test_calls_too_long_for_a_series_say_so(monkeypatch):
