@@ -1,5 +1,6 @@
 """Repeats `gradclock check`, quiet and beside a busy process, against torch.utils.benchmark."""
 
+import argparse
 import contextlib
 import io
 import json
@@ -84,27 +85,35 @@ def table(stored: dict) -> str:
     return "\n".join([head + "| worst error |", "| --- |" + " --: |" * 6, *lines])
 
 
-def main(repeats: int = 100) -> None:
+def main(repeats: int, resume: bool) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     config = compose.job_values(compose.compose(["threads=1"]))
     with zygote() as parent:
         stored = {"machine": Planner(parent).hardware[0], "trials": defaultdict(list)}
+        if resume and STORED.exists():
+            earlier = json.loads(STORED.read_text())
+            if earlier["machine"] != stored["machine"]:
+                sys.exit(f"{STORED} is from another machine. Run again without --resume.")
+            stored["trials"].update(earlier["trials"])
         for condition in ("quiet", "busy"):
+            ours_so_far = stored["trials"][f"gradclock, {condition}"]
             noise = subprocess.Popen([sys.executable, "-c", BUSY if condition == "busy" else ""])
             try:
-                for _ in range(repeats):
+                while len(ours_so_far) < repeats:
                     trial, spent = ours(config)
                     pair = {"gradclock": trial, "`torch.utils.benchmark`": theirs(spent / 3)}
                     for name, found in pair.items():
                         rounded = [(*np.round(one[:3], 5).tolist(), one[3]) for one in found]
                         stored["trials"][f"{name}, {condition}"].append(rounded)
                     write_files({STORED: json.dumps(stored) + "\n"})
-                    name = f"gradclock, {condition}"
-                    print(line(name, stored["trials"][name]), file=sys.stderr)
+                    print(line(condition, ours_so_far), file=sys.stderr)
             finally:
                 noise.kill()
     print(table(stored))
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("repeats", type=int, nargs="?", default=100)
+    parser.add_argument("--resume", action="store_true", help="go on from the trials so far")
+    main(**vars(parser.parse_args()))
