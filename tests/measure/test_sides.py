@@ -24,7 +24,8 @@ class Net(nn.Module):
 
     def forward(self, x):
         frozen = self.cached("frozen weights", self.encoder.weight.tanh())
-        features = self.cached("features", x @ frozen) * self.mask
+        signs = self.cached("signs", self.head.weight.detach().sign().sum(0) + 3)
+        features = self.cached("features", x @ frozen) * self.mask * signs
         return self.head(self.dropout(features)) * self.cached(
             "norm", self.head.weight.detach().norm()
         )
@@ -46,7 +47,9 @@ def match(first, second):
     return sides.match(entry(second), Path(), True)
 
 
-@pytest.mark.parametrize(("caches", "change"), [("features", "inputs"), ("norm", "weights")])
+@pytest.mark.parametrize(
+    ("caches", "change"), [("features", "inputs"), ("norm", "weights"), ("signs", "weights")]
+)
 def test_a_stale_cache_is_wrong(caches, change):
     with pytest.raises(Wrong, match=f"matches at first, but on changed {change}"):
         match(factory(), factory(caches))
@@ -92,17 +95,34 @@ def test_a_frozen_parameter_is_a_constant_too():
         match(factory(), factory(change=lambda model: model.encoder.weight.mul_(2)))
 
 
-def test_pythons_random_numbers_are_tried_from_several_seeds():
+@pytest.mark.parametrize(
+    "coin", [lambda: random.random(), lambda: torch.rand(()), lambda: torch.randint(23, ()) / 23]
+)
+def test_a_coin_that_is_flipped_once_a_call_is_tried_from_many_seeds(coin):
     def skipping(rate):
         def hook(module, given, output):
-            return given[0] if random.random() < rate else output + 1
+            return given[0] if coin() < rate else output + 1
 
         return factory(change=lambda model: model.dropout.register_forward_hook(hook))
 
     assert match(skipping(0.4), skipping(0.4)).gaps == []
-    assert "one seed gives them different" in match(skipping(0), skipping(0.4)).gaps[0]
+    assert "one seed gives them different" in match(skipping(0.1), skipping(0.25)).gaps[0]
     [(outcome, _)] = variants.outcomes(entry(skipping(0)), [entry(skipping(0.4))])
     assert outcome == "not compared"
+
+
+def test_an_input_that_could_not_be_changed_is_named():
+    def build(batch_size):
+        return (
+            nn.Bilinear(3, 2, 1),
+            (torch.randn(8, 3), torch.ones(8, 2)),
+            None,
+            lambda y, _: y.sum(),
+        )
+
+    assert match(build, build).notes == [
+        "The batch's tensor of shape (8, 2) kept its values throughout."
+    ]
 
 
 def test_a_model_may_write_to_its_input():

@@ -175,3 +175,54 @@ def test_a_recurrent_model_is_checked_again_after_an_update():
             p.detach().mul_(0.9)
         model.train(training)
     hold(function, model, loss_fn, torch.randn(6, 5, 4))
+
+
+PADDING_MIXES = {
+    "trimmed to the longest": lambda x, table: table(x[:, : (x != 0).sum(1).max()]).mean(1),
+    "over the mean length": lambda x, table: table(x).sum(1) / (x != 0).sum(1).float().mean(),
+}
+
+
+@pytest.mark.parametrize("kind", PADDING_MIXES)
+@pytest.mark.parametrize("method", ["auto", "loop", "microbatch"])
+def test_late_padding_that_mixes_samples_is_refused(kind, method):
+    make = gradclock.gradient if method == "microbatch" else gradclock.per_sample
+    function = make(Apply(PADDING_MIXES[kind], nn.Embedding(9, 3)), nn.MSELoss(), method)
+    x, y = torch.randint(1, 9, (8, 6)), torch.randn(8, 3)
+    function(x, y)
+    x[4:6, 2:] = 0
+    with pytest.raises(gradclock.Unsupported):
+        function(x, y)
+
+
+def test_tokens_that_first_repeat_later():
+    model = Apply(lambda x, table: table(x).mean(1), nn.Embedding(40, 3, scale_grad_by_freq=True))
+    function, y = gradclock.gradient(model, nn.MSELoss(), "microbatch"), torch.randn(8, 3)
+    function(torch.arange(40).view(8, 5), y)
+    with pytest.raises(gradclock.Unsupported):
+        function(torch.randint(4, (8, 5)), y)
+
+
+@pytest.mark.parametrize("start", [0.0, 1e-6])
+def test_a_factor_that_warms_up_unseen_by_autograd(start):
+    factor = torch.tensor(start)
+    model = Apply(lambda x, layer: layer(x - factor * x.mean(0)), nn.Linear(4, 3))
+    function, data = gradclock.per_sample(model, nn.MSELoss()), torch.randn(8, 7).split(4, 1)
+    function(*data)
+    factor.data.fill_(0.5)
+    with pytest.raises(gradclock.Unsupported, match="affect each other"):
+        function(*data)
+
+
+def test_microbatch_does_not_cut_a_shared_tensor_as_long_as_the_batch():
+    class Attends(nn.Linear):
+        def forward(self, x, memory):
+            return super().forward((x @ memory.T).softmax(-1) @ memory)
+
+    function, memory = (
+        gradclock.gradient(Attends(4, 3), nn.MSELoss(), "microbatch"),
+        torch.randn(8, 4),
+    )
+    function((torch.randn(12, 4), memory), torch.randn(12, 3))
+    with pytest.raises(gradclock.Unsupported, match="was shared"):
+        function((torch.randn(8, 4), memory), torch.randn(8, 3))

@@ -21,7 +21,7 @@ from gradclock.methods.training import Trainer
 from gradclock.results.records import PER_SAMPLE, UNCHECKED
 from gradclock.workloads import batch
 from gradclock.workloads.loading import seed_all
-from gradclock.workloads.randomness import PYTHON_DRAWS, Frozen, undisturbed
+from gradclock.workloads.randomness import UNFROZEN, Frozen, undisturbed
 
 WITHOUT_FLOAT64 = Tolerance(3e-3, 1e-5)
 
@@ -114,7 +114,7 @@ class Checker:
         self.subject = subject
         self.reference = self.plain_copy()
         self.draws = self.reference.draws()
-        self.random = any(kind != PYTHON_DRAWS for kind in self.draws)
+        self.random = not UNFROZEN.issuperset(self.draws)
 
     def copy(self, float64: bool = False, **changes: Any) -> Instance:
         entry = self.subject.entry

@@ -211,7 +211,7 @@ class Coordinator:
             if matched is None:
                 self._ask(leader, "on_trial", "export", True)
                 matched = self._ask(seat, "on_trial", "match", True)
-            self.caveats = matched.pop("differences") + matched.pop("gaps")
+            self.caveats = [s for k in ("differences", "gaps", "notes") for s in matched.pop(k)]
             facts |= matched
         elif first and self.comparison.sides:
             self._ask(seat, "on_trial", "export", False)

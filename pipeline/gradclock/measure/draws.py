@@ -9,7 +9,7 @@ from gradclock.errors import Skipped, Wrong
 from gradclock.measure.check import Checked, Checker, expected, found, unchecked
 from gradclock.methods.discrepancy import ROUGH, discrepancy
 from gradclock.workloads import batch
-from gradclock.workloads.randomness import PYTHON_DRAWS, Frozen, undisturbed
+from gradclock.workloads.randomness import UNFROZEN, Frozen, undisturbed
 
 
 def _seeded(checker: Checker) -> tuple[bool, bool]:
@@ -30,7 +30,7 @@ def _drawn(checker: Checker) -> list[str]:
     subject = checker.subject
     with undisturbed(subject.work.model), Frozen() as frozen:
         subject.inner(subject.work.inputs, subject.work.targets)
-    return sorted(frozen.draws)
+    return sorted(frozen.draws - UNFROZEN)
 
 
 def _incomparable(drawn: list[str], due: list[str]) -> Skipped:
@@ -40,7 +40,7 @@ def _incomparable(drawn: list[str], due: list[str]) -> Skipped:
 
 def first_check(checker: Checker) -> tuple[Checked, str]:
     """Also a note. A shipped method runs the model itself; a hand-written one may not."""
-    due = [kind for kind in checker.draws if kind != PYTHON_DRAWS]
+    due = [kind for kind in checker.draws if kind not in UNFROZEN]
     is_own = bool(due) and not checker.subject.entry.method.target
     drawn = _drawn(checker) if is_own else due
     if due and not drawn:
@@ -50,8 +50,8 @@ def first_check(checker: Checker) -> tuple[Checked, str]:
     except Wrong:
         if drawn != due:
             raise _incomparable(drawn, due) from None
-        if PYTHON_DRAWS in checker.draws and checker.subject.entry.method.target:
-            raise unchecked(f"the model draws {PYTHON_DRAWS}", "Draw them with torch") from None
+        if (free := UNFROZEN.intersection(checker.draws)) and checker.subject.entry.method.target:
+            raise unchecked(f"the model draws {min(free)}", "Draw them with torch.rand") from None
         raise
     agrees, drew_alike = _seeded(checker) if is_own else (True, True)
     if not agrees and drawn == due and drew_alike:

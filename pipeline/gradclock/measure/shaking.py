@@ -30,6 +30,10 @@ class Shake:
                 p.detach().copy_(noise(p.shape).mul_(self.strength / 10))
             else:
                 p.detach().mul_(noise(p.shape[-1:]).mul_(self.strength).add_(1).to(p.device))
+            if p.requires_grad and p.dim() > 1 and p.numel() and self.strength > 0.1:
+                size = p.detach().abs()  # the small ones change sign, which no scaling does
+                small = size <= torch.maximum(size.mean() / 2, size.min())
+                p.detach().mul_(1 - 2 * small.to(p.dtype))
 
     def batch(self, instance: Instance) -> None:
         """Every sample stays a valid one."""

@@ -22,7 +22,6 @@ from gradclock.specs import Entry
 from gradclock.workloads import batch
 
 _CHANGES = {"weights": "on changed weights", "batch": "on changed inputs"}
-_SEEDS = (1, 2, 3)  # for the last rounds, with the model's own randomness
 
 
 class Mismatch(Wrong):
@@ -43,6 +42,7 @@ class Match:
     tolerance: float
     differences: list[str] = field(default_factory=list)  # in mode or randomness
     gaps: list[str] = field(default_factory=list)  # what was not compared
+    notes: list[str] = field(default_factory=list)  # what the comparison took as given
 
 
 def _plain(entry: Entry, float64: bool = False) -> Instance:
@@ -64,6 +64,18 @@ def _gradient(instance: Instance, seed: int = 0) -> Gradients:
     finally:
         work.inputs, work.targets = data
     return {name: g if g is None else g.to_dense().cpu() for name, g in gradients.items()}
+
+
+def _seeds(draws: list[str]) -> range:
+    """Dropout's rate is compared by name. A coin that is flipped once a call needs many flips."""
+    return range(1, 41 if any("dropout" not in kind for kind in draws) else 4 * bool(draws))
+
+
+def _thinned(gradients: Gradients) -> Gradients:
+    return {
+        name: g if g is None else g.flatten()[:: 1 + 2 * (g.numel() >> 14)].clone()
+        for name, g in gradients.items()
+    }
 
 
 def _load(folder: Path, name: str) -> Any:
@@ -123,8 +135,8 @@ def export(entry: Entry, folder: Path, float64: bool) -> None:
             torch.save(changed, folder / f"gradient-{group}-False.pt")
             changes.append(group)
     draws, trains = plain.draws(), bool(plain.problem.trainable())
-    for seed in _SEEDS if draws else ():
-        torch.save(_gradient(plain, seed), folder / f"gradient-{seed}-False.pt")
+    for seed in _seeds(draws):
+        torch.save(_thinned(_gradient(plain, seed)), folder / f"gradient-{seed}-False.pt")
     facts = {"changes": changes, "mode": plain.mode(), "draws": draws, "trains": trains}
     torch.save(facts, folder / "facts.pt")
 
@@ -169,13 +181,13 @@ class _Follower:
             return Unpaired(f"{text}, and the two have other parameters")
         if draws := self._other_draws():
             return Unpaired(f"{text}, and their randomness differs: {draws}")
-        if any(names[own] != own for own in pairing.unequal["weights"]):
-            text += ". The parameters were paired by their order, so check that"
+        if any(own != other for own, other in names.items()):
+            text += ". The parameters were paired by value or by order: if wrongly, name them alike"
         elif pairing.constants and not pairing.takes_constants:
             text += f". Its {pairing.constants[0]} holds other values"
         return Mismatch(text)
 
-    def caveats(self, played: list[str]) -> tuple[list[str], list[str]]:
+    def caveats(self, played: list[str]) -> tuple[list[str], list[str], list[str]]:
         first, mode = _load(self.folder, "facts"), self.plain.mode()
         differences = []
         if mode != first["mode"]:
@@ -187,7 +199,10 @@ class _Follower:
         if draws := self._other_draws():
             differences.append(f"Their randomness differs, and was left out: {draws}.")
         elif first["draws"]:
-            seeded = (self._against(str(seed), _gradient(self.plain, seed)) for seed in _SEEDS)
+            seeded = (
+                self._against(str(seed), _thinned(_gradient(self.plain, seed)))
+                for seed in _seeds(first["draws"])
+            )
             if played[1:] != first["changes"] or any(
                 d.whole > self.loosest().close for d in seeded
             ):
@@ -195,7 +210,12 @@ class _Follower:
                     "They agree only without their randomness: one seed gives them different "
                     "gradients."
                 )
-        return differences, gaps
+        return differences, gaps, self._fixed_inputs() if "batch" in played else []
+
+    def _fixed_inputs(self) -> list[str]:
+        changed, data = _load(self.folder, "batch")["batch"], _load(self.folder, "state")["batch"]
+        shapes = [str(tuple(t.shape)) for name, t in data.items() if name not in changed]
+        return [f"The batch's tensor of shape {s} kept its values throughout." for s in shapes[:3]]
 
 
 def match(entry: Entry, folder: Path, float64: bool) -> Match | None:

@@ -24,7 +24,7 @@ def _outcome(first: Entry, variant: Entry, folder: Path) -> Outcome:
     assert match is not None
     if match.differences:
         return "differs", " ".join(match.differences)
-    return "not compared" if match.gaps else "same", " ".join(match.gaps)
+    return "not compared" if match.gaps else "same", " ".join(match.gaps + match.notes)
 
 
 def outcomes(first: Entry, variants: list[Entry]) -> list[Outcome]:

@@ -49,6 +49,22 @@ def few_samples(inputs: Any, targets: Any) -> tuple[Any, Any]:
     )
 
 
+def padded(inputs: Any, targets: Any) -> tuple[Any, Any]:
+    """The batch as if its first two samples were short: their ends are 0, their lengths halved."""
+    size = batch.batch_size(inputs, targets)
+
+    def pad(tensor: Tensor) -> Tensor:
+        new = tensor.detach().clone()
+        if new.dim() > 1:
+            new[:1, (new.shape[1] + 1) // 2 :] = new[1:2, (3 * new.shape[1] + 1) // 4 :] = 0
+        elif new.dtype in (torch.int32, torch.int64):
+            new[0] -= new[0] // 2
+        return batch.as_leaf(new, tensor)
+
+    rows = batch.batched(inputs, size)
+    return batch.replaced((inputs, targets), rows, map(pad, rows))
+
+
 def all_alike(inputs: Any, targets: Any) -> bool:
     """Whether the batch is one sample, several times over."""
     size = batch.batch_size(inputs, targets)
@@ -129,10 +145,10 @@ def _culprit(problem: Problem, inputs: Any, targets: Any) -> str:
     return "The model or its loss"
 
 
-def require_independent(problem: Problem, inputs: Any, targets: Any) -> bool:
+def require_independent(problem: Problem, inputs: Any, targets: Any, whole: bool = False) -> bool:
     """Returns whether the batch could have shown that its samples affect each other."""
     refuse_batch_norm(problem.model)
-    few = few_samples(inputs, targets)
+    few = (inputs, targets) if whole else few_samples(inputs, targets)
     problem = replace(problem, quantity="gradient", autocast="")
     with problem.restored(), Frozen():
         before = python_states()

@@ -1,8 +1,9 @@
 """Holding a method to plain autograd on the caller's own model, which is left as it was."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,13 @@ from gradclock.methods.discrepancy import (
     by_sample,
     discrepancy,
 )
-from gradclock.methods.independence import all_alike, few_samples, in_float64, require_independent
+from gradclock.methods.independence import (
+    all_alike,
+    few_samples,
+    in_float64,
+    padded,
+    require_independent,
+)
 from gradclock.methods.loop import each_sample, norm
 from gradclock.methods.problem import Builder, Gradients, Problem
 from gradclock.methods.reverse import Backward
@@ -75,15 +82,29 @@ class Proof:
         self.problem = replace(problem, autocast="")
         self.data = batch.map_tensors(own, (inputs, targets))
         self.few: tuple[Any, Any] | None = None
-        self.independent = True  # false while that is neither shown nor refuted
+        self.general = True  # false where this batch says too little of later ones
         if problem.quantity != "input_gradient" and not problem.trainable():
             raise Unsupported("The model has no trainable parameter. Unfreeze one.")
         if any(p.is_inference() for p in problem.model.parameters()):
             raise Unsupported("The model was built under inference_mode. Build it outside.")
         if problem.quantity in PER_SAMPLE:
             with _awake(problem):
-                self.independent = require_independent(self.problem, *self.data)
-            self.few = few_samples(*self.data)
+                self.general = require_independent(self.problem, *self.data)
+                self.few = few_samples(*self.data)
+                if self._fails_padded(partial(require_independent, self.problem), Unsupported):
+                    require_independent(self.problem, *self.data, whole=True)
+
+    def _fails_padded(self, test: Callable[[Any, Any], object], failure: type[Exception]) -> bool:
+        """Padding that first comes in a later batch may mix samples, or trip a method."""
+        assert self.few is not None
+        with suppress(Exception):  # the model may refuse such a batch
+            try:
+                if self.problem.varying:
+                    test(*padded(*self.few))
+            except failure:
+                self.general = False
+                return True
+        return False
 
     def prepare(self) -> None:
         """Pick the samples. A failure of plain autograd is the caller's to see, as it is."""
@@ -106,6 +127,8 @@ class Proof:
         assert self.few is not None
         with _awake(self.problem):
             if not self.lasts(build) or not self._agrees(build, self.few):
+                return self._agrees(build, self.data)
+            if self._fails_padded(lambda *data: self._agrees(build, data), Wrong):
                 return self._agrees(build, self.data)
             if self.problem.quantity in PER_SAMPLE:  # in case the model sorts its batch
                 count = batch.batch_size(*self.few)

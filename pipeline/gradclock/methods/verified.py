@@ -42,7 +42,7 @@ class Verified:
         self._index = 0
         self._kind: Any = None
         self._shared: set[tuple[int, int]] = set()  # the position and rank of shared tensors
-        self._neutral: list[tuple[torch.Tensor, int]] = []
+        self._neutral: list[tuple[torch.Tensor, float]] = []
         self._pinned = False
 
     def held_bytes(self) -> int:
@@ -70,7 +70,7 @@ class Verified:
             else:
                 self.refusals.pop(name, None)
                 self._index, self.method = index, name
-                lasts = meant and proof.independent and (build in _PLAIN or proof.lasts(call))
+                lasts = meant and proof.general and (build in _PLAIN or proof.lasts(call))
                 self.proved = lasts or not problem.varying
                 self.watch.start()
                 self._neutral = _neutral(self.watch.tensors) if problem.varying else []
@@ -107,7 +107,8 @@ class Verified:
         self._call = None  # an exception may leave it in any state
         fresh = call is None or not self.proved or kind != self._kind or self.watch.changed()
         fresh = fresh or self.was_blind()
-        if self.problem.quantity in PER_SAMPLE and size > 1:
+        cuts = self.problem.quantity in PER_SAMPLE or self.method.startswith("microbatch")
+        if cuts and size > 1:
             # Only an engine that is already running hands the inputs to the model uncut.
             cut = 0 if fresh or self.method not in _WHOLE else len(batch.tensors(inputs))
             _refuse_ambiguous(tensors[cut:], rows[cut:], size)
@@ -133,17 +134,30 @@ class Verified:
 
     def was_blind(self) -> bool:
         """Whether a value that hid a part of the model from the proof has changed."""
-        return any(write_count(t) != count for t, count in self._neutral)
+        return any(_stamp(t) != stamp for t, stamp in self._neutral)
 
 
 def _gist(value: Any) -> Any:
     return bool(value) if isinstance(value, int | float) else type(value)
 
 
-def _neutral(tensors: list[torch.Tensor]) -> list[tuple[torch.Tensor, int]]:
-    """Factors and masks of all 0 or all 1 hide a part of the model, until they are written to."""
+def _stamp(tensor: torch.Tensor) -> float:
+    """Changes with each write. A lone number is read, as a write through `.data` is not counted."""
+    return (
+        float(tensor) if tensor.numel() == 1 and tensor.is_floating_point() else write_count(tensor)
+    )
+
+
+def _neutral(tensors: list[torch.Tensor]) -> list[tuple[torch.Tensor, float]]:
+    """Masks of all 0 or all 1, and factors near either, hide a part of the model until written."""
+
+    def hides(t: torch.Tensor) -> bool:
+        if t.numel() == 1 and t.is_floating_point():
+            return min(abs(float(t)), abs(float(t) - 1)) < 0.01
+        return not t.any() or bool((t == 1).all())
+
     plain = (t for t in tensors if has_memory(t) and not (t.requires_grad or t.is_inference()))
-    return [(t, write_count(t)) for t in plain if not t.any() or (t == 1).all()]
+    return [(t, _stamp(t)) for t in plain if hides(t)]
 
 
 def _refuse_ambiguous(tensors: list[torch.Tensor], rows: list[bool], size: int) -> None:

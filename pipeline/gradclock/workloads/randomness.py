@@ -12,7 +12,10 @@ from torch import Tensor, nn
 
 from gradclock.torch_private import OperatorMode, named_arguments
 
-PYTHON_DRAWS = "Python's or NumPy's random numbers"  # `Frozen` does not reach these
+PYTHON_DRAWS = "Python's or NumPy's random numbers"
+OTHER_DRAWS = "random integers, orders or choices"
+UNFROZEN = {PYTHON_DRAWS, OTHER_DRAWS}  # `Frozen` has no constant for these
+_OTHERS = {"randint", "random", "randperm", "multinomial", "poisson", "binomial", "geometric"}
 _UNIFORM = 0.55  # not a half, where `rand() > 0.5` would drop everything
 _NORMAL = 0.5  # not zero, where a scale's gradient would vanish
 
@@ -47,6 +50,7 @@ class Frozen(OperatorMode):
         result = op(*args, **kwargs)
         kind = name.removesuffix("_like").rstrip("_")
         value = _constant(kind, given)
+        self.draws |= {OTHER_DRAWS} if kind in _OTHERS else set()
         if value is None or not is_random:
             return result
         masks = kind == "bernoulli" and not isinstance(value, Tensor)
