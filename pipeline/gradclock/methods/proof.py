@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -91,8 +90,10 @@ class Proof:
             with _awake(problem):
                 self.general = require_independent(self.problem, *self.data)
                 self.few = few_samples(*self.data)
-                if self._fails_padded(partial(require_independent, self.problem), Unsupported):
-                    require_independent(self.problem, *self.data, whole=True)
+                if self._fails_padded(
+                    lambda x, y: require_independent(self.problem, x, y), Unsupported
+                ):
+                    require_independent(self.problem, self.data[0], self.data[1], whole=True)
 
     def _fails_padded(self, test: Callable[[Any, Any], object], failure: type[Exception]) -> bool:
         """Padding that first comes in a later batch may mix samples, or trip a method."""
