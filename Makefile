@@ -5,7 +5,7 @@ RUN := PATH="$(BIN):$$PATH"
 export MLFLOW_DISABLE_TELEMETRY := true
 export DVC_NO_ANALYTICS := 1
 
-.PHONY: repro test test-on lint ui bench calibrate explain-cases limits publish reference lock
+.PHONY: repro test test-on lint ui bench calibrate explain-cases limits gpu publish reference lock
 
 repro: .venv/installed .git
 	$(RUN) dvc repro
@@ -34,7 +34,7 @@ ui: .venv/installed
 		mlflow ui --workers 1 --backend-store-uri sqlite:///mlflow.db $(ARGS)
 
 bench: .venv/installed-dev
-	cd benchmarks && $(RUN) python speed.py $(ARGS)
+	$(RUN) python benchmarks/speed.py $(ARGS)
 
 calibrate: .venv/installed
 	$(RUN) python benchmarks/calibrate.py $(ARGS)
@@ -48,8 +48,13 @@ limits: .venv/installed
 publish: .venv/installed
 	$(RUN) python benchmarks/publish.py
 
-reference: repro
-	$(RUN) python benchmarks/reference.py
+gpu:
+	@nvidia-smi -L >/dev/null 2>&1 || { echo "make gpu needs an NVIDIA GPU, and nvidia-smi finds none."; exit 2; }
+	$(MAKE) .venv/installed-dev
+	$(RUN) python benchmarks/gpu.py $(ARGS)
+
+reference: $(if $(ARCHIVE),.venv/installed,repro)
+	$(RUN) python benchmarks/reference.py $(if $(ARCHIVE),"$(ARCHIVE)")
 
 lock:
 	$(PYTHON) requirements/lock.py

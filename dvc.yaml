@@ -15,13 +15,23 @@ stages:
         - conf/method
         - conf/workload
         - pipeline/gradclock/config
+        - pipeline/gradclock/core
+        - pipeline/gradclock/devices
         - pipeline/gradclock/diagnose
         - pipeline/gradclock/jobs
         - pipeline/gradclock/measure
         - pipeline/gradclock/methods
+        - pipeline/gradclock/quantities
         - pipeline/gradclock/results
+        - pipeline/gradclock/verify
+        - pipeline/gradclock/workers
         - pipeline/gradclock/workloads
-        - pipeline/gradclock/specs.py
+        - pipeline/gradclock/built.py
+        - pipeline/gradclock/handlers.py
+        - pipeline/gradclock/heartbeat.py
+        - pipeline/gradclock/host.py
+        - pipeline/gradclock/plugins.py
+        - pipeline/gradclock/switches.py
         - pipeline/gradclock/torch_private.py
       params:
         - conf/gradclock.yaml:

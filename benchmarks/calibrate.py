@@ -12,13 +12,15 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
+import torch
 from torch.utils.benchmark import Timer
 
 from gradclock.config import compose
 from gradclock.config.plan import Planner
 from gradclock.jobs import calibration
-from gradclock.measure.processes import zygote
 from gradclock.results.files import write_files
+from gradclock.workers.processes import zygote
+from gradclock.workloads.loading import move
 from gradclock.workloads.models.calibration import repeated
 
 # Bursts of arithmetic and memory traffic on every core, which start and stop at random.
@@ -31,7 +33,7 @@ while True:
         x @ x, y.mul_(1.0)
     time.sleep(random.uniform(0, 0.3))
 """
-STORED = Path(__file__).parents[1] / "outputs/benchmarks/calibration.json"
+OUT = Path(__file__).parents[1] / "outputs/benchmarks"
 TRUTHS = (1.0, calibration.LARGER)
 Trial = list[tuple[float, float, float, str]]  # for each truth: ratio, low, high and verdict
 
@@ -44,12 +46,15 @@ def ours(config: dict) -> tuple[Trial, float]:
     return [(r.value, r.low, r.high, r.verdict) for r in calibration.ratios(run)], spent
 
 
-def theirs(seconds: float) -> Trial:
+def theirs(seconds: float, device: str) -> Trial:
     """It gives no verdict, so it gets our rule on a bootstrap interval of its blocks' medians."""
     generator, medians = np.random.default_rng(), []
     for repeats in (10, 10, 11):
         work = repeated(repeats=repeats)
-        names = {"call": work.methods["repeat"], "data": (work.model, work.inputs, work.targets)}
+        names = {
+            "call": work.methods["repeat"],
+            "data": (work.model, *move(work, torch.device(device))),
+        }
         times = Timer("call(*data)", globals=names).blocked_autorange(min_run_time=seconds).times
         medians.append(np.median(generator.choice(times, (1000, len(times))), axis=1))
     found = []
@@ -80,20 +85,25 @@ def line(name: str, trials: list[Trial]) -> str:
 
 
 def table(stored: dict) -> str:
-    head = "| | repeats | false verdicts | 10% found | interval holds the truth | median error "
+    head = (
+        f"| {stored.get('device', '')}".rstrip()
+        + " | repeats | false verdicts | 10% found | interval holds the truth | median error "
+    )
     lines = [line(name, trials) for name, trials in stored["trials"].items()]
     return "\n".join([head + "| worst error |", "| --- |" + " --: |" * 6, *lines])
 
 
-def main(repeats: int, resume: bool) -> None:
+def main(repeats: int, resume: bool, device: str, out: Path) -> None:
+    path = out / ("calibration.json" if device == "cpu" else f"calibration-{device}.json")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    config = compose.job_values(compose.compose(["threads=1"]))
+    config = compose.job_values(compose.compose(["threads=1", f"device={device}"]))
     with zygote() as parent:
-        stored = {"machine": Planner(parent).hardware[0], "trials": defaultdict(list)}
-        if resume and STORED.exists():
-            earlier = json.loads(STORED.read_text())
+        stored = {"machine": Planner(parent).inventory.machine, "trials": defaultdict(list)}
+        stored |= {"device": device} if device != "cpu" else {}
+        if resume and path.exists():
+            earlier = json.loads(path.read_text())
             if earlier["machine"] != stored["machine"]:
-                sys.exit(f"{STORED} is from another machine. Run again without --resume.")
+                sys.exit(f"{path} is from another machine. Run again without --resume.")
             stored["trials"].update(earlier["trials"])
         for condition in ("quiet", "busy"):
             ours_so_far = stored["trials"][f"gradclock, {condition}"]
@@ -101,11 +111,14 @@ def main(repeats: int, resume: bool) -> None:
             try:
                 while len(ours_so_far) < repeats:
                     trial, spent = ours(config)
-                    pair = {"gradclock": trial, "`torch.utils.benchmark`": theirs(spent / 3)}
+                    pair = {
+                        "gradclock": trial,
+                        "`torch.utils.benchmark`": theirs(spent / 3, device),
+                    }
                     for name, found in pair.items():
                         rounded = [(*np.round(one[:3], 5).tolist(), one[3]) for one in found]
                         stored["trials"][f"{name}, {condition}"].append(rounded)
-                    write_files({STORED: json.dumps(stored) + "\n"})
+                    write_files({path: json.dumps(stored) + "\n"})
                     print(line(condition, ours_so_far), file=sys.stderr)
             finally:
                 noise.kill()
@@ -116,4 +129,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("repeats", type=int, nargs="?", default=100)
     parser.add_argument("--resume", action="store_true", help="go on from the trials so far")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--out", type=Path, default=OUT)
     main(**vars(parser.parse_args()))

@@ -8,7 +8,7 @@ import tomllib
 from pathlib import Path
 
 import gradclock
-from gradclock.measure.processes import zygote
+from gradclock.workers.processes import zygote
 
 CASES = Path(__file__).parents[1] / "tests" / "cases"
 HEALTHY = [f"{CASES}/healthy/{name}.py:healthy" for name in ("mlp", "cnn")]

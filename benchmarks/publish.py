@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[1]
 STORED = ROOT / "reports/benchmarks"
 _FILES = {
     "calibration.json": ("method.md", calibrate.table),
+    "calibration-cuda.json": ("method.md", calibrate.table),
     "limits.json": ("architecture.md", limits.table),
 }
 

@@ -1,6 +1,8 @@
 """The per-sample race, and its tables. Arguments name the parts to run."""
 
+import argparse
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
@@ -13,25 +15,26 @@ from gradclock.report.view import View, grouped
 from gradclock.results import files
 from gradclock.results.records import Row
 
-OUT = Path("../outputs/benchmarks")
+HERE = Path(__file__).resolve().parent
 MODELS = ["small_mlp", "wide_mlp", "cnn", "transformer"]
 HEAD = [f"`{model}`" for model in MODELS]
 EAGER_PEERS = {"vmap", "opacus_hooks", "opacus_expanded", "backpack"}
 TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**33)}
 
 
-def run(part: str) -> None:
+def run(part: str, out: Path) -> None:
     def pin() -> None:  # so that JAX, too, has one thread
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 
-    words = [*PARTS[part][0].split(), f"out={OUT / part}"]
+    words = [*PARTS[part][0].split(), f"out={out / part}"]
     variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | (TUNED if part == "allocator" else {})
     subprocess.run(
         [sys.executable, "-m", "gradclock", "run", *words],
         check=True,
         env=os.environ | variables,
         stdout=sys.stderr,
-        preexec_fn=None if part == "cores" else pin,
+        preexec_fn=None if part in ("cores", "gpu") else pin,
+        cwd=HERE,
     )
 
 
@@ -107,12 +110,13 @@ def scaling(view: View) -> Iterator[str]:
 
 
 PARTS = {
-    "race": ("study=speed seconds=2", partial(race, "One thread")),
+    "race": ("study=speed seconds=2 device=cpu", partial(race, "One thread")),
     "cores": ("study=speed size=eager device=cpu", partial(race, "All cores")),
     "allocator": ("study=speed size=eager device=cpu", partial(race, "Tuned allocator")),
     "others": ("study=others size=eager device=cpu", partial(race, "Other models")),
     "norms": ("study=norms size=eager device=cpu", norms),
     "scaling": ("study=scaling device=cpu", scaling),
+    "gpu": ("study=speed seconds=2 device=cuda", partial(race, "One GPU")),
 }
 
 
@@ -122,6 +126,11 @@ def tables(folder: Path) -> list[str]:
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or PARTS:
-        run(part)
-        print(*tables(OUT / part), sep="\n\n", end="\n\n", flush=True)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(PARTS)[:-1], help=", ".join(PARTS))
+    parser.add_argument("--out", type=Path, default="../outputs/benchmarks")
+    given = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for part in given.parts:
+        run(part, given.out)
+        print(*tables(HERE / given.out / part), sep="\n\n", end="\n\n", flush=True)

@@ -16,7 +16,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def shared_zygote(tmp_path_factory):
     """No test asserts a speed, so test processes need not wait for each other's locks."""
-    from gradclock.measure.processes import zygote
+    from gradclock.workers.processes import zygote
 
     os.environ["GRADCLOCK_LOCKS"] = str(tmp_path_factory.mktemp("locks"))
     with zygote():

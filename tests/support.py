@@ -22,12 +22,16 @@ import psutil
 from torch import nn
 
 from gradclock.config import catalogue
-from gradclock.measure.trial import Trial
-from gradclock.measure.worker import outcome
+from gradclock.core.cases import Case, MethodSpec, PlannedCase, Sampling, Source
+from gradclock.core.outcomes import Role
+from gradclock.handlers import failure_of
+from gradclock.jobs.provenance import method_record
+from gradclock.measure.timed import TimedCase
 from gradclock.pickling import pickled
-from gradclock.results.records import Case, Row, Run, Sample
+from gradclock.results.records import Row, Run, Sample
 from gradclock.results.stats import summarise
-from gradclock.specs import Entry, Method, Sampling, Source
+from gradclock.switches import Switches
+from gradclock.workers.requests import Prepare, Slot
 
 ROOT = Path(__file__).parents[1]
 CASES = ROOT / "tests" / "cases"
@@ -61,28 +65,29 @@ def entry(factory, method="backward", batch_size=8, **axes):
     else:
         source = Source("test", pickled=pickled(factory))
     case = Case(source.label, method=method, batch_size=batch_size, **axes)
-    return Entry(0, case, source, METHODS.get(method) or Method(method, method))
+    return PlannedCase(0, case, source, METHODS.get(method) or MethodSpec(method, method))
 
 
 def attempt(factory, method="backward", **axes):
     """Take a case through both checks and a few turns, in this process."""
     case = entry(factory, method, **axes)
     with tempfile.TemporaryDirectory() as scratch:
-        before = dict(os.environ)
+        before, switches = dict(os.environ), Switches.read()
         try:
-            trial = Trial(case, Sampling(), Path(scratch), follows=False)
-            facts = trial.prepare(first=True)
+            slot = Slot(case, Role.CASE)
+            timed = TimedCase(Prepare(slot, Sampling(), Path(scratch), True, False, False))
+            row = timed.prepare(verify=True)
             for _ in range(3):
-                times = trial.turn(2, warm=False, tries=1, detail=True)
-            trial.recheck()
+                times = timed.turn(2, warm=False, tries=1, detail=True)
+            timed.finish(verify=True)
         except Exception as error:
             traceback.print_exc()  # pytest shows it if the test fails
-            status, reason = outcome(error, case)
-            return SimpleNamespace(status=status, reason=reason)
+            return failure_of(error, case)
         finally:
+            switches.apply()
             for name in os.environ.keys() - before.keys():
                 del os.environ[name]
-    return SimpleNamespace(status="ok", reason="", times=times, **facts)
+    return SimpleNamespace(times=times, **vars(row))
 
 
 def made_up_run(cases, name="made-up", study="", noise=0.002, machine="test-2c", **meta):
@@ -111,7 +116,7 @@ def made_up_run(cases, name="made-up", study="", noise=0.002, machine="test-2c",
             for turn in range(4)
         ]
     methods = {
-        row.method: METHODS.get(row.method) or Method(row.method, row.method) for row in rows
+        row.method: METHODS.get(row.method) or MethodSpec(row.method, row.method) for row in rows
     }
     defaults = {
         "id": f"{name}-{machine}",
@@ -137,16 +142,9 @@ def made_up_run(cases, name="made-up", study="", noise=0.002, machine="test-2c",
             row.workload: {"loss": "loss_fn(model(inputs), targets)", "lone_input": True}
             for row in rows
         },
-        "methods": {
-            n: {
-                "base": m.base,
-                "own": not m.target,
-                "compiled": m.compile,
-                "captured": m.graph,
-                "usage": m.usage,
-            }
-            for n, m in methods.items()
-        },
+        "methods": {name: method_record(method) for name, method in methods.items()},
+        "variables": {},
+        "load": 0.0,
         "warnings": summarise(rows, samples),
     }
     return Run(defaults | meta, rows, samples)

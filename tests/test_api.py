@@ -1,3 +1,4 @@
+import inspect
 import random
 import sys
 import threading
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 import gradclock
+from gradclock.config import compose
 from support import QUICK, QUICK_WORDS, TINY_MODEL, shell
 
 
@@ -72,3 +74,11 @@ def test_help_and_the_package_import_nothing_heavy():
 def test_an_ascii_terminal_still_gets_its_answer():
     words = "gradclock run workload=small_mlp method=func tracking=off report=off"
     assert "95% interval" in shell(*words.split(), *QUICK_WORDS, PYTHONIOENCODING="ascii").stdout
+
+
+def test_an_editor_sees_each_setting_of_run():
+    assert {*inspect.signature(gradclock.run).parameters} == {
+        *compose.setting_names(),
+        "build",
+        "settings",
+    }

@@ -1,4 +1,4 @@
-target: gradclock.methods.reverse:autograd
+target: gradclock.methods.reverse:Autograd
 quantities: [gradient, input_gradient]
 order: 20
 usage: |

@@ -1,4 +1,4 @@
-target: gradclock.methods.microbatch:microbatch
+target: gradclock.methods.microbatch:Microbatch
 quantities: [gradient, input_gradient]
 order: 40
 options: {parts: 4}

@@ -2,73 +2,70 @@
 
 import os
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from gradclock.config import compose, settings
+from gradclock.core.cases import Source
+from gradclock.core.findings import Finding, LineCost
 from gradclock.errors import BadInput, summary, unknown
 from gradclock.jobs.dispatch import execute
-from gradclock.measure.processes import zygote
-from gradclock.pickling import pickled
+from gradclock.pickling import name_of, pickled
 from gradclock.report import pages, terminal
 from gradclock.report.answers import answer
 from gradclock.report.view import View
 from gradclock.results import files
-from gradclock.results.records import Row, Run
+from gradclock.results.records import Row, Run, Sample
 from gradclock.results.tables import columns
-from gradclock.specs import Source
+from gradclock.workers.processes import zygote
 
 if TYPE_CHECKING:
     import pandas
 
 
-class Finding(dict[str, Any]):
-    """An entry of `findings.json`, whose keys are attributes too."""
+Factory = Callable[..., Any] | str
+Folder = str | os.PathLike[str]
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(name)
-        return self[name]
+
+def _frame(kind: type, records: Iterable[Iterable[object]]) -> "pandas.DataFrame":
+    import pandas
+
+    rows = [[str(value) if isinstance(value, str) else value for value in r] for r in records]
+    numbers = {name: float for name, hint in columns(kind).items() if get_args(hint)}
+    return pandas.DataFrame(rows, columns=list(columns(kind))).astype(numbers)
 
 
 class Result:
-    """What `run`, `explain`, `compare` and `load` return."""
+    """What `run`, `explain`, `compare` and `load` return. Times are in seconds, sizes in bytes.
+
+    >>> result = gradclock.run(build)
+    >>> print(result.answer, result.cases[["method", "status", "median_s"]])
+    """
 
     def __init__(self, runs: Sequence[Run]) -> None:
         self._runs = list(runs)
 
     @cached_property
     def cases(self) -> "pandas.DataFrame":
-        """The rows of `cases.csv`."""
-        import pandas
-
-        rows = [vars(row) for run in self._runs for row in run.rows]
-        numbers = {name: float for name, kind in columns(Row).items() if kind not in (str, int)}
-        return pandas.DataFrame(rows, columns=list(columns(Row))).astype(numbers)
+        """A row for each case, with the columns of `cases.csv`. Only `ok` rows have figures."""
+        return _frame(Row, [row for run in self._runs for row in run.rows])
 
     @cached_property
     def samples(self) -> "pandas.DataFrame":
-        """The rows of `samples.csv`."""
-        import pandas
-
-        return pandas.DataFrame([sample for run in self._runs for sample in run.samples])
-
-    def _explained(self, key: str) -> list[Finding]:
-        return [
-            Finding(item) for run in self._runs for item in (run.explanation or {}).get(key, [])
-        ]
+        """A row for each timed block, with the columns of `samples.csv`."""
+        return _frame(Sample, [sample for run in self._runs for sample in run.samples])
 
     @property
     def findings(self) -> list[Finding]:
         """From `explain`, largest first."""
-        return self._explained("findings")
+        return [f for run in self._runs if run.explanation for f in run.explanation["findings"]]
 
     @property
-    def lines(self) -> list[Finding]:
+    def lines(self) -> list[LineCost]:
         """From `explain`, costliest first."""
-        return self._explained("lines")
+        return [line for run in self._runs if run.explanation for line in run.explanation["lines"]]
 
     @property
     def answer(self) -> str:
@@ -77,17 +74,18 @@ class Result:
 
     @property
     def warnings(self) -> list[str]:
+        """What may have disturbed the times."""
         return [warning for run in self._runs for warning in run.meta["warnings"]]
 
     @property
     def passed(self) -> bool:
-        """For `compare`: whether the command would exit 0."""
+        """For `compare`: whether the command would exit 0. Other results raise AttributeError."""
         if any(run.meta["kind"] != "compare" for run in self._runs):
             raise AttributeError("Only the result of gradclock.compare can pass or fail.")
         return all(run.meta["passed"] for run in self._runs)
 
-    def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Write the result files and `report.html`. `gradclock.load` opens them again."""
+    def save(self, folder: Folder) -> Path:
+        """Write the files and `report.html`, for `load`. Raises BadInput if others' are there."""
         if len(self._runs) > 1:
             raise BadInput("This result joins several stored runs. Copy their folders instead.")
         files.claim(out := Path(folder).expanduser())
@@ -101,12 +99,15 @@ class Result:
         return pages.fragment(self._runs)
 
 
-def load(folder: str | os.PathLike[str]) -> Result:
-    """Open the results in a folder."""
+def load(folder: Folder) -> Result:
+    """Open a run's `out=` folder, of any release. Raises BadInput if it is missing or damaged.
+
+    >>> gradclock.load("mine").cases
+    """
     return Result(files.load(Path(folder).expanduser()))
 
 
-def _workload(factory: Any) -> Any:
+def _workload(factory: Factory) -> Source | str:
     if isinstance(factory, str):
         return factory
     if not callable(factory) or hasattr(factory, "state_dict"):
@@ -114,7 +115,7 @@ def _workload(factory: Any) -> Any:
             f"The factory is a {type(factory).__name__}. Pass a function that returns "
             "(model, inputs, targets, loss_fn), without calling it."
         )
-    name = getattr(getattr(factory, "func", factory), "__name__", type(factory).__name__)
+    name = name_of(factory)
     try:
         return Source(name, pickled=pickled(factory))
     except Exception as error:
@@ -124,11 +125,11 @@ def _workload(factory: Any) -> Any:
         ) from None
 
 
-def _execute(kind: str, factories: Sequence[Any], given: dict[str, Any]) -> Result:
+def _execute(kind: str, factories: Sequence[Factory], given: dict[str, Any]) -> Result:
     for key in given.keys() - set(compose.setting_names()):
         raise unknown("setting", key, compose.setting_names())
     workloads = [_workload(factory) for factory in factories]
-    words = [getattr(w, "label", repr(w)) for w in workloads]
+    words = [repr(w) if isinstance(w, str) else w.label for w in workloads]
     command = f"gradclock.{kind}({', '.join(words + [f'{k}={v!r}' for k, v in given.items()])})"
     state = random.getstate()  # libraries that a job imports draw from it
     try:
@@ -143,19 +144,61 @@ def _execute(kind: str, factories: Sequence[Any], given: dict[str, Any]) -> Resu
         random.setstate(state)
 
 
-def run(build: Any = None, **settings: Any) -> Result:
-    """Time and check each way to compute a quantity. Settings are those of the command line.
+def run(
+    build: Factory | None = None,
+    *,
+    workload: str | Sequence[str] | None = None,
+    quantity: str | Sequence[str] | None = None,
+    method: str | Sequence[str] | None = None,
+    device: str | Sequence[str] | None = None,
+    batch_size: int | Sequence[int] | None = None,
+    layout: str | Sequence[str] | None = None,
+    precision: str | Sequence[str] | None = None,
+    threads: int | Sequence[int] | None = None,
+    args: Mapping[str, Any] | None = None,
+    study: str | None = None,
+    size: str | None = None,
+    seconds: float | None = None,
+    workers: int | None = None,
+    timeout: float | None = None,
+    compile_timeout: float | None = None,
+    seed: int | None = None,
+    phases: bool | None = None,
+    max_slowdown: float | str | None = None,
+    out: Folder | None = None,
+    name: str | None = None,
+    tracking: bool | None = None,
+    report: bool | None = None,
+    **settings: Any,
+) -> Result:
+    """Time and check each way to compute a quantity, in other processes.
 
-    `build` is a factory, or text such as "model.py:build". Nothing is written without `out=`.
+    `build` takes `batch_size` and returns `(model, inputs, targets, loss_fn)` or a `Workload`. It
+    may also be text, as in "model.py:build". The settings, a quantity's own too, are those of
+    docs/settings.md, and a list is measured in turns. Nothing is written without `out=`.
+    An unusable factory or setting raises BadInput. A method that fails only gets a status.
+
+    >>> gradclock.run(build, quantity="per_sample", batch_size=[8, 64]).answer
     """
-    return _execute("run", [] if build is None else [build], settings)
+    given = {k: v for k, v in locals().items() if k not in ("build", "settings") and v is not None}
+    return _execute("run", [] if build is None else [build], given | settings)
 
 
-def explain(build: Any, **settings: Any) -> Result:
-    """Charge the time to source lines, and find the causes: see `.findings` and `.lines`."""
+def explain(build: Factory, **settings: Any) -> Result:
+    """Charge the time to source lines, and find the causes: see `.findings` and `.lines`.
+
+    Arguments and errors are those of `run`, with one value for each axis.
+
+    >>> [(f.cause, f.file, f.line) for f in gradclock.explain(build).findings]
+    """
     return _execute("explain", [build], settings)
 
 
-def compare(before: Any, after: Any, **settings: Any) -> Result:
-    """Whether two factories give the same gradient, and which is faster: see `.passed`."""
+def compare(before: Factory, after: Factory, **settings: Any) -> Result:
+    """Whether two factories give the same gradient, and which is faster.
+
+    Arguments and errors are those of `run`, with one value for each axis.
+
+    >>> gradclock.compare(build, fixed, max_slowdown="20%").passed
+    """
     return _execute("compare", [before, after], settings)

@@ -29,9 +29,9 @@ Settings are Hydra overrides. A list, as in 'method=[loop,vmap]', is measured in
 
   quantity=    gradient, input_gradient, per_sample, per_sample_norm, step, epoch
   method=      backward, autograd, func, loop, vmap, layerwise, ..., or all
-  device=      cpu, cuda, cuda:N, all
+  device=      cpu, cuda, cuda:N, mps, xpu, all
   layout=      as_built, contiguous, permuted, strided, channels_last
-  precision=   as_built, tf32, bf16
+  precision=   as_built, fp32, tf32, bf16
   batch_size=  threads=  +args.NAME=  seconds=  timeout=  out=  name=  tracking=off  size=full
 
 `gradclock run --cfg job` prints every setting.
@@ -78,11 +78,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(command: str, arguments: Arguments) -> int:
-    from gradclock.measure.processes import zygote
+    from gradclock.workers.processes import zygote
 
     times = command not in ("report", "init") and not arguments.show_config
     with zygote() if times else nullcontext():  # torch loads while Hydra and the rest do
         from gradclock import commands
 
         shows = arguments.show_config and command in ("run", "explain", "compare", "check")
-        return getattr(commands, "show_config" if shows else command)(arguments)
+        return vars(commands)["show_config" if shows else command](arguments)

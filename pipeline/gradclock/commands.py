@@ -16,11 +16,11 @@ from gradclock.jobs.calibration import describe_check, run_check
 from gradclock.jobs.dispatch import execute
 from gradclock.jobs.job import command_line, found_something
 from gradclock.jobs.sweep import run_sweep
-from gradclock.measure.processes import zygote
 from gradclock.report import site, terminal
 from gradclock.report.progress import say
 from gradclock.results import files
 from gradclock.results.records import Run
+from gradclock.workers.processes import zygote
 
 
 def _direct(arguments: Arguments) -> dict[str, Any]:
@@ -129,7 +129,9 @@ def _keys(path: Path) -> set[str]:
 def machine(arguments: Arguments) -> int:
     out = _only(arguments, "out").get("out")
     with zygote() as parent:
-        text = files.to_json(Planner(parent).hardware[0] | {"libraries": provenance.libraries()})
+        text = files.to_json(
+            {**Planner(parent).inventory.machine, "libraries": provenance.libraries()}
+        )
     if not out:
         print(text, end="")
         return 0

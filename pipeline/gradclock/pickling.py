@@ -1,6 +1,7 @@
 """Sending a factory to the workers."""
 
 import io
+from functools import partial
 from types import CodeType
 from typing import Any
 
@@ -27,3 +28,9 @@ def pickled(factory: Any) -> bytes:
     file = io.BytesIO()
     _Pickler(file).dump(factory)
     return file.getvalue()
+
+
+def name_of(function: Any) -> str:
+    """Of a function, a partial's function or an object's class."""
+    function = function.func if isinstance(function, partial) else function
+    return getattr(function, "__name__", type(function).__name__)

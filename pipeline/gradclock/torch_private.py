@@ -12,6 +12,7 @@ from gradclock.errors import Moved, summary
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
+Parameters = Mapping[str, Tensor | None]
 
 
 def _moved(feature: str, error: Exception) -> Moved:
@@ -103,7 +104,7 @@ def view_base(tensor: Tensor) -> Tensor | None:
 
 
 @_serves("The layerwise method")
-def swap_parameters(module: nn.Module, replacement: dict[str, Any]) -> dict[str, Any]:
+def swap_parameters(module: nn.Module, replacement: Parameters) -> Parameters:
     """Give the module other tensors as its own parameters, and return the ones it had."""
     previous = module._parameters
     module.__dict__["_parameters"] = replacement
@@ -211,10 +212,10 @@ class Event(NamedTuple):
 
 
 @_serves("Profiling")
-def _start_profiler(cuda: bool, operators: bool) -> None:
+def _start_profiler(device: str | None, operators: bool) -> None:
     scopes = set() if operators else {torch._C._profiler.RecordScope.USER_SCOPE}
     profile = torch.autograd.profiler.profile(
-        use_device="cuda" if cuda else None, profile_memory=True, use_kineto=True
+        use_device=device, profile_memory=True, use_kineto=True
     )
     config, activities = profile.config(), profile.kineto_activities
     torch.autograd._prepare_profiler(config, activities)
@@ -224,26 +225,24 @@ def _start_profiler(cuda: bool, operators: bool) -> None:
 @_serves("Profiling")
 def _stop_profiler() -> list[Event]:
     raw: Any = torch.autograd._disable_profiler()
-    gpu, events = torch.autograd.DeviceType.CUDA, []
+    cpu, events = torch.autograd.DeviceType.CPU, []
     for e in raw.events():
         ids = e.correlation_id(), e.linked_correlation_id()
         events.append(
-            Event(e.name(), e.start_ns(), e.duration_ns(), e.nbytes(), e.device_type() == gpu, *ids)
+            Event(e.name(), e.start_ns(), e.duration_ns(), e.nbytes(), e.device_type() != cpu, *ids)
         )
     return sorted(events, key=lambda event: event.start)
 
 
 @contextmanager
-def profiled(cuda: bool = False, operators: bool = True) -> Iterator[list[Event]]:
+def profiled(device: str | None = None, operators: bool = True) -> Iterator[list[Event]]:
     """Fill the list, on exit, with operators, kernels and `[memory]` events, oldest first.
 
     This reads the raw events: the public profiler takes minutes to build its tree of a large run.
     """
     events: list[Event] = []
-    _start_profiler(cuda, operators)
+    _start_profiler(device, operators)
     try:
         yield events
     finally:
-        if cuda:
-            torch.cuda.synchronize()
         events += _stop_profiler()

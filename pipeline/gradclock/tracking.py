@@ -14,13 +14,15 @@ from urllib.parse import quote, unquote
 
 from filelock import FileLock
 
+from gradclock.core.cases import AXES
+from gradclock.core.outcomes import Status
 from gradclock.errors import summary
 from gradclock.measure import locks
 from gradclock.report.answers import answer
 from gradclock.report.table import cautions
 from gradclock.report.view import View, label
 from gradclock.results import files
-from gradclock.results.records import AXES, Row, Run
+from gradclock.results.records import Row, Run
 
 _QUIET_AND_IMPATIENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -123,15 +125,14 @@ def _log_case(
     client: Any, experiment: str, parent: str, row: Row, name: str, run_id: str | None
 ) -> None:
     tags = {"mlflow.parentRunId": parent, "gradclock.case": str(row.case), "status": row.status}
-    tags |= {k: v[:4000] for k in ("verdict", "reason", "note", "role") if (v := getattr(row, k))}
+    tags |= {k: v[:4000] for k in ("verdict", "reason", "note", "role") if (v := row[k])}
     run_id = run_id or client.create_run(experiment, tags=tags, run_name=name[:200]).info.run_id
-    params = {axis: getattr(row, axis) for axis in (*AXES[:-1], "machine", "mode")}
+    params = {axis: row[axis] for axis in (*AXES[:-1], "machine", "mode")}
     params |= {f"args.{k}": v for k, v in json.loads(row.args or "{}").items()}
-    _record(
-        client, run_id, params, {k: getattr(row, k) for k in vars(row) if k not in _NOT_METRICS}
-    )
+    _record(client, run_id, params, {k: row[k] for k in vars(row) if k not in _NOT_METRICS})
     client.set_terminated(
-        run_id, "FINISHED" if row.status in ("ok", "skipped", "unsupported") else "FAILED"
+        run_id,
+        "FINISHED" if row.status in (Status.OK, Status.SKIPPED, Status.UNSUPPORTED) else "FAILED",
     )
 
 
@@ -143,8 +144,8 @@ def _log_job(client: Any, experiment: str, run: Run, report: str | None) -> None
         tags = {"gradclock.id": meta["id"], "command": meta["command"][:4000]}
         note = "\n\n".join([*cautions(view), said.text])[:4000].replace("```", "")
         tags["mlflow.note.content"] = f"```text\n{note}\n```"
-        if meta.get("git"):
-            tags["mlflow.source.git.commit"] = meta["git"]["commit"]
+        if git := meta["git"]:
+            tags["mlflow.source.git.commit"] = git["commit"]
         name = f"{meta['name']} job {meta['job']}" if "sweep" in meta else meta["name"]
         parent = client.create_run(experiment, tags=tags, run_name=name[-200:])
     run_id = parent.info.run_id

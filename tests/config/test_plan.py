@@ -8,7 +8,7 @@ import gradclock
 from gradclock.cli import main
 from gradclock.config import compose, folders, settings
 from gradclock.config.plan import Planner
-from gradclock.measure.processes import zygote
+from gradclock.workers.processes import zygote
 from support import QUICK, TINY_MODEL
 
 MANY = ",".join(map(str, range(1, 121)))
@@ -109,7 +109,7 @@ def test_other_spellings_do_what_was_meant():
     words = (
         "workload=CNN device=[CPU,gpu,CUDA] layout=channels-last batch_size=1_0 method=Forward-Mode"
     )
-    cases = [entry.case for entry in plan(*words.split()).entries]
+    cases = [entry.case for entry in plan(*words.split()).cases]
     assert [case.device for case in cases] == ["cpu", "cuda"]
     assert {(c.layout, c.batch_size, c.method) for c in cases} == {
         ("channels_last", 10, "forward_mode")
@@ -125,16 +125,16 @@ def test_a_missing_gpu_is_an_error_alone_and_skipped_in_a_list():
 
 
 def test_default_methods_need_no_compiler_and_all_adds_the_compiled_ones():
-    usual = [entry.case.method for entry in plan("workload=linear").entries]
+    usual = [entry.case.method for entry in plan("workload=linear").cases]
     assert usual == ["backward", "autograd", "func", "microbatch", "forward_mode", "manual"]
-    every = {entry.case.method for entry in plan("workload=linear", "method=all").entries}
+    every = {entry.case.method for entry in plan("workload=linear", "method=all").cases}
     assert every - set(usual) == {"autograd_compiled", "func_compiled"}
 
 
 def test_a_lone_case_gets_the_defaults_as_its_baseline_and_per_sample_a_yardstick():
     entries = plan(
         "workload=small_mlp", "quantity=per_sample", "method=vmap", "layout=strided"
-    ).entries
+    ).cases
     assert [(e.case.method, e.case.layout, e.role) for e in entries] == [
         ("loop", "as_built", "default"),
         ("vmap", "strided", "case"),
@@ -150,8 +150,8 @@ def test_a_comparison_is_one_workload_and_batch_size():
         "threads=[1,2]",
         "+args.depth=[1,2]",
     )
-    assert [len(comparison.entries) for comparison in made.comparisons] == [4, 4]
-    assert [entry.group for entry in made.entries] == [0] * 4 + [1] * 4
+    assert [len(comparison.cases) for comparison in made.comparisons] == [4, 4]
+    assert [entry.group for entry in made.cases] == [0] * 4 + [1] * 4
 
 
 def write(name, text):

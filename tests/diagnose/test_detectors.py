@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from gradclock import quantities
 from gradclock.diagnose import diagnosis, timeline
 from gradclock.diagnose.evidence import Evidence, Op, Operand, Site, Spot
 from gradclock.diagnose.observe import Observer, charge
@@ -31,11 +32,12 @@ def any_share(monkeypatch):
 
 def diagnose(factory, cause="", batch_size=None, **axes):
     axes.setdefault("quantity", "input_gradient" if cause == "unneeded_gradients" else "gradient")
-    return diagnosis.diagnose(entry(factory, batch_size=batch_size, **axes))
+    explanation, suspects, _ = diagnosis.diagnose(entry(factory, batch_size=batch_size, **axes))
+    return explanation | {"suspects": suspects}
 
 
 def lines_of(cause, seen):
-    return [suspect["line"] for suspect in seen["suspects"] if suspect["cause"] == cause]
+    return [s.finding.line for s in seen["suspects"] if s.finding.cause == cause]
 
 
 @pytest.mark.parametrize("name", EXPECTED["slow"])
@@ -66,7 +68,7 @@ def test_each_second_case_is_suspected_and_its_twin_is_not(cause):
 )
 def test_a_healthy_model_has_no_suspect_that_an_experiment_cannot_settle(factory):
     seen = diagnose(factory, batch_size=4)
-    assert [s["cause"] for s in seen["suspects"] if not s["experiment"]] == []
+    assert [s.finding.cause for s in seen["suspects"] if not s.fix] == []
     assert sum(line["share"] for line in seen["lines"]) == pytest.approx(1)
 
 
@@ -91,7 +93,7 @@ def test_a_cost_outside_torch_is_charged_to_its_line_as_often_as_the_method_pays
     monkeypatch, method, quantity, calls
 ):
     observer = Observer(entry(waiting, method, 4, quantity=quantity))
-    clock = type(observer.instance.work.model[1])
+    clock = type(observer.built.work.model[1])
     monkeypatch.setattr(timeline, "time", SimpleNamespace(time_ns=lambda: clock.now))
     seconds = observer._pass().seconds()
     [(spot, spent)] = [(spot, spent) for spot, spent in seconds.items() if spent]
@@ -107,7 +109,7 @@ def test_a_line_is_charged_the_memory_of_its_backward():
 
 
 def test_a_step_gives_the_loader_and_the_optimizer_their_shares():
-    phases = diagnose("regression", quantity="step", batch_size=8)["phases"]
+    phases = diagnose("regression", quantity="step", method="dataloader", batch_size=8)["phases"]
     assert phases.keys() == {"data", "transfer", "forward", "backward", "optimizer"}
 
 
@@ -141,12 +143,17 @@ def test_on_a_gpu_kernels_are_charged_to_the_line_that_launched_them():
         Event("gemm", 120, 3000, 0, True, 99, 7),  # it runs while line 2 does
         Event("Memcpy HtoD", 4000, 1000, 0, True, 98, 8),
     ]
-    seen = Evidence(on_gpu=True, wall={first: 1e-5, second: 1e-5})
+    seen = Evidence(
+        quantities.named("gradient"),
+        on_gpu=True,
+        can_capture=True,
+        wall={first: 1e-5, second: 1e-5},
+    )
     charge(seen, events, lambda moment: first if moment < 100 else second)
     assert seen.cost == pytest.approx({first: 3e-6, second: 1e-6})
     host, gpu = (Operand((4,), (1,), "torch.float32", device, 1) for device in ("cpu", "cuda"))
     seen.ops = [Op("_to_copy", second.site, False, (host,), gpu)]
-    shares = {suspect.cause: suspect.share for suspect in diagnosis.suspects(seen)}
+    shares = {suspect.cause: suspect.share for suspect in diagnosis.clues(seen)}
     assert shares == pytest.approx({"host_copies": 0.5, "launch_overhead": 0.8})
 
 

@@ -297,3 +297,12 @@ def test_recompiling_while_timed_is_a_warning():
     assert any(
         "recompiled" in w for w in gradclock.run("m.py:build", method="backward", **QUICK).warnings
     )
+
+
+@pytest.mark.end_to_end
+def test_spawned_workers_measure_as_forked_ones_do():
+    Path("m.py").write_text(FAULTY)
+    words = "gradclock run m.py:faulty method=[segfaults,right] out=out tracking=off report=off"
+    shell(*words.split(), *QUICK_WORDS, GRADCLOCK_START="spawn")
+    crashed, right = table("out/cases.csv")
+    assert ("SIGSEGV at" in crashed["reason"], right["status"]) == (True, "ok")

@@ -7,8 +7,8 @@ import pytest
 from gradclock.config import compose, settings
 from gradclock.config.plan import Planner
 from gradclock.jobs.provenance import fingerprint
-from gradclock.measure.code import Edited, require_unchanged
-from gradclock.measure.processes import zygote
+from gradclock.workers.processes import zygote
+from gradclock.workloads.code import Edited, require_unchanged
 from support import TINY_MODEL
 
 

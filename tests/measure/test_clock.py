@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from gradclock import devices
 from gradclock.measure.clock import Clock
-from gradclock.measure.devices import clock_for
 
 
 class FakeDevice:
@@ -100,5 +100,5 @@ def test_the_clock_agrees_with_cuda_events():
     stop.record()
     stop.synchronize()
     kernel()  # still running when the clock is asked to start
-    seconds = clock_for(torch.device("cuda")).block(kernel, calls=2)
+    seconds = Clock(devices.named("cuda").wait).block(kernel, calls=2)
     assert seconds == pytest.approx(start.elapsed_time(stop) / 1000, rel=0.1)

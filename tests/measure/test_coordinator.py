@@ -6,10 +6,12 @@ from dataclasses import replace
 
 import pytest
 
-from gradclock.measure import coordinator
-from gradclock.measure.processes import Failure
+from gradclock.core.cases import Comparison, Sampling
+from gradclock.core.outcomes import Status
+from gradclock.measure import coordinator, crew
+from gradclock.results.records import Row
 from gradclock.results.stats import summarise
-from gradclock.specs import Comparison, Sampling
+from gradclock.workers.requests import Failure
 from support import entry
 
 
@@ -28,22 +30,22 @@ def measure(
         def __exit__(self, *_):
             pass
 
-        def call(self, name, seat, *args, **_):
-            action = args[0] if name == "on_trial" else name
+        def ask(self, request, extra_s):
+            seat, action = request.slot.key, type(request).__name__.lower()
             if failure := fails(seat, action):
                 raise failure
             if action == "prepare":
                 self.seated.append(seat)
                 if len(self.seated) > room:
-                    raise Failure("out_of_memory", "full", True)
+                    raise Failure(Status.OUT_OF_MEMORY, "full", True)
             time = seconds[seat[0]]
             if action == "calibrate":
                 return time * held_up()
             if action == "series":
-                return [time + extra(seat[0], i) for i in range(args[2])]
-            return {"prepare": {}, "turn": {"total": time}}.get(action)
+                return [time + extra(seat[0], i) for i in range(request.blocks)]
+            return {"prepare": Row.of(request.slot.planned), "turn": {"total": time}}.get(action)
 
-    monkeypatch.setattr(coordinator, "Worker", FakeWorker)
+    monkeypatch.setattr(crew, "Worker", FakeWorker)
     case = entry("small_mlp", "mine" if extra else "backward", threads=threads)
     entries = tuple(replace(case, id=i) for i in range(len(seconds)))
     comparison = Comparison(0, entries)

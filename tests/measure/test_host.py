@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from gradclock.measure import host
+from gradclock import host
 
 
 @pytest.fixture

@@ -10,13 +10,12 @@ from torch import nn
 
 import gradclock
 from gradclock import torch_private
-from gradclock.measure import check
-from gradclock.measure.instance import Instance
-from gradclock.measure.probe import probe
-from gradclock.methods.proof import found_rows
+from gradclock.built import BuiltCase
+from gradclock.core.cases import LAYOUTS
+from gradclock.measure.inspection import inspect
 from gradclock.report.snippet import snippet
 from gradclock.report.view import View
-from gradclock.results.records import LAYOUTS, TRAINING
+from gradclock.workers.requests import InspectWorkload
 from gradclock.workloads import batch
 from support import METHODS, entry, made_up_run
 
@@ -57,13 +56,11 @@ def hold(factory, method, **axes):
     """Run the case's lines on a model as its factory builds it, and compare with the case."""
     case = entry(factory, method, **axes)
     quantity, args = case.case.quantity, case.case.args
-    seen = probe(case.source, 8, args, quantity, "cpu", 0)
-    facts = {
-        case.case.workload: {"loss": seen.loss, "lone_input": seen.lone_input, "item": seen.item}
-    }
+    seen = inspect(InspectWorkload(case.source, 8, args, 0, "cpu", (quantity,), {}))
+    facts = {case.case.workload: seen.record}
     view = View([made_up_run([(1, vars(case.case))], workloads=facts)])
     plain = replace(case.case, layout="as_built", precision="as_built")
-    mine, timed = Instance(replace(case, case=plain)), Instance(case).start()
+    mine, timed = BuiltCase(replace(case, case=plain)), BuiltCase(case).start()
     work, weights = mine.work, mine.problem.trainable()
     before = batch.map_tensors(torch.clone, weights)
     names = vars(work) | {"torch": torch, "gradclock": gradclock}
@@ -71,17 +68,17 @@ def hold(factory, method, **axes):
     names["loader"] = work.loader(8) if work.loader else names["loader"]
     names["optimizer"] = torch.optim.SGD(weights.values(), lr=0.01)
     exec(snippet(view, view.rows[0]), names)
-    if quantity in TRAINING:
+    if mine.goal.trains:
         result = {name: p - before[name] for name, p in weights.items()}
     elif (result := names.get("result", names.get("gradients"))) is None:
         leaves = [names["inputs"]] if quantity == "input_gradient" else weights.values()
         result = [leaf.grad for leaf in leaves]
-    found = list(found_rows(mine.problem, result, work.inputs, work.targets))
+    found = list(mine.goal.rows(mine.problem, result, work.inputs, work.targets))
     assert names["model"] is work.model
     layouts = [[t.stride() for t in batch.tensors(x)] for x in (names["inputs"], timed.work.inputs)]
     assert layouts[0] == layouts[1]
-    source = check.expected if case.case.precision == "as_built" else check.found
-    torch.testing.assert_close(found, list(source(timed, False)))
+    source = timed.expected if case.case.precision == "as_built" else timed.found
+    torch.testing.assert_close(found, list(source(False)))
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])

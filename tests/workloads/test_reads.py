@@ -2,15 +2,15 @@ import pytest
 import torch
 
 import gradclock
-from gradclock.measure.instance import Instance
+from gradclock.built import BuiltCase
 from support import CASES, entry
 
 
 def test_a_read_in_backward_names_its_line_and_the_forward_line():
-    instance = Instance(entry(f"{CASES}/slow/scalar_reads.py:slow")).start()
+    built = BuiltCase(entry(f"{CASES}/slow/scalar_reads.py:slow")).start()
     message = r"scalar_reads.py:18, in the backward of \S*scalar_reads.py:37"
     with pytest.raises(gradclock.ScalarReadError, match=message), gradclock.forbid_scalar_reads():
-        instance()
+        built()
 
 
 @pytest.mark.parametrize("read", [float, int, bool, torch.Tensor.item])
@@ -24,6 +24,6 @@ def test_a_read_in_forward_raises_only_inside_the_block(read):
 
 
 def test_a_healthy_model_passes():
-    instance = Instance(entry(f"{CASES}/slow/scalar_reads.py:fixed")).start()
+    built = BuiltCase(entry(f"{CASES}/slow/scalar_reads.py:fixed")).start()
     with gradclock.forbid_scalar_reads():
-        assert len(instance()) == 8
+        assert len(built()) == 8

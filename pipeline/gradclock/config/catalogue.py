@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from gradclock.config import folders, values
+from gradclock.core.cases import MethodSpec, Source
 from gradclock.errors import BadInput, unknown
-from gradclock.results.records import QUANTITIES
-from gradclock.specs import Method, Source
 
-OWN_QUANTITIES = QUANTITIES[:4]  # a workload's own method cannot be a step or an epoch
+_USUAL = "gradient", "input_gradient", "per_sample", "per_sample_norm"  # if a method names none
 
 
 def _entries(group: str, keys: list[str]) -> dict[str, dict[str, Any]]:
@@ -24,16 +23,16 @@ def _entries(group: str, keys: list[str]) -> dict[str, dict[str, Any]]:
     return entries
 
 
-def methods() -> dict[str, Method]:
+def methods() -> dict[str, MethodSpec]:
     """In order: a quantity's first method is its default. A file inherits from its `base`."""
-    entries = _entries("method", [f.name for f in fields(Method) if f.name != "name"])
+    entries = _entries("method", [f.name for f in fields(MethodSpec) if f.name != "name"])
     found = []
     for name, entry in entries.items():
         inherited = entries.get(entry.get("base", ""), {})
         merged = {"base": name, **inherited, "usage": "", **entry}
-        given = merged.get("quantities", OWN_QUANTITIES)
-        merged["quantities"] = values.each("quantity", given, values.choice(QUANTITIES))
-        method = Method(name, **merged)
+        given = merged.get("quantities", _USUAL)
+        merged["quantities"] = values.each("quantity", given, values.quantity)
+        method = MethodSpec(name, **merged)
         file, _, function = method.target.rpartition(":")
         if file.endswith(".py"):
             method = replace(method, target=f"{Path(file).resolve()}:{function}")

@@ -3,8 +3,8 @@
 import re
 
 from gradclock.config.values import comma_readings, refuse_separators
+from gradclock.core.cases import AXES
 from gradclock.errors import BadInput
-from gradclock.results.records import AXES
 
 _WHOLE = ("batch_size", "threads", "workers", "seed")
 _REAL = ("seconds", "timeout", "compile_timeout", "max_slowdown")
@@ -33,7 +33,7 @@ def refuse_misread(name: str, text: str) -> None:
 def several_values(name: str, text: str, values: list[str], can_sweep: bool) -> BadInput:
     """What to type for `name=a,b` outside a sweep."""
     numeric = name in (*_WHOLE, *_REAL) or name.startswith("args.")
-    numbers = [r for r in comma_readings(text) if numeric and not (name in _WHOLE and "." in r)]
+    numbers = comma_readings(text, name in _WHOLE) * numeric
     takes_a_list, name = (
         name in AXES or name.startswith("args."),
         re.sub(r"^args\.", "+args.", name),

@@ -23,6 +23,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from gradclock import plugins
 from gradclock.config import commas, folders
 from gradclock.errors import BadInput, unknown
 from gradclock.results.tables import read_text
@@ -80,7 +81,8 @@ def _as_bad_input() -> Iterator[None]:
 
 def setting_names() -> list[str]:
     defaults = folders.read(folders.packaged() / "gradclock.yaml")
-    return [str(key) for key in defaults if key not in ("defaults", "hydra")] + list(GROUPS)
+    own = [str(key) for key in defaults if key not in ("defaults", "hydra")]
+    return [*own, *GROUPS, *plugins.settings()]
 
 
 def _parse(text: str) -> Override:

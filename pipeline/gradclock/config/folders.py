@@ -7,6 +7,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from gradclock import plugins
 from gradclock.errors import BadInput
 from gradclock.results.tables import read_text
 
@@ -20,10 +21,9 @@ def packaged() -> Path:
 
 
 def folders() -> list[Path]:
-    """The first to hold a file wins. A `./conf` without `gradclock.yaml` is somebody else's."""
-    local = Path("conf").resolve()
-    is_ours = (local / "gradclock.yaml").exists() and local != packaged().resolve()
-    return [local, packaged()] if is_ours else [packaged()]
+    """The first to hold a file wins."""
+    local = plugins.local_conf()
+    return [local, packaged()] if local and local != packaged().resolve() else [packaged()]
 
 
 def files_of(group: str) -> dict[str, Path]:

@@ -10,25 +10,33 @@ from typing import Any
 
 from gradclock.config import catalogue, values
 from gradclock.config.settings import Grid, Settings, refuse_large
+from gradclock.core.cases import (
+    Case,
+    Comparison,
+    MethodSpec,
+    PlannedCase,
+    Sampling,
+    Source,
+    WorkloadInfo,
+)
+from gradclock.core.outcomes import Role
 from gradclock.errors import BadInput, unknown
-from gradclock.measure.code import digests, module_files, with_imports
-from gradclock.measure.processes import Zygote, ask_once
-from gradclock.results.records import PER_SAMPLE, TRAINING, Case
-from gradclock.specs import Comparison, Entry, Method, Probe, Sampling
+from gradclock.workers.processes import Zygote, ask_once
+from gradclock.workers.requests import InspectWorkload, Inventory, TakeInventory
+from gradclock.workloads.code import digests, module_files, with_imports
 
 
 @dataclass(frozen=True)
 class Plan:
     settings: Settings
     comparisons: tuple[Comparison, ...]
-    machine: dict[str, Any]
-    gpu_ids: list[str]
-    probes: dict[str, Probe]  # by workload
+    inventory: Inventory
+    workloads: dict[str, WorkloadInfo]
     code: dict[str, str]  # the user's files, with their digests
 
     @property
-    def entries(self) -> list[Entry]:
-        return [entry for comparison in self.comparisons for entry in comparison.entries]
+    def cases(self) -> list[PlannedCase]:
+        return [planned for comparison in self.comparisons for planned in comparison.cases]
 
 
 def _methods_code(locations: set[str]) -> dict[str, str]:
@@ -45,66 +53,64 @@ class Planner:
     def __init__(self, zygote: Zygote) -> None:
         self.zygote = zygote
         self.methods = catalogue.methods()
-        self._probes: dict[Any, Probe] = {}
+        self._inspected: dict[object, WorkloadInfo] = {}
 
     @cached_property
-    def hardware(self) -> tuple[dict[str, Any], list[str]]:
-        function = "gradclock.measure.devices:describe_machine"
-        return ask_once(self.zygote, Sampling(), "The machine cannot be described", function)
+    def inventory(self) -> Inventory:
+        return ask_once(self.zygote, Sampling(), "The machine cannot be described", TakeInventory())
 
-    def default_method(self, quantity: str) -> Method:
-        return next(method for method in self.methods.values() if quantity in method.quantities)
+    def default_method(self, quantity: str) -> MethodSpec:
+        for method in (m for m in self.methods.values() if quantity in m.quantities):
+            return method
+        raise BadInput(f"quantity={quantity} has no method. Name it in a file of conf/method/.")
 
     def absence(self, device: str) -> str:
         """Why the device cannot be used, or nothing if it can."""
-        gpus = len(self.hardware[1])
-        if device == "cpu" or int(device.partition(":")[2] or 0) < gpus:
-            return ""
-        return f"torch finds {gpus or 'no'} CUDA device{'s' * (gpus != 1)} on this machine"
-
-    def present(self) -> list[str]:
-        return ["cpu", *(f"cuda:{i}" if i else "cuda" for i in range(len(self.hardware[1])))]
+        name, kind, here = device.removesuffix(":0"), device.partition(":")[0], self.inventory
+        count = sum(other.partition(":")[0] == kind for other in here.devices)
+        found = f"{count or 'no'} {kind.upper()} device{'s' * (count != 1)}"
+        missing = f"torch finds {found} on this machine"
+        return "" if name in here.devices else here.faults.get(name, missing)
 
     def require_a_device(self, plans: list[Plan]) -> None:
-        devices = {entry.case.device for plan in plans for entry in plan.entries}
+        devices = {planned.case.device for plan in plans for planned in plan.cases}
         if len(devices) == 1 and (why := self.absence(device := devices.pop())):
-            raise BadInput(
-                f"device={device} cannot be used: {why}. Choices: {', '.join(self.present())}."
-            )
+            choices = ", ".join(self.inventory.devices)
+            raise BadInput(f"device={device} cannot be used: {why}. Choices: {choices}.")
 
     def _devices(self, grid: Grid) -> list[str]:
-        chosen = [d for name in grid.device for d in (self.present() if name == "all" else [name])]
-        only = grid.only_on
-        return [d for d in dict.fromkeys(chosen) if not only or {d, d[:4], "all"} & set(only)]
+        chosen = [d for n in grid.device for d in (self.inventory.devices if n == "all" else [n])]
+        only = set(grid.only_on)
+        return [d for d in dict.fromkeys(chosen) if not only or {d, d.split(":")[0], "all"} & only]
 
-    def _probe(
-        self, grid: Grid, listed: catalogue.Listed, args: str, quantity: str, settings: Settings
-    ) -> Probe:
-        size = min(grid.batch_size, default=None)
-        trains = {quantity, *grid.quantity} & set(TRAINING)
-        kind = quantity if quantity == "input_gradient" else "step" if trains else "gradient"
-        key = listed.source, args, kind, size is None
-        if key not in self._probes:
+    def _inspect(
+        self, grid: Grid, source: Source, args: str, quantities: tuple[str, ...], settings: Settings
+    ) -> WorkloadInfo:
+        size, given = min(grid.batch_size, default=None), settings.of_quantities
+        key = source, args, quantities, size is None, repr(given)
+        if key not in self._inspected:
             device = next((d for d in self._devices(grid) if not self.absence(d)), "cpu")
-            request = "gradclock.measure.probe:probe", listed.source, size, args, kind, device
-            label = listed.source.label
-            probe = ask_once(self.zygote, settings.sampling, label, *request, settings.seed)
+            request = InspectWorkload(source, size, args, settings.seed, device, quantities, given)
+            info = ask_once(self.zygote, settings.sampling, source.label, request)
             # A library may import a temporary file, which is gone with its worker.
-            lasting = {file: d for file, d in probe.imports.items() if Path(file).exists()}
-            self._probes[key] = replace(probe, imports=lasting)
-        probe = self._probes[key]
-        if not probe.resizable and set(grid.batch_size) - {probe.batch_size}:
+            lasting = {file: d for file, d in info.imports.items() if Path(file).exists()}
+            self._inspected[key] = replace(info, imports=lasting)
+        info = self._inspected[key]
+        if not info.resizable and set(grid.batch_size) - {info.batch_size}:
             raise BadInput(
-                f"batch_size={max(grid.batch_size)} cannot be set: {listed.source.label} has no "
+                f"batch_size={max(grid.batch_size)} cannot be set: {source.label} has no "
                 "batch_size argument. Give it one."
             )
-        return probe
+        return info
 
     def _available(
-        self, listed: catalogue.Listed, probe: Probe, quantity: str
-    ) -> dict[str, Method]:
-        has_own = quantity in catalogue.OWN_QUANTITIES and listed.quantity in ("", quantity)
-        own = probe.own_methods if has_own else ()
+        self, listed: catalogue.Listed, info: WorkloadInfo, quantity: str
+    ) -> dict[str, MethodSpec]:
+        has_own = not self.inventory.quantities[quantity].trains and listed.quantity in (
+            "",
+            quantity,
+        )
+        own = info.own_methods if has_own else ()
         found = {
             name: method
             for name, method in self.methods.items()
@@ -114,35 +120,52 @@ class Planner:
             raise BadInput(
                 f"{listed.source.label}: {clash.pop()!r} is a shipped method. Rename yours."
             )
-        return found | {name: Method(name, name, quantities=(quantity,)) for name in own}
+        return found | {name: MethodSpec(name, name, quantities=(quantity,)) for name in own}
 
-    def _chosen(self, grid: Grid, available: dict[str, Method], device: str) -> list[Method]:
+    def _chosen(
+        self, grid: Grid, available: dict[str, MethodSpec], device: str
+    ) -> list[MethodSpec]:
         asked = [name if name in available else values.spelling(name) for name in grid.method]
         named = [available[name] for name in asked if name in available]
         if asked and "all" not in asked:
             return named
-        usual = [m for m in available.values() if m.listed and not (m.graph and device == "cpu")]
+        here = self.inventory.devices.get(device.removesuffix(":0"))
+        usual = [
+            m
+            for m in available.values()
+            if m.listed and not (m.graph and here and not here.captures)
+        ]
         if not asked:
             return [m for m in usual if not m.compile and (not m.requires or find_spec(m.requires))]
         return named + [method for method in usual if method not in named]
 
-    def _grid_entries(self, grid: Grid, settings: Settings, found: "_Found") -> Iterator[Entry]:
+    def _grid_cases(self, grid: Grid, settings: Settings, found: "_Found") -> Iterator[PlannedCase]:
         if not self._devices(grid):
             found.methods.update(map(values.spelling, grid.method))
             return
         for listed in grid.workload:
-            quantities = grid.quantity or [listed.quantity or "gradient"]
+            quantities = grid.quantity or (listed.quantity or "gradient",)
             for quantity, args in product(quantities, grid.args):
-                probe = self._probe(grid, listed, args, quantity, settings)
-                available = self._available(listed, probe, quantity)
-                found.probes.append((listed.source.label, probe))
+                info = self._inspect(grid, listed.source, args, quantities, settings)
+                available = self._available(listed, info, quantity)
+                found.workloads[listed.source.label] = info
+                found.code |= info.imports
                 found.methods.update(available)
                 found.quantities.add(quantity)
-                case = Case(listed.source.label, quantity, batch_size=probe.batch_size, args=args)
-                first = Entry(0, case, listed.source, Method(""), seed=settings.seed)
+                case = Case(listed.source.label, quantity, batch_size=info.batch_size, args=args)
+                first = PlannedCase(
+                    0,
+                    case,
+                    listed.source,
+                    MethodSpec(""),
+                    seed=settings.seed,
+                    settings=settings.of_quantities,
+                )
                 yield from self._variations(first, grid, available)
 
-    def _variations(self, first: Entry, grid: Grid, methods: dict[str, Method]) -> Iterator[Entry]:
+    def _variations(
+        self, first: PlannedCase, grid: Grid, methods: dict[str, MethodSpec]
+    ) -> Iterator[PlannedCase]:
         asked = {*grid.method, *map(values.spelling, grid.method)}
         sizes = grid.batch_size or [first.case.batch_size]
         for device, size in product(self._devices(grid), sizes):
@@ -154,16 +177,16 @@ class Planner:
                     first,
                     case=replace(case, layout=layout, precision=precision, threads=threads),
                     method=method,
-                    role="yardstick" if method.yardstick else "case",
+                    role=Role.YARDSTICK if method.yardstick else Role.CASE,
                     named=method.name in asked,
                     skip=why and f"{why}. Run it where there is one.",
                 )
 
-    def _entries(self, settings: Settings, found: "_Found") -> list[Entry]:
-        entries = {
-            e.case: e for grid in settings.grids for e in self._grid_entries(grid, settings, found)
+    def _cases(self, settings: Settings, found: "_Found") -> list[PlannedCase]:
+        cases = {
+            e.case: e for grid in settings.grids for e in self._grid_cases(grid, settings, found)
         }
-        refuse_large(len(entries))
+        refuse_large(len(cases))
         for name in (name for grid in settings.grids for name in grid.method):
             if not {name, values.spelling(name)} & {*found.methods, "all"}:
                 other = self.methods.get(values.spelling(name))
@@ -174,62 +197,67 @@ class Planner:
                 )
                 what = f"method for quantity={','.join(sorted(found.quantities))}:"
                 raise BadInput(f"{unknown(what, name, found.methods)}{hint}")
-        if not entries:
+        used = {name for q in found.quantities for name in self.inventory.quantities[q].settings}
+        for name in settings.of_quantities.keys() - used:
+            raise BadInput(
+                f"{name}= has no effect on quantity={min(found.quantities)}. Leave it out."
+            )
+        if not cases:
             raise BadInput("The study has no case for this device. Choose another device=.")
-        return list(entries.values())
+        return list(cases.values())
 
-    def _with_references(self, entries: list[Entry]) -> list[Entry]:
-        """Add the defaults beside a lone case, and the batch gradient beside per-sample ones."""
+    def _with_references(self, cases: list[PlannedCase]) -> list[PlannedCase]:
+        """Add the defaults beside a lone case, and its yardstick beside a quantity that has one."""
 
-        def reference(entry: Entry, quantity: str, role: str, **axes: Any) -> Entry:
+        def reference(planned: PlannedCase, quantity: str, role: Role, **axes: Any) -> PlannedCase:
             method = self.default_method(quantity)
-            case = replace(entry.case, quantity=quantity, method=method.name, **axes)
-            return replace(entry, case=case, method=method, role=role)
+            changed = planned.changed(quantity=quantity, method=method.name, **axes)
+            return replace(changed, method=method, role=role)
 
-        known = {entry.case: entry for entry in entries}
-        if len(entries) == 1 and not entries[0].skip:
+        known = {planned.case: planned for planned in cases}
+        if len(cases) == 1 and not cases[0].skip:
             plain = {"layout": "as_built", "precision": "as_built"}
-            default = reference(entries[0], entries[0].case.quantity, "default", **plain)
+            default = reference(cases[0], cases[0].case.quantity, Role.DEFAULT, **plain)
             known = {default.case: default} | known
         groups: dict[Any, int] = {}
         grouped = []
-        for entry in list(known.values()):
-            case = entry.case
+        for planned in list(known.values()):
+            case = planned.case
             key = case.workload, case.quantity, case.device, case.batch_size
             is_first = key not in groups
-            grouped.append(entry := replace(entry, group=groups.setdefault(key, len(groups))))
-            if is_first and case.quantity in PER_SAMPLE and not entry.skip:
-                yardstick = reference(entry, "gradient", "yardstick")
+            grouped.append(planned := replace(planned, group=groups.setdefault(key, len(groups))))
+            beside = self.inventory.quantities[case.quantity].yardstick
+            if is_first and beside and not planned.skip:
+                yardstick = reference(planned, beside, Role.YARDSTICK)
                 if known.setdefault(yardstick.case, yardstick) is yardstick:
                     grouped.append(yardstick)
-        return sorted(grouped, key=lambda entry: (entry.group, entry.role == "yardstick"))
+        return sorted(grouped, key=lambda planned: (planned.group, planned.role == Role.YARDSTICK))
 
-    def plan(self, settings: Settings, sides: bool = False) -> Plan:
+    def plan(self, settings: Settings, isolated: bool = False) -> Plan:
         found = _Found()
-        entries = self._entries(settings, found)
-        if sides:
-            parts = [entries]
+        cases = self._cases(settings, found)
+        if isolated:
+            parts = [cases]
         else:
-            by_key: dict[Any, list[Entry]] = {}
-            for entry in self._with_references(entries):
-                key = tuple(getattr(entry.case, axis) for axis in settings.compare_by)
-                by_key.setdefault(key, []).append(entry)
+            by_key: dict[Any, list[PlannedCase]] = {}
+            for planned in self._with_references(cases):
+                key = tuple(vars(planned.case)[axis] for axis in settings.compare_by)
+                by_key.setdefault(key, []).append(planned)
             parts = list(by_key.values())
         numbers = iter(range(sum(map(len, parts))))
         comparisons = tuple(
-            Comparison(i, tuple(replace(entry, id=next(numbers)) for entry in part), sides)
+            Comparison(i, tuple(replace(planned, id=next(numbers)) for planned in part), isolated)
             for i, part in enumerate(parts)
         )
-        code = _methods_code({entry.method.target.rpartition(":")[0] for entry in entries})
-        for _, probe in found.probes:
-            code |= probe.imports
-        return Plan(settings, comparisons, *self.hardware, dict(found.probes), code)
+        code = _methods_code({planned.method.target.rpartition(":")[0] for planned in cases})
+        return Plan(settings, comparisons, self.inventory, found.workloads, code | found.code)
 
 
 class _Found:
     """What came to light while a job's grids were expanded."""
 
     def __init__(self) -> None:
-        self.probes: list[tuple[str, Probe]] = []
+        self.workloads: dict[str, WorkloadInfo] = {}
+        self.code: dict[str, str] = {}
         self.methods: set[str] = set()
         self.quantities: set[str] = set()

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
+from gradclock import plugins
 from gradclock.config import catalogue, folders, values
+from gradclock.core.cases import AXES, LAYOUTS, PRECISIONS, Sampling
 from gradclock.errors import BadInput, unknown
-from gradclock.measure.host import usable_cores
-from gradclock.results.records import AXES, LAYOUTS, PRECISIONS, QUANTITIES
-from gradclock.specs import Sampling
+from gradclock.host import usable_cores
 
 MOST_CASES = 10_000
 _STUDY_KEYS = ("name", "question", "grids", "compare_by", "phases", "explain")
@@ -32,8 +32,11 @@ class Grid:
     args: tuple[str, ...]
     only_on: tuple[str, ...]  # a study's grid may be for some devices alone
 
+    def axes(self) -> dict[str, tuple[object, ...]]:
+        return {axis: values for axis, values in vars(self).items() if axis in AXES}
+
     def fewest_cases(self) -> int:
-        return math.prod(max(1, len(getattr(self, axis))) for axis in AXES)
+        return math.prod(max(1, len(values)) for values in self.axes().values())
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class Settings:
     max_slowdown: float
     tracking: bool
     report: bool
+    of_quantities: dict[str, object]
     config: dict[str, Any]
 
 
@@ -88,7 +92,7 @@ def _grid(axes: Mapping[str, Any], only_on: Any) -> Grid:
         )
     return Grid(
         workload=axis("workload", catalogue.workload),
-        quantity=axis("quantity", values.choice(QUANTITIES)),
+        quantity=axis("quantity", values.quantity),
         method=axis("method", lambda _, name: str(name)),
         device=axis("device", values.device, ("cpu",)),
         batch_size=axis("batch_size", values.whole),
@@ -150,5 +154,8 @@ def read(config: Mapping[str, Any]) -> Settings:
         max_slowdown=values.fraction("max_slowdown", config["max_slowdown"]),
         tracking=values.switch("tracking", config["tracking"]),
         report=values.switch("report", config["report"]),
-        config=json.loads(json.dumps(config, default=lambda v: getattr(v, "label", str(v)))),
+        of_quantities={
+            k: config[k] for k in sorted(plugins.settings()) if config.get(k) is not None
+        },
+        config=json.loads(json.dumps(config, default=str)),
     )

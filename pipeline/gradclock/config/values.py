@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+from gradclock import plugins
 from gradclock.errors import BadInput, unknown
 
 Value = TypeVar("Value")
@@ -34,19 +35,19 @@ def choice(choices: Iterable[str]) -> Callable[[str, Any], str]:
     return read
 
 
-def comma_readings(text: str) -> list[str]:
+def comma_readings(text: str, whole: bool) -> list[str]:
     """The one number that text with commas may be: 1,024 may be 1024 or 1.024."""
     readings = []
     if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?%?", text):
         readings.append(text.replace(",", ""))
     if re.fullmatch(r"\d+,\d+(e-?\d+)?%?", text):
         readings.append(text.replace(",", "."))
-    return readings
+    return [reading for reading in readings if not (whole and "." in reading)]
 
 
 def refuse_separators(setting: str, value: Any, whole: bool) -> None:
     text = value.strip() if isinstance(value, str) else ""
-    readings = [r for r in comma_readings(text) if not (whole and "." in r)]
+    readings = comma_readings(text, whole)
     if whole and re.fullmatch(r"[1-9]\d{0,2}([. ']\d{3})+", text):
         readings = [re.sub(r"\D", "", text)]
     if readings:
@@ -94,8 +95,14 @@ def switch(setting: str, value: Any) -> bool:
     return words[choice(words)(setting, str(value))]
 
 
+def quantity(setting: str, value: Any) -> str:
+    return choice(plugins.files("quantities"))(setting, value)
+
+
 def device(setting: str, value: Any) -> str:
-    name = spelling(value).replace("gpu", "cuda")
-    if not re.fullmatch(r"cpu|all|cuda(:(0|[1-9]\d*))?", name):
-        raise unknown(setting, value, ("cpu", "cuda", "cuda:N", "all"))
+    name, kinds = re.sub(r"^gpu\b", "cuda", spelling(value)), plugins.files("devices")
+    if name != "all" and (
+        re.sub(r":(0|[1-9]\d*)$", "", name) not in kinds or name.startswith("cpu:")
+    ):
+        raise unknown(setting, value, (*kinds, "cuda:N", "all"))
     return name

@@ -1,16 +1,18 @@
 """The worker's whole answer to `explain`: suspects, and time by line."""
 
+import linecache
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from os.path import commonprefix
-from typing import Any
 
+from gradclock.core.cases import PlannedCase
+from gradclock.core.findings import Explanation, Finding, LineCost, Place
 from gradclock.diagnose import origins
 from gradclock.diagnose.detectors import DETECTORS
-from gradclock.diagnose.evidence import Evidence, Site, Spot, Suspect
+from gradclock.diagnose.evidence import Clue, Evidence, Site, Spot
 from gradclock.diagnose.observe import Observer
-from gradclock.specs import Entry
+from gradclock.workers.requests import Diagnosis, Suspect
 from gradclock.workloads.frames import USER, rank, shown
 
 LEAST_SHARE = 0.05
@@ -18,37 +20,45 @@ LEAST_SHARE_TO_TRY = 0.1  # a smaller cause could not give the speed-up that con
 _ORIGINS = {"float64": origins.float64_entry, "anomaly_mode": origins.anomaly_switch}
 
 
-def suspects(seen: Evidence) -> list[Suspect]:
+def clues(seen: Evidence) -> list[Clue]:
     return [
-        suspect
+        clue
         for detector in DETECTORS
-        for suspect in detector(seen)
-        if suspect.share >= (LEAST_SHARE_TO_TRY if suspect.experiment else LEAST_SHARE)
-        or suspect.cause == "growing_graph"  # however small it is now
+        for clue in detector(seen)
+        if clue.share >= (LEAST_SHARE_TO_TRY if clue.experiment else LEAST_SHARE)
+        or clue.cause == "growing_graph"  # however small it is now
     ]
 
 
-def _place(site: Site) -> dict[str, Any]:
-    return {"file": shown(site.file), "line": site.line, "module": site.module}
-
-
-def _lines(seen: Evidence, default: Site) -> list[dict[str, Any]]:
+def _lines(seen: Evidence, default: Site) -> list[LineCost]:
     """A line's module holds all that ran it. torch's loader and optimizer have no line."""
     total = sum(seen.cost.values()) or 1
-    blank = dict.fromkeys(
-        ("forward_s", "backward_s", "share", "forward_bytes", "backward_bytes"), 0
-    )
-    lines: dict[tuple[str, int], dict[str, Any]] = {}
+    blank = partial(LineCost, forward_s=0, backward_s=0, share=0, forward_bytes=0, backward_bytes=0)
+    lines: dict[tuple[str, int], LineCost] = {}
     for spot, seconds in sorted(seen.cost.items(), key=lambda item: -item[1]):
         if spot.phase in ("forward", "backward") or spot.site != default:
-            line = lines.setdefault(spot.site[:2], _place(spot.site) | blank)
-            paths = [name.split(".") for name in (line["module"], spot.site.module)]
-            line["module"] = ".".join(commonprefix(paths))
+            file, number, module = spot.site
+            line = lines.setdefault(
+                (file, number), blank(file=shown(file), line=number, module=module)
+            )
+            line["module"] = ".".join(commonprefix([line.module.split("."), module.split(".")]))
             half = "backward" if spot.phase == "backward" else "forward"
             line[f"{half}_s"] += seconds
             line[f"{half}_bytes"] += seen.allocated.get(spot, 0)
             line["share"] += seconds / total
-    return sorted(lines.values(), key=lambda line: -line["share"])
+    return sorted(lines.values(), key=lambda line: -line.share)
+
+
+def _sources(files: Iterable[str], places: Sequence[Place]) -> dict[str, dict[str, str]]:
+    """The user's files whole, and of a library only the lines that took time."""
+    sources = {}
+    for file in sorted(filter(None, files), key=shown):
+        wanted = {place.line for place in places if place.file == shown(file)}
+        text = enumerate(linecache.getlines(file), 1)
+        sources[shown(file)] = {
+            str(n): t.rstrip() for n, t in text if rank(file) == USER or n in wanted
+        }
+    return sources
 
 
 def _shares(times: dict[Spot, float], key: Callable[[Spot], str]) -> dict[str, float]:
@@ -58,28 +68,34 @@ def _shares(times: dict[Spot, float], key: Callable[[Spot], str]) -> dict[str, f
     return {k: share for k, share in sorted(shares.items(), key=lambda item: -item[1])[:50] if k}
 
 
-def loops_in_vmap(entry: Entry) -> bool:
-    observer = Observer(entry)
+def loops_in_vmap(planned: PlannedCase) -> bool:
+    observer = Observer(planned)
     observer.find_vmap_fallbacks()
     return bool(observer.evidence.vmap_fallbacks)
 
 
-def diagnose(entry: Entry) -> dict[str, Any]:
-    observer = Observer(entry)
+def diagnose(planned: PlannedCase) -> Diagnosis:
+    observer = Observer(planned)
     seen = observer.observe()
-    found, files = [], {spot.site.file for spot in seen.wall}
-    for suspect in suspects(seen):
-        site = _ORIGINS.get(suspect.cause, lambda _, site: site)(entry, suspect.site)
-        files.add(site.file)
-        facts = {key: value for key, value in asdict(suspect).items() if key != "site"}
-        found.append({"cause": suspect.cause} | _place(site) | facts)
-    return {
-        "suspects": found,
-        "lines": _lines(seen, observer.default),
-        "modules": _shares(seen.cost, lambda spot: spot.site.module),
-        "phases": _shares(seen.wall, lambda spot: spot.phase),
-        "call_s": sum(seen.wall.values()),
-        "warnings": observer.warnings,
-        "on_gpu": seen.on_gpu,
-        "files": {shown(file): (file, rank(file) == USER) for file in files if file},
-    }
+    suspects, files = [], {spot.site.file for spot in seen.wall}
+    for clue in clues(seen):
+        file, line, module = _ORIGINS.get(clue.cause, lambda _, site: site)(planned, clue.site)
+        files.add(file)
+        at = partial(Finding, cause=clue.cause, file=shown(file), line=line, module=module)
+        finding = at(share=clue.share, evidence=clue.evidence, fix=clue.fix, confirmed_speedup=None)
+        suspects.append(Suspect(finding, clue.experiment, clue.method))
+    lines = _lines(seen, observer.default)
+    explanation = Explanation(
+        findings=[],
+        lines=lines,
+        modules=_shares(seen.cost, lambda spot: spot.site.module),
+        phases=_shares(seen.wall, lambda spot: spot.phase),
+        call_s=sum(seen.wall.values()),
+        on_gpu=seen.has_kernels,
+        workload=planned.case.workload,
+        dropped=[],
+        sources=_sources(files, [*lines, *(suspect.finding for suspect in suspects)]),
+        quantity=planned.case.quantity,
+        method=planned.case.method,
+    )
+    return Diagnosis(explanation, suspects, observer.warnings)

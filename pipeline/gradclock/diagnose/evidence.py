@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
+from gradclock.quantities import Quantity
+
 Item = TypeVar("Item")
 
 
@@ -62,10 +64,12 @@ class Node(NamedTuple):
 
 @dataclass
 class Evidence:
-    quantity: str = "gradient"
-    on_gpu: bool = False
+    goal: Quantity
+    on_gpu: bool = False  # whether the device's work runs behind Python's
+    has_kernels: bool = False  # whether its profiler timed that work
+    can_capture: bool = False
     wall: dict[Spot, float] = field(default_factory=dict)  # seconds on the host
-    cost: dict[Spot, float] = field(default_factory=dict)  # the same on a CPU; kernels on a GPU
+    cost: dict[Spot, float] = field(default_factory=dict)  # the kernels', or else the same
     op_seconds: dict[tuple[Site, str], float] = field(default_factory=dict)
     allocated: dict[Spot, int] = field(default_factory=dict)
     hidden_copies: dict[Site, int] = field(default_factory=dict)  # inside products' kernels
@@ -90,15 +94,15 @@ class Evidence:
     def costliest(self, sites: Iterable[Site] | None = None, phase: str = "") -> Site:
         chosen = None if sites is None else set(sites)
         totals: dict[Site, float] = dict.fromkeys(chosen or (), 0.0)
-        for spot, seconds in self.cost.items():
+        for spot, seconds in (dict.fromkeys(self.wall, 0.0) | self.cost).items():
             if (chosen is None or spot.site in chosen) and phase in ("", spot.phase):
                 totals[spot.site] = totals.get(spot.site, 0) + seconds
         return max(totals, key=totals.__getitem__)
 
 
 @dataclass
-class Suspect:
-    """A finding, once the `experiment` (a fix from `workloads.fixes`) or `method` confirms it."""
+class Clue:
+    """What a detector saw. It may name an `experiment` or a `method` that would confirm it."""
 
     cause: str
     site: Site

@@ -11,19 +11,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradclock import torch_private
+from gradclock import quantities, torch_private
+from gradclock.built import BuiltCase
+from gradclock.core.cases import PlannedCase
 from gradclock.diagnose.evidence import Evidence, Site, Spot
 from gradclock.diagnose.operators import Recorder
 from gradclock.diagnose.timeline import Timeline
 from gradclock.errors import Moved
-from gradclock.measure.heartbeat import beat
-from gradclock.measure.instance import Instance
-from gradclock.methods.assembly import builder
-from gradclock.methods.independence import require_independent
+from gradclock.heartbeat import beat
+from gradclock.measure.clock import Clock
 from gradclock.methods.reverse import Backward
-from gradclock.methods.training import Trainer
-from gradclock.results.records import PER_SAMPLE
-from gradclock.specs import Entry
+from gradclock.verify.independence import require_independent
 from gradclock.workloads import batch
 from gradclock.workloads.frames import calling_line, first_line
 from gradclock.workloads.importing import find_factory
@@ -32,46 +30,44 @@ _PRODUCTS = {f"aten::{name}" for name in ("mm", "bmm", "addmm", "baddbmm", "conv
 
 
 class Observer:
-    def __init__(self, entry: Entry) -> None:
-        built: dict[int, Any] = {}
+    def __init__(self, planned: PlannedCase) -> None:
+        made_at: dict[int, Any] = {}
 
         def note(parent: nn.Module, name: str, child: Any) -> None:
-            built.setdefault(id(child), (child, calling_line()))
+            made_at.setdefault(id(child), (child, calling_line()))
 
+        followed = quantities.kind(planned.case.quantity).explained_as or planned.case.quantity
         with nn.modules.module.register_module_module_registration_hook(note):
-            self.instance = instance = Instance(entry)
-        instance.activate()
-        self.default = Site(*(first_line(find_factory(entry.source)) or ("", 0)), "")
+            self.built = built = BuiltCase(planned.changed(quantity=followed))
+        self.clock = Clock(built.device.wait)
+        self.default = Site(*(first_line(find_factory(planned.source)) or ("", 0)), "")
         self.modules = {}
         self.warnings: list[str] = []
-        named = list(instance.work.model.named_modules())
-        for name, module in [*named, ("loss", instance.work.loss_fn)]:
-            line = built.get(id(module), (None, None))[1] or self.default[:2]
+        named = list(built.work.model.named_modules())
+        for name, module in [*named, ("loss", built.work.loss_fn)]:
+            line = made_at.get(id(module), (None, None))[1] or self.default[:2]
             self.modules[id(module)] = Site(line[0], line[1], name)
-        problem = instance.problem
-        if instance.training:
-            problem.quantity = "step"
-        resident = entry.method.options.get("resident", False)
-        self.method: Any = Trainer(problem, resident) if instance.training else Backward(problem)
-        if entry.case.quantity in PER_SAMPLE:
-            require_independent(problem, instance.work.inputs, instance.work.targets)
-            self.method = builder(entry.method)(problem)
+        problem = built.problem
+        if built.goal.per_sample:
+            require_independent(problem, *problem.data)
+        self.method = built.start().inner
         self.evidence = Evidence(
-            quantity=entry.case.quantity,
-            on_gpu=instance.device.type == "cuda",
+            built.goal,
+            on_gpu=built.device.queues_work,
+            can_capture=built.device.captures,
             embeddings={n for n, m in named if isinstance(m, nn.Embedding | nn.EmbeddingBag)},
             trainable=sum(p.numel() for p in problem.trainable().values()),
-            anomaly_mode=instance.switches.anomaly_mode,
+            anomaly_mode=built.switches.anomaly_mode,
         )
 
     def _pass(self, timeline: Timeline | None = None) -> Timeline:
         beat()
-        problem, work = self.instance.problem, self.instance.work
+        problem, work = self.built.problem, self.built.work
         timeline = timeline or Timeline(self.modules, self.default)
-        loss, has_phases = problem.loss, hasattr(self.method, "phases")
+        loss, has_phases = problem.loss, self.method.has_phases
 
         def end(phase: str) -> None:
-            self.instance.clock.wait()
+            self.clock.wait()
             timeline.end(phase)
 
         def watched_loss(*data: Any) -> torch.Tensor:
@@ -99,8 +95,8 @@ class Observer:
 
     def _plain_call(self) -> float:
         beat(compiling=True)  # the model may compile itself
-        work = self.instance.work
-        return self.instance.clock.block(lambda: self.method(work.inputs, work.targets))
+        work = self.built.work
+        return self.clock.block(lambda: self.method(work.inputs, work.targets))
 
     @contextmanager
     def _optional(self, cause: str) -> Iterator[None]:
@@ -118,28 +114,35 @@ class Observer:
         return seconds
 
     def _time(self, first_s: float) -> None:
-        passes = []
+        passes, waits = [], self.evidence.on_gpu and not self.evidence.has_kernels
+        if waits:
+            self.warnings.append(
+                "The device's profiler timed no kernel, so each line waited for the device and is "
+                "charged its wall time."
+            )
         for _ in range(max(3, min(15, int(1 / first_s)))):
-            untraced_s, timeline = self._plain_call(), self._pass()
+            timeline = Timeline(self.modules, self.default, self.clock.wait if waits else None)
+            untraced_s, _ = self._plain_call(), self._pass(timeline)
             passes.append(timeline.seconds(untraced_s))
             self.evidence.graph_sizes.append(timeline.graph_size)
             self.evidence.old_nodes = dict(timeline.old_nodes)
         spots = {spot for seconds in passes for spot in seconds}
         self.evidence.wall = {spot: median(p.get(spot, 0.0) for p in passes) for spot in spots}
+        self.evidence.cost = self.evidence.cost or self.evidence.wall
 
     def _profile(self) -> None:
-        with torch_private.profiled(cuda=self.evidence.on_gpu) as events:
+        with self.built.device.profiled() as events:
             timeline = self._pass()
         charge(self.evidence, events, timeline.spot_at)
 
     def _record(self) -> None:
         """Operands come from plain backward, on as many samples as the method takes at a time."""
-        timeline, work = Timeline(self.modules, self.default), self.instance.work
-        if self.instance.entry.method.base == "loop":
+        timeline, work = Timeline(self.modules, self.default), self.built.work
+        if self.built.planned.method.base == "loop":
             data = work.inputs, work.targets
             work.inputs, work.targets = batch.take(data, slice(1), batch.batch_size(*data))
-        if not self.instance.training:
-            self.method = Backward(self.instance.problem)
+        if not self.method.has_phases:
+            self.method = Backward(self.built.problem)
         # Anomaly mode's own search for NaN would pass for the model's reads.
         with torch.autograd.set_detect_anomaly(False), Recorder(timeline) as recorder:
             self._pass(timeline)
@@ -158,15 +161,15 @@ class Observer:
             warnings.simplefilter("always")
             warnings.showwarning = note
             self._pass(timeline)
-        seconds = Evidence(cost=timeline.seconds())
+        seconds = Evidence(self.built.goal, cost=timeline.seconds())
         self.evidence.vmap_fallbacks = {(s, op): seconds.share_of([s]) for s, op in seen}
 
     def observe(self) -> Evidence:
         seconds = self._plain_call()
         with self._optional("Recompilation"):
             seconds = self._watch_compiler(seconds)
-        self._time(seconds)
         self._profile()
+        self._time(seconds)
         with self._optional("A loop inside vmap"):
             self.find_vmap_fallbacks()
         self._record()
@@ -183,6 +186,7 @@ def charge(
     allocated: Counter[Spot] = Counter()
     copies: Counter[Site] = Counter()
     product_ends = 0
+    evidence.has_kernels = any(e.on_gpu and e.launched_by in launchers for e in events)
     for event in events:
         cause = launchers.get(event.launched_by) if event.on_gpu else event
         if cause is None or (spot := spot_at(cause.start)) is None:
@@ -192,12 +196,12 @@ def charge(
             continue
         if event.on_gpu:
             kernels[spot] += event.duration / 1e9
-        if event.on_gpu == evidence.on_gpu:
+        if event.on_gpu == evidence.has_kernels:
             op_seconds[spot.site, cause.name.removeprefix("aten::")] += event.duration / 1e9
         if event.name in _PRODUCTS:
             product_ends = max(product_ends, event.start + event.duration)
         elif event.name == "aten::clone" and event.start < product_ends:
             copies[spot.site] += 1
-    evidence.cost = dict(kernels) if evidence.on_gpu else evidence.wall
+    evidence.cost = dict(kernels)
     evidence.op_seconds, evidence.allocated = dict(op_seconds), dict(allocated)
     evidence.hidden_copies = dict(copies)

@@ -1,6 +1,7 @@
 """The pass that records each operator's operands, and each backward node's sizes."""
 
 import re
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -17,11 +18,18 @@ _VIEW = re.compile(
 )
 
 
+def storage_id(tensor: Tensor) -> int:
+    """The same for a tensor and its views, on a device that gives out addresses."""
+    with suppress(RuntimeError):
+        return tensor.data_ptr() - int(tensor.storage_offset()) * tensor.itemsize
+    return id(tensor)
+
+
 def _operand(tensor: Tensor) -> Operand:
     dense = tensor.layout == torch.strided
     stride = tensor.stride() if dense else (1,) * tensor.dim()
-    storage = tensor.untyped_storage().data_ptr() if dense else 0
-    return Operand(tuple(tensor.shape), stride, str(tensor.dtype), tensor.device.type, storage)
+    dtype, device = str(tensor.dtype), tensor.device.type
+    return Operand(tuple(tensor.shape), stride, dtype, device, storage_id(tensor) if dense else 0)
 
 
 def _has_denormals(tensor: Tensor) -> bool:

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from gradclock.built import BuiltCase
+from gradclock.core.cases import PlannedCase
 from gradclock.diagnose.evidence import Site
-from gradclock.measure.instance import Instance
-from gradclock.specs import Entry
+from gradclock.diagnose.operators import storage_id
 from gradclock.torch_private import OperatorMode
 from gradclock.workloads import batch
 from gradclock.workloads.frames import Line, calling_line
@@ -17,7 +18,7 @@ from gradclock.workloads.importing import forget_user_modules
 from gradclock.workloads.loading import build
 
 
-def anomaly_switch(entry: Entry, otherwise: Site) -> Site:
+def anomaly_switch(planned: PlannedCase, otherwise: Site) -> Site:
     lines = []
 
     def watch(frame: FrameType, event: str, function: Any) -> None:
@@ -27,7 +28,7 @@ def anomaly_switch(entry: Entry, otherwise: Site) -> Site:
     forget_user_modules()
     sys.setprofile(watch)
     try:
-        build(entry.source, entry.case.batch_size, entry.case.args, entry.seed)
+        build(planned.source, planned.case.batch_size, planned.case.args, planned.seed)
     finally:
         sys.setprofile(None)
     return Site(*lines[-1], "") if lines and lines[-1] else otherwise
@@ -55,15 +56,15 @@ class _Float64(OperatorMode):
 
 def _wide(tree: Any) -> dict[int, int]:
     tensors = [t for t in batch.tensors(tree) if t.dtype == torch.float64 and not t.is_sparse]
-    return {t.untyped_storage().data_ptr(): t.numel() for t in tensors}
+    return {storage_id(t): t.numel() for t in tensors}
 
 
-def float64_entry(entry: Entry, otherwise: Site) -> Site:
+def float64_entry(planned: PlannedCase, otherwise: Site) -> Site:
     forget_user_modules()
     with suppress(Exception), _Float64() as tracker:  # some loaders refuse to run under a mode
-        instance = Instance(entry)
+        built = BuiltCase(planned)
         tracker.weights.clear()
-        instance.problem.loss(instance.work.inputs, instance.work.targets)
+        built.problem.loss(*built.problem.data)
         if line := max(tracker.weights, key=tracker.weights.__getitem__):
             return Site(line[0], line[1], "")
     return otherwise

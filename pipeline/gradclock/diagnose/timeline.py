@@ -24,10 +24,15 @@ _MOST_PER_EVENT_S = 3e-6
 
 
 class Timeline:
-    """One pass. `modules` gives each module's name and the line that built it, by id."""
+    """One pass. `modules` gives each module's name and the line that built it, by id.
 
-    def __init__(self, modules: dict[int, Site], default: Site) -> None:
-        self.modules, self.default = modules, default
+    With `wait`, a line's time includes the device's work that it queued.
+    """
+
+    def __init__(
+        self, modules: dict[int, Site], default: Site, wait: Callable[[], None] | None = None
+    ) -> None:
+        self.modules, self.default, self.wait = modules, default, wait
         self.stack = [(default, HIDDEN)]  # the responsible site, and the rank of its code
         self.node = ""
         self.in_backward = False
@@ -46,6 +51,8 @@ class Timeline:
         return self.stack[-1][0]
 
     def _mark(self, ours: bool = False) -> None:
+        if self.wait:
+            self.wait()
         self.times.append(time.time_ns())
         self.numbers.append(torch_private.next_sequence_number())
         self.places.append(None if ours else (self.stack[-1][0], self.node))

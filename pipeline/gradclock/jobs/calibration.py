@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from gradclock.config import settings
+from gradclock.core.cases import Source
+from gradclock.core.outcomes import Verdict
 from gradclock.jobs.dispatch import execute
 from gradclock.report import units
 from gradclock.results.records import Run
 from gradclock.results.stats import SAME_WITHIN, Ratio, Timings
-from gradclock.specs import Source
 
 WORK = Source("calibration", "gradclock.workloads.models.calibration", "repeated")
 LARGER = 1.1
@@ -38,7 +39,9 @@ def describe_check(run: Run) -> str:
     doubt = [math.log(r.value / r.sure_low) + r.noise for r in (same, larger)]
     smallest = max(math.expm1(max(doubt)), abs(same.value - 1), SAME_WITHIN)
     trusted = (
-        same.verdict in ("same", "unclear") and larger.verdict == "slower" and smallest < LARGER - 1
+        same.verdict in (Verdict.SAME, Verdict.UNCLEAR)
+        and larger.verdict == Verdict.SLOWER
+        and smallest < LARGER - 1
     )
     row = run.rows[0]
     lines = [

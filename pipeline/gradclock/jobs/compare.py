@@ -5,9 +5,10 @@ from pathlib import Path
 
 from gradclock.config.plan import Plan, Planner
 from gradclock.config.settings import Settings
+from gradclock.core.cases import Comparison
 from gradclock.errors import BadInput
 from gradclock.jobs.job import Job
-from gradclock.results.records import AXES, Run
+from gradclock.results.records import Run
 from gradclock.results.stats import Timings
 
 
@@ -29,20 +30,20 @@ def plan_single(planner: Planner, settings: Settings, command: str, count: int) 
             f"{command} takes {count} factor{'y' if count == 1 else 'ies'}, as in: "
             f"gradclock {command} {example}"
         )
-    for axis in AXES[1:]:
-        if len(getattr(grid, axis)) > 1 or "all" in getattr(grid, axis):
+    for axis, values in list(grid.axes().items())[1:]:
+        if len(values) > 1 or "all" in values:
             raise BadInput(f"{command} takes one value of {axis}. For several, use gradclock run.")
-    asked = grid
-    if not grid.method:
+    if not (named := bool(grid.method)):
         quantity = (*grid.quantity, grid.workload[0].quantity or "gradient")[0]
         grid = replace(grid, method=(planner.default_method(quantity).name,))
-    plan = planner.plan(replace(settings, grids=(grid,)), sides=True)
+    plan = planner.plan(replace(settings, grids=(grid,)), isolated=True)
     planner.require_a_device([plan])
-    if len(plan.entries) != count:
+    if len(plan.cases) != count:
         raise BadInput(
             f"method={grid.method[0]} exists on one side only. Choose one that both have."
         )
-    return replace(plan, settings=replace(settings, grids=(asked,)))
+    cases = tuple(replace(planned, named=named) for planned in plan.cases)
+    return replace(plan, comparisons=(Comparison(0, cases, isolated=True),))
 
 
 def _origins(plan: Plan) -> dict[str, list[str]]:
@@ -51,9 +52,9 @@ def _origins(plan: Plan) -> dict[str, list[str]]:
     return {
         label: [
             str(p.relative_to(here) if p.is_relative_to(here) else p)
-            for p in map(Path, probe.imports)
+            for p in map(Path, info.imports)
         ]
-        for label, probe in plan.probes.items()
+        for label, info in plan.workloads.items()
     }
 
 
@@ -65,7 +66,8 @@ def passes(run: Run, limit: float) -> bool:
 
 def run_compare(job: Job) -> Run:
     limit = job.plan.settings.max_slowdown
-    job.extra |= {"kind": "compare", "max_slowdown": limit, "imports": _origins(job.plan)}
-    run = job.measure()
+    run = job.begin("compare")
+    run.meta.update({"max_slowdown": limit, "imports": _origins(job.plan)})
+    job.measure(run)
     run.meta["passed"] = passes(run, limit)
     return job.finish(run)

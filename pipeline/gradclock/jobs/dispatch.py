@@ -9,10 +9,10 @@ from gradclock.jobs.compare import plan_single, run_compare
 from gradclock.jobs.explain import run_explain, run_study
 from gradclock.jobs.job import Job
 from gradclock.measure import locks
-from gradclock.measure.processes import zygote
 from gradclock.report.progress import say
 from gradclock.results import files
 from gradclock.results.records import Run
+from gradclock.workers.processes import zygote
 
 
 def execute(kind: str, settings: Settings, command: str, out: Path | None) -> Run:

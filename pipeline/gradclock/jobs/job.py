@@ -2,28 +2,28 @@
 
 import shlex
 import time
-import uuid
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from gradclock import tracking
 from gradclock.config.plan import Plan
+from gradclock.core.cases import Comparison, PlannedCase
+from gradclock.core.outcomes import Role
 from gradclock.errors import BadInput
 from gradclock.jobs import provenance
 from gradclock.measure import locks
-from gradclock.measure.code import require_unchanged
 from gradclock.measure.coordinator import Coordinator
-from gradclock.measure.processes import Zygote
 from gradclock.report.pages import single_file
 from gradclock.report.progress import Progress, say
 from gradclock.results import files
 from gradclock.results.journal import Journal, Measured, discard, journal_folder
 from gradclock.results.records import Run
 from gradclock.results.stats import summarise
-from gradclock.specs import Comparison, Entry
+from gradclock.workers.processes import Zygote, ask_once
+from gradclock.workers.requests import Reply, Request
+from gradclock.workloads.code import require_unchanged
 
 
 @dataclass
@@ -34,13 +34,18 @@ class Job:
     out: Path | None = None
     number: int = 0
     journal: Path | None = None  # a sweep's, which outlives the job
-    extra: dict[str, Any] = field(default_factory=dict)  # for run.json
+    sweep: str = ""
     first_args: dict[str, str] = field(default_factory=dict)  # of a sweep, by workload
 
-    def exclusive(self, entries: Iterable[Entry]) -> AbstractContextManager[None]:
-        devices = {entry.case.device for entry in entries if not entry.skip} - {"cpu"}
-        gpus = {self.plan.gpu_ids[int(device.partition(":")[2] or 0)] for device in devices}
+    def exclusive(self, cases: Iterable[PlannedCase]) -> AbstractContextManager[None]:
+        names = {planned.case.device.removesuffix(":0") for planned in cases if not planned.skip}
+        gpus = {self.plan.inventory.devices[name].lock for name in names} - {""}
         return locks.exclusive(gpus, self.command, say)
+
+    def ask(self, planned: PlannedCase, request: Request[Reply]) -> Reply:
+        """One request about a case, in a fresh worker that has the case's device to itself."""
+        with self.exclusive([planned]):
+            return ask_once(self.zygote, self.plan.settings.sampling, planned.source.label, request)
 
     def compare(self, comparison: Comparison, progress: Progress) -> Measured:
         settings = self.plan.settings
@@ -49,33 +54,32 @@ class Job:
             require_unchanged(self.plan.code)
             progress.step()
 
-        with self.exclusive(comparison.entries):
+        with self.exclusive(comparison.cases):
             measured = Coordinator(self.zygote, comparison, settings.sampling, advance).run()
         require_unchanged(self.plan.code)  # an edit may be why no worker got to its end
         for row in measured.rows:
-            row.study, row.job, row.machine = settings.study, self.number, self.plan.machine["id"]
+            row.study, row.job, row.machine = (
+                settings.study,
+                self.number,
+                self.plan.inventory.machine["id"],
+            )
         measured.samples = [sample._replace(job=self.number) for sample in measured.samples]
         measured.warnings += summarise(measured.rows, measured.samples)
         return measured
 
-    def begin(self, run_id: str = "") -> Run:
-        own = {
-            "id": run_id or uuid.uuid4().hex,
-            "kind": "run",
-            "job": self.number,
-            "command": self.command,
-        }
-        return Run(
-            own | provenance.describe(self.plan) | {"warnings": [], "complete": False} | self.extra
-        )
+    def begin(self, kind: str) -> Run:
+        meta = provenance.describe(self.plan, kind, self.number, self.command)
+        if self.sweep:
+            meta["sweep"] = self.sweep
+        return Run(meta)
 
-    def measure(self) -> Run:
+    def measure(self, run: Run) -> Run:
         plan, journal = self.plan, None
         if self.out:
             journal = Journal(
                 self.journal or journal_folder(self.out), provenance.fingerprint(plan)
             )
-        run = self.begin(journal.run_id if journal else "")
+            run.meta["id"] = journal.run_id
         todo = []
         for comparison in plan.comparisons:
             if journal and (earlier := journal.read(comparison.id)):
@@ -83,7 +87,7 @@ class Job:
             else:
                 todo.append(comparison)
         if run.rows:
-            say(f"Resuming: {len(run.rows)} of {len(plan.entries)} cases are already measured.")
+            say(f"Resuming: {len(run.rows)} of {len(plan.cases)} cases are already measured.")
         next_save = 0.0
         try:
             with Progress(plan.settings.name, todo, plan.settings.sampling) as progress:
@@ -129,7 +133,7 @@ def _extend(run: Run, measured: Measured) -> None:
 
 
 def found_something(runs: Iterable[Run]) -> bool:
-    return any(row.ok and row.role != "yardstick" for run in runs for row in run.rows)
+    return any(row.ok and row.role != Role.YARDSTICK for run in runs for row in run.rows)
 
 
 def command_line(*words: str) -> str:

@@ -2,58 +2,43 @@
 
 import hashlib
 import os
+import re
 import subprocess
+import uuid
+from contextlib import suppress
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import gradclock
+from gradclock import plugins
 from gradclock.config.plan import Plan
-from gradclock.measure.processes import worker_environment
+from gradclock.core.cases import MethodSpec
+from gradclock.core.run_record import Commit, MethodRecord, RunRecord
+from gradclock.workers.processes import worker_environment
 
-_LIBRARIES = [
-    "numpy",
-    "scipy",
-    "hydra-core",
-    "opacus",
-    "backpack-for-pytorch",
-    "jax",
-    "transformers",
-    "triton",
-]
-_SPEED_VARIABLES = (
-    "MALLOC_",
-    "OMP_",
-    "MKL_",
-    "ONEDNN_",
-    "DNNL_",
-    "GOMP_",
-    "KMP_",
-    "XLA_",
-    "PYTORCH_",
+_LIBRARIES = "numpy scipy hydra-core opacus backpack-for-pytorch jax transformers triton"
+_SPEED_VARIABLES = re.compile(
+    r"(MALLOC|G?OMP|MKL|ONEDNN|DNNL|KMP|XLA|PYTORCH|TORCHINDUCTOR|TORCH_(CUDNN|BLAS|ALLOW)|CUDA|CUBLAS(LT)?"
+    r"|CUDNN)_|NVIDIA_TF32_OVERRIDE|LD_PRELOAD"
 )
 
 
 def libraries() -> dict[str, str]:
     found = {"gradclock": gradclock.__version__}
-    for name in _LIBRARIES:
-        try:
+    for name in _LIBRARIES.split():
+        with suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
     return found
 
 
 def _variables() -> dict[str, str]:
-    environment = worker_environment()
-    found = {k: v for k, v in sorted(environment.items()) if k.startswith(_SPEED_VARIABLES)}
-    if preloaded := environment.get("LD_PRELOAD"):
-        found["LD_PRELOAD"] = Path(preloaded).name
-    return found
+    """Of a path, only its last part."""
+    variables = sorted(worker_environment().items())
+    return {k: Path(v).name if "/" in v else v for k, v in variables if _SPEED_VARIABLES.match(k)}
 
 
-def _git() -> dict[str, Any] | None:
+def _git() -> Commit | None:
     def ask(*words: str) -> str:
         return subprocess.run(["git", *words], capture_output=True, check=True).stdout.decode(
             errors="replace"
@@ -70,7 +55,7 @@ def fingerprint(plan: Plan) -> str:
     facts = (
         plan.comparisons,
         plan.settings.sampling,
-        plan.machine,
+        plan.inventory.machine,
         list(plan.code.values()),
         libraries(),
         _variables(),
@@ -78,44 +63,37 @@ def fingerprint(plan: Plan) -> str:
     digest = hashlib.sha256(repr(facts).encode())
     package = Path(gradclock.__file__).parent
     ours = [p for p in sorted(package.rglob("*.py")) if not p.is_relative_to(package / "report")]
-    for path in ours:
+    for path in [*ours, *plugins.files("quantities").values(), *plugins.files("devices").values()]:
         digest.update(path.read_bytes())
-    for pickled in sorted({entry.source.pickled for entry in plan.entries}):
+    for pickled in sorted({planned.source.pickled for planned in plan.cases}):
         digest.update(pickled)
     return digest.hexdigest()
 
 
-def describe(plan: Plan) -> dict[str, Any]:
-    settings = plan.settings
-    methods = {entry.method.name: entry.method for entry in plan.entries}
-    return {
-        "name": settings.name,
-        "study": settings.study,
-        "question": settings.question,
-        "started": datetime.now(UTC).isoformat(timespec="seconds"),
-        "config": settings.config,
-        "machine": plan.machine,
-        "libraries": libraries(),
-        "git": _git(),
-        "variables": _variables(),
-        "load": round(os.getloadavg()[0], 2),
-        "workloads": {
-            label: {
-                "loss": probe.loss,
-                "lone_input": probe.lone_input,
-                "item": probe.item,
-                "switches": probe.switches,
-            }
-            for label, probe in plan.probes.items()
-        },
-        "methods": {
-            name: {
-                "base": m.base,
-                "own": not m.target,
-                "compiled": m.compile,
-                "captured": m.graph,
-                "usage": m.usage,
-            }
-            for name, m in methods.items()
-        },
-    }
+def method_record(m: MethodSpec) -> MethodRecord:
+    return MethodRecord(
+        base=m.base, own=not m.target, compiled=m.compile, captured=m.graph, usage=m.usage
+    )
+
+
+def describe(plan: Plan, kind: str, job: int, command: str) -> RunRecord:
+    return RunRecord(
+        id=uuid.uuid4().hex,
+        kind=kind,
+        job=job,
+        command=command,
+        name=plan.settings.name,
+        study=plan.settings.study,
+        question=plan.settings.question,
+        started=datetime.now(UTC).isoformat(timespec="seconds"),
+        config=plan.settings.config,
+        machine=plan.inventory.machine,
+        libraries=libraries(),
+        git=_git(),
+        variables=_variables(),
+        load=round(os.getloadavg()[0], 2),
+        workloads={label: info.record for label, info in plan.workloads.items()},
+        methods={planned.method.name: method_record(planned.method) for planned in plan.cases},
+        warnings=[],
+        complete=False,
+    )

@@ -19,13 +19,13 @@ from gradclock.jobs.job import Job
 from gradclock.jobs.provenance import fingerprint
 from gradclock.jobs.variants import first_arguments
 from gradclock.measure import locks
-from gradclock.measure.code import Edited, digests, require_unchanged
-from gradclock.measure.processes import zygote
 from gradclock.report.pages import single_file
 from gradclock.report.progress import say
 from gradclock.results import files
 from gradclock.results.journal import Journal, discard, journal_folder
 from gradclock.results.records import Run
+from gradclock.workers.processes import zygote
+from gradclock.workloads.code import Edited, digests, require_unchanged
 
 _planners: list[Planner] = []  # the validating process's, which its own jobs reuse
 
@@ -34,7 +34,7 @@ _planners: list[Planner] = []  # the validating process's, which its own jobs re
 class Task:
     """What a launcher calls for each job, in this process or on another machine."""
 
-    direct: dict[str, Any]
+    direct: dict[str, object]
     command: str
     out: Path
     journal: Path
@@ -57,9 +57,17 @@ class Task:
             plan = planner.plan(settings.read(compose.job_values(config) | self.direct))
             say(f"Job {number}: {HydraConfig.get().job.override_dirname.replace('++', '')}")
             folder, journal = self.out / str(number), self.journal / str(number)
-            own = {"sweep": self.sweep_id}
             run_study(
-                Job(plan, parent, self.command, folder, number, journal, own, self.first_args)
+                Job(
+                    plan,
+                    parent,
+                    self.command,
+                    folder,
+                    number,
+                    journal,
+                    self.sweep_id,
+                    self.first_args,
+                )
             )
 
 
@@ -112,12 +120,12 @@ def run_sweep(
         _claim(out, len(jobs))
         planner = Planner(parent)
         plans = [planner.plan(one) for one in checked]
-        settings.refuse_large(sum(len(plan.entries) for plan in plans))
+        settings.refuse_large(sum(len(plan.cases) for plan in plans))
         if "BasicLauncher" in first.hydra.launcher._target_:  # a login node needs no GPU
             planner.require_a_device(plans)
         journal = Journal(journal_folder(out).absolute(), repr((jobs, *map(fingerprint, plans))))
         code = configs | {file: digest for plan in plans for file, digest in plan.code.items()}
-        firsts = first_arguments(entry for plan in plans for entry in plan.entries)
+        firsts = first_arguments(planned for plan in plans for planned in plan.cases)
         task = Task(direct, command, out.absolute(), journal.folder, journal.run_id, code, firsts)
         folder = QuotedString(str(out.absolute()).replace("${", r"\${"), Quote.single).with_quotes()
         own = [f"hydra.sweep.dir={folder}", "hydra.sweep.subdir=${hydra.job.num}"]

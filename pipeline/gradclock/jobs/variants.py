@@ -1,45 +1,46 @@
 """Holding the cases that differ by `+args` against the first of them."""
 
 from collections.abc import Iterable
-from dataclasses import replace
+from functools import partial
 
+from gradclock.core.cases import PlannedCase
+from gradclock.core.outcomes import Role
+from gradclock.core.run_record import VariantRecord
 from gradclock.errors import BadInput
 from gradclock.jobs.job import Job
-from gradclock.measure.processes import ask_once
 from gradclock.results.records import Run
-from gradclock.specs import Entry
+from gradclock.workers.requests import CompareVariants
 
 
-def first_arguments(entries: Iterable[Entry]) -> dict[str, str]:
+def first_arguments(cases: Iterable[PlannedCase]) -> dict[str, str]:
     """By workload."""
-    return {entry.case.workload: entry.case.args for entry in reversed(list(entries))}
+    return {planned.case.workload: planned.case.args for planned in reversed(list(cases))}
 
 
-def compare_variants(job: Job, run: Run) -> list[dict[str, str]]:
+def compare_variants(job: Job, run: Run) -> list[VariantRecord]:
     """Each variant once, at the smallest batch at which it ran."""
-    firsts = job.first_args or first_arguments(job.plan.entries)
-    ran = {row.case for row in run.rows if row.ok and row.role != "yardstick"}
-    scopes: dict[tuple[str, str], dict[str, Entry]] = {}
-    for entry in sorted(job.plan.entries, key=lambda entry: entry.case.batch_size):
-        case = entry.case
-        if entry.id in ran and case.args != firsts[case.workload]:
-            scopes.setdefault((case.workload, case.quantity), {}).setdefault(case.args, entry)
-    records = []
+    firsts = job.first_args or first_arguments(job.plan.cases)
+    ran = {row.case for row in run.rows if row.ok and row.role != Role.YARDSTICK}
+    scopes: dict[tuple[str, str], dict[str, PlannedCase]] = {}
+    for planned in sorted(job.plan.cases, key=lambda planned: planned.case.batch_size):
+        case = planned.case
+        if planned.id in ran and case.args != firsts[case.workload]:
+            scopes.setdefault((case.workload, case.quantity), {}).setdefault(case.args, planned)
+    records: list[VariantRecord] = []
     for (workload, quantity), by_args in scopes.items():
         model = next(iter(by_args.values()))
         first, *variants = (
-            replace(model, case=replace(model.case, args=args, layout="as_built"))
-            for args in (firsts[workload], *by_args)
+            model.changed(args=args, layout="as_built") for args in (firsts[workload], *by_args)
         )
-        request = "gradclock.measure.variants:outcomes", first, variants
         try:
-            with job.exclusive([model]):
-                outcomes = ask_once(job.zygote, job.plan.settings.sampling, workload, *request)
+            outcomes = job.ask(model, CompareVariants(first, variants))
         except BadInput as error:
             outcomes = [("not compared", str(error))] * len(variants)
-        scope = {"workload": workload, "quantity": quantity, "against": first.case.args}
+        scope = partial(
+            VariantRecord, workload=workload, quantity=quantity, against=first.case.args
+        )
         records += [
-            scope | {"args": args, "outcome": outcome, "evidence": evidence}
+            scope(args=args, outcome=outcome, evidence=evidence)
             for args, (outcome, evidence) in zip(by_args, outcomes, strict=True)
         ]
     return records

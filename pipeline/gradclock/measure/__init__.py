@@ -1,1 +1,1 @@
-"""Checking and timing: the coordinator, its workers, and what runs inside them."""
+"""Timing: the clock, the schedule of turns, and recovery from failures."""

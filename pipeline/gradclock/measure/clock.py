@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from gradclock.measure.host import queued_seconds
+from gradclock.host import queued_seconds
 
 
 def _preemptions() -> int:

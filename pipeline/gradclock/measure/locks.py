@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from gradclock.measure.host import allowed_cores
+from gradclock.host import allowed_cores
 
 Say = Callable[[str], None]
 

@@ -6,14 +6,15 @@ from importlib.util import find_spec
 from pkgutil import resolve_name
 from typing import Any
 
+from gradclock.core.cases import MethodSpec, Source
 from gradclock.errors import Skipped, Unsupported
+from gradclock.methods.base import Method, as_method
 from gradclock.methods.problem import Call, Problem
 from gradclock.methods.wrappers import Captured, Compiled
-from gradclock.specs import Method, Source
 from gradclock.workloads.importing import find_factory
 
 
-def builder(method: Method) -> Callable[[Problem], Call]:
+def builder(method: MethodSpec) -> Callable[[Problem], Call]:
     """The method without its wrappers."""
     if method.requires and find_spec(method.requires) is None:
         raise Skipped(f"{method.requires} is not installed. See docs/per-sample.md for the extra.")
@@ -40,7 +41,8 @@ def _own(name: str, problem: Problem) -> Call:
     return call
 
 
-def wrap(method: Method, problem: Problem, call: Call, reuse_buffers: bool = False) -> Call:
+def wrap(method: MethodSpec, problem: Problem, inner: Call, reuse_buffers: bool = False) -> Method:
+    call = as_method(inner)
     if method.compile:
         call = Compiled(problem, call)
     if method.graph:

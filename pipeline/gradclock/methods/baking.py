@@ -1,7 +1,6 @@
 """What a trace or a capture would bake in: values that Python held while it was recorded."""
 
-import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from enum import Enum
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from gradclock.errors import Unsupported
 from gradclock.methods.problem import Problem
 from gradclock.methods.watch import PLAIN, Change
+from gradclock.pickling import name_of
 from gradclock.torch_private import is_transformed
 from gradclock.workloads import batch
 from gradclock.workloads.randomness import PYTHON_DRAWS, python_states
@@ -28,13 +28,9 @@ def _is_small(tensor: Tensor) -> bool:
 
 def refuse_objects(tree: Any) -> None:
     """What an object of another class holds would be recorded as a constant."""
-    if isinstance(tree, Mapping):
-        refuse_objects(list(tree.values()))
-    elif isinstance(tree, tuple | list):
-        for item in tree:
+    if (items := batch.children(tree)) is not None:
+        for item in items:
             refuse_objects(item)
-    elif dataclasses.is_dataclass(tree):
-        refuse_objects([getattr(tree, field.name) for field in dataclasses.fields(tree)])
     elif not isinstance(tree, Tensor | Enum | np.ndarray | np.generic | PLAIN):
         raise Unsupported(
             f"The batch holds a {type(tree).__name__}, whose contents a recorded call cannot "
@@ -57,7 +53,7 @@ class Recording(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple = (), kwargs: Any = None
     ) -> Any:
-        name = getattr(func, "__name__", "")
+        name = name_of(func)
         self.used.update(id(t) for t in batch.tensors((args, kwargs)))
         if name in _ONE | _MANY and id(args[0]) in self.values:
             self.read.append((args[0], self.values[id(args[0])]))

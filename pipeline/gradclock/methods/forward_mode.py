@@ -6,14 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradclock.methods.independence import BatchNorm
+from gradclock import devices
+from gradclock.methods.base import Method
 from gradclock.methods.problem import Gradients, Problem
 from gradclock.methods.reverse import Functional
 from gradclock.workloads import batch
+from gradclock.workloads.samples import BatchNorm
 
 
-class ForwardMode:
-    proved_each_call = True  # some forward rules differ from autograd's on some values alone
+class ForwardMode(Method):
+    verified_once = False  # some forward rules differ from autograd's on some values alone
 
     def __init__(self, problem: Problem) -> None:
         self.loss = Functional(problem)
@@ -27,7 +29,6 @@ class ForwardMode:
         return range(0, total, max(1, min(128, 2**20 // elements)))
 
     def part(self, inputs: Any, targets: Any) -> tuple[Callable[[], Any], int]:
-        """One pass and the number of passes, from which the cost can be estimated."""
         passes = self._passes(inputs)
         return lambda: self._derivatives(passes, 0, inputs, targets), len(passes)
 
@@ -50,12 +51,10 @@ class ForwardMode:
 
     def __call__(self, inputs: Any, targets: Any) -> Gradients:
         point, passes = self.loss.arguments(inputs)[0], self._passes(inputs)
-        device = next(iter(point.values())).device
-        found = []
+        found, drawing = [], devices.holding(point.values())
         for start in passes:
             last = start == passes[-1]  # every pass must see the same dropout
-            gpus = [device] if device.type == "cuda" else []
-            with torch.no_grad(), torch.random.fork_rng(gpus, enabled=not last):
+            with torch.no_grad(), devices.keeping_random_state(() if last else drawing):
                 found.append(self._derivatives(passes, start, inputs, targets))
         pieces = zip(point.values(), torch.cat(found).split(_sizes(point)), strict=True)
         return batch.refill(point, (piece.view(t.shape).to(t.dtype) for t, piece in pieces))

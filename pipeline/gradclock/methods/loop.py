@@ -18,12 +18,6 @@ def each_sample(problem: Problem, inputs: Any, targets: Any) -> Iterator[Gradien
         yield {name: g if g is None else g.to_dense() for name, g in gradients.items()}
 
 
-def norm(gradients: Iterable[Tensor | None], like: Tensor) -> Tensor:
-    """The L2 norm of one sample's gradient."""
-    parts = [torch.linalg.vector_norm(g) for g in gradients if g is not None]
-    return torch.linalg.vector_norm(torch.stack(parts)) if parts else like.new_zeros(())
-
-
 def norms(gradients: Iterable[Tensor]) -> Tensor:
     """Shape (B,), from tensors of shape (B, ...)."""
     parts = [torch.linalg.vector_norm(g.reshape(len(g), -1), dim=1) for g in gradients]
@@ -31,18 +25,5 @@ def norms(gradients: Iterable[Tensor]) -> Tensor:
 
 
 def loop(problem: Problem) -> Call:
-    parameters = problem.trainable()
-
-    def call(inputs: Any, targets: Any) -> Any:
-        samples = each_sample(problem, inputs, targets)
-        if problem.quantity == "per_sample_norm":
-            like = next(iter(parameters.values()))
-            return torch.stack([norm(gradients.values(), like) for gradients in samples])
-        size = batch.batch_size(inputs, targets)
-        result = {name: p.new_empty(size, *p.shape) for name, p in parameters.items()}
-        for i, gradients in enumerate(samples):
-            for name, gradient in gradients.items():
-                result[name][i] = 0 if gradient is None else gradient
-        return result
-
-    return call
+    weights, gather = problem.trainable(), problem.per_sample.gather
+    return lambda *data: gather(weights, each_sample(problem, *data), batch.batch_size(*data))

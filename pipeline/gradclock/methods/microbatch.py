@@ -2,23 +2,29 @@
 
 from typing import Any
 
-from gradclock.methods.independence import refuse_batch_norm
-from gradclock.methods.problem import Call, Gradients, Problem
+from gradclock.methods.base import Method
+from gradclock.methods.problem import Gradients, Problem
 from gradclock.methods.reverse import Backward
 from gradclock.methods.weighting import is_mean, parts_of
+from gradclock.workloads.samples import refuse_batch_norm
 
 
-def microbatch(problem: Problem, parts: int = 4) -> Call:
-    refuse_batch_norm(problem.model)
-    backward = Backward(problem)
+class Microbatch(Method):
+    cuts_batch = True
 
-    def call(inputs: Any, targets: Any) -> Gradients:
+    def __init__(self, problem: Problem, parts: int = 4) -> None:
+        refuse_batch_norm(problem.model)
+        self.problem, self.parts, self.backward = problem, parts, Backward(problem)
+
+    def __call__(self, inputs: Any, targets: Any) -> Gradients:
+        problem, parts = self.problem, self.parts
         mean = is_mean(problem, (inputs, targets), parts, "Use a summed loss, or backward.")
-        inputs, targets, wanted = backward.leaves(inputs, targets)
+        inputs, targets, wanted = self.backward.leaves(inputs, targets)
         losses = (
             problem.loss(*part) * share if mean else problem.loss(*part)
             for part, share in parts_of((inputs, targets), parts)
         )
-        return backward.differentiate(losses, wanted)
+        return self.backward.differentiate(losses, wanted)
 
-    return call
+
+microbatch = Microbatch  # the name that released method files use

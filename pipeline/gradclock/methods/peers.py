@@ -88,9 +88,7 @@ def _collect(problem: Problem, attribute: str) -> Callable[[], Any]:
             found = {n: g if g is None else g.to(parameters[n].dtype) for n, g in found.items()}
         if problem.varying:
             _require_adding_up(found, totals, bool(problem.autocast))
-        if problem.quantity == "per_sample_norm":
-            return norms(g for g in found.values() if g is not None)
-        return found
+        return problem.per_sample.of_rows(found)
 
     return collect
 

@@ -4,16 +4,20 @@ import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gradclock import devices
 from gradclock.methods.watch import Watch
-from gradclock.workloads import batch
 from gradclock.workloads.contract import Workload, call_model, loss_of
 from gradclock.workloads.randomness import undisturbed
+
+if TYPE_CHECKING:
+    from gradclock.quantities import Quantity
+    from gradclock.quantities.per_sample import PerSample
 
 Call = Callable[[Any, Any], Any]
 Gradients = dict[str, Any]  # by name; None where the loss does not depend on that tensor
@@ -43,8 +47,10 @@ def substituted(model: nn.Module) -> Callable[[Mapping[str, Tensor], Callable[[]
 
 @dataclass
 class Problem:
+    """A workload, and the quantity that is wanted of it."""
+
     work: Workload
-    quantity: str = "gradient"
+    goal: "Quantity"
     autocast: str = ""  # the device type on which the forward pass runs in `autocast_dtype`
     batch_size: int = 0  # these two serve `step` and `epoch`, which fetch their own batches
     place: Callable[[Any, Any], tuple[Any, Any]] = lambda inputs, targets: (inputs, targets)
@@ -55,6 +61,19 @@ class Problem:
     @property
     def model(self) -> nn.Module:
         return self.work.model
+
+    @property
+    def data(self) -> tuple[Any, Any]:
+        return self.work.inputs, self.work.targets
+
+    @property
+    def quantity(self) -> str:
+        return self.goal.name
+
+    @property
+    def per_sample(self) -> "PerSample":
+        """The goal, for a method that serves only such quantities."""
+        return cast("PerSample", self.goal)
 
     def trainable(self) -> dict[str, Tensor]:
         return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
@@ -80,32 +99,19 @@ class Problem:
 
         Call the model with what it returns. Pass the targets too, as one may also be an input.
         """
-        if self.quantity != "input_gradient":
-            parameters = self.trainable()
-            return lambda *data: (*data, parameters)
-
-        def fresh_leaves(inputs: Any, *rest: Any) -> tuple[Any, ...]:
-            if isinstance(inputs, Tensor) and all(t is not inputs for t in batch.tensors(rest)):
-                leaf = inputs.detach().requires_grad_()
-                return leaf, *rest, {"input 0": leaf}
-            found = batch.tensors(inputs)
-            old = {f"input {i}": found[i] for i in batch.differentiable(inputs)}
-            new = batch.map_tensors(lambda t: t.detach().requires_grad_(), old)
-            return *batch.replaced((inputs, *rest), old.values(), new.values()), new
-
-        return fresh_leaves
+        return self.goal.leaves(self)
 
     def watch(self) -> Watch:
         return Watch(self.model, self.work.loss_fn)
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        """For trial calls: put back buffers, attributes, `.grad` and the random state after."""
+        """For trial calls, in full precision. It puts back buffers, attributes, grads and seeds."""
         watch, python, numpy = self.watch().start(), random.getstate(), np.random.get_state()
         grads = [(t, t.grad) for t in watch.tensors if isinstance(t, nn.Parameter)]
         for tensor, _ in grads:
             tensor.grad = None
-        with undisturbed(self.model):
+        with undisturbed(self.model), devices.full_precision(devices.holding(watch.tensors)):
             try:
                 yield
             finally:

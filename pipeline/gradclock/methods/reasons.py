@@ -1,33 +1,25 @@
 """Turning a method's failure into a reason that says what to change."""
 
+import re
 import traceback
 from pathlib import Path
 
 import torch
 
 from gradclock.errors import Skipped, Unsupported, Wrong, summary
-from gradclock.results.records import PER_SAMPLE, TRAINING
 from gradclock.workloads import contract
 from gradclock.workloads.frames import PACKAGE, USER, located, rank, shown
 
 OURS = "A fault in gradclock"
 _TORCH = Path(torch.__file__).parent
-_MACHINERY = (
-    "autograd/",
-    "_functorch/",
-    "_inductor/",
-    "_dynamo/",
-    "fx/",
-    "cuda/",
-    "nn/modules/",
-    "nn/utils/",
-    "optim/",
-    "utils/data/",
+_MACHINERY = re.compile(
+    r"(autograd|_functorch|_inductor|_dynamo|fx|cuda|nn/(modules|utils)|optim|utils/data)/"
 )
 _AROUND_MODES = "_dynamo/eval_frame.py"  # it wraps every operator that a dispatch mode sees
 _PEERS = {"opacus", "backpack"}
 # These only pass a call on.
 _RELAYS = ("handle", "__torch_dispatch__", "__torch_function__", "guarded")
+_NO_WAITING = "A CUDA graph cannot wait for the GPU. Remove item() and copies from the CPU"
 _ADVICE = {
     "setup_context": "Give the autograd.Function a setup_context and generate_vmap_rule = True",
     "saved tensor hooks": "torch.func cannot run checkpointing. Turn it off",
@@ -38,7 +30,8 @@ _ADVICE = {
     "sparse": "Build the embedding with sparse=False",
     "forward ad": "Replace the operator that has no forward-mode rule",
     "batching rule": "Replace the operator that vmap has no rule for",
-    "capturing": "A CUDA graph cannot wait for the GPU. Remove item() and copies from the CPU",
+    "capturing": _NO_WAITING,
+    "synchronizing": _NO_WAITING,
     "view size is not compatible": "Call reshape instead of view",
 }
 
@@ -51,7 +44,7 @@ def is_fault(error: BaseException) -> bool:
         path = Path(frame.filename)
         if path.is_relative_to(_TORCH):
             inside = path.relative_to(_TORCH).as_posix()
-            if inside.startswith(_MACHINERY) and inside != _AROUND_MODES:
+            if _MACHINERY.match(inside) and inside != _AROUND_MODES:
                 return False
         elif frame.filename == contract.__file__ or _PEERS & set(path.parts[:-1]):
             return False
@@ -74,14 +67,12 @@ def fault(error: BaseException) -> str:
     return f"{OURS}, at {where}: {summary(error).rstrip('.')}. Please report it."
 
 
-def why_not(error: BaseException, quantity: str, method: str = "") -> str:
+def why_not(error: BaseException, plain: str, method: str = "") -> str:
+    """`plain` is the quantity's baseline."""
     if isinstance(error, Unsupported):
         return str(error)
     if is_fault(error):
         return fault(error)
-    plain = (
-        "loop" if quantity in PER_SAMPLE else "dataloader" if quantity in TRAINING else "backward"
-    )
     if isinstance(error, Wrong):
         return f"On this model {error}. Use method={plain}."
     otherwise = "run it as built, on the CPU" if method == plain else f"use method={plain}"

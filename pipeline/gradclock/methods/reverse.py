@@ -1,6 +1,6 @@
 """Reverse mode on the whole batch: the three ways that torch offers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -8,15 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from gradclock.errors import Unsupported
+from gradclock.methods.base import Method
 from gradclock.methods.problem import Call, Gradients, Problem, substituted
+from gradclock.torch_private import has_gradient_hooks
 from gradclock.workloads import batch
 
 
-class Backward:
+class Backward(Method):
     """`loss.backward()`, which also fills in gradients that nobody asked for.
 
     Each `.grad` is put back afterwards. This is the reference for every other method.
     """
+
+    has_phases = True
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.leaves = problem, problem.leaves()
@@ -65,21 +69,40 @@ def _refuse_hidden_uses(loss: Tensor) -> None:
             waiting += [parent for parent, _ in node.next_functions]
 
 
-def autograd(problem: Problem) -> Call:
+class Autograd(Method):
     """`torch.autograd.grad`, which computes only what is asked for."""
-    leaves, unused = problem.leaves(), set[str]()
 
-    def call(inputs: Any, targets: Any) -> Gradients:
-        inputs, targets, wanted = leaves(inputs, targets)
-        loss = problem.loss(inputs, targets)
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.leaves, self.unused = problem, problem.leaves(), set[str]()
+
+    def __call__(self, inputs: Any, targets: Any) -> Gradients:
+        inputs, targets, wanted = self.leaves(inputs, targets)
+        loss = self.problem.loss(inputs, targets)
         gradients = torch.autograd.grad(loss, list(wanted.values()), allow_unused=True)
         found = dict(zip(wanted, gradients, strict=True))
-        if lacking := [n for n, g in found.items() if g is None and n not in unused]:
+        if lacking := [n for n, g in found.items() if g is None and n not in self.unused]:
             _refuse_hidden_uses(loss)
-            unused.update(lacking)
+            self.unused.update(lacking)
         return found
 
-    return call
+    def for_capture(self, inputs: Any, targets: Any) -> Call:
+        """A loss that the caller still holds ties each weight to its stream; an alias is free."""
+        problem, weights = self.problem, self.problem.trainable()
+
+        def on_aliases(function: Callable[[], Any]) -> Any:
+            aliases = batch.map_tensors(lambda p: p.detach().requires_grad_(), weights)
+            return substituted(problem.model)(aliases, function)
+
+        if not weights or any(map(has_gradient_hooks, weights.values())):
+            return self
+        loss = on_aliases(lambda: problem.loss(*batch.cloned((inputs, targets))))
+        held = torch.autograd.grad(loss, list(weights.values()), allow_unused=True)
+        if any(gradient is not None for gradient in held):  # a closure holds the weight itself
+            return self
+        return lambda *data: on_aliases(lambda: Autograd(problem)(*data))
+
+
+autograd = Autograd  # the name that released method files use
 
 
 class Functional:
@@ -96,11 +119,7 @@ class Functional:
         return point, dict(self.problem.model.named_buffers()) if self.has_buffers else {}
 
     def __call__(self, point: dict, buffers: dict, inputs: Any, targets: Any) -> Tensor:
-        if self.problem.quantity == "input_gradient":
-            found = batch.tensors(inputs)
-            old = (found[int(name.removeprefix("input "))] for name in point)
-            inputs, targets = batch.replaced((inputs, targets), old, point.values())
-            point = {}
+        point, inputs, targets = self.problem.goal.bind(point, inputs, targets)
         return self.run(point | buffers, lambda: self.problem.loss(inputs, targets))
 
 

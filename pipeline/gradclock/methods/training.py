@@ -9,11 +9,12 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from gradclock.errors import Unsupported
-from gradclock.methods.independence import size_of
+from gradclock.methods.base import Method
 from gradclock.methods.problem import Problem
 from gradclock.workloads import batch
 from gradclock.workloads.contract import Workload
 from gradclock.workloads.loading import seed_all
+from gradclock.workloads.samples import size_of
 
 _RESIDENT_STEPS = 4  # how many batches `step` keeps on the device
 
@@ -53,8 +54,10 @@ def _split(item: Any, work: Workload) -> tuple[Any, Any]:
     return tuple(inputs[0] if nested else inputs), targets
 
 
-class Trainer:
+class Trainer(Method):
     """A call is one step or one epoch. `reset` undoes the training."""
+
+    has_phases = True
 
     def __init__(self, problem: Problem, resident: bool = False) -> None:
         work = problem.work
@@ -63,7 +66,7 @@ class Trainer:
         parameters = list(problem.trainable().values())
         make = work.optimizer or (lambda parameters: torch.optim.SGD(parameters, lr=0.01))
         self.optimizer = make(parameters)
-        self.samples = 0  # in the latest call
+        self.taken = 0
         self.source: Iterable[Any]
         if work.loader:
             self.source = work.loader(problem.batch_size)
@@ -82,6 +85,16 @@ class Trainer:
         self.new_optimizer = copy.deepcopy(self.optimizer.state_dict())
         self.warm_optimizer: Any = None
         self.rewind()
+
+    def samples(self) -> int:
+        return self.taken
+
+    def notes(self) -> list[str]:
+        work = self.problem.work
+        notes = ["The workload has no optimizer, so SGD ran."] * (work.optimizer is None)
+        return notes + ["The workload has no loader, so its one batch was the data."] * (
+            work.loader is None
+        )
 
     def _rewound(self) -> Iterator[tuple[Any, Any]]:
         seed_all(0)
@@ -106,7 +119,6 @@ class Trainer:
                 return
 
     def rewind(self) -> None:
-        """Back to a new optimizer and the first batch."""
         self.optimizer.load_state_dict(copy.deepcopy(self.new_optimizer))
         self.stream = itertools.cycle(self.on_device) if self.resident else self._rewound()
 
@@ -119,17 +131,16 @@ class Trainer:
             tensor.detach().copy_(saved)
 
     def phases(self, inputs: Any = None, targets: Any = None) -> Iterator[str]:
-        """Does the work, and yields each phase's name as it ends."""
         if self.one_step:
             pairs: Iterable[Any] = itertools.islice(self.stream, 1)
         else:
             pairs = self.on_device if self.resident else self._pairs()
-        self.samples = 0
+        self.taken = 0
         for pair in pairs:
             yield "data"
             if not self.resident:
                 pair = self.problem.place(*pair)
-            self.samples += batch.batch_size(*pair)
+            self.taken += batch.batch_size(*pair)
             yield "transfer"
             loss = self.problem.loss(*pair)
             yield "forward"

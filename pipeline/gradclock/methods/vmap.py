@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from gradclock.methods.loop import norms
 from gradclock.methods.problem import Call, Problem
 from gradclock.methods.reverse import Functional
 from gradclock.workloads import batch
@@ -18,7 +17,7 @@ def vmap(problem: Problem, chunk_size: int | None = None, math_attention: bool =
 
     `math_attention` writes attention out, as vmap runs some fused kernels once for each sample.
     """
-    loss = Functional(problem)
+    loss, of_sample = Functional(problem), problem.per_sample.of_sample
 
     def call(inputs: Any, targets: Any) -> Any:
         point, _ = loss.arguments(inputs)
@@ -26,10 +25,7 @@ def vmap(problem: Problem, chunk_size: int | None = None, math_attention: bool =
 
         def gradient(rows: list[Tensor]) -> Any:
             sample = batch.sample_of((inputs, targets), rows, size)
-            result = torch.func.grad(loss)(point, {}, *sample)
-            if problem.quantity == "per_sample_norm":
-                return norms(g[None] for g in result.values())[0]
-            return result
+            return of_sample(torch.func.grad(loss)(point, {}, *sample))
 
         mapped = torch.vmap(gradient, randomness="different", chunk_size=chunk_size)
         with torch.no_grad(), sdpa_kernel(SDPBackend.MATH) if math_attention else nullcontext():

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from gradclock.errors import Unsupported
-from gradclock.methods.independence import size_of
 from gradclock.methods.problem import Problem, substituted
 from gradclock.methods.reverse import Backward
 from gradclock.workloads import batch
 from gradclock.workloads.randomness import Frozen
+from gradclock.workloads.samples import size_of
 
 ELEMENTWISE = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
 _BINARY, _CLASSES = (nn.BCELoss, nn.BCEWithLogitsLoss), (nn.CrossEntropyLoss, nn.NLLLoss)
@@ -41,13 +41,13 @@ def _probe(problem: Problem, data: Any) -> Tensor:
     """The loss, and its gradient for the last layer or else the inputs: that needs little graph."""
     fixed = {name: p.detach() for name, p in problem.model.named_parameters()}
     *data, wanted = problem.leaves()(*batch.cloned(data))
-    if problem.quantity != "input_gradient":
+    if not problem.goal.of_inputs:
         wanted = {name: fixed[name].requires_grad_() for name in problem.learnt["probed"]}
     loss = substituted(problem.model)(fixed, lambda: problem.loss(*data))
     found = torch.autograd.grad(loss, list(wanted.values()), materialize_grads=True)
-    if problem.quantity == "input_gradient":  # a part has fewer rows, so add them up
+    if problem.goal.of_inputs:  # a part has fewer rows, so add them up
         found = tuple(g.sum(0) if g.dim() else g for g in found)
-    return torch.cat([t.detach().to_dense().flatten().double() for t in (loss, *found)])
+    return torch.cat([t.detach().to_dense().flatten().cpu().double() for t in (loss, *found)])
 
 
 def _last_layer(problem: Problem, data: Any, parts: int) -> list[str]:
@@ -63,7 +63,7 @@ def is_mean(problem: Problem, data: Any, parts: int, remedy: str) -> bool:
     if "mean" in problem.learnt and not problem.varying:
         return problem.learnt["mean"]
     with problem.restored(), Frozen():
-        if problem.quantity != "input_gradient" and "probed" not in problem.learnt:
+        if not problem.goal.of_inputs and "probed" not in problem.learnt:
             problem.learnt["probed"] = _last_layer(problem, data, parts)
         whole = _probe(problem, data)
         pieces = [(_probe(problem, part), share) for part, share in parts_of(data, parts)]

@@ -2,17 +2,17 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gradclock import torch_private
+from gradclock import devices, torch_private
 from gradclock.errors import Skipped, Unsupported
 from gradclock.methods.baking import Recording, refuse_objects
+from gradclock.methods.base import Method, as_method
 from gradclock.methods.problem import Call, Problem
 from gradclock.workloads import batch
 from gradclock.workloads.randomness import undisturbed
@@ -31,57 +31,51 @@ def _describe(inputs: Any, targets: Any) -> Any:
         return repr(batch.map_tensors(lambda t: (next(numbers), _facts(t)), (inputs, targets)))
 
 
-class _Specialised:
-    """Keeps a version of a call for each shape of batch, until the model or the loss changes."""
+class _Recorded(Method):
+    """Keeps a recording of a method for each shape of batch, until the model or loss changes."""
 
-    def __init__(self, problem: Problem, call: Call) -> None:
-        self.problem, self.call, self.watch = problem, call, problem.watch()
+    def __init__(self, problem: Problem, inner: Method) -> None:
+        self.problem, self.inner, self.watch = problem, inner, problem.watch()
         self.versions: dict[Any, tuple[Call, Callable[[], bool]]] = {}
-        self.is_pinned = False
 
-    @property
-    def proved(self) -> bool:
-        return getattr(self.call, "proved", True)
-
-    @contextmanager
-    def pinned(self) -> Iterator[None]:
-        self.is_pinned = True
-        try:
-            yield
-        finally:
-            self.is_pinned = False
-
-    def specialise(self, inputs: Any, targets: Any, recording: Recording) -> Call:
+    def record(self, method: Method, inputs: Any, targets: Any) -> tuple[Call, Recording]:
         raise NotImplementedError
 
     def require_means(self, tensors: list[Tensor]) -> None:
         raise NotImplementedError
 
-    def _record(self, inputs: Any, targets: Any) -> tuple[Call, Callable[[], bool]]:
+    def is_current(self) -> bool:
+        return self.inner.is_current()
+
+    def _make(self, inputs: Any, targets: Any) -> tuple[Call, Callable[[], bool]]:
         self.require_means(batch.tensors((inputs, targets)))
         refuse_objects((inputs, targets))
         before = self.problem.watch().start()
+        copies = batch.map_tensors(
+            lambda t: t if batch.is_asked_for(t) else _writable_copy(t), (inputs, targets)
+        )
         try:
             with undisturbed(self.problem.model):
-                self.call(*batch.cloned((inputs, targets)))  # its self-check is not to be recorded
-                recording = Recording(self.problem)
-                with getattr(self.call, "pinned", nullcontext)():
-                    version = self.specialise(inputs, targets, recording)
+                version, recording = self.record(self.inner.settled(*copies), inputs, targets)
         except BaseException:
             before.undo()
             raise
         self.watch.start().excused |= {change.slot for change in recording.written}
-        proved, holds = self.proved, recording.guard()
-        return version, holds if proved else lambda: False
+        return version, recording.guard()
+
+    def _current(self, inputs: Any, targets: Any) -> Call:
+        key = _describe(inputs, targets)
+        if self.watch.changed() or not self.inner.is_current():
+            self.versions.clear()
+        if key not in self.versions or not self.versions[key][1]():
+            self.versions[key] = self._make(inputs, targets)
+        return self.versions[key][0]
+
+    def settled(self, inputs: Any, targets: Any) -> Method:
+        return as_method(self._current(inputs, targets))
 
     def __call__(self, inputs: Any, targets: Any) -> Any:
-        key = _describe(inputs, targets)
-        if not self.is_pinned:
-            if self.watch.changed() or getattr(self.call, "was_blind", bool)():
-                self.versions.clear()
-            if key not in self.versions or not self.versions[key][1]():
-                self.versions[key] = self._record(inputs, targets)
-        return self.versions[key][0](inputs, targets)
+        return self._current(inputs, targets)(inputs, targets)
 
 
 def _lift_constants(graph: Any) -> list[Tensor]:
@@ -105,22 +99,21 @@ def _lift_constants(graph: Any) -> list[Tensor]:
     return lifted
 
 
-class Compiled(_Specialised):
+class Compiled(_Recorded):
     """Traces forward and backward into one graph, and compiles that with Inductor."""
 
     def require_means(self, tensors: list[Tensor]) -> None:
-        if not any(t.is_cuda for t in tensors) and not torch_private.has_cpp_compiler():
+        if all(t.is_cpu for t in tensors) and not torch_private.has_cpp_compiler():
             raise Skipped("No C++ compiler was found. Install g++ or clang, or set CXX.")
 
-    def specialise(self, inputs: Any, targets: Any, recording: Recording) -> Call:
-        example, shape = batch.distinct((inputs, targets)), None
-
+    def record(self, method: Method, inputs: Any, targets: Any) -> tuple[Call, Recording]:
+        example, shape, recording = batch.distinct((inputs, targets)), None, Recording(self.problem)
         blanks = map(Tensor, itertools.repeat(0))
 
         def flat(*tensors: Tensor) -> list[Tensor]:
             nonlocal shape
             with recording:
-                result = self.call(*batch.replaced((inputs, targets), example, tensors))
+                result = method(*batch.replaced((inputs, targets), example, tensors))
             shape = batch.map_tensors(lambda _: next(blanks), result)
             return batch.tensors(result)
 
@@ -133,52 +126,41 @@ class Compiled(_Specialised):
         def run(inputs: Any, targets: Any) -> Any:
             return batch.refill(shape, compiled(*batch.distinct((inputs, targets)), *weights))
 
-        return run
+        return run, recording
 
 
-class Captured(_Specialised):
-    """Replays the call as a CUDA graph. Each call copies the batch in, and the result out."""
+class Captured(_Recorded):
+    """Replays the call as the device's graph. Each call copies the batch in, and the result out."""
 
-    def __init__(self, problem: Problem, call: Call, reuse_buffers: bool = False) -> None:
-        super().__init__(problem, call)
-        self.reuse_buffers, self.reserved = reuse_buffers, 0
+    def __init__(self, problem: Problem, inner: Method, reuse_buffers: bool = False) -> None:
+        super().__init__(problem, inner)
+        self.hand_over: Callable[[Tensor], Tensor] = (
+            Tensor.detach if reuse_buffers else Tensor.clone
+        )
+        self.held = 0
 
     def held_bytes(self) -> int:
-        return self.reserved
+        return self.held
 
     def require_means(self, tensors: list[Tensor]) -> None:
-        if len({tensor.device for tensor in tensors}) > 1 or not tensors[0].is_cuda:
+        if len({t.device for t in tensors}) > 1 or not devices.at(tensors[0].device).captures:
             raise Unsupported("A CUDA graph needs the whole batch on one GPU. Use device=cuda.")
 
-    def specialise(self, inputs: Any, targets: Any, recording: Recording) -> Call:
-        device = batch.tensors((inputs, targets))[0].device
+    def record(self, method: Method, inputs: Any, targets: Any) -> tuple[Call, Recording]:
         static = batch.map_tensors(_writable_copy, (inputs, targets))
         slots = [tensor.detach() for tensor in batch.tensors(static)]
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(device):
-            stream = torch.cuda.Stream()
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):  # libraries must set themselves up before the capture
-                for _ in range(3):
-                    self.call(*static)
-            torch.cuda.synchronize()
-            torch.cuda.empty_cache()
-            before = torch.cuda.memory_reserved()
-            with torch.cuda.graph(graph, stream=stream), recording:
-                result = self.call(*static)
-            self.reserved += torch.cuda.memory_reserved() - before + sum(t.nbytes for t in slots)
+        call, recording = method.for_capture(*static), Recording(self.problem)
+        replay, result, peak = devices.at(slots[0].device).capture(lambda: call(*static), recording)
+        self.held = self.held * bool(self.versions) + peak + sum(t.nbytes for t in slots)
         recording.judge()
-        hand_over: Callable[[Tensor], Tensor] = (
-            Tensor.detach if self.reuse_buffers else Tensor.clone
-        )
 
         def run(inputs: Any, targets: Any) -> Any:
             for slot, tensor in zip(slots, batch.tensors((inputs, targets)), strict=True):
                 slot.copy_(tensor.detach())
-            graph.replay()
-            return batch.map_tensors(hand_over, result)
+            replay()
+            return batch.map_tensors(self.hand_over, result)
 
-        return run
+        return run, recording
 
 
 def _writable_copy(tensor: Tensor) -> Tensor:

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from gradclock.core.cases import AXES
 from gradclock.report import units
 from gradclock.report.table import Cell, Column
 from gradclock.report.view import View
-from gradclock.results.records import AXES, Row
+from gradclock.results.records import Row
 from gradclock.results.stats import unpaired_ratio
 
 
@@ -19,11 +20,16 @@ class Change:
     columns: list[Column]
 
 
-def circumstances(view: View) -> dict[str, Any]:
+def circumstances(view: View) -> dict[str, object]:
     machine, meta = view.meta["machine"], view.meta
     gpus = ", ".join(gpu["name"] for gpu in machine["gpus"]) or None
     threads = ", ".join(map(str, sorted({row.threads for row in view.rows}))) or None
-    facts = {"CPU": machine["cpu"], "cores": machine["cores"], "threads": threads, "GPU": gpus}
+    facts: dict[str, object] = {
+        "CPU": machine["cpu"],
+        "cores": machine["cores"],
+        "threads": threads,
+        "GPU": gpus,
+    }
     facts |= machine["versions"] | {"gradclock": meta["libraries"]["gradclock"]}
     facts["commit"] = (
         meta["git"] and meta["git"]["commit"][:10] + " with changes" * meta["git"]["dirty"]
@@ -32,7 +38,7 @@ def circumstances(view: View) -> dict[str, Any]:
 
 
 def _by_case(view: View, axes: Sequence[str]) -> dict[tuple[Any, ...], Row]:
-    return {tuple(getattr(row, axis) for axis in axes): row for row in view.rows}
+    return {tuple(row[axis] for axis in axes): row for row in view.rows}
 
 
 def _change(before: View, after: View) -> Change | None:

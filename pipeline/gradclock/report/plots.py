@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from gradclock.core.cases import AXES, LAYOUTS
+from gradclock.core.outcomes import Verdict
 from gradclock.report import style, units
 from gradclock.report.view import Plot, View, grouped, label, varying
-from gradclock.results.records import AXES, LAYOUTS, PHASES, Row
+from gradclock.results.records import PHASES, Row
 from gradclock.results.stats import Estimate
 
 _MOST_ROWS = 40
@@ -37,23 +39,18 @@ def _colour(view: View, row: Row) -> str:
 def _log_axis(axes: Any, which: str, text: Callable[[float], str]) -> None:
     from matplotlib import ticker
 
-    getattr(axes, f"set_{which}scale")("log")
-    axis = getattr(axes, f"{which}axis")
+    axes.set(**{f"{which}scale": "log"})
+    axis = axes.xaxis if which == "x" else axes.yaxis
     low, high = axis.get_view_interval()
     if (widen := math.sqrt(1.5 * low / high)) > 1:  # or a trifle would fill the axis
-        low, high = getattr(axes, f"set_{which}lim")(low / widen, high * widen)
+        low, high = low / widen, high * widen
+        axes.set(**{f"{which}lim": (low, high)})
     decades = math.log10(high / low)
     subs = (1,) if decades > 2 else (1, 3) if decades > 1.4 else (1, 2, 5)
     axis.set_major_locator(
         ticker.LogLocator(subs=subs, numticks=7) if decades > 0.7 else ticker.MaxNLocator(4)
     )
-    axis.set_major_formatter(
-        ticker.FuncFormatter(
-            lambda v, _: (
-                re.sub(r"(\.\d*?)0+\b", r"\1", text(v)).replace(". ", " ").replace(".×", "×")
-            )
-        )
-    )
+    axis.set_major_formatter(lambda v, _: re.sub(r"\.0*(?!\d)|(\.\d*?)0+\b", r"\1", text(v)))
     axis.set_minor_locator(ticker.NullLocator())
     axes.grid(True, axis=which)
 
@@ -276,9 +273,9 @@ def grid(view: View, rows: Sequence[Row]) -> Plot:
                 row = next((row for row in line if row.layout == layout), None)
                 text = f"{units.seconds(row.median_s)}\n{_times(row.ratio or 1)}" if row else "–"
                 axes.text(x, y, text, ha="center", va="center")
-                if row and row.verdict in ("faster", "slower"):
+                if row and row.verdict in (Verdict.FASTER, Verdict.SLOWER):
                     strength = min(0.6, 0.12 + 0.5 * abs(math.log2(row.ratio or 1)))
-                    tint = style.SKY if row.verdict == "faster" else style.ORANGE
+                    tint = style.SKY if row.verdict == Verdict.FASTER else style.ORANGE
                     axes.barh(y, 0.96, 0.92, x - 0.48, color=tint, alpha=strength)
         _rows_axis(
             axes, [f"{_short(workload, 24)}\non {device}" for (workload, device), _ in lines]

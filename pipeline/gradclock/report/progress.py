@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bar
 
-from gradclock.specs import Comparison, Sampling
+from gradclock.core.cases import Comparison, Sampling
 
 _COMPILING = 20  # a compiled case takes about as long as this many others
 
@@ -18,20 +18,15 @@ def say(text: str) -> None:
 
 
 def _weight(comparison: Comparison) -> int:
-    return 1 + sum(_COMPILING if e.method.compile else 1 for e in comparison.entries if not e.skip)
+    return 1 + sum(_COMPILING if e.method.compile else 1 for e in comparison.cases if not e.skip)
 
 
 class Progress:
     def __init__(self, name: str, todo: Sequence[Comparison], sampling: Sampling) -> None:
         self.name, self.workers, self.count = name, sampling.workers, len(todo)
         self.total = sum(map(_weight, todo))
-        self.started, self.begun, self.done, self.goal, self.stride = (
-            time.monotonic(),
-            0,
-            0.0,
-            0,
-            0.0,
-        )
+        self.started, self.begun, self.goal = time.monotonic(), 0, 0
+        self.done = self.stride = 0.0
         console = Console(stderr=True, force_jupyter=False)
         columns = (
             TextColumn("{task.description}", markup=False),
@@ -69,7 +64,7 @@ class Progress:
         text = f"{self.name} {self.begun}/{self.count}"
         self.bar.update(self.task, description=text, completed=self.done, refresh=True)
         if self.bar.disable:
-            cases = f"{len(comparison.entries)} case{'s' * (len(comparison.entries) > 1)}"
+            cases = f"{len(comparison.cases)} case{'s' * (len(comparison.cases) > 1)}"
             say(", ".join(filter(None, (f"{text}: {cases}", self._left()))))
 
     def step(self) -> None:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from gradclock.core.outcomes import Role, Status, Verdict
 from gradclock.report import units
 from gradclock.report.snippet import snippet
-from gradclock.report.verdict import beyond_the_gradient
 from gradclock.report.view import Answer, View, axis_text, grouped, label, varying
 from gradclock.results.records import UNCHECKED, Row
 
@@ -36,9 +36,9 @@ def _what_each_change_buys(view: View, rows: list[Row], best: Row) -> Iterator[s
     """For each axis but the method: every other value against the first, all else as in `best`."""
     for axis in varying(rows, _CHOICES[1:]):
         others = [a for a in _CHOICES if a != axis]
-        first, *rest = (r for r in rows if all(getattr(r, a) == getattr(best, a) for a in others))
-        for row in [r for r in rest if getattr(r, axis) != getattr(first, axis)][:4]:
-            names = [axis_text(axis, getattr(r, axis)) or "the default" for r in (row, first)]
+        first, *rest = (r for r in rows if all(r[a] == best[a] for a in others))
+        for row in [r for r in rest if r[axis] != first[axis]][:4]:
+            names = [axis_text(axis, r[axis]) or "the default" for r in (row, first)]
             text = f"Using {names[0]} is {view.versus(row, first, f'using {names[1]}')}"
             if axis in ("args", "precision") and row.peak_bytes is not None:
                 text += f", in {units.size(row.peak_bytes)} against {units.size(first.peak_bytes)}"
@@ -51,7 +51,7 @@ def _variant(view: View, row: Row, first: Row) -> tuple[str, str]:
     """How the gradient with the row's arguments stands to that with the first's, and why."""
     key = row.workload, row.quantity, row.args, first.args
     for record in (record for run in view.runs for record in run.meta.get("variants", [])):
-        if key == tuple(record[k] for k in ("workload", "quantity", "args", "against")):
+        if key == (record["workload"], record["quantity"], record["args"], record["against"]):
             return record["outcome"], record["evidence"]
     return "same" if row.args == first.args else "not compared", ""
 
@@ -64,7 +64,7 @@ def _how_variants_stand(view: View, rows: list[Row]) -> Iterator[str]:
     for (outcome, evidence), alike in list(names.items())[:_MOST_SHOWN]:
         more = f" and {len(alike) - 3:,} more" * (len(alike) > 3)
         opening = _STANDINGS[outcome].format("; ".join(alike[:3]) + more, _arguments(first))
-        yield from (opening, evidence, beyond_the_gradient(first.quantity) * (outcome == "same"))
+        yield from (opening, evidence)
 
 
 def _arguments(row: Row) -> str:
@@ -77,7 +77,7 @@ def _one(view: View, rows: list[Row]) -> tuple[str, Row, float]:
     best = view.fastest(usable)
     baseline = view.baselines[best.group]
     axes = ["method", *varying(rows, _CHOICES[1:])]
-    if best is not baseline and best.verdict != "faster" and baseline in usable:
+    if best is not baseline and best.verdict != Verdict.FASTER and baseline in usable:
         best = baseline
     name, first = label(best, axes), label(baseline, axes)
     figures = units.seconds(best.median_s), units.size(best.peak_bytes)
@@ -92,7 +92,7 @@ def _one(view: View, rows: list[Row]) -> tuple[str, Row, float]:
     elif best is baseline:
         rival = view.fastest(rivals)
         text = f"keep {name}, at {cost}. It is {view.versus(best, rival, label(rival, axes))}."
-        if rival.verdict == "unclear" and (rival.ratio or 1) < 0.9:
+        if rival.verdict == Verdict.UNCLEAR and (rival.ratio or 1) < 0.9:
             text += " More workers= or seconds= may settle that."
     else:
         text = f"use {name}, at {cost}. It is {view.versus(best, baseline, first)}"
@@ -100,11 +100,11 @@ def _one(view: View, rows: list[Row]) -> tuple[str, Row, float]:
             text += f", and {view.versus(best, rival, label(rival, axes))}"
         text += "."
     sentences = [f"For the {where} ({best.mode} mode): {text}"]
-    if best.precision != "as_built":
+    if best.precision not in ("as_built", "fp32"):
         sentences.append(
-            f"That gradient is {100 * (best.rel_error or 0):.2g}% off the built precision's."
+            f"That gradient is {100 * (best.rel_error or 0):.2g}% off the one in full float32."
         )
-    whole = view.one(role="yardstick", quantity="gradient", group=best.group)
+    whole = view.one(role=Role.YARDSTICK, quantity="gradient", group=best.group)
     if whole:
         sentences.append(
             f"That is {units.ratio(view.ratio(best, whole))} the batch gradient's time."
@@ -115,7 +115,7 @@ def _one(view: View, rows: list[Row]) -> tuple[str, Row, float]:
 
 
 def recommend(view: View) -> Answer:
-    cases = [row for row in view.ok if row.role != "yardstick"]
+    cases = [row for row in view.ok if row.role != Role.YARDSTICK]
     scopes = list(grouped(cases, "workload", "quantity", "device", "batch_size").values())
     paragraphs, metrics, code = [], {}, ""
     for rows in scopes[:_MOST_SHOWN]:
@@ -128,7 +128,7 @@ def recommend(view: View) -> Answer:
             )
     if len(scopes) > _MOST_SHOWN:
         paragraphs.append(f"The table holds {len(scopes) - _MOST_SHOWN:,} more such comparisons.")
-    if wrong := sorted({row.method for row in view.rows if row.status == "wrong"}):
+    if wrong := sorted({row.method for row in view.rows if row.status == Status.WRONG}):
         paragraphs.append(f"Wrong, and so not timed: {', '.join(wrong)}.")
     if unchecked := [row for row in view.rows if row.reason.startswith(UNCHECKED)]:
         names = "; ".join(map(view.label, unchecked[:3])) + " and others" * (len(unchecked) > 3)

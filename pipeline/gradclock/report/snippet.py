@@ -2,10 +2,18 @@
 
 import re
 
+import gradclock
 from gradclock.report.view import View, axis_text
-from gradclock.results.records import TRAINING, Row
+from gradclock.results.records import Row
 
 _WEIGHTS = "[p for p in model.parameters() if p.requires_grad]"
+_SWITCHES = {
+    "tf32": ["torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True"],
+    "fp32": [
+        'torch.set_float32_matmul_precision("highest")',
+        "torch.backends.cudnn.allow_tf32 = False",
+    ],
+}
 
 
 def _computing(view: View, row: Row, arrange: str) -> tuple[str, str]:
@@ -21,7 +29,7 @@ def _computing(view: View, row: Row, arrange: str) -> tuple[str, str]:
         text = method["usage"].strip().replace("{leaves}", "inputs" if by_input else _WEIGHTS)
         text = text.replace("{item}", workload.get("item") or "inputs, targets")
         return "inputs.requires_grad_()\n" * by_input + text.replace("{arrange}", arrange), loss
-    if row.quantity in TRAINING:
+    if row.quantity not in gradclock.__all__:  # it has no function
         return "", ""
     loss_fn = "loss_fn" if loss.startswith("loss_fn") else "None"
     options = f'method="{row.method}"' + ", reuse_buffers=True" * method["captured"]
@@ -35,16 +43,14 @@ def snippet(view: View, row: Row) -> str:
         lines.append(f"# build the model with {axis_text('args', row.args)}")
     if "threads" in view.axes:
         lines.append(f"torch.set_num_threads({row.threads})")
-    if row.precision == "tf32":
-        lines.append(
-            "torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True"
-        )
+    lines += _SWITCHES.get(row.precision, [])
     layout = f', layout="{row.layout}"' * (row.layout != "as_built")
     arrange = f"gradclock.arrange(model, inputs, targets{layout})"
-    if layout and row.quantity not in TRAINING:
+    if layout and "{arrange}" not in view.methods[row.method]["usage"]:
         lines.append(f"inputs, targets = {arrange}")
     template, running = _computing(view, row, arrange)
     if row.precision == "bf16":
-        autocast = f'with torch.autocast("{row.device[:4]}", torch.bfloat16):'
+        kind = row.device.partition(":")[0]
+        autocast = f'with torch.autocast("{kind}", torch.bfloat16):'
         template = re.sub(r"(?m)^( *)(.*\{loss\})", rf"\1{autocast}\n\1    \2", template)
     return "\n".join([*lines, template.replace("{loss}", running)]).strip()

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from gradclock.core.outcomes import Verdict
 from gradclock.report import units
 from gradclock.report.view import View, axis_text, method_text
 from gradclock.results.records import PHASES, Row
@@ -23,7 +24,7 @@ class Column(NamedTuple):
 
 def _axis(view: View, axis: str) -> Column:
     def cell(row: Row) -> Cell:
-        value = getattr(row, axis)
+        value = row[axis]
         if isinstance(value, int):
             return Cell(f"{value:,}", value)
         return Cell(method_text(row) if axis == "method" else axis_text(axis, value))
@@ -34,7 +35,7 @@ def _axis(view: View, axis: str) -> Column:
 
 
 def _ratio(row: Row) -> Cell:
-    if row.ratio is None or row.verdict == "baseline":
+    if row.ratio is None or row.verdict == Verdict.BASELINE:
         return Cell("" if row.ratio is None else "1", row.ratio)
     low, high = (units.number(end or 0) for end in (row.ratio_low, row.ratio_high))
     return Cell(f"{units.number(row.ratio)} ({low}–{high})", row.ratio)
@@ -44,7 +45,7 @@ def columns(view: View) -> list[Column]:
     """Only those that hold something."""
 
     def figure(title: str, name: str, text: Callable[..., str], brief: bool = False) -> Column:
-        values = [getattr(row, name) for row in view.rows]
+        values = [row[name] for row in view.rows]
         return Column(title, [Cell("" if v is None else text(v), v) for v in values], True, brief)
 
     def spread(row: Row) -> Cell:

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from gradclock.core.findings import Explanation
 from gradclock.report import answers, findings, table, units
 from gradclock.report.view import View
 from gradclock.results.records import Run
@@ -37,13 +38,13 @@ def _print_table(console: Console, columns: Sequence[table.Column]) -> None:
     console.print()
 
 
-def _print_explanation(console: Console, explanation: dict) -> None:
-    lines = [line for line in explanation["lines"][:6] if line["share"] >= 0.01]
+def _print_explanation(console: Console, explanation: Explanation) -> None:
+    lines = [line for line in explanation["lines"][:6] if line.share >= 0.01]
     texts = {
-        "share": [f"{line['share']:.0%}" for line in lines],
-        "forward": [units.seconds(line["forward_s"], 2) for line in lines],
-        "backward": [units.seconds(line["backward_s"], 2) for line in lines],
-        "line": [f"{Path(line['file']).name}:{line['line']}" for line in lines],
+        "share": [f"{line.share:.0%}" for line in lines],
+        "forward": [units.seconds(line.forward_s, 2) for line in lines],
+        "backward": [units.seconds(line.backward_s, 2) for line in lines],
+        "line": [f"{Path(line.file).name}:{line.line}" for line in lines],
         "source": [findings.source_line(explanation, line)[:60] for line in lines],
     }
     if lines:
@@ -55,13 +56,11 @@ def _print_explanation(console: Console, explanation: dict) -> None:
             ],
         )
     for number, finding in enumerate(explanation["findings"], 1):
-        title = (
-            f"{number}. {finding['cause']} at {findings.place(finding)}: {findings.cost(finding)}"
-        )
+        title = f"{number}. {finding.cause} at {findings.place(finding)}: {findings.cost(finding)}"
         console.print(_plain(title, "bold"), soft_wrap=True)
         code = findings.source_line(explanation, finding)
         console.print(
-            _plain(f"     {code}\n   {finding['evidence']}\n   {finding['fix']}\n"), soft_wrap=True
+            _plain(f"     {code}\n   {finding.evidence}\n   {finding.fix}\n"), soft_wrap=True
         )
     for dropped in explanation["dropped"]:
         console.print(

@@ -2,7 +2,7 @@
 
 import math
 
-from gradclock.results.stats import Estimate
+from gradclock.results.stats import Estimate, Ratio
 
 
 def number(value: float, digits: int = 3) -> str:
@@ -45,7 +45,7 @@ def interval(estimate: Estimate) -> str:
 
 
 def ratio(estimate: Estimate) -> str:
-    unpaired = "" if getattr(estimate, "paired", True) else ", unpaired"
+    unpaired = ", unpaired" * (isinstance(estimate, Ratio) and not estimate.paired)
     return f"{number(estimate.value)}× (95% interval {interval(estimate)}{unpaired})"
 
 

@@ -1,17 +1,10 @@
 """The answer of `compare`."""
 
+from gradclock.core.outcomes import Verdict
 from gradclock.report import units
 from gradclock.report.view import Answer, View
-from gradclock.results.records import PER_SAMPLE, TRAINING
 
-_ONCE = "They were compared once, as built, and without any randomness."  # no caveats were stored
-
-
-def beyond_the_gradient(quantity: str) -> str:
-    """What holding one workload's gradient against another's leaves out."""
-    if quantity in TRAINING:
-        return "Their loaders and optimizers were not compared."
-    return "The whole batch's gradient was compared, not each sample's." * (quantity in PER_SAMPLE)
+_ONCE = "They were compared once, by the batch's gradient, as built and without randomness."
 
 
 def verdict(view: View) -> Answer:
@@ -26,8 +19,7 @@ def verdict(view: View) -> Answer:
             )
         )
     ratio, limit = view.ratio(after, before), view.meta["max_slowdown"]
-    caveats = [*view.meta.get("caveats", [_ONCE]), beyond_the_gradient(after.quantity)]
-    caveat = " ".join(filter(None, caveats))
+    caveat = " ".join(view.meta.get("caveats", [_ONCE]))  # the first release stored none
     sentences = (
         f"The gradient is the same{' as far as it was compared' * bool(caveat)}, to "
         f"{units.error(after.rel_error)}.",
@@ -38,7 +30,7 @@ def verdict(view: View) -> Answer:
     text = " ".join(filter(None, sentences))
     if not view.meta.get("passed", True):
         text = f"Failed: surely slower by more than {100 * limit:g}%. {text}"
-    elif ratio.verdict in ("unclear", "slower") and ratio.high > 1.0005:
+    elif ratio.verdict in (Verdict.UNCLEAR, Verdict.SLOWER) and ratio.high > 1.0005:
         text = f"Passed. {text} A slowdown of up to {ratio.high - 1:.1%} could not be ruled out."
     else:
         text = f"Passed. {text}"

@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from gradclock.core.cases import AXES
+from gradclock.core.outcomes import Role, Verdict
 from gradclock.report import units
-from gradclock.results.records import AXES, Row, Run
+from gradclock.results.records import Row, Run
 from gradclock.results.stats import Ratio, Timings
 
 _STRIDE = 10**9  # keeps each job's cases, groups and workers apart
@@ -38,24 +40,26 @@ def axis_text(axis: str, value: Any) -> str:
 
 
 def varying(rows: Sequence[Row], axes: Iterable[str] = AXES) -> list[str]:
-    cases = [row for row in rows if row.role != "yardstick"]
-    return [axis for axis in axes if len({getattr(row, axis) for row in cases}) > 1]
+    cases = [row for row in rows if row.role != Role.YARDSTICK]
+    return [axis for axis in axes if len({row[axis] for row in cases}) > 1]
 
 
 def method_text(row: Row) -> str:
-    return row.method + " (whole batch)" * (row.role == "yardstick" and row.quantity == "gradient")
+    return row.method + " (whole batch)" * (
+        row.role == Role.YARDSTICK and row.quantity == "gradient"
+    )
 
 
 def label(row: Row, axes: Iterable[str]) -> str:
-    shown = [axis for axis in axes if getattr(row, axis) not in ("as_built", "")]
-    parts = [method_text(row) if a == "method" else axis_text(a, getattr(row, a)) for a in shown]
+    shown = [axis for axis in axes if row[axis] not in ("as_built", "")]
+    parts = [method_text(row) if a == "method" else axis_text(a, row[a]) for a in shown]
     return ", ".join(parts) or "as built"
 
 
 def grouped(rows: Iterable[Row], *axes: str) -> dict[tuple[Any, ...], list[Row]]:
     groups: dict[tuple[Any, ...], list[Row]] = {}
     for row in rows:
-        groups.setdefault(tuple(getattr(row, axis) for axis in axes), []).append(row)
+        groups.setdefault(tuple(row[axis] for axis in axes), []).append(row)
     return groups
 
 
@@ -72,7 +76,7 @@ class View:
             ]
         self.timings = Timings(self.rows, samples)
         self.ok = [row for row in self.rows if row.ok]
-        self.baselines = {row.group: row for row in self.ok if row.verdict == "baseline"}
+        self.baselines = {row.group: row for row in self.ok if row.verdict == Verdict.BASELINE}
         self.methods = {name: m for run in runs for name, m in run.meta["methods"].items()}
         self.axes = [a for a in AXES if a == "method" or a in varying(self.rows)]
         self.explanation = next((run.explanation for run in runs if run.explanation), None)
@@ -88,15 +92,15 @@ class View:
 
     def find(self, **axes: Any) -> list[Row]:
         """The `ok` rows with these values, by batch size."""
-        rows = (row for row in self.ok if all(getattr(row, a) == v for a, v in axes.items()))
+        rows = (row for row in self.ok if all(row[a] == v for a, v in axes.items()))
         return sorted(rows, key=lambda row: row.batch_size)
 
     def one(self, **axes: Any) -> Row | None:
         return next(iter(self.find(**axes)), None)
 
     def values(self, axis: str, asked: bool = False) -> list[Any]:
-        rows = [row for row in self.rows if row.role == "case"] if asked else self.ok
-        return list(dict.fromkeys(getattr(row, axis) for row in rows))
+        rows = [row for row in self.rows if row.role == Role.CASE] if asked else self.ok
+        return list(dict.fromkeys(row[axis] for row in rows))
 
     def label(self, row: Row) -> str:
         return label(row, self.axes)
@@ -107,23 +111,23 @@ class View:
     def fastest(self, rows: Iterable[Row]) -> Row:
         """By paired ratio where the rows share a baseline, since medians drift."""
         rows = list(rows)
-        bases = {tuple(getattr(self.baselines[r.group], axis) for axis in AXES) for r in rows}
+        bases = {tuple(self.baselines[r.group][axis] for axis in AXES) for r in rows}
         return min(rows, key=lambda row: (row.ratio if len(bases) == 1 else row.median_s) or 0)
 
     def versus(self, row: Row, other: Row, name: str) -> str:
         """How `row` stands to `other`, as words that follow "is"."""
         ratio = self.ratio(row, other)
-        if ratio.verdict == "faster":
+        if ratio.verdict == Verdict.FASTER:
             return f"{units.ratio(self.ratio(other, row))} faster than {name}"
-        if ratio.verdict == "slower":
+        if ratio.verdict == Verdict.SLOWER:
             return f"{units.ratio(ratio)} slower than {name}"
-        stance = "as fast as" if ratio.verdict == "same" else "not clearly different from"
+        stance = "as fast as" if ratio.verdict == Verdict.SAME else "not clearly different from"
         return f"{stance} {name}, at {units.ratio(ratio)} its time"
 
     def payoff(self, row: Row, eager: Row) -> int | None:
         """The calls after which `row` has made up for its first, if it is clearly faster."""
         ratio = self.ratio(row, eager)
-        if ratio.verdict != "faster":
+        if ratio.verdict != Verdict.FASTER:
             return None
         saved = (eager.median_s or 0) * (1 - ratio.value)
         extra = (row.first_call_s or 0) - (eager.first_call_s or 0)

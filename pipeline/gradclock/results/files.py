@@ -5,16 +5,16 @@ import os
 import tempfile
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from gradclock.core.findings import Explanation, Finding, LineCost
+from gradclock.core.run_record import RunRecord
 from gradclock.errors import BadInput
 from gradclock.results.records import FORMAT, Row, Run, Sample
 from gradclock.results.tables import from_csv, read_text, to_csv
 
 NAMES = ("run.json", "cases.csv", "samples.csv", "findings.json", "report.html")
-_KEYS = ("id", "name", "study", "command", "config", "machine", "warnings", "complete", "contents")
 
 
 def write_files(files: Mapping[Path, str | bytes], stale: Sequence[Path] = ()) -> None:
@@ -95,7 +95,7 @@ def _checksum(records: Sequence[tuple]) -> int:
 
 def _contents(run: Run) -> dict[str, dict[str, int]]:
     tables: dict[str, Sequence[tuple]] = {
-        "cases.csv": [astuple(row) for row in run.rows],
+        "cases.csv": [tuple(row) for row in run.rows],
         "samples.csv": run.samples,
     }
     return {name: {"rows": len(t), "checksum": _checksum(t)} for name, t in tables.items()}
@@ -121,7 +121,7 @@ def save_sweep(folder: Path, runs: Sequence[Run], jobs: int, report: str | None 
     _replace(folder, files, {"format": FORMAT, "planned_jobs": jobs, "jobs": held})
 
 
-def _replace(folder: Path, files: dict[str, str], meta: dict[str, Any]) -> None:
+def _replace(folder: Path, files: dict[str, str], meta: Mapping[str, object]) -> None:
     _refuse_others(folder, [*files, "run.json"])  # one may have come since `claim`
     stale = [folder / n for n in NAMES[1:] if n not in files and _is_ours(folder / n)]
     # The listing goes first, so that a kill leaves no file that `claim` takes for another's.
@@ -148,10 +148,10 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _load_job(folder: Path, meta: dict[str, Any]) -> Run:
-    if missing := [key for key in (*_KEYS, "files") if key not in meta]:
+    if missing := sorted({*RunRecord.__required_keys__, "contents", "files"} - meta.keys()):
         raise BadInput(f"{folder / 'run.json'} lacks {missing[0]!r}. Restore it, or run again.")
     rows = sorted(from_csv(Row, folder / "cases.csv"), key=lambda row: row.case)
-    run = Run(meta, rows, from_csv(Sample, folder / "samples.csv"))
+    run = Run(cast(RunRecord, meta), rows, from_csv(Sample, folder / "samples.csv"))
     for name, found in _contents(run).items():
         written = meta["contents"][name]
         if found["rows"] != written["rows"]:
@@ -165,7 +165,10 @@ def _load_job(folder: Path, meta: dict[str, Any]) -> Run:
                 "an editor rounded or changed them. Restore it, or run again."
             )
     if "findings.json" in meta["files"]:
-        run.explanation = _read_json(folder / "findings.json")
+        stored = _read_json(folder / "findings.json")
+        stored["findings"] = [Finding(**item) for item in stored["findings"]]
+        stored["lines"] = [LineCost(**item) for item in stored["lines"]]
+        run.explanation = cast(Explanation, stored)
     return run
 
 

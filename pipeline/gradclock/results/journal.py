@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from gradclock.core.outcomes import Role, Status, Verdict
 from gradclock.results.files import write_files
 from gradclock.results.records import Row, Sample
 
@@ -54,8 +55,11 @@ class Journal:
             return None
         if entry.get("id") != self.run_id:  # a cluster's job outlived the sweep that started it
             return None
-        rows = [Row(**row) for row in entry["rows"]]
-        samples = [Sample(*sample) for sample in entry["samples"]]
+        kinds = {"status": Status, "verdict": Verdict, "role": Role}
+        rows = [
+            Row(**row | {k: kind(row[k]) for k, kind in kinds.items()}) for row in entry["rows"]
+        ]
+        samples = [Sample(*sample)._replace(role=Role(sample[-1])) for sample in entry["samples"]]
         return Measured(rows, samples, entry["warnings"], entry["caveats"])
 
     def write(self, comparison: int, measured: Measured) -> None:

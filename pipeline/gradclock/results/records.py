@@ -1,36 +1,19 @@
 """What was run and what was seen. Times are in seconds, sizes in bytes."""
 
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from gradclock.core.cases import PlannedCase
+from gradclock.core.findings import Explanation
+from gradclock.core.outcomes import Role, Status, Verdict
+from gradclock.core.run_record import RunRecord
+
 FORMAT = 1
-PER_SAMPLE = ("per_sample", "per_sample_norm")
-TRAINING = ("step", "epoch")
-QUANTITIES = ("gradient", "input_gradient", *PER_SAMPLE, *TRAINING)
-LAYOUTS = ("as_built", "contiguous", "permuted", "strided", "channels_last")
-PRECISIONS = ("as_built", "tf32", "bf16")
-STATUSES = ("ok", "wrong", "unsupported", "skipped", "out_of_memory", "timeout", "crashed")
 PHASES = ("data", "transfer", "forward", "backward", "optimizer")
 SUSTAINED = "sustained"  # the phase of blocks in a row, kept where a case's calls are uneven
 UNSCREENED = "Its calls are too long to look for a cost paid only every few. Raise seconds=."
 UNCHECKED = "Not checked, and so not timed"
-ROLES = ("case", "control", "default", "yardstick")
-
-
-@dataclass(frozen=True)
-class Case:
-    workload: str
-    quantity: str = "gradient"
-    method: str = "backward"
-    device: str = "cpu"
-    batch_size: int = 1
-    layout: str = "as_built"
-    precision: str = "as_built"
-    threads: int = 1
-    args: str = ""  # the factory's other arguments, as a JSON object
-
-
-AXES = tuple(axis.name for axis in fields(Case))
 
 
 @dataclass(kw_only=True)
@@ -48,13 +31,13 @@ class Row:
     layout: str
     precision: str
     threads: int
-    status: str = "ok"
+    status: Status = Status.OK
     reason: str = ""
     median_s: float | None = None
     ratio: float | None = None
     ratio_low: float | None = None
     ratio_high: float | None = None
-    verdict: str = ""
+    verdict: Verdict = Verdict.NONE
     samples_per_s: float | None = None
     first_call_s: float | None = None
     convert_s: float | None = None
@@ -75,11 +58,21 @@ class Row:
     case: int = 0
     group: int = 0
     comparison: int = 0
-    role: str = "case"
+    role: Role = Role.CASE
+
+    @staticmethod
+    def of(planned: PlannedCase) -> "Row":
+        return Row(**vars(planned.case), case=planned.id, group=planned.group, role=planned.role)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(vars(self).values())
+
+    def __getitem__(self, column: str) -> Any:
+        return vars(self)[column]
 
     @property
     def ok(self) -> bool:
-        return self.status == "ok"
+        return self.status == Status.OK
 
 
 class Sample(NamedTuple):
@@ -92,14 +85,14 @@ class Sample(NamedTuple):
     round: int
     calls: int
     seconds: float
-    role: str = "case"
+    role: Role = Role.CASE
 
 
 @dataclass
 class Run:
     """One job's results: `run.json`, `cases.csv`, `samples.csv` and `findings.json`."""
 
-    meta: dict[str, Any]
+    meta: RunRecord
     rows: list[Row] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
-    explanation: dict[str, Any] | None = None
+    explanation: Explanation | None = None

@@ -9,6 +9,7 @@ from statistics import fmean, median, variance
 import numpy as np
 from scipy.special import stdtrit
 
+from gradclock.core.outcomes import Role, Verdict
 from gradclock.results.records import PHASES, SUSTAINED, Row, Sample
 
 SAME_WITHIN = 0.03
@@ -33,7 +34,7 @@ class Estimate:
 class Ratio(Estimate):
     """One time over another. `noise` is how far a control strayed, as a log ratio."""
 
-    verdict: str
+    verdict: Verdict
     paired: bool
     noise: float
     sure_low: float  # the low end of the 99% interval
@@ -43,7 +44,7 @@ class Ratio(Estimate):
         if self.noise == math.inf:  # a gate must not open because its control failed
             return self.sure_low > limit
         beyond_noise = math.log(self.low / limit) > self.noise
-        return self.verdict == "slower" and self.sure_low > limit and beyond_noise
+        return self.verdict == Verdict.SLOWER and self.sure_low > limit and beyond_noise
 
 
 def _half_width(error: float, freedom: float, level: float) -> float:
@@ -60,11 +61,11 @@ def _judge(centre: float, error: float, freedom: float, noise: float, paired: bo
     half, sure = (_half_width(error, freedom, level) for level in (0.95, 0.99))
     low, high = math.exp(centre - half), math.exp(centre + half)
     if low >= 1 - SAME_WITHIN and high <= 1 + SAME_WITHIN:
-        verdict = "same" if noise <= math.log1p(SAME_WITHIN) else "unclear"
+        verdict = Verdict.SAME if noise <= math.log1p(SAME_WITHIN) else Verdict.UNCLEAR
     elif abs(centre) > sure and abs(centre) - half > noise:
-        verdict = "faster" if centre < 0 else "slower"
+        verdict = Verdict.FASTER if centre < 0 else Verdict.SLOWER
     else:
-        verdict = "unclear"
+        verdict = Verdict.UNCLEAR
     return Ratio(math.exp(centre), low, high, verdict, paired, noise, math.exp(centre - sure))
 
 
@@ -95,7 +96,7 @@ class Timings:
     """The statistics of one job's samples."""
 
     def __init__(self, rows: Iterable[Row], samples: Iterable[Sample]) -> None:
-        self._blocks: dict[tuple[int, str, str], Blocks] = defaultdict(lambda: defaultdict(dict))
+        self._blocks: dict[tuple[int, str, Role], Blocks] = defaultdict(lambda: defaultdict(dict))
         for s in samples:
             self._blocks[s.case, s.phase, s.role][s.worker][s.round] = s.seconds
         for (case, phase, role), series in list(self._blocks.items()):
@@ -103,11 +104,11 @@ class Timings:
                 self._blocks[case, "total", role][worker] = {-1: fmean(times.values())}
         self._noise: dict[int, float] = {}
         for row in rows:
-            logs = _paired_logs(self.blocks(row, role="control"), self.blocks(row))
+            logs = _paired_logs(self.blocks(row, role=Role.CONTROL), self.blocks(row))
             if len(logs) > 1:
                 self._noise[row.group] = max(self._noise.get(row.group, 0), abs(fmean(logs)))
 
-    def blocks(self, row: Row, phase: str = "total", role: str = "case") -> Blocks:
+    def blocks(self, row: Row, phase: str = "total", role: Role = Role.CASE) -> Blocks:
         return self._blocks.get((row.case, phase, role), {})
 
     def seconds(self, row: Row, phase: str = "total") -> list[float]:
@@ -183,7 +184,7 @@ def summarise(rows: Sequence[Row], samples: Iterable[Sample]) -> list[str]:
         where = f"{row.workload} on {row.device} at batch {row.batch_size}"
         baseline = baselines.setdefault(row.group, row)
         if baseline is row:
-            row.ratio, row.ratio_low, row.ratio_high, row.verdict = 1.0, 1.0, 1.0, "baseline"
+            row.ratio, row.ratio_low, row.ratio_high, row.verdict = 1.0, 1.0, 1.0, Verdict.BASELINE
             if (noise := math.expm1(timings.noise(row))) == math.inf:
                 warnings.append(
                     f"{where}: no control ran, so the noise is unknown and no verdict is given."

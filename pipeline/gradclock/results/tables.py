@@ -4,19 +4,18 @@ import csv
 import io
 import math
 from collections.abc import Callable, Iterable, Sequence
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_type_hints
 
 from gradclock.errors import BadInput
-from gradclock.results.records import ROLES, STATUSES
 
 Record = TypeVar("Record")
 _FORMULA = ("=", "+", "-", "@", "\t", "\r", "'")  # a spreadsheet would run a cell that starts so
-_CHOICES = {"status": STATUSES, "role": ROLES}
 _RESTORE = "Restore the original file, or run the command again."
 
 
-def columns(kind: type) -> dict[str, Any]:
+def columns(kind: type) -> dict[str, type]:
     return get_type_hints(kind)
 
 
@@ -24,12 +23,11 @@ def _cell(value: Any) -> Any:
     return "'" + value if isinstance(value, str) and value.startswith(_FORMULA) else value
 
 
-def to_csv(kind: type, records: Iterable[Any]) -> str:
-    names = list(columns(kind))
+def to_csv(kind: type, records: Iterable[Iterable[object]]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(names)
-    writer.writerows([_cell(getattr(record, name)) for name in names] for record in records)
+    writer.writerow(columns(kind))
+    writer.writerows(map(_cell, record) for record in records)
     return text.getvalue()
 
 
@@ -51,8 +49,12 @@ def _parser(name: str, hint: Any) -> Callable[[str], Any]:
     kind, *optional = get_args(hint) or (hint,)
 
     def parse(cell: str) -> Any:
-        if name in _CHOICES and cell not in _CHOICES[name]:
-            raise ValueError(f"not one of {', '.join(_CHOICES[name])}; the file may be cut short")
+        if issubclass(kind, StrEnum):
+            if cell not in list(kind):
+                raise ValueError(
+                    f"not one of {', '.join(filter(None, kind))}; the file may be cut short"
+                )
+            return kind(cell)
         if kind is str:
             return cell.removeprefix("'")
         if optional and not cell:

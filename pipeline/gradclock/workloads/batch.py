@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -21,12 +21,25 @@ def _map_each(function: Callable[[Tensor], Any], tree: Any) -> Any:
         for key, item in tree.items():
             mapping[key] = _map_each(function, item)
         return mapping
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        record = copy.copy(tree)
-        for field in dataclasses.fields(tree):
-            object.__setattr__(record, field.name, _map_each(function, getattr(tree, field.name)))
-        return record
+    if parts := _fields(tree):
+        tree = copy.copy(tree)
+        for name, item in parts.items():
+            object.__setattr__(tree, name, _map_each(function, item))
     return tree
+
+
+def _fields(tree: Any) -> dict[str, object]:
+    is_record = dataclasses.is_dataclass(tree) and not isinstance(tree, type)
+    return {f.name: getattr(tree, f.name) for f in dataclasses.fields(tree)} if is_record else {}
+
+
+def children(tree: Any) -> Sequence[Any] | None:
+    """What a container holds, or None for anything else."""
+    if isinstance(tree, tuple | list):
+        return tree
+    if isinstance(tree, Mapping):
+        return list(tree.values())
+    return list(_fields(tree).values()) or None
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
@@ -56,13 +69,8 @@ def distinct(tree: Any) -> list[Tensor]:
 def tensors(tree: Any) -> list[Tensor]:
     if isinstance(tree, Tensor):
         return [tree]
-    if type(tree) is tuple:
-        return [t for item in tree for t in ([item] if isinstance(item, Tensor) else tensors(item))]
-    if isinstance(tree, Mapping):
-        tree = list(tree.values())
-    elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        tree = [getattr(tree, field.name) for field in dataclasses.fields(tree)]
-    return [t for item in tree for t in tensors(item)] if isinstance(tree, tuple | list) else []
+    items = tree if type(tree) is tuple else children(tree) or ()
+    return [t for item in items for t in ([item] if isinstance(item, Tensor) else tensors(item))]
 
 
 def refill(tree: Any, values: Iterable[Any]) -> Any:
@@ -147,10 +155,13 @@ def copy_strided(tensor: Tensor, device: torch.device | None = None) -> Tensor:
 
 def others(tree: Any) -> list[Any]:
     """What a batch holds beside tensors. A list of numbers counts as one thing."""
-    if isinstance(tree, Mapping):
-        tree = tuple(tree.values())
-    elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        tree = tuple(getattr(tree, field.name) for field in dataclasses.fields(tree))
-    if isinstance(tree, tuple) or isinstance(tree, list) and tensors(tree):
-        return [x for item in tree if not isinstance(item, Tensor) for x in others(item)]
-    return [tree]
+    items = children(tree)
+    if items is None or (isinstance(tree, list) and not tensors(tree)):
+        return [tree]
+    return [x for item in items if not isinstance(item, Tensor) for x in others(item)]
+
+
+def is_writable(tensor: Tensor) -> bool:
+    if tensor.layout != torch.strided:
+        return False
+    return all(step or size == 1 for size, step in zip(tensor.shape, tensor.stride(), strict=True))

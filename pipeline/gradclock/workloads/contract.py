@@ -13,6 +13,8 @@ class Workload:
 
     `methods` are hand-written gradients, each called as `method(model, inputs, targets)`.
     `step` and `epoch` call `optimizer(parameters)` and `loader(batch_size)`.
+
+    >>> gradclock.Workload(model, inputs, targets, nn.MSELoss(), optimizer=torch.optim.Adam)
     """
 
     model: nn.Module

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from gradclock.pickling import name_of
 from gradclock.workloads import batch
 from gradclock.workloads.contract import Workload
 from gradclock.workloads.frames import calling_line
@@ -108,7 +109,7 @@ def contiguous(work: Workload, file: str, line: str) -> None:
         return tensor.contiguous() if is_scattered(tensor.shape, tensor.stride()) else tensor
 
     def call(func: Any, args: tuple, kwargs: dict) -> Any:
-        computes = not _NO_ARITHMETIC.fullmatch(getattr(func, "__name__", ""))
+        computes = not _NO_ARITHMETIC.fullmatch(name_of(func))
         if computes and calling_line() in ((file, int(line)), None):
             args = batch.map_tensors(gather, args)
         return func(*args, **kwargs)
@@ -120,15 +121,8 @@ _NO_ARITHMETIC = re.compile(
     r".*[^_]_|__(get|getitem|setitem|len|iter|i[a-z]+)__|size|dim|numel|stride|is_.*|new_.*|.*_like"
     r"|view|permute|transpose|t|movedim|(un)?squeeze|expand|select|narrow|unbind|split|chunk|detach"
 )
-FIXES: dict[str, Callable[..., None]] = {
-    fix.__name__: fix
-    for fix in (
-        channels_last,
-        float32,
-        sparse,
-        freeze,
-        no_anomaly_mode,
-        flush_denormals,
-        contiguous,
-    )
-}
+
+
+def apply(work: Workload, name: str, *arguments: str) -> None:
+    """Make the change of that name in this module."""
+    globals()[name](work, *arguments)

@@ -10,8 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from gradclock.core.cases import Source
 from gradclock.errors import BadInput, unknown
-from gradclock.specs import Source
 from gradclock.workloads.frames import USER, located, rank
 
 
@@ -50,7 +50,7 @@ def _import_file(path: Path) -> ModuleType:
     sys.path[:] = [*front, *(folder for folder in sys.path if folder not in front)]
     for name in (".".join(parts), f"_gradclock_user_{abs(hash(path))}"):
         if name in sys.modules:
-            if getattr(sys.modules[name], "__file__", None) == str(path):
+            if vars(sys.modules[name]).get("__file__") == str(path):
                 return sys.modules[name]
             continue  # another module has this name
         if len(parts) > 1 and name.startswith(parts[0]):

@@ -12,11 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gradclock.core.cases import Source
 from gradclock.errors import BadInput
-from gradclock.specs import Source
-from gradclock.workloads import batch
-from gradclock.workloads.contract import Workload, call_model, loss_of
-from gradclock.workloads.fixes import FIXES
+from gradclock.workloads import batch, fixes
+from gradclock.workloads.contract import Workload, call_model
 from gradclock.workloads.frames import defined_at, located
 from gradclock.workloads.importing import find_factory, forget_user_modules
 
@@ -79,7 +78,7 @@ def _fault(made: Any) -> str:
     if not isinstance(made.methods, Mapping):
         return "methods that are not a dict from name to function"
     for name in ("loss_fn", "optimizer", "loader"):
-        value = getattr(made, name)
+        value = vars(made)[name]
         if value is not None and not callable(value):
             return f"a {type(value).__name__} as its {name}, not a function"
     for name, method in made.methods.items():
@@ -106,7 +105,7 @@ def _own(tensor: Tensor) -> Tensor:
 def build(source: Source, batch_size: int | None, args: str = "", seed: int = 0) -> Workload:
     """A workload whose model and batch no earlier call has returned."""
     if source.fix == ("flush_denormals",):
-        FIXES["flush_denormals"]()
+        fixes.flush_denormals()
     work = _call(source, batch_size, args, seed)
     if _is_shared(_kept(work)):  # the model is a global: import the user's code afresh
         forget_user_modules()
@@ -122,44 +121,15 @@ def build(source: Source, batch_size: int | None, args: str = "", seed: int = 0)
         except Exception as error:
             raise BadInput(f"The model failed on its batch. {located(error)}") from None
     if source.fix:
-        FIXES[source.fix[0]](work, *source.fix[1:])
+        fixes.apply(work, *source.fix)
     return work
 
 
-def validate(work: Workload, quantity: str, where: str) -> None:
-    """Refuse a workload on which plain autograd gives no usable gradient."""
-    leaves = batch.tensors(work.inputs)
-    if quantity == "input_gradient":
-        wanted = [leaves[i].requires_grad_() for i in batch.differentiable(work.inputs)]
-        what, remedy = "a floating-point input", "Use quantity=gradient, or pass real-valued inputs"
-    else:
-        wanted = [parameter for parameter in work.model.parameters() if parameter.requires_grad]
-        what, remedy = "a trainable parameter", "Unfreeze one, or use quantity=input_gradient"
-    if not wanted:
-        raise BadInput(f"{where}: quantity={quantity} needs {what}, and there is none. {remedy}.")
-    for tensor in wanted:
-        tensor.grad = None
-    try:
-        loss = loss_of(call_model(work.model, work.inputs), work.targets, work.loss_fn)
-        if isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad:
-            loss.backward()
-    except Exception as error:
-        raise BadInput(f"The model failed on its batch. {located(error, where)}") from None
-    where = defined_at(work.loss_fn or work.model) or where
-    if not isinstance(loss, Tensor) or loss.numel() != 1:
-        found = f"has shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"is {loss!r:.60}"
-        raise BadInput(
-            f"{where}: the loss {found}, and must be a scalar tensor. Return its mean or sum."
-        )
-    if not loss.isfinite():
-        raise BadInput(f"{where}: the loss is {loss.item()}, not finite. Check the batch and loss.")
-    gradients = [tensor.grad for tensor in wanted if tensor.grad is not None]
-    if not gradients:
-        raise BadInput(
-            f"{where}: the loss is not connected to {what}. "
-            "Look for detach(), no_grad(), item() or argmax() on the way to it."
-        )
-    if not all(g.to_dense().isfinite().all() for g in gradients):
-        raise BadInput(
-            f"{where}: the gradient is not finite. torch.autograd.detect_anomaly() shows where."
-        )
+def move(work: Workload, device: torch.device, float64: bool = False) -> tuple[Any, Any]:
+    """Move the model and a loss module, and return the batch there."""
+    for module in (work.model, work.loss_fn):
+        if isinstance(module, nn.Module):
+            module.to(device)
+            if float64:
+                module.double()
+    return batch.map_tensors(lambda t: batch.moved(t, device), (work.inputs, work.targets))

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gradclock import devices
 from gradclock.torch_private import OperatorMode, named_arguments
 
 PYTHON_DRAWS = "Python's or NumPy's random numbers"
@@ -34,10 +35,13 @@ class Frozen(OperatorMode):
         if name == "native_dropout_backward":
             return args[0].clone()
         if name == "native_dropout":
-            self.draws |= {_dropout(args[1])}
-            return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
+            # Where backward is itself differentiable, it is the gradient times mask / (1 - rate).
+            rate = args[1] if args[2] is not False else 0
+            self.draws |= {_dropout(rate)} if rate else set()
+            return args[0].clone(), torch.full_like(args[0], 1 - rate)
         is_random = torch.Tag.nondeterministic_seeded in op.tags
-        if not is_random and "backward" not in name:
+        # cuDNN's dropout state only holds a seed, and refuses a rate of 0.
+        if name == "_cudnn_init_dropout_state" or not (is_random or "backward" in name):
             return op(*args, **kwargs)
         given = named_arguments(op, args, kwargs)
         for rate in ("dropout_p", "dropout"):  # fused attention and recurrent kernels
@@ -78,8 +82,7 @@ def _constant(name: str, given: dict[str, Any]) -> Any:
 def undisturbed(model: nn.Module) -> Iterator[None]:
     """Put the model's buffers and torch's random state back afterwards."""
     saved = {name: buffer.detach().clone() for name, buffer in model.named_buffers()}
-    devices = {p.device for p in model.parameters() if p.is_cuda}
-    with torch.random.fork_rng(devices=list(devices)):
+    with devices.keeping_random_state(devices.holding(model.parameters())):
         try:
             yield
         finally:

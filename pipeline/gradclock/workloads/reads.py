@@ -47,6 +47,10 @@ def _text(line: Line | None) -> str:
 
 @contextmanager
 def forbid_scalar_reads() -> Iterator[None]:
-    """Raise `ScalarReadError` at `item()`, `float(tensor)` or `if tensor:`, in backward too."""
+    """Raise `ScalarReadError` at `item()`, `float(tensor)` or `if tensor:`, in backward too.
+
+    >>> with gradclock.forbid_scalar_reads():
+    ...     model(inputs).sum().backward()
+    """
     with _Forbid():
         yield

@@ -1,4 +1,4 @@
-"""A detector per cause: a function from the evidence to the suspects that it sees."""
+"""A detector per cause: a function from the evidence to the clues that it sees."""
 
 from gradclock.diagnose.detectors import host, loops, operands, settings
 

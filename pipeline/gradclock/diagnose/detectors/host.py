@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from statistics import median
 
-from gradclock.diagnose.evidence import Evidence, Op, Site, Spot, Suspect, by_site
+from gradclock.diagnose.evidence import Clue, Evidence, Op, Site, Spot, by_site
 from gradclock.workloads.reads import READ
 
 
@@ -17,11 +17,11 @@ def _elements_read(ops: list[Op]) -> int:
     return max(picked, sum(op.name == READ for op in ops))
 
 
-def scalar_reads(seen: Evidence) -> Iterator[Suspect]:
+def scalar_reads(seen: Evidence) -> Iterator[Clue]:
     least = 8 if seen.on_gpu else 64
     if sites := {s: ops for s, ops in by_site(seen.ops).items() if _elements_read(ops) >= least}:
         count = _elements_read([op for ops in sites.values() for op in ops])
-        yield Suspect(
+        yield Clue(
             "scalar_reads",
             max(sites, key=lambda site: seen.share_of([site], wall=True)),
             seen.share_of(sites, wall=True),
@@ -31,7 +31,7 @@ def scalar_reads(seen: Evidence) -> Iterator[Suspect]:
         )
 
 
-def host_copies(seen: Evidence) -> Iterator[Suspect]:
+def host_copies(seen: Evidence) -> Iterator[Clue]:
     def crosses(op: Op) -> bool:
         devices = {x.device for x in (*op.inputs, op.output) if x}
         return op.name in ("_to_copy", "copy_") and len(devices) > 1
@@ -41,7 +41,7 @@ def host_copies(seen: Evidence) -> Iterator[Suspect]:
 
     for site, ops in by_site(filter(crosses, seen.ops)).items():
         if share := seen.share(partial(in_model, site), wall=True):
-            yield Suspect(
+            yield Clue(
                 "host_copies",
                 site,
                 share,
@@ -50,24 +50,24 @@ def host_copies(seen: Evidence) -> Iterator[Suspect]:
             )
 
 
-def launch_overhead(seen: Evidence) -> Iterator[Suspect]:
+def launch_overhead(seen: Evidence) -> Iterator[Clue]:
     busy = sum(seen.cost.values()) / sum(seen.wall.values())
-    if seen.on_gpu and busy < 0.5 and seen.quantity in ("gradient", "input_gradient"):
-        yield Suspect(
+    if seen.has_kernels and seen.can_capture and busy < 0.5 and seen.goal.baseline == "backward":
+        yield Clue(
             "launch_overhead",
             max(seen.wall, key=seen.wall.__getitem__).site,
             1 - busy,
             f"The GPU works for {busy:.0%} of the time, and otherwise waits for Python to launch "
             f"{len(seen.ops):,} small operations.",
-            f'Capture them with gradclock.{seen.quantity}(model, loss_fn, "autograd_graph"), or '
+            f'Capture them with gradclock.{seen.goal.name}(model, loss_fn, "autograd_graph"), or '
             "use a larger batch.",
             method="autograd_graph",
         )
 
 
-def vmap_fallback(seen: Evidence) -> Iterator[Suspect]:
+def vmap_fallback(seen: Evidence) -> Iterator[Clue]:
     for (site, operator), share in seen.vmap_fallbacks.items():
-        yield Suspect(
+        yield Clue(
             "vmap_fallback",
             site,
             share,
@@ -76,10 +76,10 @@ def vmap_fallback(seen: Evidence) -> Iterator[Suspect]:
         )
 
 
-def recompilation(seen: Evidence) -> Iterator[Suspect]:
+def recompilation(seen: Evidence) -> Iterator[Clue]:
     if len(seen.recompiling_s) >= 2:
         slow = median(seen.recompiling_s)
-        yield Suspect(
+        yield Clue(
             "recompilation",
             seen.costliest(phase="forward"),
             max(0.0, 1 - sum(seen.wall.values()) / slow),

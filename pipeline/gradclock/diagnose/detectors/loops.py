@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import pairwise
 
-from gradclock.diagnose.evidence import Evidence, Site, Suspect, by_site
+from gradclock.diagnose.evidence import Clue, Evidence, Site, by_site
 
 MANY = 8  # repeats that make a loop
 _READS = re.compile(
@@ -20,11 +20,11 @@ def backward_share(seen: Evidence, site: Site, kinds: re.Pattern[str]) -> float:
     return seen.share(lambda spot: spot.site == site and kinds.fullmatch(spot.node))
 
 
-def select_in_loop(seen: Evidence) -> Iterator[Suspect]:
+def select_in_loop(seen: Evidence) -> Iterator[Clue]:
     slices = [n for n in seen.nodes if _READS.fullmatch(n.name) and n.given >= 4 * n.taken]
     repeats = Counter(node.source for node in slices)
     for site, nodes in by_site(n for n in slices if repeats[n.source] >= MANY).items():
-        yield Suspect(
+        yield Clue(
             "select_in_loop",
             site,
             backward_share(seen, site, _READS),
@@ -34,14 +34,14 @@ def select_in_loop(seen: Evidence) -> Iterator[Suspect]:
         )
 
 
-def cat_in_loop(seen: Evidence) -> Iterator[Suspect]:
+def cat_in_loop(seen: Evidence) -> Iterator[Clue]:
     joins = ("cat", "stack", "constant_pad_nd")
     for site, ops in by_site(op for op in seen.ops if op.name in joins and not op.backward).items():
         sizes = [op.output.size for op in ops if op.output]
         growing = sum(b > a for a, b in pairwise(sizes))
         if growing >= max(MANY, 0.75 * len(sizes)) and sum(sizes) >= 4 * max(sizes):
             seconds = max(seen.op_seconds.get((site, name), 0) for name in joins)
-            yield Suspect(
+            yield Clue(
                 "cat_in_loop",
                 site,
                 min(seconds / sum(seen.cost.values()), seen.share_of([site])),
@@ -51,13 +51,13 @@ def cat_in_loop(seen: Evidence) -> Iterator[Suspect]:
             )
 
 
-def inplace_write_loop(seen: Evidence) -> Iterator[Suspect]:
+def inplace_write_loop(seen: Evidence) -> Iterator[Clue]:
     chained = (
         n for n in seen.nodes if _WRITES.fullmatch(n.name) and _WRITES.fullmatch(n.source_name)
     )
     for site, nodes in by_site(chained).items():
         if len(nodes) >= MANY:
-            yield Suspect(
+            yield Clue(
                 "inplace_write_loop",
                 site,
                 backward_share(seen, site, _WRITES),
@@ -67,11 +67,11 @@ def inplace_write_loop(seen: Evidence) -> Iterator[Suspect]:
             )
 
 
-def growing_graph(seen: Evidence) -> Iterator[Suspect]:
+def growing_graph(seen: Evidence) -> Iterator[Clue]:
     sizes = seen.graph_sizes
     if seen.old_nodes and all(b > a for a, b in pairwise(sizes)):
         site = max(seen.old_nodes, key=seen.old_nodes.__getitem__)
-        yield Suspect(
+        yield Clue(
             "growing_graph",
             site,
             seen.share(lambda spot: spot.site == site and spot.phase == "backward"),

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from gradclock.diagnose.detectors.loops import MANY, backward_share
-from gradclock.diagnose.evidence import Evidence, Op, Operand, Site, Suspect, by_site
+from gradclock.diagnose.evidence import Clue, Evidence, Op, Operand, Site, by_site
 from gradclock.workloads.fixes import is_scattered
 
 _LOOKUP = re.compile(r"(Embedding|EmbeddingBag|Index|IndexSelect)Backward\d")
@@ -16,7 +16,7 @@ _MOVES = re.compile(
 )
 
 
-def dense_embedding(seen: Evidence) -> Iterator[Suspect]:
+def dense_embedding(seen: Evidence) -> Iterator[Clue]:
     of_weights = (n for n in seen.nodes if n.source_name.endswith("AccumulateGrad"))
     lookups = [n for n in of_weights if _LOOKUP.fullmatch(n.name) and n.given >= 8 * n.taken]
     tables = by_site(n for n in lookups if n.site.module in seen.embeddings)
@@ -33,19 +33,19 @@ def dense_embedding(seen: Evidence) -> Iterator[Suspect]:
         site, names = seen.costliest(tables), sorted({site.module for site in tables})
         fix = f"Build {', '.join(names)} with sparse=True. {advice}"
         share = seen.share_of(tables)
-        yield Suspect("dense_embedding", site, share, describe([*tables]), fix, ("sparse", *names))
+        yield Clue("dense_embedding", site, share, describe([*tables]), fix, ("sparse", *names))
     for site, nodes in by_site(n for n in lookups if n.site not in tables).items():
         share = backward_share(seen, site, _LOOKUP)
         if share > 0.2 and (len(nodes) < MANY or nodes[0].name.startswith("Embedding")):
             fix = f"Look the rows up with F.embedding(ids, table, sparse=True). {advice}"
-            yield Suspect("dense_embedding", site, share, describe([site]), fix)
+            yield Clue("dense_embedding", site, share, describe([site]), fix)
 
 
 def _scattered(op: Op) -> list[Operand]:
     return [x for x in op.inputs if x.size >= 256 and is_scattered(x.shape, x.stride)]
 
 
-def strided_operand(seen: Evidence) -> Iterator[Suspect]:
+def strided_operand(seen: Evidence) -> Iterator[Clue]:
     computing = (op for op in seen.ops if not op.backward and not _MOVES.fullmatch(op.name))
     found = by_site(op for op in computing if _scattered(op))
     lines: dict[tuple[str, int], list[Site]] = {}
@@ -55,7 +55,7 @@ def strided_operand(seen: Evidence) -> Iterator[Suspect]:
         site = seen.costliest(sites)
         op = found[site][0]
         operand, copies = _scattered(op)[0], seen.hidden_copies.get(site, 0)
-        yield Suspect(
+        yield Clue(
             "strided_operand",
             site,
             seen.share_of(sites),
@@ -67,7 +67,7 @@ def strided_operand(seen: Evidence) -> Iterator[Suspect]:
         )
 
 
-def broadcast_matmul(seen: Evidence) -> Iterator[Suspect]:
+def broadcast_matmul(seen: Evidence) -> Iterator[Clue]:
     inflated: dict[int, tuple[int, Site]] = {}  # storage -> (its true size, where it was blown up)
     found: dict[Site, tuple[int, int, Site]] = {}
     for op in (op for op in seen.ops if not op.backward and op.output and op.inputs):
@@ -86,7 +86,7 @@ def broadcast_matmul(seen: Evidence) -> Iterator[Suspect]:
             if op.name in ("clone", "repeat", "mul") and op.output.size >= 4 * true:
                 inflated[op.output.storage] = true, op.site
     for site, (size, true, product) in found.items():
-        yield Suspect(
+        yield Clue(
             "broadcast_matmul",
             site,
             seen.share_of([site, product]),
@@ -96,7 +96,7 @@ def broadcast_matmul(seen: Evidence) -> Iterator[Suspect]:
         )
 
 
-def memory_format(seen: Evidence) -> Iterator[Suspect]:
+def memory_format(seen: Evidence) -> Iterator[Clue]:
     def channels_first(op: Op) -> bool:
         return len(op.inputs[0].shape) in (4, 5) and 1 not in (
             op.inputs[0].stride[1],
@@ -108,7 +108,7 @@ def memory_format(seen: Evidence) -> Iterator[Suspect]:
     if found:
         site = seen.costliest(found)
         name = Counter(op.name for op in found[site]).most_common(1)[0][0]
-        yield Suspect(
+        yield Clue(
             "memory_format",
             site,
             seen.share_of(found),

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
-from gradclock.diagnose.evidence import Evidence, Suspect
+from gradclock.diagnose.evidence import Clue, Evidence
 
 _WIDE = "torch.float64"
 
 
-def denormals(seen: Evidence) -> Iterator[Suspect]:
+def denormals(seen: Evidence) -> Iterator[Clue]:
     if ops := [op for op in seen.ops if op.denormal]:
         sites = {op.site for op in ops}
-        yield Suspect(
+        yield Clue(
             "denormals",
             seen.costliest(sites),
             seen.share_of(sites),
@@ -20,11 +20,11 @@ def denormals(seen: Evidence) -> Iterator[Suspect]:
         )
 
 
-def float64(seen: Evidence) -> Iterator[Suspect]:
+def float64(seen: Evidence) -> Iterator[Clue]:
     if ops := [op for op in seen.ops if op.output and op.output.dtype == _WIDE]:
         sites = {op.site for op in ops}
         mixed = any(x.dtype == "torch.float32" for op in seen.ops for x in op.inputs)
-        yield Suspect(
+        yield Clue(
             "float64",
             seen.costliest(sites),
             seen.share_of(sites),
@@ -34,9 +34,9 @@ def float64(seen: Evidence) -> Iterator[Suspect]:
         )
 
 
-def anomaly_mode(seen: Evidence) -> Iterator[Suspect]:
+def anomaly_mode(seen: Evidence) -> Iterator[Clue]:
     if seen.anomaly_mode:
-        yield Suspect(
+        yield Clue(
             "anomaly_mode",
             seen.costliest(),
             1.0,
@@ -47,9 +47,9 @@ def anomaly_mode(seen: Evidence) -> Iterator[Suspect]:
         )
 
 
-def unneeded_gradients(seen: Evidence) -> Iterator[Suspect]:
-    if seen.quantity == "input_gradient" and seen.trainable:
-        yield Suspect(
+def unneeded_gradients(seen: Evidence) -> Iterator[Clue]:
+    if seen.goal.of_inputs and seen.trainable:
+        yield Clue(
             "unneeded_gradients",
             seen.costliest(phase="backward"),
             seen.share(lambda spot: spot.phase == "backward"),

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gradclock.errors import Unsupported
+from gradclock.methods.base import Method
 from gradclock.methods.layerwise.losses import SummedLoss
 from gradclock.methods.layerwise.pool import Pool
 from gradclock.methods.problem import Problem
@@ -31,10 +32,10 @@ def _squares(tensor: Tensor) -> Tensor:
     return torch.linalg.vector_norm(tensor, dim=1).square_()
 
 
-class Chain:
+class Chain(Method):
     def __init__(self, problem: Problem) -> None:
         self.loss, self.pool = SummedLoss(problem), Pool()
-        self.held_bytes, self.wants_norm = self.pool.held_bytes, problem.quantity != "per_sample"
+        self.wants_norm, self.of_rows = problem.per_sample.norms_suffice, problem.per_sample.of_rows
         self.parameters = problem.trainable()
         self.modules = list(problem.model.modules())
         names = {p: name for name, p in self.parameters.items()}
@@ -46,6 +47,9 @@ class Chain:
         self.names = [
             [names[p] for p in m.parameters()] for m in self.modules if type(m) is nn.Linear
         ]
+
+    def held_bytes(self) -> int:
+        return self.pool.held_bytes()
 
     def __call__(self, inputs: Any, targets: Any) -> Any:
         if not isinstance(inputs, Tensor) or inputs.dim() != 2 or has_hooks(self.modules):
@@ -71,4 +75,4 @@ class Chain:
             result[weight] = torch.mul(g.unsqueeze(2), x.unsqueeze(1), out=out)
             for name in bias:  # the last comes from the loss, which may hand back a caller's tensor
                 result[name] = (g.clone() if g is found[len(made) - 1] else g).contiguous()
-        return result
+        return self.of_rows(result)

@@ -14,13 +14,13 @@ from torch.autograd.graph import get_gradient_edge
 
 from gradclock import torch_private
 from gradclock.errors import Unsupported
+from gradclock.methods.base import Method
 from gradclock.methods.layerwise import sinks
 from gradclock.methods.layerwise.chain import Chain, is_chain
 from gradclock.methods.layerwise.fallback import Fallback, not_batch_first
 from gradclock.methods.layerwise.losses import SummedLoss
 from gradclock.methods.layerwise.pool import Pool
 from gradclock.methods.layerwise.rules import RULES, Rule
-from gradclock.methods.loop import norms
 from gradclock.methods.problem import Call, Problem
 from gradclock.workloads import batch
 from gradclock.workloads.fixes import to_channels_last
@@ -61,10 +61,8 @@ class _Tap:
         own = torch_private.own_parameters(layer)
         self.detached = {k: p if p is None else p.detach() for k, p in own.items()}
         trainable = {k: p for k, p in own.items() if p is not None and p.requires_grad}
-        self.shares = [
-            (engine.names[id(p)], getattr(rule, k), rule.ghost if k == "weight" else None)
-            for k, p in trainable.items()
-        ]
+        ways = {"weight": (rule.weight, rule.ghost), "bias": (rule.bias, None)}
+        self.shares = [(engine.names[id(p)], *ways[k]) for k, p in trainable.items()]
         last, parameter = list(trainable.items())[-1]
         self.dtype = parameter.dtype
         self.as_root = self.detached | {last: parameter.detach().requires_grad_()}
@@ -117,13 +115,12 @@ class _Tap:
             state.sink.add(name, sinks.Share(gradient, ghost, self.layer, x, g))
 
 
-class Layerwise:
+class Layerwise(Method):
     state: _Pass
 
     def __init__(self, problem: Problem, ghost: bool, channels_last: bool, learnt: dict) -> None:
         self.problem, self.ghost, self.channels_last = problem, ghost, channels_last
         self.loss, self.pool = SummedLoss(problem), Pool()
-        self.held_bytes = self.pool.held_bytes
         self.parameters = problem.trainable()
         self.names = {id(p): name for name, p in self.parameters.items()}
         self.taps: dict[nn.Module, Callable[..., Any]] = {}
@@ -134,6 +131,9 @@ class Layerwise:
                 fallback = learnt.setdefault(module, Fallback(name, module))
                 self.taps[module] = partial(self._fall_back, fallback, module.forward)
         self.patched = {m: vars(m)["forward"] for m in self.taps if "forward" in vars(m)}
+
+    def held_bytes(self) -> int:
+        return self.pool.held_bytes()
 
     def _fall_back(self, fallback: Fallback, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         state = self.state
@@ -184,8 +184,7 @@ class Layerwise:
             if g is not None:
                 sink.add(name, sinks.Share(_ready, None, None, g, g))
         result = sink.result()
-        wants_norm = self.problem.quantity == "per_sample_norm"
-        return norms(result.values()) if wants_norm and isinstance(result, dict) else result
+        return self.problem.per_sample.of_rows(result) if isinstance(result, dict) else result
 
 
 def _ready(layer: None, x: Tensor, g: Tensor, out: Tensor | None) -> Tensor:
@@ -200,6 +199,6 @@ def variants(problem: Problem, ghost: bool) -> list[tuple[str, Callable[[Problem
         partial(Layerwise, ghost=ghost, channels_last=converts, learnt={})
         for converts in ((True, False) if on_cpu else (False,))
     ]
-    if is_chain(problem) and (ghost or problem.quantity == "per_sample"):
+    if is_chain(problem) and ghost == problem.per_sample.norms_suffice:
         engines.insert(0, Chain)
     return [("ghost" if ghost else "layerwise", engine) for engine in engines]

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gradclock.errors import Unsupported
 from gradclock.methods.problem import substituted
@@ -57,7 +58,9 @@ class Fallback:
     def _map(self, one: Callable[..., Any], rows: dict[str, Tensor], data: list[Tensor]) -> Any:
         if self.vectorised:
             try:
-                return torch.vmap(one, randomness="different")(rows, data)
+                # Under vmap, fused attention takes its inputs for constants, and saves too little.
+                with sdpa_kernel(SDPBackend.MATH):
+                    return torch.vmap(one, randomness="different")(rows, data)
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError:

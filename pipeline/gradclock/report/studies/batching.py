@@ -2,6 +2,7 @@
 
 import math
 
+from gradclock.core.outcomes import Verdict
 from gradclock.report import plots, units
 from gradclock.report.view import Answer, Plot, View
 from gradclock.results.records import PHASES
@@ -10,8 +11,8 @@ from gradclock.results.stats import Ratio
 
 def _cause(loaded: Ratio, resident: Ratio) -> str:
     """What surely takes over half of the time that an epoch adds to the full batch's."""
-    if loaded.verdict != "slower":
-        return "No clear difference" if loaded.verdict == "unclear" else "It is not"
+    if loaded.verdict != Verdict.SLOWER:
+        return "No clear difference" if loaded.verdict == Verdict.UNCLEAR else "It is not"
     if resident.high - 1 < (loaded.low - 1) / 2:
         return "Mostly the loader"
     if resident.low - 1 > (loaded.high - 1) / 2:
@@ -24,7 +25,7 @@ def answer(view: View, device: str) -> Answer | None:
     if not loaded or len(resident) < 2 or resident[0].batch_size != loaded[0].batch_size:
         return None
     small, sliced, full = loaded[0], resident[0], resident[-1]
-    share = (small.data_s or 0) / sum(getattr(small, f"{phase}_s") or 0 for phase in PHASES)
+    share = (small.data_s or 0) / sum(small[f"{phase}_s"] or 0 for phase in PHASES)
     ratio = view.ratio(small, full)
     cause = _cause(ratio, view.ratio(sliced, full))
     updates = [math.ceil((row.samples_per_call or 0) / row.batch_size) for row in (small, full)]

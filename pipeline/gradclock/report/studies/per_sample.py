@@ -1,5 +1,6 @@
 """Can each sample's gradient cost as little as the batch's?"""
 
+from gradclock.core.outcomes import Verdict
 from gradclock.report import plots, units
 from gradclock.report.view import Answer, Plot, View, grouped, label
 from gradclock.results.records import Row
@@ -26,7 +27,9 @@ def answer(view: View, device: str) -> Answer | None:
     best = view.fastest(cases)
     ratio = view.ratio(best, whole)
     opening = (
-        "Nearly" if ratio.verdict == "slower" and ratio.high < 1.5 else _OPENING[ratio.verdict]
+        "Nearly"
+        if ratio.verdict == Verdict.SLOWER and ratio.high < 1.5
+        else _OPENING[ratio.verdict]
     )
     text = (
         f"{opening}, for {whole.workload} on {device}: at batch {whole.batch_size:,}, "

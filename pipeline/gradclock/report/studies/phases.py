@@ -1,5 +1,6 @@
 """Which phases of a training step grow with the batch?"""
 
+from gradclock.core.outcomes import Verdict
 from gradclock.report import plots, units
 from gradclock.report.view import Answer, Plot, View
 from gradclock.results.records import PHASES
@@ -34,7 +35,7 @@ def answer(view: View, device: str) -> Answer | None:
     last = rows[-1]
     misread = view.timings.ratio(last, last, "unwaited_backward", "backward")
     times = [units.seconds(view.timings.median(last, p)) for p in ("unwaited_backward", "backward")]
-    if misread.verdict == "faster" and misread.high < 0.9:
+    if misread.verdict == Verdict.FASTER and misread.high < 0.9:
         text += f" A timer that does not wait wrongly reads backward as {times[0]}, not {times[1]}."
     else:
         alike = misread.low > 0.9 and misread.high < 1.1

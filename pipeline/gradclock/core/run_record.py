@@ -1,0 +1,79 @@
+"""What `run.json` holds."""
+
+from typing import Literal, NotRequired, TypedDict
+
+Standing = Literal["same", "differs", "not compared"]
+
+
+class Gpu(TypedDict):
+    name: str
+    memory_bytes: int
+
+
+class Machine(TypedDict):
+    id: str
+    cpu: str
+    cores: int
+    memory_gib: int
+    system: str
+    gpus: list[Gpu]
+    versions: dict[str, object]
+
+
+class Commit(TypedDict):
+    commit: str
+    dirty: bool
+
+
+class WorkloadRecord(TypedDict):
+    loss: str  # as a line of Python
+    lone_input: NotRequired[bool]  # whether its inputs are one tensor
+    item: NotRequired[str]  # the Python names that an item of its loader unpacks to
+    switches: dict[str, object]  # process-wide settings, as the factory left them
+
+
+class MethodRecord(TypedDict):
+    base: str
+    own: bool
+    compiled: bool
+    captured: bool
+    usage: str
+
+
+class VariantRecord(TypedDict):
+    """How the gradient with `args` stands to that with the arguments `against`."""
+
+    workload: str
+    quantity: str
+    against: str
+    args: str
+    outcome: Standing
+    evidence: str
+
+
+class RunRecord(TypedDict):
+    id: str
+    kind: str  # run, compare or explain
+    job: int
+    command: str
+    name: str
+    study: str
+    question: str
+    started: str
+    config: dict[str, object]
+    machine: Machine
+    libraries: dict[str, str]
+    git: Commit | None
+    variables: dict[str, str]
+    load: float
+    workloads: dict[str, WorkloadRecord]
+    methods: dict[str, MethodRecord]
+    warnings: list[str]
+    complete: bool
+    sweep: NotRequired[str]
+    lost_jobs: NotRequired[str]
+    variants: NotRequired[list[VariantRecord]]
+    max_slowdown: NotRequired[float]  # this and the rest are from `compare`
+    imports: NotRequired[dict[str, list[str]]]
+    caveats: NotRequired[list[str]]
+    passed: NotRequired[bool]

@@ -1,0 +1,45 @@
+"""The host itself."""
+
+from collections.abc import Callable
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from gradclock import host, switches, torch_private
+from gradclock.devices import Device
+
+
+class Cpu(Device):
+    queues_work = False
+    backends = switches.CPU_BACKENDS
+    place = torch.device("cpu")
+
+    def count(self) -> int:
+        return 1
+
+    def describe(self) -> tuple[None, str]:
+        return None, ""
+
+    def versions(self, present: bool) -> dict[str, object]:
+        return {"torch": str(torch.__version__)}
+
+    def activate(self) -> None:
+        pass
+
+    wait = release = activate
+
+    def free_bytes(self) -> int:
+        return host.free_memory()
+
+    def memory_of(self, call: Callable[[], object]) -> tuple[int, int] | None:
+        with torch_private.profiled(operators=False) as events:
+            call()
+        changes = [event.nbytes for event in events if event.name == "[memory]"]
+        return max(accumulate(changes, initial=0)), sum(change > 0 for change in changes)
+
+    def random_state(self) -> Tensor:
+        return torch.get_rng_state()
+
+    def set_random_state(self, state: Tensor) -> None:
+        torch.set_rng_state(state)

@@ -1,0 +1,85 @@
+"""NVIDIA's GPUs."""
+
+import re
+import subprocess
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from typing import Any
+
+import torch
+
+from gradclock import switches
+from gradclock.core.run_record import Gpu
+from gradclock.devices import Device, Result
+
+
+def _driver() -> str | None:
+    words = "nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"
+    with suppress(OSError, subprocess.SubprocessError):
+        return subprocess.check_output(words, text=True, timeout=30).partition("\n")[0]
+    return None
+
+
+def _has_kernels_for(major: int, minor: int) -> bool:
+    """Machine code runs within its generation, and PTX on any later card too."""
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    return not built or any(
+        (int(a), int(b)) <= (major, minor) and (kind == "compute" or int(a) == major)
+        for kind, a, b in built
+    )
+
+
+class Cuda(Device):
+    profiles_kernels = captures = has_tf32 = True
+    backends = switches.CUDA_BACKENDS
+
+    def describe(self) -> tuple[Gpu | None, str]:
+        major, minor = torch.cuda.get_device_capability(self.index)
+        if not _has_kernels_for(major, minor):
+            raise RuntimeError(f"this build has no kernels for compute capability {major}.{minor}")
+        torch.backends.cudnn.version()  # raises on a cuDNN that is not torch's own
+        return super().describe()
+
+    def versions(self, present: bool) -> dict[str, object]:
+        if not present:
+            return {"cuda": torch.version.cuda, "cudnn": None}
+        cudnn = torch.backends.cudnn.version()
+        return {"cuda": torch.version.cuda, "cudnn": cudnn, "driver": _driver()}
+
+    def capture(
+        self, call: Callable[[], Result], watching: AbstractContextManager[Any]
+    ) -> tuple[Callable[[], None], Result, int]:
+        graph, results = torch.cuda.CUDAGraph(), []
+
+        def record() -> None:
+            # After a failure, `torch.cuda.graph` would raise its own error and keep the stream.
+            graph.capture_begin()
+            try:
+                with watching:
+                    results.append(call())
+            except BaseException:
+                with suppress(RuntimeError):
+                    graph.capture_end()
+                raise
+            graph.capture_end()
+
+        self.wait()
+        with torch.cuda.device(self.place), torch.cuda.stream(torch.cuda.Stream(self.place)):
+            call()  # libraries must set themselves up before the capture
+            call()
+            mode = torch.cuda.get_sync_debug_mode()
+            torch.cuda.set_sync_debug_mode("error")  # a failed capture can spoil the process
+            try:
+                call()
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+            self.wait()
+            self.release()
+            peak, _ = self.memory_of(record) or (0, 0)
+        return graph.replay, results[0], peak
+
+    def refusal(self, error: BaseException) -> str:
+        return ("busy or unavailable" in str(error)) * (
+            "The GPU takes no further process: it is in exclusive mode (see nvidia-smi -q -d "
+            "COMPUTE). compare and explain need up to three at a time. Use its default mode."
+        )

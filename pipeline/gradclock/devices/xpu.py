@@ -1,0 +1,7 @@
+"""Intel's GPUs."""
+
+from gradclock.devices import Device
+
+
+class Xpu(Device):
+    profiles_kernels = True

@@ -1,0 +1,97 @@
+"""The cores and memory that this process may use, within any container's quotas."""
+
+import hashlib
+import json
+import math
+import os
+import platform
+import re
+from pathlib import Path
+
+import psutil
+
+from gradclock.core.run_record import Gpu, Machine
+
+CGROUPS = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _groups(controller: str) -> list[Path]:
+    """This process's control groups and their ancestors, in version 2 and version 1."""
+    folders = [CGROUPS, CGROUPS / controller]
+    for line in _read(MEMBERSHIP).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            root, inner = CGROUPS / (controller if controllers else ""), Path(path.lstrip("/"))
+            folders += [root / part for part in (inner, *inner.parents)]
+    return folders
+
+
+def allowed_cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def usable_cores() -> int:
+    limits = [len(allowed_cores())]
+    for group in _groups("cpu"):
+        older = [_read(group / f"cpu.cfs_{part}_us") for part in ("quota", "period")]
+        quota, period = _read(group / "cpu.max").split() or older
+        if quota.isdigit():
+            limits.append(math.floor(int(quota) / int(period)))
+    return max(1, min(limits))
+
+
+def free_memory() -> int:
+    free = [psutil.virtual_memory().available]
+    for group in _groups("memory"):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        used = re.search(r"^(?:anon|total_rss) (\d+)", _read(group / "memory.stat"), re.MULTILINE)
+        if limit.isdigit() and used:
+            free.append(int(limit) - int(used[1]))
+    return min(free)
+
+
+def oom_kills() -> str:
+    """Changes whenever the kernel kills a process for want of memory."""
+    return "".join(re.findall(r"oom_kill \d+", _read(Path("/proc/vmstat"))))
+
+
+def core_times(pid: int) -> tuple[int, int]:
+    """Nanoseconds that a process's threads have run, and have queued for a core."""
+    tasks = [_read(path).split() for path in Path(f"/proc/{pid}/task").glob("*/schedstat")]
+    return sum(int(t[0]) for t in tasks if t), sum(int(t[1]) for t in tasks if t)
+
+
+def queued_seconds() -> float:
+    """How long this thread has waited for a core so far."""
+    times = _read(Path("/proc/thread-self/schedstat")).split()
+    return int(times[1]) / 1e9 if times else 0.0
+
+
+def describe(gpus: list[Gpu], versions: dict[str, object]) -> Machine:
+    """What a timing depends on, naming no host."""
+    model = re.search(r"model name\s*: (.+)", _read(Path("/proc/cpuinfo")))
+    machine = Machine(
+        id="",
+        cpu=model[1] if model else platform.processor() or platform.machine(),
+        cores=usable_cores(),
+        memory_gib=round(psutil.virtual_memory().total / 2**30),
+        system=f"{platform.system()} {platform.machine()}",
+        gpus=gpus,
+        versions={"python": platform.python_version(), **versions},
+    )
+    title = gpus[0]["name"] if gpus else machine["cpu"]
+    words = re.findall(r"[a-z0-9]+", re.sub(r"\((r|tm)\)|cpu|processor|@.*", "", title.lower()))
+    facts = json.dumps({k: v for k, v in machine.items() if k != "id"}, sort_keys=True)
+    digest = hashlib.sha256(facts.encode()).hexdigest()[:6]
+    machine["id"] = f"{'-'.join(words[:4])}-{machine['cores']}c-{digest}"
+    return machine

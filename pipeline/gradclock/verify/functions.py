@@ -1,0 +1,160 @@
+"""For the functions: methods that are held to plain autograd first, and again after any change."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from gradclock.errors import Unsupported
+from gradclock.methods.base import Method, as_method
+from gradclock.methods.loop import loop
+from gradclock.methods.problem import Builder, Problem
+from gradclock.methods.reasons import OURS, is_fault, why_not
+from gradclock.methods.reverse import Autograd, Backward
+from gradclock.methods.watch import has_memory
+from gradclock.torch_private import write_count
+from gradclock.verify.model import ModelVerifier
+from gradclock.workloads import batch
+
+_PLAIN = (loop, Backward, Autograd)  # these are the references
+_WHOLE = ("layerwise", "ghost")
+
+
+class VerifiedMethod(Method):
+    """The first of several methods that agrees with plain autograd.
+
+    It chooses again when the model or the loss changes, when the batch changes kind, after any
+    exception, and for as long as no batch has given a check that could have failed.
+    """
+
+    def __init__(
+        self, problem: Problem, offer: Callable[[], Sequence[tuple[str, Builder]]]
+    ) -> None:
+        self.problem, self.offer, self.candidates = problem, offer, offer()
+        self.watch = problem.watch()
+        self.method = self.candidates[0][0]
+        self.refusals: dict[str, str] = {}
+        self._lasts = self._cuts = False
+        self._call: Method | None = None
+        self._index = 0
+        self._kind: Any = None
+        self._shared: set[tuple[int, int]] = set()  # the position and rank of shared tensors
+        self._neutral: list[tuple[torch.Tensor, float]] = []
+
+    def held_bytes(self) -> int:
+        return self._call.held_bytes() if self._call else 0
+
+    def notes(self) -> list[str]:
+        if len(dict(self.candidates)) == 1:
+            return []
+        return [f"auto chose {self.method}.", *(r for r in self.refusals.values() if OURS in r)]
+
+    def is_current(self) -> bool:
+        return self._lasts and all(_stamp(t) == stamp for t, stamp in self._neutral)
+
+    def settled(self, inputs: Any, targets: Any) -> Method:
+        self(inputs, targets)
+        assert self._call is not None
+        return self._call
+
+    def _choose(self, start: int, inputs: Any, targets: Any) -> Method:
+        problem, verifier = self.problem, ModelVerifier(self.problem, inputs, targets)
+        for index, (name, build) in list(enumerate(self.candidates))[start:]:
+            if build not in _PLAIN:
+                verifier.prepare()
+            try:
+                call = as_method(build(problem))
+                lasts = build in _PLAIN or verifier.verify(build, call.verified_once)
+            except Exception as error:
+                self._pass_over(name, error)
+            else:
+                self.refusals.pop(name, None)
+                self._index, self.method, self._cuts = index, name, call.cuts_batch
+                self._lasts = (lasts and verifier.general) or not problem.varying
+                self.watch.start()
+                self._neutral = _neutral(self.watch.tensors) if problem.varying else []
+                return call
+        raise Unsupported(self.refusals[self.candidates[-1][0]])
+
+    def _pass_over(self, name: str, error: Exception) -> None:
+        """A fault of ours ends a named method. `auto` goes on, and keeps the fault in view."""
+        no_other = name == self.candidates[-1][0]
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+            no_other and is_fault(error)
+        ):
+            raise error
+        self.refusals[name] = why_not(error, self.problem.goal.baseline)
+
+    def _has_rows(self, tensors: list[torch.Tensor], size: int) -> list[bool]:
+        """A tensor that the samples once shared stays shared, even if its length is the batch's."""
+        for index, tensor in enumerate(tensors if size > 1 else []):
+            if tensor.shape[:1] not in ((size,), (1,)):
+                self._shared.add((index, tensor.dim()))
+        return [
+            batch.is_batched(t, size) and (i, t.dim()) not in self._shared
+            for i, t in enumerate(tensors)
+        ]
+
+    def __call__(self, inputs: Any, targets: Any) -> Any:
+        call = self._call
+        size, tensors = batch.batch_size(inputs, targets), batch.tensors((inputs, targets))
+        rows, others = self._has_rows(tensors, size), batch.others((inputs, targets))
+        # One sample proves nothing about how samples are kept apart, and a flag may open a branch.
+        kind = size > 1, rows, [(t.dim(), t.dtype) for t in tensors], list(map(_gist, others))
+        self._call = None  # an exception may leave it in any state
+        fresh = call is None or kind != self._kind or self.watch.changed() or not self.is_current()
+        if (self.problem.goal.per_sample or self._cuts) and size > 1:
+            # Only an engine that is already running hands the inputs to the model uncut.
+            cut = 0 if fresh or self.method not in _WHOLE else len(batch.tensors(inputs))
+            _refuse_ambiguous(tensors[cut:], rows[cut:], size)
+        if call is None or fresh:
+            self.problem.learnt.clear()
+            self.candidates, self.refusals, self._kind = self.offer(), {}, kind
+            call = self._choose(0, inputs, targets)
+        while True:
+            try:
+                result = call(inputs, targets)
+                break
+            except RuntimeError as error:
+                if self.candidates[self._index][1] in _PLAIN:
+                    raise
+                self._pass_over(self.method, error)
+                with self.problem.restored():  # a batch that fails here too is the caller's error
+                    Backward(self.problem)(*batch.cloned((inputs, targets)))
+                call, fresh = self._choose(self._index + 1, inputs, targets), True
+        if fresh:  # what forward itself writes is no reason to choose again
+            self.watch.excuse_changes()
+        self._call = call
+        return result
+
+
+def _gist(value: Any) -> Any:
+    return bool(value) if isinstance(value, int | float) else type(value)
+
+
+def _stamp(tensor: torch.Tensor) -> float:
+    """Changes with each write. A lone number is read, as a write through `.data` is not counted."""
+    return (
+        float(tensor) if tensor.numel() == 1 and tensor.is_floating_point() else write_count(tensor)
+    )
+
+
+def _neutral(tensors: list[torch.Tensor]) -> list[tuple[torch.Tensor, float]]:
+    """Masks of all 0 or all 1, and factors near either, hide a part of the model until written."""
+
+    def hides(t: torch.Tensor) -> bool:
+        if t.numel() == 1 and t.is_floating_point():
+            return min(abs(float(t)), abs(float(t) - 1)) < 0.01
+        return not t.any() or bool((t == 1).all())
+
+    plain = (t for t in tensors if has_memory(t) and not (t.requires_grad or t.is_inference()))
+    return [(t, _stamp(t)) for t in plain if hides(t)]
+
+
+def _refuse_ambiguous(tensors: list[torch.Tensor], rows: list[bool], size: int) -> None:
+    for tensor, has_rows in zip(tensors, rows, strict=True):
+        if batch.is_batched(tensor, size) and not has_rows:
+            raise Unsupported(
+                f"A tensor of shape {tuple(tensor.shape)} was shared by the samples so far, and "
+                f"now seems to have a row for each of the {size}. Give it a first dimension of 1."
+            )

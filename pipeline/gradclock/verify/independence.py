@@ -1,0 +1,110 @@
+"""Whether each sample has a gradient of its own: no sample may affect another."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradclock import quantities
+from gradclock.errors import Unsupported
+from gradclock.methods.loop import each_sample
+from gradclock.methods.problem import Gradients, Problem, substituted
+from gradclock.methods.reverse import Backward
+from gradclock.pickling import name_of
+from gradclock.workloads import batch
+from gradclock.workloads.frames import defined_at
+from gradclock.workloads.randomness import PYTHON_DRAWS, Frozen, python_states
+from gradclock.workloads.samples import COUPLED, all_alike, few_samples, refuse_batch_norm
+
+
+def in_float64(problem: Problem, function: Callable[..., Any], inputs: Any, targets: Any) -> Any:
+    """`function(problem, inputs, targets)` on float64 copies, the model left untouched."""
+    loss_fn = problem.work.loss_fn
+    parts = {"model": problem.model} | ({"loss": loss_fn} if isinstance(loss_fn, nn.Module) else {})
+    both = nn.ModuleDict(parts)
+    wide = {name: batch.widen(t) for name, t in (*both.named_parameters(), *both.named_buffers())}
+    data = batch.map_tensors(batch.widen, (inputs, targets))
+    return substituted(both)(wide, lambda: function(replace(problem, autocast=""), *data))
+
+
+def _unexplained(problem: Problem, inputs: Any, targets: Any) -> float:
+    """The share of the batch's gradient that no weighted sum of the samples' gradients gives.
+
+    NaN where the batch has no gradient.
+    """
+
+    def thinned(gradients: Gradients) -> Tensor:
+        pieces = []
+        for name, p in problem.trainable().items():
+            whole = torch.zeros_like(p) if gradients[name] is None else gradients[name].to_dense()
+            pieces.append(whole.flatten()[:: 1 + 2 * (p.numel() >> 17)].cpu().double())
+        return torch.cat(pieces).nan_to_num(0.0)  # an ignored sample's mean loss is 0/0
+
+    with problem.restored():
+        together = thinned(Backward(problem)(*batch.cloned((inputs, targets))))
+    alone = torch.stack([thinned(g) for g in each_sample(problem, inputs, targets)], dim=1)
+    if not together.any():
+        return math.nan
+    weights = torch.linalg.lstsq(alone, together[:, None], driver="gelsd").solution
+    return float((together - (alone @ weights)[:, 0]).norm() / together.norm())
+
+
+def _culprit(problem: Problem, inputs: Any, targets: Any) -> str:
+    """The first module whose output for one sample, but not its input, changes with the others."""
+    size = batch.batch_size(inputs, targets)
+    seen: list[tuple[nn.Module, list[Tensor], list[Tensor]]] = []
+
+    def first_rows(tree: Any) -> list[Tensor]:
+        return [t[0].detach().cpu().double() + 0 for t in batch.batched(tree, size)]
+
+    def differ(before: list[Tensor], after: list[Tensor]) -> bool:
+        pairs = zip(before, after, strict=False)
+        return any(a.shape == b.shape and (a - b).norm() > 1e-4 * a.norm() for a, b in pairs)
+
+    def record(module: nn.Module, given: Any, output: Any) -> None:
+        seen.append((module, first_rows(given), first_rows(output)))
+
+    handles = [module.register_forward_hook(record) for module in problem.model.modules()]
+    try:
+        problem.forward(batch.cloned(inputs))
+        mixed, seen = seen, []
+        problem.forward(batch.take(inputs, [0] * size, size))
+    finally:
+        for handle in handles:
+            handle.remove()
+    names = {module: name for name, module in problem.model.named_modules()}
+    for (module, given, made), (_, given_alone, made_alone) in zip(mixed, seen, strict=False):
+        if differ(made, made_alone) and not differ(given, given_alone):
+            layer = f"Layer {names[module]!r}" if names[module] else "The model's forward"
+            return f"{layer} ({type(module).__name__})"
+    loss_fn = problem.work.loss_fn or problem.model
+    if where := defined_at(loss_fn):
+        return f"The loss ({name_of(loss_fn)} at {where})"
+    return "The model or its loss"
+
+
+def require_independent(problem: Problem, inputs: Any, targets: Any, whole: bool = False) -> bool:
+    """Returns whether the batch could have shown that its samples affect each other."""
+    refuse_batch_norm(problem.model)
+    few = (inputs, targets) if whole else few_samples(inputs, targets)
+    problem = replace(problem, goal=quantities.named("gradient"), autocast="")
+    with problem.restored(), Frozen():
+        before = python_states()
+        unexplained = _unexplained(problem, *few)
+        if not unexplained > 1e-4:
+            return not (math.isnan(unexplained) or all_alike(*few))
+        try:  # a ReLU may have fallen the other way
+            independent = in_float64(problem, _unexplained, *few) <= 1e-5
+        except (RuntimeError, TypeError):
+            independent = unexplained <= 2e-2
+        if not independent and python_states() != before:
+            raise Unsupported(
+                f"The model draws {PYTHON_DRAWS}, so its samples cannot be checked one by one. "
+                "Draw them with torch."
+            )
+        if not independent:
+            raise Unsupported(f"{_culprit(problem, *few)} {COUPLED}. Use quantity=gradient.")
+    return True

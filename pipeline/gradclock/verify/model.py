@@ -1,0 +1,122 @@
+"""Holding a method to plain autograd on the caller's own model, which is left as it was."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradclock.errors import Unsupported, Wrong
+from gradclock.methods.problem import Builder, Problem
+from gradclock.methods.reverse import Backward
+from gradclock.torch_private import has_gradient_hooks
+from gradclock.verify.difference import Difference, difference_of
+from gradclock.verify.independence import in_float64, require_independent
+from gradclock.verify.rule import judge, rounding_of
+from gradclock.workloads import batch
+from gradclock.workloads.randomness import Frozen
+from gradclock.workloads.samples import all_alike, few_samples, padded
+
+
+@contextmanager
+def _awake(problem: Problem) -> Iterator[None]:
+    """Give values to the weights that are all zero, as they hide the layers before them."""
+    asleep = [p for p in problem.trainable().values() if p.dim() and not p.any()]
+    generator = torch.Generator().manual_seed(0)
+    try:
+        for p in asleep:
+            p.data.copy_(0.02 * torch.randn(p.shape, generator=generator, device="cpu"))
+        yield
+    finally:
+        for p in asleep:
+            p.data.zero_()
+
+
+class ModelVerifier:
+    """For one batch. It runs at the weights' own precision, and without randomness."""
+
+    def __init__(self, problem: Problem, inputs: Any, targets: Any) -> None:
+        like = next((p for p in problem.model.parameters() if p.is_floating_point()), None)
+
+        def own(tensor: Tensor) -> Tensor:
+            if problem.autocast and like is not None and tensor.is_floating_point():
+                return batch.as_leaf(tensor.to(like.dtype), tensor)
+            return batch.as_leaf(tensor, tensor)
+
+        self.problem = replace(problem, autocast="")
+        self.data = batch.map_tensors(own, (inputs, targets))
+        self.few: tuple[Any, Any] | None = None
+        self.general = True  # false where this batch says too little of later ones
+        if not problem.goal.of_inputs and not problem.trainable():
+            raise Unsupported("The model has no trainable parameter. Unfreeze one.")
+        if any(p.is_inference() for p in problem.model.parameters()):
+            raise Unsupported("The model was built under inference_mode. Build it outside.")
+        if problem.goal.per_sample:
+            with _awake(problem):
+                self.general = require_independent(self.problem, *self.data)
+                self.few = few_samples(*self.data)
+                if self._fails_padded(
+                    lambda x, y: require_independent(self.problem, x, y), Unsupported
+                ):
+                    require_independent(self.problem, self.data[0], self.data[1], whole=True)
+
+    def _fails_padded(self, test: Callable[[Any, Any], object], failure: type[Exception]) -> bool:
+        """Padding that first comes in a later batch may mix samples, or trip a method."""
+        assert self.few is not None
+        with suppress(Exception):  # the model may refuse such a batch
+            try:
+                if self.problem.varying:
+                    test(*padded(*self.few))
+            except failure:
+                self.general = False
+                return True
+        return False
+
+    def prepare(self) -> None:
+        """Pick the samples. A failure of plain autograd is the caller's to see, as it is."""
+        if self.few is None:
+            with suppress(Exception), self.problem.restored():  # not every batch can be cut
+                Backward(self.problem)(*batch.cloned(few := few_samples(*self.data)))
+                self.few = few
+        if self.few is None:
+            with self.problem.restored():
+                Backward(self.problem)(*batch.cloned(self.data))
+            self.few = self.data
+
+    def verify(self, build: Builder, once: bool) -> bool:
+        """Raise unless the method agrees. Returns whether that speaks for later batches too."""
+        assert self.few is not None
+        hooked = any(map(has_gradient_hooks, self.problem.trainable().values()))  # it may clamp
+        with _awake(self.problem):
+            if hooked or not once or not self._agrees(build, *self.few):
+                return self._agrees(build, *self.data) and once and not hooked
+            if self._fails_padded(partial(self._agrees, build), Wrong):
+                return self._agrees(build, *self.data)
+            if self.problem.goal.per_sample:  # in case the model sorts its batch
+                count = batch.batch_size(*self.few)
+                self._agrees(build, *batch.cut_out(self.few, list(reversed(range(count))), count))
+        return True
+
+    def _agrees(self, build: Builder, inputs: Any, targets: Any) -> bool:
+        """Raises `Wrong`, or returns whether it could have."""
+        problem, goal = self.problem, self.problem.goal
+
+        def differ(problem: Problem, *data: Any) -> Difference:
+            problem = replace(problem, work=replace(problem.work, inputs=data[0], targets=data[1]))
+            with problem.restored():
+                found = goal.rows(problem, build(problem)(*batch.cloned(data)), *data)
+            with problem.restored():
+                return difference_of(found, goal.reference(problem, *batch.cloned(data)))
+
+        rounding = rounding_of([*problem.model.parameters(), *batch.tensors((inputs, targets))])
+        try:
+            with Frozen():
+                first = differ(problem, inputs, targets)
+                judge(first, rounding, lambda: in_float64(problem, differ, inputs, targets))
+        except Wrong as wrong:
+            plain = "the loop" if goal.per_sample else goal.baseline
+            raise Wrong(f"it disagrees with {plain}: {wrong}") from None
+        return not (first.blindness() or all_alike(inputs, targets))

@@ -1,0 +1,1 @@
+"""Worker processes, and what crosses to and from them. Nothing here needs torch."""

@@ -1,0 +1,157 @@
+"""What a worker can be asked. Each request names the type of its reply, and `handlers` answers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar, dataclass_transform
+
+from gradclock.core.cases import PlannedCase, Sampling, Source, WorkloadInfo
+from gradclock.core.findings import Explanation, Finding
+from gradclock.core.outcomes import Agreement, Role, Status
+from gradclock.core.run_record import Machine, Standing
+from gradclock.results.records import Row
+
+Reply = TypeVar("Reply")
+
+
+@dataclass_transform()
+class Request(Generic[Reply]):
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        dataclass(cls)
+
+
+class Failure(Exception):
+    """A request that did not finish, with the status and reason that its case gets."""
+
+    def __init__(self, status: Status, reason: str, fatal: bool = False) -> None:
+        super().__init__(status, reason, fatal)
+        self.status, self.reason, self.fatal = status, reason, fatal
+
+
+class Beat(NamedTuple):
+    """A sign of life, after which the timeout starts again."""
+
+    compiling: bool
+
+
+class DeviceInfo(NamedTuple):
+    lock: str  # empty for the CPU, whose cores are always locked
+    captures: bool
+
+
+class QuantityInfo(NamedTuple):
+    baseline: str
+    yardstick: str
+    trains: bool
+    settings: list[str]
+
+
+class Inventory(NamedTuple):
+    machine: Machine
+    devices: dict[str, DeviceInfo]  # those that work, the first of a kind without its index
+    faults: dict[str, str]  # why each other one that torch counts does not
+    quantities: dict[str, QuantityInfo]
+
+
+class Suspect(NamedTuple):
+    """With a `fix` (see `workloads.fixes`) or a `method`, a finding only if that proves faster."""
+
+    finding: Finding
+    fix: tuple[str, ...]
+    method: str
+
+
+class Diagnosis(NamedTuple):
+    explanation: Explanation  # as yet without findings
+    suspects: list[Suspect]
+    warnings: list[str]
+
+
+class TakeInventory(Request[Inventory]):
+    pass
+
+
+class InspectWorkload(Request[WorkloadInfo]):
+    source: Source
+    batch_size: int | None
+    args: str
+    seed: int
+    device: str
+    quantities: tuple[str, ...]
+    settings: dict[str, object]
+
+
+class CompareVariants(Request[list[tuple[Standing, str]]]):
+    first: PlannedCase
+    variants: list[PlannedCase]
+
+
+class Diagnose(Request[Diagnosis]):
+    planned: PlannedCase
+
+
+class FindLoopInVmap(Request[bool]):
+    planned: PlannedCase
+
+
+class Slot(NamedTuple):
+    """A case, or its control, in a worker."""
+
+    planned: PlannedCase
+    role: Role
+
+    @property
+    def key(self) -> tuple[int, Role]:
+        return self.planned.id, self.role
+
+
+class CaseRequest(Request[Reply]):
+    slot: Slot
+
+
+class Prepare(CaseRequest[Row]):
+    """Build the case, and make its first call."""
+
+    sampling: Sampling
+    scratch: Path
+    verify: bool  # and fill in its row
+    isolated: bool
+    follows: bool  # take the weights that the first side exported
+
+
+class Export(CaseRequest[None]):
+    float64: bool
+
+
+class Match(CaseRequest[Agreement | None]):
+    float64: bool
+
+
+class Settle(CaseRequest[None]):
+    """Drop the checks' garbage, and keep what is left out of the collections during timing."""
+
+
+class Calibrate(CaseRequest[float]):
+    block_s: float
+
+
+class Turn(CaseRequest[dict[str, float]]):
+    """Time one block. With `detail`, also its phases and the layout's conversion."""
+
+    calls: int
+    warm: bool
+    tries: int
+    detail: bool
+
+
+class Series(CaseRequest[list[float]]):
+    """Time blocks as in a training run: nothing is restored between the calls."""
+
+    calls: int
+    blocks: int
+
+
+class Finish(CaseRequest[bool]):
+    """The reply is whether it compiled while it was timed."""
+
+    verify: bool

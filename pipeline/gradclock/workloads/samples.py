@@ -1,0 +1,71 @@
+"""Cutting a batch into samples."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradclock.errors import Unsupported
+from gradclock.workloads import batch
+
+BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
+COUPLED = "makes samples affect each other, so that no sample has a gradient of its own"
+
+
+def size_of(inputs: Any, targets: Any) -> int:
+    """The batch size, where inputs and targets agree on which dimension holds the samples."""
+    size = batch.batch_size(inputs, targets)
+    sliced = [t for t in batch.tensors(targets) if t.dim()]
+    if not batch.batched(inputs, size) or (sliced and not batch.batched(sliced, size)):
+        raise Unsupported(
+            "The inputs and targets do not share a first dimension, so the batch cannot be cut "
+            "into samples. Put the batch first, and transpose inside the model."
+        )
+    for other in batch.others((inputs, targets)) if size > 1 else ():
+        has_rows = isinstance(other, list) and len(other) == size
+        if has_rows and isinstance(other[0], int | float):
+            raise Unsupported(
+                "The batch holds a list with an item for each sample, and only "
+                "tensors can be cut into samples. Make it a tensor."
+            )
+    return size
+
+
+def few_samples(inputs: Any, targets: Any) -> tuple[Any, Any]:
+    """Up to four samples from across the batch, their number unlike any other dimension's size."""
+    size = size_of(inputs, targets)
+    taken = {n for t in batch.tensors((inputs, targets)) for n in t.shape[t.shape[:1] == (size,) :]}
+    count = min(size, next((n for n in (3, 4, 2) if n not in taken), 5))
+    return batch.cut_out(
+        (inputs, targets), [i * (size - 1) // max(count - 1, 1) for i in range(count)], size
+    )
+
+
+def padded(inputs: Any, targets: Any) -> tuple[Any, Any]:
+    """The batch as if its first two samples were short: their ends are 0, their lengths halved."""
+    size = batch.batch_size(inputs, targets)
+
+    def pad(tensor: Tensor) -> Tensor:
+        new = tensor.detach().clone()
+        if new.dim() > 1:
+            new[:1, (new.shape[1] + 1) // 2 :] = new[1:2, (3 * new.shape[1] + 1) // 4 :] = 0
+        elif new.dtype in (torch.int32, torch.int64):
+            new[0] -= new[0] // 2
+        return batch.as_leaf(new, tensor)
+
+    rows = batch.batched(inputs, size)
+    return batch.replaced((inputs, targets), rows, map(pad, rows))
+
+
+def all_alike(inputs: Any, targets: Any) -> bool:
+    """Whether the batch is one sample, several times over."""
+    size = batch.batch_size(inputs, targets)
+    rows = [t for t in batch.batched((inputs, targets), size) if t.layout == torch.strided]
+    return size > 1 and bool(rows) and all((t == t[:1]).all() for t in rows)
+
+
+def refuse_batch_norm(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, BatchNorm) and (module.training or module.running_mean is None):
+            remedy = "Use GroupNorm" + ("" if module.running_mean is None else ", or call eval()")
+            raise Unsupported(f"Layer {name!r} ({type(module).__name__}) {COUPLED}. {remedy}.")

@@ -1,0 +1,97 @@
+"""TF32 and its kin: off while a result is checked, and never left on for the next case."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+import gradclock
+from gradclock import switches, torch_private
+from gradclock.built import BuiltCase
+from gradclock.switches import Switches
+from support import Apply, attempt, entry
+
+BACKENDS = torch.backends
+SETTERS = [
+    *(lambda v=v: torch.set_float32_matmul_precision(v) for v in ("highest", "high", "medium")),
+    *(lambda v=v: setattr(BACKENDS.cudnn, "allow_tf32", v) for v in (True, False)),
+    *(lambda v=v: setattr(BACKENDS.cuda.matmul, "allow_tf32", v) for v in (True, False)),
+    *(lambda v=v: setattr(BACKENDS, "fp32_precision", v) for v in ("tf32", "ieee")),
+    lambda: setattr(BACKENDS.mkldnn.conv, "fp32_precision", "bf16"),
+]
+
+
+@pytest.fixture(autouse=True)
+def put_back():
+    before = Switches.read()
+    yield
+    before.apply()
+
+
+def test_each_case_gets_its_own_precisions_back():
+    draw, seen = random.Random(0), [Switches.read()]
+    for _ in range(200):
+        draw.choice(SETTERS)()
+        seen.append(Switches.read())
+        (earlier := draw.choice(seen)).apply()
+        assert Switches.read() == earlier
+
+
+@pytest.mark.parametrize("level", ["highest", "high", "medium"])
+def test_torchs_older_flags_stay_readable(level):
+    torch.set_float32_matmul_precision(level)
+    before = Switches.read()
+    full = switches.in_full(before.precisions, (*switches.CPU_BACKENDS, *switches.CUDA_BACKENDS))
+    replace(before, precisions=full).apply()
+    assert (torch.get_float32_matmul_precision(), BACKENDS.cudnn.allow_tf32) == ("highest", False)
+    before.apply()
+    assert (torch.get_float32_matmul_precision(), BACKENDS.cudnn.allow_tf32) == (level, True)
+
+
+def rounding(batch_size=8):
+    """Where rounding is allowed, its result depends on the batch size, as a TF32 kernel's does."""
+
+    def layer(x, linear):
+        rounds = torch.backends.mkldnn.matmul.fp32_precision == "bf16"
+        return linear(x) * (1 + len(x) * rounds)
+
+    torch.set_float32_matmul_precision("medium")
+    return (
+        Apply(layer, nn.Linear(4, 2)),
+        torch.randn(batch_size, 4),
+        torch.randn(batch_size, 2),
+        nn.MSELoss(),
+    )
+
+
+@pytest.mark.parametrize("method", ["layerwise", "layerwise_compiled"])
+def test_a_case_is_checked_in_full_precision_and_timed_as_built(method, monkeypatch):
+    monkeypatch.setattr(torch_private, "compile_graph", lambda graph, _: graph)
+    result = attempt(rounding, method, quantity="per_sample")
+    assert (result.reason, result.rel_error < 1e-6) == ("", True)
+    timed = BuiltCase(entry(rounding, method, quantity="per_sample")).start()
+    [checked, *_], first = timed.found(random=False), timed.found(random=False, in_full=False)
+    assert not torch.allclose(next(first)["layers.0.bias"], checked["layers.0.bias"], rtol=0.5)
+
+
+def test_fp32_turns_rounding_off_and_is_unsupported_where_there_is_none():
+    BuiltCase(entry(rounding, precision="fp32")).activate()
+    assert BACKENDS.mkldnn.matmul.fp32_precision == "ieee"
+    assert attempt(rounding, precision="fp32").status == "ok"
+    assert "full float32" in attempt("wide_mlp", precision="fp32").reason
+
+
+def test_a_function_checks_in_full_precision_and_leaves_the_callers():
+    model, x, y, loss_fn = rounding()
+    gradclock.per_sample(model, loss_fn, "layerwise")(x, y)
+    assert torch.get_float32_matmul_precision() == "medium"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["as_built", "fp32"])
+@pytest.mark.parametrize("method", ["vmap", "layerwise", "layerwise_graph"])
+def test_tf32_convolutions_make_no_method_wrong(method, precision):
+    result = attempt("cnn", method, quantity="per_sample", device="cuda", precision=precision)
+    assert result.reason == ""
