@@ -88,17 +88,53 @@ def test_workers_that_share_a_device_hand_its_memory_back_between_turns():
     assert Path("toy.log").read_text().count("release") > sum(result.samples.phase == "total")
 
 
+def test_a_sweep_answers_for_each_value_of_a_setting():
+    assert (
+        main(["run", "-m", "m.py:build", "quantity=power", "exponent=2,3", "out=o", *QUICK_WORDS])
+        == 0
+    )
+    two, three = gradclock.load("o").answer.split("exponent=3")
+    assert ("exponent=2" in two, "Wrong" in two) == (True, False)
+    assert "only raised ran correctly" in three
+
+
+def test_explain_follows_a_new_quantitys_baseline():
+    assert "A call of raised takes" in gradclock.explain("m.py:build", quantity="power").answer
+
+
+@pytest.mark.parametrize("row", ["{n: g.relu() for n, g in gs.items()}", "gs['0.bias'].max()"])
+def test_the_shipped_methods_serve_a_quantity_that_keeps_less_of_each_gradient(row):
+    Path("conf/quantities/less.py").write_text(
+        "from gradclock.quantities.per_sample import BySample\n"
+        f"class Less(BySample):\n    def of_sample(self, gs):\n        return {row}\n"
+    )
+    for base in ("loop", "vmap", "layerwise"):
+        Path(f"conf/method/my_{base}.yaml").write_text(f"base: {base}\nquantities: [less]")
+    assert list(gradclock.run("m.py:build", quantity="less", **QUICK).cases.reason) == [""] * 4
+
+
+def test_a_broken_file_stops_only_the_runs_that_ask_for_it():
+    Path("conf/quantities/power.py").write_text("class (")
+    Path("conf/devices/toy.py").write_text(TOY + "    def count(self):\n        return 1 / 0")
+    cases = gradclock.run("m.py:build", method="backward", device=["cpu", "toy"], **QUICK).cases
+    assert list(cases.status) == ["ok", "skipped"]
+    assert "toy.py failed (ZeroDivisionError" in cases.reason[1]
+
+
 @pytest.mark.parametrize(
-    ("text", "word", "message"),
+    ("text", "words", "message"),
     [
-        (POWER, "exponent=3", "exponent= has no effect on quantity=gradient"),
+        (POWER, "quantity=gradient exponent=3", "exponent= has no effect on quantity=gradient"),
         (POWER, "exponet=3", "Did you mean exponent?"),
-        ("class (", "seed=1", "power.py. SyntaxError"),
-        ("", "seed=1", "defines no subclass of gradclock.quantities.Quantity"),
+        (POWER, "exponent=2.5", "takes one int"),
+        (POWER, "exponent=[2,3]", "For several, write -m exponent=a,b."),
+        (POWER.replace("exponent", "seed"), "", "a field seed, which is a setting of ours"),
+        ("class (", "", "power.py. SyntaxError"),
+        ("", "", "defines no subclass of gradclock.quantities.Quantity"),
     ],
-    ids=["no effect", "a typo", "broken", "empty"],
+    ids=["no effect", "a typo", "a fraction", "a list", "a clash", "broken", "empty"],
 )
-def test_a_mistake_gets_one_message(text, word, message, capsys):
+def test_a_mistake_gets_one_message(text, words, message, capsys):
     Path("conf/quantities/power.py").write_text(text)
-    assert main(["run", "m.py:build", word]) == 2
+    assert main(["run", "m.py:build", "quantity=power", *words.split()]) == 2
     assert message in capsys.readouterr().err

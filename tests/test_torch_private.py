@@ -53,6 +53,11 @@ def test_views_and_writes():
     )
 
 
+@pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build")
+def test_cublas_workspaces_can_be_cleared():
+    assert callable(torch._C._cuda_clearCublasWorkspaces)
+
+
 def test_a_gradient_hook_is_seen():
     weight = torch.ones(1, requires_grad=True)
     with weight.register_hook(print):

@@ -193,6 +193,11 @@ def warn_of_vmap_fallbacks(enabled: bool) -> None:
     functorch._set_vmap_fallback_warning_enabled(enabled)
 
 
+@_serves("Capturing a CUDA graph")
+def clear_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
+
+
 def preload() -> None:
     """Import what would otherwise slow down each worker's first call."""
     with suppress(ImportError):

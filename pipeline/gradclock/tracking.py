@@ -168,7 +168,9 @@ def _log_job(client: Any, experiment: str, run: Run, report: str | None) -> None
         _record(
             client,
             run_id,
-            shared | {"machine": meta["machine"]["id"], **meta["machine"]["versions"]},
+            shared
+            | meta.get("settings", {})
+            | {"machine": meta["machine"]["id"], **meta["machine"]["versions"]},
             said.metrics,
         )
         with tempfile.TemporaryDirectory() as folder:

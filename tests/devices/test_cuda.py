@@ -100,6 +100,19 @@ def test_cudnns_dropout_state_keeps_its_rate():
     assert rate == 0.25
 
 
+def test_cudnn_seeding_itself_is_no_draw_of_the_models():
+    with Frozen() as frozen:
+        torch.empty((), dtype=torch.long).random_()
+    assert not frozen.draws
+
+
+def test_a_recurrent_layers_dropout_is_not_captured(monkeypatch):
+    monkeypatch.setattr(devices.named("cpu"), "captures", True, raising=False)
+    model = Apply(lambda x, rnn: rnn(x)[0], nn.LSTM(2, 2, 2, dropout=0.1))
+    with pytest.raises(gradclock.Unsupported, match="dropout state"):
+        gradclock.gradient(model, nn.MSELoss(), "autograd_graph")(*torch.randn(2, 3, 2))
+
+
 def test_a_layer_under_vmap_writes_its_attention_out():
     fused = []
 
@@ -134,6 +147,7 @@ def test_a_failed_capture_raises_the_first_error_and_gives_the_stream_back(monke
         "device": nullcontext,
     }.items():
         monkeypatch.setattr(torch.cuda, name, fake)
+    monkeypatch.setattr(torch_private, "clear_cublas_workspaces", Mock())
     vars(device).update(wait=Mock(), release=Mock(), memory_of=lambda call: call())
     with pytest.raises(RuntimeError, match="the user's"):
         device.capture(Mock(side_effect=[1, 2, 3, RuntimeError("the user's")]), nullcontext())

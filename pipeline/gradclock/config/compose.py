@@ -79,10 +79,13 @@ def _as_bad_input() -> Iterator[None]:
         raise BadInput(" ".join(text.split())) from None
 
 
-def setting_names() -> list[str]:
+def own_settings() -> list[str]:
     defaults = folders.read(folders.packaged() / "gradclock.yaml")
-    own = [str(key) for key in defaults if key not in ("defaults", "hydra")]
-    return [*own, *GROUPS, *plugins.settings()]
+    return [str(key) for key in defaults if key not in ("defaults", "hydra")] + list(GROUPS)
+
+
+def setting_names() -> list[str]:
+    return [*own_settings(), *plugins.settings()]
 
 
 def _parse(text: str) -> Override:

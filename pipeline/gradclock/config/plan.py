@@ -8,7 +8,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from gradclock.config import catalogue, values
+from gradclock.config import catalogue, compose, values
 from gradclock.config.settings import Grid, Settings, refuse_large
 from gradclock.core.cases import (
     Case,
@@ -198,6 +198,8 @@ class Planner:
                 what = f"method for quantity={','.join(sorted(found.quantities))}:"
                 raise BadInput(f"{unknown(what, name, found.methods)}{hint}")
         used = {name for q in found.quantities for name in self.inventory.quantities[q].settings}
+        for name in used.intersection(compose.own_settings()):
+            raise BadInput(f"A quantity has a field {name}, which is a setting of ours. Rename it.")
         for name in settings.of_quantities.keys() - used:
             raise BadInput(
                 f"{name}= has no effect on quantity={min(found.quantities)}. Leave it out."

@@ -8,7 +8,7 @@ from itertools import product
 from typing import Any
 
 from gradclock import plugins
-from gradclock.config import catalogue, folders, values
+from gradclock.config import catalogue, compose, folders, values
 from gradclock.core.cases import AXES, LAYOUTS, PRECISIONS, Sampling
 from gradclock.errors import BadInput, unknown
 from gradclock.host import usable_cores
@@ -134,6 +134,7 @@ def read(config: Mapping[str, Any]) -> Settings:
     refuse_large(sum(grid.fewest_cases() for grid in grids))
     label = grids[0].workload[0].source.label
     by = study.get("compare_by", ["workload", "batch_size"])
+    theirs = sorted(plugins.settings().difference(compose.own_settings()))
     return Settings(
         study=str(study.get("name", "")),
         question=str(study.get("question", "")),
@@ -154,8 +155,6 @@ def read(config: Mapping[str, Any]) -> Settings:
         max_slowdown=values.fraction("max_slowdown", config["max_slowdown"]),
         tracking=values.switch("tracking", config["tracking"]),
         report=values.switch("report", config["report"]),
-        of_quantities={
-            k: config[k] for k in sorted(plugins.settings()) if config.get(k) is not None
-        },
+        of_quantities={k: config[k] for k in theirs if config.get(k) is not None},
         config=json.loads(json.dumps(config, default=str)),
     )

@@ -70,6 +70,7 @@ class RunRecord(TypedDict):
     methods: dict[str, MethodRecord]
     warnings: list[str]
     complete: bool
+    settings: NotRequired[dict[str, object]]  # those given to the quantities
     sweep: NotRequired[str]
     lost_jobs: NotRequired[str]
     variants: NotRequired[list[VariantRecord]]

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gradclock import switches
+from gradclock import switches, torch_private
 from gradclock.core.run_record import Gpu
 from gradclock.devices import Device, Result
 
@@ -74,9 +74,14 @@ class Cuda(Device):
             finally:
                 torch.cuda.set_sync_debug_mode(mode)
             self.wait()
+            # The graph gets a cuBLAS workspace in its own pool, or another's end could free it.
+            torch_private.clear_cublas_workspaces()
             self.release()
             peak, _ = self.memory_of(record) or (0, 0)
-        return graph.replay, results[0], peak
+            with_workspace = self.module.memory_allocated(self.place)
+            torch_private.clear_cublas_workspaces()
+        workspace = with_workspace - self.module.memory_allocated(self.place)
+        return graph.replay, results[0], peak - workspace  # other methods' is not counted either
 
     def refusal(self, error: BaseException) -> str:
         return ("busy or unavailable" in str(error)) * (

@@ -85,7 +85,7 @@ def _by_default(job: Job, planned: PlannedCase) -> PlannedCase:
 
 def run_explain(job: Job) -> Run:
     [planned] = job.plan.cases
-    if planned.case.method not in _FOLLOWED:
+    if planned.named and planned.case.method not in _FOLLOWED:
         raise BadInput(
             f"explain cannot follow method={planned.case.method}. Leave it out, or choose one of "
             f"{', '.join(_FOLLOWED)}."

@@ -71,6 +71,8 @@ class Job:
         meta = provenance.describe(self.plan, kind, self.number, self.command)
         if self.sweep:
             meta["sweep"] = self.sweep
+        if given := self.plan.settings.of_quantities:
+            meta["settings"] = given
         return Run(meta)
 
     def measure(self, run: Run) -> Run:

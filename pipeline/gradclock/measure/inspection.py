@@ -20,7 +20,7 @@ from gradclock.workers.requests import DeviceInfo, InspectWorkload, Inventory, Q
 from gradclock.workloads import batch, loading
 from gradclock.workloads.code import digests, with_imports
 from gradclock.workloads.contract import Workload, call_model, loss_of
-from gradclock.workloads.frames import USER, defined_at, located, rank
+from gradclock.workloads.frames import USER, defined_at, located, rank, shown
 from gradclock.workloads.importing import find_factory, user_modules
 
 
@@ -117,10 +117,15 @@ def inspect(request: InspectWorkload) -> WorkloadInfo:
 
 
 def inventory() -> Inventory:
+    """A device or a quantity whose file is broken fails only the runs that ask for it."""
     working, faults, gpus, versions = dict[str, DeviceInfo](), {}, [], dict[str, object]()
-    for kind in sorted(plugins.files("devices"), key=lambda kind: devices.named(kind).queues_work):
-        before = len(working)
-        for index in range(devices.named(kind).count()):
+    for kind, path in sorted(plugins.files("devices").items()):
+        try:
+            count, before = devices.named(kind).count(), len(working)
+        except Exception as error:
+            faults[kind] = f"{shown(str(path))} failed ({summary(error, 200)})"
+            continue
+        for index in range(count):
             device = devices.named(name := f"{kind}:{index}" if index else kind)
             try:
                 gpu, lock = device.describe()
@@ -130,9 +135,9 @@ def inventory() -> Inventory:
                 working[name] = DeviceInfo(lock, device.captures)
                 gpus += [gpu] if gpu else []
         versions |= devices.named(kind).versions(present=len(working) > before)
-    kinds = {name: quantities.kind(name) for name in plugins.files("quantities")}
-    known = {
-        n: QuantityInfo(k.baseline, k.yardstick, k.trains, quantities.settings_of(n))
-        for n, k in kinds.items()
-    }
+    known = {}
+    for name in plugins.files("quantities"):
+        with suppress(BadInput):
+            q, settings = quantities.kind(name), quantities.settings_of(name)
+            known[name] = QuantityInfo(q.baseline, q.yardstick, q.trains, settings)
     return Inventory(host.describe(gpus, versions), working, faults, known)

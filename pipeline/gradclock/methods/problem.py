@@ -17,7 +17,7 @@ from gradclock.workloads.randomness import undisturbed
 
 if TYPE_CHECKING:
     from gradclock.quantities import Quantity
-    from gradclock.quantities.per_sample import PerSample
+    from gradclock.quantities.per_sample import BySample
 
 Call = Callable[[Any, Any], Any]
 Gradients = dict[str, Any]  # by name; None where the loss does not depend on that tensor
@@ -71,9 +71,9 @@ class Problem:
         return self.goal.name
 
     @property
-    def per_sample(self) -> "PerSample":
+    def per_sample(self) -> "BySample":
         """The goal, for a method that serves only such quantities."""
-        return cast("PerSample", self.goal)
+        return cast("BySample", self.goal)
 
     def trainable(self) -> dict[str, Tensor]:
         return {name: p for name, p in self.model.named_parameters() if p.requires_grad}

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_type_hints
 
 from torch import Tensor
 
 from gradclock import plugins
-from gradclock.errors import Wrong
+from gradclock.errors import BadInput, Wrong
 from gradclock.methods.base import Method
 from gradclock.methods.problem import Gradients, Problem
 from gradclock.methods.reverse import Backward
@@ -90,7 +90,18 @@ def settings_of(name: str) -> list[str]:
 
 def named(name: str, settings: Mapping[str, object] | None = None) -> Quantity:
     """It takes those of the settings that are its own."""
-    return kind(name)(name, **{k: v for k, v in (settings or {}).items() if k in settings_of(name)})
+    given = {k: v for k, v in (settings or {}).items() if k in settings_of(name)}
+    for key, value in given.items():
+        hint = get_type_hints(kind(name))[key]
+        fits = not isinstance(hint, type) or isinstance(
+            value, int | float if hint is float else hint
+        )
+        if not fits or value != value:
+            raise BadInput(
+                f"{key}={value} cannot be used: quantity={name} takes one {hint.__name__}. "
+                f"For several, write -m {key}=a,b."
+            )
+    return kind(name)(name, **given)
 
 
 def by_name(result: Any, names: list[str]) -> Gradients:

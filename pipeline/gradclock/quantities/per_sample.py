@@ -1,7 +1,10 @@
 """Each sample's own gradient: `{parameter name: Tensor[B, *shape]}`."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, final
+
+import torch
+from torch import Tensor
 
 from gradclock.errors import Wrong
 from gradclock.methods.loop import each_sample
@@ -10,45 +13,64 @@ from gradclock.quantities import Quantity, by_name
 from gradclock.workloads import batch
 
 
-class PerSample(Quantity):
-    """A subclass can keep less of each gradient, and the same methods then serve it."""
+class BySample(Quantity):
+    """Something of each sample's gradient. A subclass needs only `of_sample`."""
 
     baseline, yardstick, per_sample = "loop", "gradient", True
     norms_suffice = False
+    label = "result"  # the name of a result that is one tensor
+
+    def of_sample(self, gradients: Gradients) -> Any:
+        """A row of the result, from that sample's gradient: a dict by parameter, or one tensor."""
+        raise NotImplementedError
+
+    def of_rows(self, gradients: Gradients) -> Any:
+        """The result, from all the samples' gradients at once."""
+        return torch.vmap(self.of_sample)({n: g for n, g in gradients.items() if g is not None})
+
+    def gather(self, weights: Gradients, samples: Iterable[Gradients], size: int) -> Any:
+        """The result, from one sample's gradient after another."""
+        rows = [self.of_sample(_filled(gradients, weights)) for gradients in samples]
+        return batch.refill(rows[0], map(torch.stack, zip(*map(batch.tensors, rows), strict=True)))
 
     def not_compared(self) -> str:
         return "The whole batch's gradient was compared, not each sample's."
 
-    def of_sample(self, gradients: Gradients) -> Any:
-        """A row of the result, from that sample's gradient."""
+    def reference(self, problem: Problem, inputs: Any, targets: Any) -> Iterator[Gradients]:
+        weights = problem.trainable()
+        for gradients in each_sample(problem, inputs, targets):
+            row = self.of_sample(_filled(gradients, weights))
+            yield {self.label: row} if isinstance(row, Tensor) else row
+
+    def rows(self, problem: Problem, result: Any, inputs: Any, targets: Any) -> Iterator[Gradients]:
+        weights, size = problem.trainable(), batch.batch_size(inputs, targets)
+        row = self.of_sample(batch.map_tensors(Tensor.detach, weights))
+        named = by_name(result, [self.label] if isinstance(row, Tensor) else list(row))
+        for name, t in named.items():
+            if t is not None and t.shape[:1] != (size,):
+                raise Wrong(
+                    f"{name} has shape {tuple(t.shape)}, not a row for each of {size} samples"
+                )
+        return ({n: t if t is None else t[i] for n, t in named.items()} for i in range(size))
+
+
+def _filled(gradients: Gradients, weights: Gradients) -> Gradients:
+    return {n: torch.zeros_like(weights[n]) if g is None else g for n, g in gradients.items()}
+
+
+@final
+class PerSample(BySample):
+    def of_sample(self, gradients: Gradients) -> Gradients:
         return gradients
 
-    def of_rows(self, gradients: Gradients) -> Any:
-        """The result, from all the samples' gradients at once."""
-        return gradients
+    of_rows = of_sample
 
-    def gather(self, weights: Gradients, samples: Iterable[Gradients], size: int) -> Any:
-        """The result, from one sample's gradient after another."""
+    def gather(self, weights: Gradients, samples: Iterable[Gradients], size: int) -> Gradients:
         result = {name: p.new_empty(size, *p.shape) for name, p in weights.items()}
         for i, gradients in enumerate(samples):
             for name, gradient in gradients.items():
                 result[name][i] = 0 if gradient is None else gradient
         return result
 
-    def reference(self, problem: Problem, inputs: Any, targets: Any) -> Iterator[Gradients]:
-        return each_sample(problem, inputs, targets)
-
-    def rows(self, problem: Problem, result: Any, inputs: Any, targets: Any) -> Iterator[Gradients]:
-        return by_sample(
-            by_name(result, list(problem.trainable())), batch.batch_size(inputs, targets)
-        )
-
     def result_bytes(self, problem: Problem) -> int:
         return problem.batch_size * sum(p.nbytes for p in problem.trainable().values())
-
-
-def by_sample(result: Gradients, size: int) -> Iterator[Gradients]:
-    for name, t in result.items():
-        if t is not None and t.shape[:1] != (size,):
-            raise Wrong(f"{name} has shape {tuple(t.shape)}, not a row for each of {size} samples")
-    return ({n: t if t is None else t[i] for n, t in result.items()} for i in range(size))

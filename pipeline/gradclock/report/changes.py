@@ -31,10 +31,11 @@ def circumstances(view: View) -> dict[str, object]:
         "GPU": gpus,
     }
     facts |= machine["versions"] | {"gradclock": meta["libraries"]["gradclock"]}
+    facts |= meta.get("settings", {})
     facts["commit"] = (
         meta["git"] and meta["git"]["commit"][:10] + " with changes" * meta["git"]["dirty"]
     )
-    return {name: value for name, value in facts.items() if value}
+    return {name: value for name, value in facts.items() if value is not None}
 
 
 def _by_case(view: View, axes: Sequence[str]) -> dict[tuple[Any, ...], Row]:

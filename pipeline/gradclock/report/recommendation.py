@@ -83,6 +83,7 @@ def _one(view: View, rows: list[Row]) -> tuple[str, Row, float]:
     figures = units.seconds(best.median_s), units.size(best.peak_bytes)
     cost = f"{' and '.join(filter(None, figures))} a call"
     where = f"{best.quantity} of {best.workload} on {best.device} at batch {best.batch_size:,}"
+    where += "".join(f", {k}={v}" for k, v in view.meta.get("settings", {}).items())
     rivals = [row for row in usable if label(row, axes) != name]
     if not rivals and len(alike) < len(rows):
         text = f"keep {name}, at {cost}."

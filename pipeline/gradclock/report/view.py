@@ -1,4 +1,4 @@
-"""One page's results: a job, or the jobs of a sweep that share a name and a machine."""
+"""One page's results: a job, or the jobs of a sweep that share a study, a machine and settings."""
 
 import json
 from collections.abc import Callable, Iterable, Sequence
@@ -87,7 +87,7 @@ class View:
         for run in runs:
             meta = run.meta
             key = meta.get("sweep", meta["id"]), meta["study"], meta["machine"]["id"]
-            pages.setdefault(key, []).append(run)
+            pages.setdefault((key, repr(meta.get("settings"))), []).append(run)
         return [View(page) for page in pages.values()]
 
     def find(self, **axes: Any) -> list[Row]:

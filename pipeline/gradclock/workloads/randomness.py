@@ -54,7 +54,8 @@ class Frozen(OperatorMode):
         result = op(*args, **kwargs)
         kind = name.removesuffix("_like").rstrip("_")
         value = _constant(kind, given)
-        self.draws |= {OTHER_DRAWS} if kind in _OTHERS else set()
+        seeds = kind == "random" and "to" not in given  # cuDNN and loaders seed themselves so
+        self.draws |= {OTHER_DRAWS} if kind in _OTHERS and not seeds else set()
         if value is None or not is_random:
             return result
         masks = kind == "bernoulli" and not isinstance(value, Tensor)
