@@ -46,15 +46,10 @@ class GradientFunction(Generic[Value]):
             n: m for n, m in catalogue.methods().items() if quantity in m.quantities and m.target
         }
         self._method = known[values.choice(known)("method", method)]
-        self._work, self._quantity = (
-            Workload(model, None, None, loss_fn),
-            quantities.named(quantity),
-        )
-        self._reuse_buffers = reuse_buffers
+        self._work = Workload(model, None, None, loss_fn)
+        self._quantity, self._reuse_buffers = quantities.named(quantity), reuse_buffers
         self._inner: VerifiedMethod | None = None
-        self._calls: dict[
-            object, tuple[VerifiedMethod | None, Method]
-        ] = {}  # by the caller's autocast
+        self._calls: dict[object, tuple[VerifiedMethod | None, Method]] = {}  # by autocast
 
     @property
     def method(self) -> str:

@@ -47,8 +47,8 @@ def test_a_gpu_that_cannot_be_used_is_absent_with_the_reason(card, fault):
     torch.backends.cudnn.version.side_effect = RuntimeError("cuDNN")
     planner = Planner(None)
     planner.inventory = inspection.inventory()
-    assert (planner.absence("cpu"), planner.inventory.machine["gpus"]) == ("", [])
-    assert fault in planner.absence("cuda:0")
+    assert (planner.inventory.absence("cpu"), planner.inventory.machine["gpus"]) == ("", [])
+    assert fault in planner.inventory.absence("cuda:0")
 
 
 def test_variables_that_change_a_gpus_speed_are_recorded_without_their_paths(monkeypatch):
@@ -107,7 +107,8 @@ def test_cudnn_seeding_itself_is_no_draw_of_the_models():
 
 
 def test_a_recurrent_layers_dropout_is_not_captured(monkeypatch):
-    monkeypatch.setattr(devices.named("cpu"), "captures", True, raising=False)
+    monkeypatch.setattr(cpu := devices.named("cpu"), "captures", True)
+    monkeypatch.setattr(cpu, "require_capturable", devices.named("cuda").require_capturable)
     model = Apply(lambda x, rnn: rnn(x)[0], nn.LSTM(2, 2, 2, dropout=0.1))
     with pytest.raises(gradclock.Unsupported, match="dropout state"):
         gradclock.gradient(model, nn.MSELoss(), "autograd_graph")(*torch.randn(2, 3, 2))

@@ -151,3 +151,10 @@ def test_a_released_result_does_not_print_its_stored_lines():
     assert 'gradclock.per_sample(model, loss_fn, method="backpack")' in snippet(
         View([run]), run.rows[0]
     )
+
+
+def test_a_released_step_in_a_layout_prints_no_half_of_a_loop():
+    case = {"method": "dataloader", "quantity": "step", "layout": "contiguous"}
+    run = made_up_run([(1, case)], workloads={"model": {"loss": "loss_fn(model(inputs), targets)"}})
+    run.meta["methods"]["dataloader"]["usage"] = "for inputs, targets in loader: ..."
+    assert snippet(View([run]), run.rows[0]) == ""

@@ -159,3 +159,10 @@ def test_each_outcome_of_a_variant():
     ]
     found = variants.outcomes(entry(factory()), list(map(entry, others)))
     assert [outcome for outcome, _ in found] == ["same", *["differs"] * 2, *["not compared"] * 3]
+
+
+def test_a_loose_match_says_that_float64_settled_it():
+    def rounds(model):
+        model.register_forward_hook(lambda m, _, out: out * (1 + 1e4 * torch.finfo(out.dtype).eps))
+
+    assert "A loose match, settled in float64." in match(factory(), factory(change=rounds)).notes

@@ -91,8 +91,8 @@ def setting_names() -> list[str]:
 def _parse(text: str) -> Override:
     key, _, value = text.partition("=")
     name = key.lstrip("+~").split(".")[0].split("/")[0]
-    if name != "hydra" and name not in setting_names():
-        raise unknown("setting", name, setting_names())
+    if name != "hydra" and name not in (known := setting_names()):
+        raise unknown("setting", name, known)
     commas.refuse_misread(key.lstrip("+~"), value)
     if name != "hydra" and name not in GROUPS and not key.startswith("~"):
         text = f"++{key.lstrip('+')}={value}"

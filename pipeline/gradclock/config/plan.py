@@ -64,17 +64,9 @@ class Planner:
             return method
         raise BadInput(f"quantity={quantity} has no method. Name it in a file of conf/method/.")
 
-    def absence(self, device: str) -> str:
-        """Why the device cannot be used, or nothing if it can."""
-        name, kind, here = device.removesuffix(":0"), device.partition(":")[0], self.inventory
-        count = sum(other.partition(":")[0] == kind for other in here.devices)
-        found = f"{count or 'no'} {kind.upper()} device{'s' * (count != 1)}"
-        missing = f"torch finds {found} on this machine"
-        return "" if name in here.devices else here.faults.get(name, missing)
-
     def require_a_device(self, plans: list[Plan]) -> None:
         devices = {planned.case.device for plan in plans for planned in plan.cases}
-        if len(devices) == 1 and (why := self.absence(device := devices.pop())):
+        if len(devices) == 1 and (why := self.inventory.absence(device := devices.pop())):
             choices = ", ".join(self.inventory.devices)
             raise BadInput(f"device={device} cannot be used: {why}. Choices: {choices}.")
 
@@ -89,7 +81,7 @@ class Planner:
         size, given = min(grid.batch_size, default=None), settings.of_quantities
         key = source, args, quantities, size is None, repr(given)
         if key not in self._inspected:
-            device = next((d for d in self._devices(grid) if not self.absence(d)), "cpu")
+            device = next((d for d in self._devices(grid) if not self.inventory.absence(d)), "cpu")
             request = InspectWorkload(source, size, args, settings.seed, device, quantities, given)
             info = ask_once(self.zygote, settings.sampling, source.label, request)
             # A library may import a temporary file, which is gone with its worker.
@@ -106,11 +98,8 @@ class Planner:
     def _available(
         self, listed: catalogue.Listed, info: WorkloadInfo, quantity: str
     ) -> dict[str, MethodSpec]:
-        has_own = not self.inventory.quantities[quantity].trains and listed.quantity in (
-            "",
-            quantity,
-        )
-        own = info.own_methods if has_own else ()
+        trains = self.inventory.quantities[quantity].trains
+        own = info.own_methods if listed.quantity in ("", quantity) and not trains else ()
         found = {
             name: method
             for name, method in self.methods.items()
@@ -129,7 +118,7 @@ class Planner:
         named = [available[name] for name in asked if name in available]
         if asked and "all" not in asked:
             return named
-        here = self.inventory.devices.get(device.removesuffix(":0"))
+        here = self.inventory.device(device)
         usual = [
             m
             for m in available.values()
@@ -153,14 +142,8 @@ class Planner:
                 found.methods.update(available)
                 found.quantities.add(quantity)
                 case = Case(listed.source.label, quantity, batch_size=info.batch_size, args=args)
-                first = PlannedCase(
-                    0,
-                    case,
-                    listed.source,
-                    MethodSpec(""),
-                    seed=settings.seed,
-                    settings=settings.of_quantities,
-                )
+                first = PlannedCase(0, case, listed.source, MethodSpec(""), seed=settings.seed)
+                first = replace(first, settings=settings.of_quantities)
                 yield from self._variations(first, grid, available)
 
     def _variations(
@@ -169,7 +152,7 @@ class Planner:
         asked = {*grid.method, *map(values.spelling, grid.method)}
         sizes = grid.batch_size or [first.case.batch_size]
         for device, size in product(self._devices(grid), sizes):
-            why = self.absence(device)
+            why = self.inventory.absence(device)
             axes = self._chosen(grid, methods, device), grid.layout, grid.precision, grid.threads
             for method, layout, precision, threads in product(*axes):
                 case = replace(first.case, method=method.name, device=device, batch_size=size)
@@ -190,11 +173,9 @@ class Planner:
         for name in (name for grid in settings.grids for name in grid.method):
             if not {name, values.spelling(name)} & {*found.methods, "all"}:
                 other = self.methods.get(values.spelling(name))
-                hint = (
-                    f" {other.name} is for quantity={other.quantities[0]}."
-                    if other and other.target
-                    else ""
-                )
+                hint = ""
+                if other and other.target:
+                    hint = f" {other.name} is for quantity={other.quantities[0]}."
                 what = f"method for quantity={','.join(sorted(found.quantities))}:"
                 raise BadInput(f"{unknown(what, name, found.methods)}{hint}")
         used = {name for q in found.quantities for name in self.inventory.quantities[q].settings}

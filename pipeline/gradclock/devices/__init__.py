@@ -6,7 +6,7 @@ from functools import cache, cached_property
 from typing import Any, ClassVar, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradclock import plugins, switches, torch_private
 from gradclock.core.run_record import Gpu
@@ -22,6 +22,7 @@ class Device:
     captures: ClassVar = False  # whether it has `capture`
     backends: ClassVar[tuple[str, ...]] = ()  # its entries in `switches.Precisions`
     has_tf32: ClassVar = False
+    counts_allocations: ClassVar = True
 
     def __init__(self, name: str) -> None:
         self.kind, _, index = name.partition(":")
@@ -61,6 +62,8 @@ class Device:
 
     def memory_of(self, call: Callable[[], object]) -> tuple[int, int] | None:
         """The most tensor bytes that a call adds at once, and how many allocations it makes."""
+        if not self.counts_allocations:
+            return None
         self.wait()
         self.module.reset_peak_memory_stats(self.place)
         before = self.module.memory_stats(self.place)
@@ -78,6 +81,9 @@ class Device:
 
     def set_random_state(self, state: Tensor) -> None:
         self.module.set_rng_state(state, self.place)
+
+    def require_capturable(self, model: nn.Module) -> None:
+        """Raise Unsupported if a recording of this model would go wrong unnoticed."""
 
     def capture(
         self, call: Callable[[], Result], watching: AbstractContextManager[Any]

@@ -7,10 +7,12 @@ from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
+from torch import nn
 
 from gradclock import switches, torch_private
 from gradclock.core.run_record import Gpu
 from gradclock.devices import Device, Result
+from gradclock.errors import Unsupported
 
 
 def _driver() -> str | None:
@@ -45,6 +47,14 @@ class Cuda(Device):
             return {"cuda": torch.version.cuda, "cudnn": None}
         cudnn = torch.backends.cudnn.version()
         return {"cuda": torch.version.cuda, "cudnn": cudnn, "driver": _driver()}
+
+    def require_capturable(self, model: nn.Module) -> None:
+        recurrent = (m for m in model.modules() if isinstance(m, nn.RNNBase) and m.training)
+        if any(m.dropout and m.num_layers > 1 for m in recurrent):
+            raise Unsupported(
+                "cuDNN moves a recurrent layer's dropout state on each new seed, which a CUDA "
+                "graph cannot follow. Use a method without a graph."
+            )
 
     def capture(
         self, call: Callable[[], Result], watching: AbstractContextManager[Any]

@@ -1,6 +1,4 @@
-"""Apple's GPUs, which share the host's memory and keep no count of their peak."""
-
-from collections.abc import Callable
+"""Apple's GPUs, which share the host's memory."""
 
 import torch
 
@@ -10,11 +8,10 @@ from gradclock.devices import Device
 
 
 class Mps(Device):
+    counts_allocations = False
+
     def describe(self) -> tuple[Gpu, str]:
         return Gpu(name="Apple GPU", memory_bytes=torch.mps.recommended_max_memory()), "mps"
 
     def free_bytes(self) -> int:
         return host.free_memory()
-
-    def memory_of(self, call: Callable[[], object]) -> None:
-        return None

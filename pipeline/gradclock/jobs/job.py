@@ -38,9 +38,8 @@ class Job:
     first_args: dict[str, str] = field(default_factory=dict)  # of a sweep, by workload
 
     def exclusive(self, cases: Iterable[PlannedCase]) -> AbstractContextManager[None]:
-        names = {planned.case.device.removesuffix(":0") for planned in cases if not planned.skip}
-        gpus = {self.plan.inventory.devices[name].lock for name in names} - {""}
-        return locks.exclusive(gpus, self.command, say)
+        used = (self.plan.inventory.device(c.case.device) for c in cases if not c.skip)
+        return locks.exclusive({d.lock for d in used if d and d.lock}, self.command, say)
 
     def ask(self, planned: PlannedCase, request: Request[Reply]) -> Reply:
         """One request about a case, in a fresh worker that has the case's device to itself."""
@@ -58,11 +57,8 @@ class Job:
             measured = Coordinator(self.zygote, comparison, settings.sampling, advance).run()
         require_unchanged(self.plan.code)  # an edit may be why no worker got to its end
         for row in measured.rows:
-            row.study, row.job, row.machine = (
-                settings.study,
-                self.number,
-                self.plan.inventory.machine["id"],
-            )
+            row.study, row.job = settings.study, self.number
+            row.machine = self.plan.inventory.machine["id"]
         measured.samples = [sample._replace(job=self.number) for sample in measured.samples]
         measured.warnings += summarise(measured.rows, measured.samples)
         return measured

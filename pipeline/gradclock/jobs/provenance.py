@@ -63,7 +63,8 @@ def fingerprint(plan: Plan) -> str:
     digest = hashlib.sha256(repr(facts).encode())
     package = Path(gradclock.__file__).parent
     ours = [p for p in sorted(package.rglob("*.py")) if not p.is_relative_to(package / "report")]
-    for path in [*ours, *plugins.files("quantities").values(), *plugins.files("devices").values()]:
+    added = [*plugins.files("quantities").values(), *plugins.files("devices").values()]
+    for path in dict.fromkeys(ours + added):
         digest.update(path.read_bytes())
     for pickled in sorted({planned.source.pickled for planned in plan.cases}):
         digest.update(pickled)

@@ -10,17 +10,9 @@ from gradclock import host
 from gradclock.core.cases import Sampling
 from gradclock.core.outcomes import Role
 from gradclock.measure.recovery import Dropped, Roster
+from gradclock.workers import requests
 from gradclock.workers.processes import Worker, Zygote
-from gradclock.workers.requests import (
-    CaseRequest,
-    Export,
-    Failure,
-    Match,
-    Prepare,
-    Reply,
-    Settle,
-    Slot,
-)
+from gradclock.workers.requests import CaseRequest, Export, Failure, Match, Prepare, Settle, Slot
 
 
 class Crew(ExitStack):
@@ -36,7 +28,7 @@ class Crew(ExitStack):
             self._workers[key] = self.enter_context(Worker(self.parent, self.sampling))
         return self._workers[key]
 
-    def ask(self, request: CaseRequest[Reply], extra_s: float = 0) -> Reply:
+    def ask(self, request: CaseRequest[requests.Reply], extra_s: float = 0) -> requests.Reply:
         worker = self._worker(request.slot)
         if self.isolated:
             worker.pause(False)

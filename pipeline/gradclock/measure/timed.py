@@ -22,11 +22,8 @@ from gradclock.workloads.samples import size_of
 class TimedCase:
     def __init__(self, request: Prepare) -> None:
         self.planned = planned = request.slot.planned
-        self.sampling, self.scratch, self.isolated = (
-            request.sampling,
-            request.scratch,
-            request.isolated,
-        )
+        self.sampling, self.scratch = request.sampling, request.scratch
+        self.isolated = request.isolated
         self.device = devices.named(planned.case.device)
         if planned.method.graph and not self.device.captures:
             raise Unsupported("A CUDA graph needs a GPU. Use device=cuda.")
@@ -69,11 +66,8 @@ class TimedCase:
         row.first_call_s = self.clock.block(built)
         self._reset()
         agreement = verify_with_draws(verifier)
-        row.rel_error, row.tolerance, row.mode = (
-            agreement.rel_error,
-            agreement.tolerance,
-            built.mode(),
-        )
+        row.rel_error, row.tolerance = agreement.rel_error, agreement.tolerance
+        row.mode = built.mode()
         beat()
         self._reset()
         row.peak_bytes, row.allocations = self._memory() or (None, None)

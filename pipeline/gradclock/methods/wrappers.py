@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gradclock import devices, torch_private
 from gradclock.errors import Skipped, Unsupported
@@ -145,16 +145,7 @@ class Captured(_Recorded):
     def require_means(self, tensors: list[Tensor]) -> None:
         if len({t.device for t in tensors}) > 1 or not devices.at(tensors[0].device).captures:
             raise Unsupported("A CUDA graph needs the whole batch on one GPU. Use device=cuda.")
-        for layer in self.problem.model.modules():
-            if (
-                isinstance(layer, nn.RNNBase)
-                and layer.training
-                and layer.dropout * (layer.num_layers - 1)
-            ):
-                raise Unsupported(
-                    "cuDNN moves a recurrent layer's dropout state on each new seed, which a CUDA "
-                    "graph cannot follow. Use a method without a graph."
-                )
+        devices.at(tensors[0].device).require_capturable(self.problem.model)
 
     def record(self, method: Method, inputs: Any, targets: Any) -> tuple[Call, Recording]:
         static = batch.map_tensors(_writable_copy, (inputs, targets))

@@ -30,7 +30,7 @@ class BySample(Quantity):
 
     def gather(self, weights: Gradients, samples: Iterable[Gradients], size: int) -> Any:
         """The result, from one sample's gradient after another."""
-        rows = [self.of_sample(_filled(gradients, weights)) for gradients in samples]
+        rows = [self.of_sample(filled(gradients, weights)) for gradients in samples]
         return batch.refill(rows[0], map(torch.stack, zip(*map(batch.tensors, rows), strict=True)))
 
     def not_compared(self) -> str:
@@ -39,7 +39,7 @@ class BySample(Quantity):
     def reference(self, problem: Problem, inputs: Any, targets: Any) -> Iterator[Gradients]:
         weights = problem.trainable()
         for gradients in each_sample(problem, inputs, targets):
-            row = self.of_sample(_filled(gradients, weights))
+            row = self.of_sample(filled(gradients, weights))
             yield {self.label: row} if isinstance(row, Tensor) else row
 
     def rows(self, problem: Problem, result: Any, inputs: Any, targets: Any) -> Iterator[Gradients]:
@@ -54,7 +54,7 @@ class BySample(Quantity):
         return ({n: t if t is None else t[i] for n, t in named.items()} for i in range(size))
 
 
-def _filled(gradients: Gradients, weights: Gradients) -> Gradients:
+def filled(gradients: Gradients, weights: Gradients) -> Gradients:
     return {n: torch.zeros_like(weights[n]) if g is None else g for n, g in gradients.items()}
 
 

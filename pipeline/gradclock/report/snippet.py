@@ -46,9 +46,9 @@ def snippet(view: View, row: Row) -> str:
     lines += _SWITCHES.get(row.precision, [])
     layout = f', layout="{row.layout}"' * (row.layout != "as_built")
     arrange = f"gradclock.arrange(model, inputs, targets{layout})"
-    if layout and "{arrange}" not in view.methods[row.method]["usage"]:
-        lines.append(f"inputs, targets = {arrange}")
     template, running = _computing(view, row, arrange)
+    if layout and template and arrange not in template:
+        lines.append(f"inputs, targets = {arrange}")
     if row.precision == "bf16":
         kind = row.device.partition(":")[0]
         autocast = f'with torch.autocast("{kind}", torch.bfloat16):'

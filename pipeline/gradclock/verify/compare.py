@@ -18,7 +18,7 @@ from gradclock.core.cases import PlannedCase
 from gradclock.core.outcomes import Agreement
 from gradclock.errors import Wrong
 from gradclock.methods.problem import Gradients
-from gradclock.verify.difference import Difference, difference_of
+from gradclock.verify.difference import Difference, difference_of, thinned
 from gradclock.verify.pairing import Pairing, State, state_of
 from gradclock.verify.rule import judge, loosest, rounding_of
 from gradclock.verify.shaking import SHAKES
@@ -66,10 +66,7 @@ def _seeds(draws: list[str]) -> range:
 
 
 def _thinned(gradients: Gradients) -> Gradients:
-    return {
-        name: g if g is None else g.flatten()[:: 1 + 2 * (g.numel() >> 14)].clone()
-        for name, g in gradients.items()
-    }
+    return batch.map_tensors(partial(thinned, most=1 << 14), gradients)
 
 
 def _save(folder: Path, name: str, content: object) -> None:
@@ -232,8 +229,7 @@ def match(planned: PlannedCase, folder: Path, float64: bool) -> Agreement | None
         except Wrong as wrong:
             raise follower.mismatch(name, str(wrong)) from None
     differences, gaps, notes = follower.caveats(list(rounds))
-    notes += filter(
-        None, [quantities.named(planned.case.quantity, planned.settings).not_compared()]
-    )
+    left_out = quantities.named(planned.case.quantity, planned.settings).not_compared()
+    notes += [left_out] * bool(left_out)
     worst = max(agreements, key=lambda agreement: agreement.rel_error)
-    return Agreement(worst.rel_error, worst.tolerance, notes, differences, gaps)
+    return Agreement(worst.rel_error, worst.tolerance, notes + worst.notes, differences, gaps)

@@ -105,3 +105,8 @@ def difference_of(found: Iterable[Gradients], expected: Iterable[Gradients]) -> 
         table.append([_norms(name, got.get(name), wanted[name]) for name in names])
     norms = np.array(table).reshape(len(table), len(names), 3).transpose(2, 0, 1)
     return Difference(names, np.where(np.isnan(norms), 0, norms), np.isnan(norms[1]))
+
+
+def thinned(tensor: Tensor, most: int) -> Tensor:
+    """Evenly spaced values. The step is odd, so that they come from all columns."""
+    return tensor.to_dense().flatten()[:: 1 + 2 * (tensor.numel() // most)].clone()

@@ -14,6 +14,8 @@ from gradclock.methods.loop import each_sample
 from gradclock.methods.problem import Gradients, Problem, substituted
 from gradclock.methods.reverse import Backward
 from gradclock.pickling import name_of
+from gradclock.quantities.per_sample import filled
+from gradclock.verify.difference import thinned
 from gradclock.workloads import batch
 from gradclock.workloads.frames import defined_at
 from gradclock.workloads.randomness import PYTHON_DRAWS, Frozen, python_states
@@ -36,16 +38,14 @@ def _unexplained(problem: Problem, inputs: Any, targets: Any) -> float:
     NaN where the batch has no gradient.
     """
 
-    def thinned(gradients: Gradients) -> Tensor:
-        pieces = []
-        for name, p in problem.trainable().items():
-            whole = torch.zeros_like(p) if gradients[name] is None else gradients[name].to_dense()
-            pieces.append(whole.flatten()[:: 1 + 2 * (p.numel() >> 17)].cpu().double())
+    def joined(gradients: Gradients) -> Tensor:
+        whole = filled(gradients, problem.trainable()).values()
+        pieces = [thinned(g, 1 << 17).cpu().double() for g in whole]
         return torch.cat(pieces).nan_to_num(0.0)  # an ignored sample's mean loss is 0/0
 
     with problem.restored():
-        together = thinned(Backward(problem)(*batch.cloned((inputs, targets))))
-    alone = torch.stack([thinned(g) for g in each_sample(problem, inputs, targets)], dim=1)
+        together = joined(Backward(problem)(*batch.cloned((inputs, targets))))
+    alone = torch.stack([joined(g) for g in each_sample(problem, inputs, targets)], dim=1)
     if not together.any():
         return math.nan
     weights = torch.linalg.lstsq(alone, together[:, None], driver="gelsd").solution

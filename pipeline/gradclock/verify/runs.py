@@ -120,8 +120,6 @@ class CaseVerifier:
 
     def _judge(self, subject: BuiltCase, aged: bool) -> Agreement:
         def in_float64() -> Difference:
-            if aged:  # a copy would not have gone stale
-                self._require_same_as_fresh(subject, WITHOUT_FLOAT64)
             return self._against_autograd(self._copy_of(subject, float64=True), DOUBLE)
 
         def elsewhere(tolerance: Tolerance) -> Iterator[Difference]:
@@ -134,6 +132,8 @@ class CaseVerifier:
         rounding = rounding_of(subject.state())
         first = self._against_autograd(subject, strictest(rounding))
         agreement = judge(first, rounding, in_float64, elsewhere, amplified=subject.goal.trains)
+        if aged and not first.within(strictest(rounding)):  # its copies would not have gone stale
+            self._require_same_as_fresh(subject, WITHOUT_FLOAT64)
         agreement.notes += self._limits(subject, first, aged)
         return agreement
 

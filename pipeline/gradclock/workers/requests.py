@@ -52,6 +52,17 @@ class Inventory(NamedTuple):
     faults: dict[str, str]  # why each other one that torch counts does not
     quantities: dict[str, QuantityInfo]
 
+    def device(self, name: str) -> DeviceInfo | None:
+        return self.devices.get(name.removesuffix(":0"))
+
+    def absence(self, name: str) -> str:
+        """Why the device cannot be used, or nothing if it can."""
+        kind = name.partition(":")[0]
+        count = sum(other.partition(":")[0] == kind for other in self.devices)
+        found = f"{count or 'no'} {kind.upper()} device{'s' * (count != 1)}"
+        missing = f"torch finds {found} on this machine"
+        return "" if self.device(name) else self.faults.get(name.removesuffix(":0"), missing)
+
 
 class Suspect(NamedTuple):
     """With a `fix` (see `workloads.fixes`) or a `method`, a finding only if that proves faster."""

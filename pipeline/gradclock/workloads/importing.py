@@ -6,6 +6,7 @@ import os
 import pickle
 import sys
 from collections.abc import Callable
+from inspect import getmodule
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -82,11 +83,11 @@ def find_factory(source: Source) -> Callable[..., Any]:
             f"Cannot import {source.label}. {located(error)}. Mend that, and run again."
         ) from None
     for name in source.attribute.split("."):
-        if not hasattr(found, name):
-            home = getattr(found, "__name__", None)
-            own = [k for k, v in vars(found).items() if getattr(v, "__module__", "") == home]
-            raise BadInput(f"{source.label}: {unknown('factory', name, own)}")
-        found = getattr(found, name)
+        try:
+            found = getattr(found, name)
+        except AttributeError:
+            own = [key for key, value in vars(found).items() if getmodule(value) is found]
+            raise BadInput(f"{source.label}: {unknown('factory', name, own)}") from None
     if not callable(found):
         raise BadInput(
             f"{source.label} is a {type(found).__name__}, not a function. Name a function that "
