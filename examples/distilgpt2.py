@@ -1,7 +1,5 @@
 """distilgpt2 on a padded batch. Needs `transformers`."""
 
-import torch
-from torch.nn import functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 NAME = "distilbert/distilgpt2"
@@ -21,18 +19,6 @@ def build(batch_size=2):
     inputs["labels"] = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
     model = AutoModelForCausalLM.from_pretrained(NAME, use_cache=False)
     return model.train(), inputs, None, None
-
-
-def next_token_loss(output, labels):
-    return F.cross_entropy(output.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
-
-
-def for_layerwise(batch_size=2):
-    """What lets `layerwise` run: a loss outside the model, and position ids for each sample."""
-    model, inputs, _, _ = build(batch_size)
-    labels = inputs.pop("labels")
-    inputs["position_ids"] = torch.arange(labels.shape[1]).repeat(batch_size, 1)
-    return model, inputs, labels, next_token_loss
 
 
 def frozen(batch_size=2):

@@ -19,6 +19,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
+import torch
 from torch import nn
 
 from gradclock.config import catalogue
@@ -57,6 +58,38 @@ class Apply(nn.Module):
 
     def forward(self, x):
         return self.function(x, *self.layers)
+
+
+def by_definition(model, loss_fn, inputs, targets):
+    """Each sample's gradient by plain autograd. With no `loss_fn`, the inputs are a dict."""
+    named, rows = {name: p for name, p in model.named_parameters() if p.requires_grad}, []
+    keywords = inputs if isinstance(inputs, dict) else {}
+    for i in range(len(next(iter(keywords.values())) if keywords else inputs)):
+        alone = {name: t[i : i + 1] for name, t in keywords.items()}
+        output = model(**alone) if keywords else model(inputs[i : i + 1])
+        loss = loss_fn(output, targets[i : i + 1]) if loss_fn else output["loss"]
+        rows.append(torch.autograd.grad(loss, list(named.values()), materialize_grads=True))
+    return {name: torch.stack([row[i].to_dense() for row in rows]) for i, name in enumerate(named)}
+
+
+def norms_of(gradients):
+    return torch.cat([g.reshape(len(g), -1) for g in gradients.values()], 1).norm(dim=1)
+
+
+def hold_samples(samples, expected, tolerance=1e-9):
+    """All that `SampleGradients` can give, against dense gradients."""
+    norms = norms_of({name: g.double() for name, g in expected.items()})
+    vector = {name: torch.randn_like(g[0]) for name, g in expected.items()}
+    weights = torch.randn(len(norms)).to(next(iter(expected.values())))
+    total = {name: torch.tensordot(weights, g, 1) for name, g in expected.items()}
+    dots = sum((g * vector[name]).reshape(len(g), -1).sum(1) for name, g in expected.items())
+    torch.testing.assert_close(
+        [samples.dense(), samples.norms(), samples.weighted_sum(weights), samples.dot(vector)],
+        [expected, norms, total, dots],
+        rtol=tolerance,
+        atol=tolerance * float(norms.max()),
+        check_dtype=False,
+    )
 
 
 def entry(factory, method="backward", batch_size=8, **axes):

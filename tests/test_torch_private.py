@@ -6,6 +6,7 @@ import warnings
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch import nn
 
 import gradclock
@@ -43,14 +44,37 @@ def test_sequence_numbers_count_nodes():
     assert (private.sequence_number(node), private.next_sequence_number()) == (number, number + 1)
 
 
-def test_views_and_writes():
+def test_a_write_to_a_view_is_counted():
     x = torch.zeros(2)
     x[0].add_(1)
-    assert (private.view_base(x[0]) is x, private.view_base(x), private.write_count(x)) == (
-        True,
-        None,
-        1,
-    )
+    assert private.write_count(x) == 1
+
+
+def test_a_node_tells_its_outputs_and_settings_and_runs_alone():
+    node = torch.ones(2, 3, 4, requires_grad=True).sum((0, -1), keepdim=True).grad_fn
+    [output] = private.outputs_of(node)
+    assert (tuple(output.shape), output.dtype) == ((1, 3, 1), torch.float32)
+    assert (private.dimensions(node, 3), private.saved_setting(node, "keepdim")) == ([0, 2], True)
+    assert private.run_node(node, [torch.ones(1, 3, 1)])[0].shape == (2, 3, 4)
+
+
+def test_a_checkpoints_tensor_can_be_read_before_its_node_needs_it():
+    x, seen = torch.ones(1, requires_grad=True), []
+    y = torch.utils.checkpoint.checkpoint(lambda x: (2 * x).square(), x, use_reentrant=False)
+    y.grad_fn.register_prehook(lambda _: seen.append(private.saved_tensor(y.grad_fn, "self")))
+    y.backward()
+    assert (seen, x.grad) == ([2], 8)
+
+
+def test_a_trace_repeats_an_assertion():
+    graph = private.trace(lambda x: private.require_later(x > 0, "negative"), torch.ones(()))
+    with pytest.raises(RuntimeError, match="negative"):
+        graph(-torch.ones(()))
+
+
+def test_containers_are_flattened_and_rebuilt():
+    leaves, rebuild = private.flattened((1, {"a": [2]}))
+    assert (leaves, rebuild([3, 4])) == ([1, 2], (3, {"a": [4]}))
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build")
@@ -67,10 +91,6 @@ def test_a_gradient_hook_is_seen():
 
 def test_a_modules_own_members():
     layer = nn.Linear(1, 1)
-    own = private.swap_parameters(layer, {"weight": torch.zeros(1, 1), "bias": None})
-    assert layer(torch.ones(1)) == 0
-    private.swap_parameters(layer, own)
-    assert private.own_parameters(layer)["bias"] is layer.bias
     facts = private.tensor_facts([layer.bias])
     with layer.bias.register_hook(print):
         assert private.tensor_facts([layer.bias]) != facts

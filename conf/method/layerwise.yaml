@@ -1,4 +1,4 @@
 target: gradclock.methods.verified:layerwise
-quantities: [per_sample, per_sample_norm]
+quantities: [per_sample, per_sample_norm, clipped_sum]
 order: 30
 checks_itself: true

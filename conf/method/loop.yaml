@@ -1,3 +1,3 @@
 target: gradclock.methods.loop:loop
-quantities: [per_sample, per_sample_norm]
+quantities: [per_sample, per_sample_norm, clipped_sum]
 order: 10

@@ -1,5 +1,5 @@
 target: gradclock.methods.peers:opacus
-quantities: [per_sample, per_sample_norm]
+quantities: [per_sample, per_sample_norm, clipped_sum]
 order: 60
 options: {mode: hooks}
 requires: opacus

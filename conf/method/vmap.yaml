@@ -1,3 +1,3 @@
 target: gradclock.methods.vmap:vmap
-quantities: [per_sample, per_sample_norm]
+quantities: [per_sample, per_sample_norm, clipped_sum]
 order: 20

@@ -36,6 +36,13 @@ grids:
     smoke: null
   - {<<: *channels_last, quantity: gradient, method: backward}
   - {<<: *channels_last, workload: transformer, method: vmap_math, layout: as_built}
+  # What DP-SGD needs of them. Opacus is skipped unless it is installed.
+  - workload: transformer
+    quantity: clipped_sum
+    method: [loop, vmap_math, layerwise, opacus_ghost, opacus_hooks]
+    batch_size: 32
+    full: {batch_size: 128}
+    smoke: {workload: small_mlp, method: [loop, layerwise], batch_size: 16}
   - workload: small_mlp
     quantity: per_sample
     device: cuda

@@ -6,30 +6,37 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:  # for editors. At run time each name is imported when it is first used.
     from gradclock.api import Result, compare, explain, load, run
     from gradclock.errors import BadInput, Unsupported
-    from gradclock.functions import arrange, gradient, input_gradient, per_sample, per_sample_norm
+    from gradclock.functions import (
+        arrange,
+        clipped_sum,
+        gradient,
+        input_gradient,
+        per_sample,
+        per_sample_norm,
+        sample_gradients,
+    )
     from gradclock.workloads.contract import Workload
     from gradclock.workloads.reads import ScalarReadError, forbid_scalar_reads
 
 __version__ = "0.1.0"
 
-_HOMES = {
-    "api": ("Result", "compare", "explain", "load", "run"),
-    "errors": ("BadInput", "Unsupported"),
-    "functions": ("arrange", "gradient", "input_gradient", "per_sample", "per_sample_norm"),
-    "workloads.contract": ("Workload",),
-    "workloads.reads": ("ScalarReadError", "forbid_scalar_reads"),
-}
 __all__ = [
-    "BadInput", "Result", "ScalarReadError", "Unsupported", "Workload", "arrange", "compare",
-    "explain", "forbid_scalar_reads", "gradient", "input_gradient", "load", "per_sample",
-    "per_sample_norm", "run",
+    "BadInput", "Result", "ScalarReadError", "Unsupported", "Workload", "arrange", "clipped_sum",
+    "compare", "explain", "forbid_scalar_reads", "gradient", "input_gradient", "load", "per_sample",
+    "per_sample_norm", "run", "sample_gradients",
 ]  # fmt: skip
+_HOMES = {  # the rest are in `functions`
+    **dict.fromkeys(("Result", "compare", "explain", "load", "run"), "api"),
+    **dict.fromkeys(("BadInput", "Unsupported"), "errors"),
+    **dict.fromkeys(("ScalarReadError", "forbid_scalar_reads"), "workloads.reads"),
+    "Workload": "workloads.contract",
+}
 
 
 def __getattr__(name: str) -> Any:
-    for home in (home for home, names in _HOMES.items() if name in names):
-        return vars(import_module(f"gradclock.{home}"))[name]
-    raise AttributeError(f"module 'gradclock' has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module 'gradclock' has no attribute {name!r}")
+    return vars(import_module(f"gradclock.{_HOMES.get(name, 'functions')}"))[name]
 
 
 def __dir__() -> list[str]:

@@ -27,7 +27,7 @@ gradclock: which way of computing a PyTorch gradient is fastest, is it right, an
 A factory takes batch_size and returns (model, inputs, targets, loss_fn).
 Settings are Hydra overrides. A list, as in 'method=[loop,vmap]', is measured in turns.
 
-  quantity=    gradient, input_gradient, per_sample, per_sample_norm, step, epoch
+  quantity=    gradient, input_gradient, per_sample, per_sample_norm, clipped_sum, step, epoch
   method=      backward, autograd, func, loop, vmap, layerwise, ..., or all
   device=      cpu, cuda, cuda:N, mps, xpu, all
   layout=      as_built, contiguous, permuted, strided, channels_last

@@ -1,5 +1,6 @@
 """The methods as functions for a training loop: the same code that the studies time."""
 
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -9,12 +10,15 @@ from torch import Tensor, nn
 
 from gradclock import quantities
 from gradclock.config import catalogue, values
-from gradclock.core.cases import LAYOUTS
+from gradclock.core.cases import LAYOUTS, MethodSpec
 from gradclock.errors import BadInput, Skipped, Unsupported
 from gradclock.methods.assembly import builder, wrap
 from gradclock.methods.base import Method
+from gradclock.methods.layerwise.samples import SampleGradients, require_finite
 from gradclock.methods.peers import on_an_alias
 from gradclock.methods.problem import Problem
+from gradclock.quantities import Quantity
+from gradclock.quantities.per_sample import Unformed
 from gradclock.verify.functions import VerifiedMethod
 from gradclock.workloads import batch, layouts
 from gradclock.workloads.contract import Workload
@@ -22,10 +26,18 @@ from gradclock.workloads.fixes import weights_to_channels_last
 
 LossFn = Callable[[Any, Any], Any] | None
 Value = TypeVar("Value")
+_ONE_AT_A_TIME = threading.RLock()  # checks and torch.func swap a model's tensors for a while
 
 
 def _ordinary(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.is_inference() else tensor
+
+
+def _of_no_samples(problem: Problem) -> Any:
+    if not (weights := problem.trainable()):
+        raise Unsupported("The model has no trainable parameter. Unfreeze one.")
+    losses = next(iter(weights.values())).new_zeros(0)
+    return problem.per_sample.of_samples(SampleGradients(weights, {}, losses, []))
 
 
 class GradientFunction(Generic[Value]):
@@ -38,18 +50,25 @@ class GradientFunction(Generic[Value]):
     """
 
     def __init__(
-        self, model: nn.Module, loss_fn: LossFn, quantity: str, method: str, reuse_buffers: bool
+        self,
+        model: nn.Module,
+        loss_fn: LossFn,
+        quantity: str | Quantity,
+        method: str,
+        reuse_buffers: bool,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise BadInput(f"The model is a {type(model).__name__}. Pass a torch.nn.Module.")
-        known = {
-            n: m for n, m in catalogue.methods().items() if quantity in m.quantities and m.target
-        }
+        goal = quantities.named(quantity) if isinstance(quantity, str) else quantity
+        known = {n: m for n, m in catalogue.methods().items() if self._offers(m, goal.name)}
         self._method = known[values.choice(known)("method", method)]
         self._work = Workload(model, None, None, loss_fn)
-        self._quantity, self._reuse_buffers = quantities.named(quantity), reuse_buffers
+        self._quantity, self._reuse_buffers = goal, reuse_buffers
         self._inner: VerifiedMethod | None = None
         self._calls: dict[object, tuple[VerifiedMethod | None, Method]] = {}  # by autocast
+
+    def _offers(self, method: MethodSpec, quantity: str) -> bool:
+        return quantity in method.quantities and bool(method.target)
 
     @property
     def method(self) -> str:
@@ -82,6 +101,13 @@ class GradientFunction(Generic[Value]):
         return chooser, wrap(self._method, problem, inner, self._reuse_buffers)
 
     def _call(self, inputs: Any, targets: Any, device: str, dtype: torch.dtype | None) -> Any:
+        if self._quantity.per_sample:
+            if not batch.batch_size(inputs, targets):
+                return _of_no_samples(Problem(self._work, self._quantity))
+            if any(t.requires_grad for t in batch.tensors((inputs, targets))):  # spare their .grad
+                inputs, targets = batch.map_tensors(
+                    lambda t: batch.as_leaf(t, t), (inputs, targets)
+                )
         self._work.inputs, self._work.targets = inputs, targets
         try:
             if (device, dtype) not in self._calls:
@@ -101,7 +127,7 @@ class GradientFunction(Generic[Value]):
         if any(map(Tensor.is_inference, tensors)):
             inputs, targets = batch.map_tensors(_ordinary, (inputs, targets))
         device = next((t.device.type for t in tensors if not t.is_cpu), "cpu")
-        with torch.enable_grad():
+        with _ONE_AT_A_TIME, torch.enable_grad():
             if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
                 return self._call(inputs, targets, device, None)
             dtype = torch.get_autocast_dtype(device)
@@ -130,6 +156,61 @@ def per_sample_norm(
     >>> gradclock.per_sample_norm(model, nn.MSELoss())(inputs, targets).argmax()
     """
     return GradientFunction(model, loss_fn, "per_sample_norm", method, reuse_buffers)
+
+
+class _SampleFunction(GradientFunction[SampleGradients]):
+    def _offers(self, method: MethodSpec, quantity: str) -> bool:
+        """A recording can hand out only tensors."""
+        return super()._offers(method, quantity) and not (method.compile or method.graph)
+
+
+def sample_gradients(
+    model: nn.Module, loss_fn: LossFn, method: str = "auto"
+) -> GradientFunction[SampleGradients]:
+    """Returns `f(inputs, targets) -> SampleGradients`, raising as `per_sample`.
+
+    Its `losses`, `norms()`, `weighted_sum(weights)`, `dot(vector)` and `dense()` all come from one
+    forward pass, one backward pass and one dropout draw.
+
+    >>> samples = gradclock.sample_gradients(model, nn.MSELoss())(inputs, targets)
+    >>> samples.weighted_sum(1 / samples.norms())["weight"]
+    """
+    return _SampleFunction(model, loss_fn, Unformed("per_sample"), method, False)
+
+
+class ClippedSum(dict[str, Tensor]):
+    """`{parameter name: Tensor[*shape]}`. `norms` (before clipping) and `losses` are (B,)."""
+
+    norms: Tensor
+    losses: Tensor
+
+
+class _ClippingFunction(GradientFunction[ClippedSum]):
+    def _call(self, inputs: Any, targets: Any, device: str, dtype: torch.dtype | None) -> Any:
+        total, norms, losses = super()._call(inputs, targets, device, dtype)
+        require_finite(norms)
+        result = ClippedSum(total)
+        result.norms, result.losses = norms, losses
+        return result
+
+
+def clipped_sum(
+    model: nn.Module,
+    loss_fn: LossFn,
+    max_norm: float = 1.0,
+    method: str = "auto",
+    reuse_buffers: bool = False,
+) -> GradientFunction[ClippedSum]:
+    """Returns `f(inputs, targets) -> ClippedSum`: the sum of the clipped gradients.
+
+    Gradient i counts min(1, max_norm / norm i) times, and no noise is added. `f` raises as
+    `per_sample`, and also if a gradient is not finite. A `max_norm` not above 0 is BadInput.
+
+    >>> total = gradclock.clipped_sum(model, nn.MSELoss(), max_norm=1.0)(inputs, targets)
+    >>> total["weight"], total.norms, total.losses
+    """
+    goal = quantities.named("clipped_sum", {"max_norm": max_norm})
+    return _ClippingFunction(model, loss_fn, goal, method, reuse_buffers)
 
 
 def gradient(

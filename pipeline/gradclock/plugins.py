@@ -40,10 +40,10 @@ def load(group: Group, name: str, base: type[Kind]) -> type[Kind]:
     raise BadInput(f"{path} defines no subclass of gradclock.{group}.{base.__name__}. Add one.")
 
 
-def settings() -> set[str]:
-    """The quantities' annotated fields, read from their source so that a typo fails at once."""
+def settings(*quantities: str) -> set[str]:
+    """Their annotated fields, or all quantities', read from source so that a typo fails at once."""
     found: set[str] = set()
-    for path in files("quantities").values():
+    for path in (p for name, p in files("quantities").items() if name in (quantities or [name])):
         with suppress(SyntaxError):  # `load` reports it
             for kind in (
                 n for n in ast.parse(path.read_bytes()).body if isinstance(n, ast.ClassDef)

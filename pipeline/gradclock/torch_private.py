@@ -1,18 +1,22 @@
 """Every use of torch's private API. `tests/test_torch_private.py` pins what each one does."""
 
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import wraps
+from functools import cache, wraps
+from itertools import compress
+from types import SimpleNamespace
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from gradclock.errors import Moved, summary
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
-Parameters = Mapping[str, Tensor | None]
 
 
 def _moved(feature: str, error: Exception) -> Moved:
@@ -99,21 +103,68 @@ def is_transformed(tensor: Tensor) -> bool:
 
 
 @_serves("The layerwise method")
-def view_base(tensor: Tensor) -> Tensor | None:
-    return tensor._base
+def outputs_of(node: Any) -> Sequence[Any]:
+    """The `shape`, `dtype` and `device` of each result of an autograd node's operator."""
+    return node._input_metadata
 
 
 @_serves("The layerwise method")
-def swap_parameters(module: nn.Module, replacement: Parameters) -> Parameters:
-    """Give the module other tensors as its own parameters, and return the ones it had."""
-    previous = module._parameters
-    module.__dict__["_parameters"] = replacement
-    return previous
+def saved_setting(node: Any, name: str) -> Any:
+    """An argument that the operator kept. A negative integer comes back plus 2**64."""
+    return getattr(node, f"_saved_{name}")
 
 
-@_serves("Noticing changes")
-def own_parameters(module: nn.Module) -> Mapping[str, Any]:
-    return module._parameters
+@cache
+def _axis_arguments(node_type: type) -> list[str]:
+    return [name for name in dir(node_type) if re.fullmatch("_saved_dim[s01]?", name)]
+
+
+def dimensions(node: Any, rank: int) -> list[int]:
+    """The axes that the operator's `dim` arguments name."""
+    axes: list[int] = []
+    for name in _axis_arguments(node.__class__):
+        value = getattr(node, name)
+        axes += () if value is None else value if isinstance(value, tuple) else (value,)
+    return [(axis - (axis >> 63 << 64)) % max(rank, 1) for axis in axes]
+
+
+@_serves("The layerwise method")
+def saved_tensor(node: Any, name: str) -> Any:
+    """A checkpoint hands out each tensor once, so it is asked through a copy of the receipt."""
+    saved = getattr(node, f"_raw_saved_{name}")
+    if saved.unpack_hook is not None and isinstance(saved.data, torch.utils.checkpoint._Holder):
+        tensor = saved.unpack_hook(SimpleNamespace(handles=ChainMap({}, saved.data.handles)))
+    else:
+        tensor = getattr(node, f"_saved_{name}")
+    return tensor if tensor is None else tensor.detach()
+
+
+@_serves("The layerwise method")
+def run_node(node: Any, gradients: Sequence[Tensor | None]) -> list[Any]:
+    """Its backward, outside a backward pass: an entry for each input, not yet summed to size."""
+    if not isinstance(node, torch.autograd.function.BackwardCFunction):
+        found = node(*gradients)
+        return list(found) if isinstance(found, tuple) else [found]
+    filled = [
+        torch.zeros(o.shape, dtype=o.dtype, device=o.device) if g is None else g
+        for g, o in zip(gradients, outputs_of(node), strict=True)
+    ]
+    found = node.apply(*filled)
+    wanted = compress(found if isinstance(found, tuple) else [found], node.needs_input_grad)
+    return [parent and next(wanted) for parent, _ in node.next_functions]
+
+
+@_serves("Compiling")
+def require_later(condition: Tensor, message: str) -> None:
+    """An assertion that a recording repeats, as it does not wait for the value."""
+    torch._assert_async(condition, message)
+
+
+@_serves("The layerwise method")
+def flattened(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    """All that nested containers hold, and a function that puts other values in their places."""
+    leaves, structure = torch.utils._pytree.tree_flatten(tree)
+    return leaves, structure.unflatten
 
 
 @_serves("Noticing changes")

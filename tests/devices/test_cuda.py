@@ -114,19 +114,6 @@ def test_a_recurrent_layers_dropout_is_not_captured(monkeypatch):
         gradclock.gradient(model, nn.MSELoss(), "autograd_graph")(*torch.randn(2, 3, 2))
 
 
-def test_a_layer_under_vmap_writes_its_attention_out():
-    fused = []
-
-    class Attends(nn.Linear):
-        def forward(self, x):
-            if torch_private.is_transformed(x):
-                fused.append(torch.backends.cuda.mem_efficient_sdp_enabled())
-            return F.scaled_dot_product_attention(*[super().forward(x)] * 3)
-
-    gradclock.per_sample(Attends(4, 4), nn.MSELoss(), "layerwise")(*torch.randn(2, 3, 5, 4))
-    assert set(fused) == {False}
-
-
 def test_a_failed_capture_raises_the_first_error_and_gives_the_stream_back(monkeypatch):
     streams, graph, device = [], Mock(), cuda.Cuda("cuda")
 

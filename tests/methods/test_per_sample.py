@@ -8,22 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import gradclock
-from support import METHODS, Apply
-
-
-def by_definition(model, loss_fn, inputs, targets):
-    named = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    rows = [
-        torch.autograd.grad(
-            loss_fn(model(x[None]), y[None]), list(named.values()), materialize_grads=True
-        )
-        for x, y in zip(inputs, targets, strict=True)
-    ]
-    return {name: torch.stack([row[i].to_dense() for row in rows]) for i, name in enumerate(named)}
-
-
-def norms_of(gradients):
-    return torch.cat([g.reshape(len(g), -1) for g in gradients.values()], 1).norm(dim=1)
+from support import METHODS, Apply, by_definition, norms_of
 
 
 def convolution(r, x):
@@ -251,7 +236,7 @@ TRAPS = {
 
 @pytest.mark.parametrize("size", [3, 4, 6])
 @pytest.mark.parametrize("trap", TRAPS)
-def test_auto_falls_back_where_layerwise_would_be_wrong(trap, size):
+def test_layerwise_finds_the_samples_where_every_axis_has_their_number(trap, size):
     model = Apply(TRAPS[trap], nn.Linear(6, 6)).double()
     inputs, targets = torch.randn(2, size, size, 6).double()
     function = gradclock.per_sample(model, nn.MSELoss())
@@ -259,9 +244,7 @@ def test_auto_falls_back_where_layerwise_would_be_wrong(trap, size):
     torch.testing.assert_close(
         function(inputs, targets), by_definition(model, nn.MSELoss(), inputs, targets)
     )
-    assert function.method in ("vmap", "loop")
-    with pytest.raises(gradclock.Unsupported):
-        gradclock.per_sample(model, nn.MSELoss(), "layerwise")(inputs, targets)
+    assert function.method == "layerwise"
 
 
 def test_a_trap_that_opens_on_a_later_batch_is_caught():

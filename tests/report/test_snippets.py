@@ -158,3 +158,10 @@ def test_a_released_step_in_a_layout_prints_no_half_of_a_loop():
     run = made_up_run([(1, case)], workloads={"model": {"loss": "loss_fn(model(inputs), targets)"}})
     run.meta["methods"]["dataloader"]["usage"] = "for inputs, targets in loader: ..."
     assert snippet(View([run]), run.rows[0]) == ""
+
+
+@pytest.mark.parametrize("quantity", ["clipped_sum", "per_sample"])
+def test_a_quantity_prints_its_own_settings(quantity):
+    case, facts = {"method": "vmap", "quantity": quantity}, {"model": {"loss": "loss_fn()"}}
+    run = made_up_run([(1, case)], workloads=facts, settings={"max_norm": 0.25})
+    assert ("max_norm=0.25" in snippet(View([run]), run.rows[0])) == (quantity == "clipped_sum")

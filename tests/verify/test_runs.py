@@ -164,7 +164,6 @@ REFUSALS = {  # the methods that are unsupported, and what the reason says. All 
     "checkpointing": (["func", "vmap"] + ["forward_mode"] * OLD_CHECKPOINTS, "use method="),
     "old_style_function": (["func", "forward_mode", "vmap"], "a setup_context"),
     "weight_norm": (["forward_mode"], "no forward-mode rule"),
-    "dict_inputs": (["layerwise", "ghost"], "pass a loss_fn"),
     "weighted_cross_entropy": (["microbatch"], "Use a summed loss"),
 }
 

@@ -6,16 +6,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradclock.methods.problem import Call, Gradients, Problem
+from gradclock.methods.layerwise.shares import squares_of
+from gradclock.methods.problem import Call, Problem
 from gradclock.methods.reverse import Backward
+from gradclock.methods.state import State, has_state
 from gradclock.workloads import batch
 
 
-def each_sample(problem: Problem, inputs: Any, targets: Any) -> Iterator[Gradients]:
+class OwnGradient(dict[str, Any]):
+    """One sample's, by parameter."""
+
+    loss: Tensor
+
+    def norm(self) -> Tensor:
+        squares = (squares_of(g[None]).to(self.loss.device) for g in self.values() if g is not None)
+        return sum(squares, torch.zeros(1, device=self.loss.device)).sqrt()[0]
+
+
+def each_sample(problem: Problem, inputs: Any, targets: Any) -> Iterator[OwnGradient]:
+    """Each starts from the same state of the model, as with spectral norm's buffers."""
     backward, size = Backward(problem), batch.batch_size(inputs, targets)
+    state = State(problem) if has_state(problem, inputs) else None
     for i in range(size):
-        gradients = backward(*batch.cut_out((inputs, targets), slice(i, i + 1), size))
-        yield {name: g if g is None else g.to_dense() for name, g in gradients.items()}
+        if state and i:
+            state.restore()
+        *sample, wanted = backward.leaves(*batch.cut_out((inputs, targets), slice(i, i + 1), size))
+        found = backward.differentiate([loss := problem.loss(*sample)], wanted)
+        gradients = OwnGradient(
+            {name: g if g is None else g.to_dense() for name, g in found.items()}
+        )
+        gradients.loss = loss.detach()
+        yield gradients
 
 
 def norms(gradients: Iterable[Tensor]) -> Tensor:

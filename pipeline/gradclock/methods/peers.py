@@ -3,17 +3,22 @@
 import copy
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
 
+import torch
 from torch import Tensor, nn
 
 from gradclock.errors import Unsupported
-from gradclock.methods.layerwise.losses import SummedLoss
+from gradclock.methods.layerwise.losses import SampleLosses
+from gradclock.methods.layerwise.samples import Clipped
 from gradclock.methods.loop import norms
 from gradclock.methods.problem import Builder, Call, Gradients, Problem
-from gradclock.methods.weighting import is_mean
 from gradclock.workloads import batch
 from gradclock.workloads.contract import call_model
+
+if TYPE_CHECKING:
+    from gradclock.quantities.clipped_sum import ClippedSum
 
 
 def _alias(problem: Problem) -> Problem:
@@ -45,20 +50,10 @@ def on_an_alias(build: Builder, problem: Problem) -> Call:
     return call
 
 
-def _summed_loss(problem: Problem) -> Callable[[nn.Module, Any, Any], Tensor]:
-    """The sum of the losses that the samples would have alone, which the libraries take apart."""
-    summed = SummedLoss(problem) if problem.work.loss_fn is not None else None
-    unhooked = problem if summed else _alias(problem)
-
-    def loss(model: nn.Module, inputs: Any, targets: Any) -> Tensor:
-        size = batch.batch_size(inputs, targets)
-        if summed:
-            return summed(problem.cast(call_model, model, inputs), targets, size)
-        mean = is_mean(unhooked, (inputs, targets), size, "Use method=vmap.")
-        own = problem.loss_from(problem.cast(call_model, model, inputs), targets)
-        return own * size if mean else own
-
-    return loss
+def _losses(problem: Problem) -> Callable[[nn.Module, Any, Any], Tensor]:
+    """Shape (B,). The libraries take their sum apart."""
+    losses = SampleLosses(_alias(problem))  # its trial calls must not reach their hooks
+    return lambda model, *data: losses(partial(problem.cast, call_model, model), *data)
 
 
 def _require_adding_up(found: Gradients, totals: Gradients, autocast: bool) -> None:
@@ -75,37 +70,70 @@ def _require_adding_up(found: Gradients, totals: Gradients, autocast: bool) -> N
             )
 
 
-def _collect(problem: Problem, attribute: str) -> Callable[[], Any]:
+def _collect(problem: Problem, attribute: str) -> Callable[[Tensor], Any]:
     parameters = problem.trainable()
 
-    def collect() -> Any:
+    def collect(losses: Tensor) -> Any:
         found = {name: getattr(p, attribute, None) for name, p in parameters.items()}
         totals = {name: p.grad for name, p in parameters.items() if p.grad is not None}
         for p in parameters.values():
             p.grad = None
             setattr(p, attribute, None)
+        if attribute == "grad_batch" and (lacking := [n for n, g in found.items() if g is None]):
+            raise Unsupported(f"BackPACK gave no gradient for {lacking[0]}. Use method=layerwise.")
         if problem.autocast:
             found = {n: g if g is None else g.to(parameters[n].dtype) for n, g in found.items()}
         if problem.varying:
             _require_adding_up(found, totals, bool(problem.autocast))
-        return problem.per_sample.of_rows(found)
+        return problem.per_sample.with_losses(parameters, problem.per_sample.of_rows(found), losses)
 
     return collect
+
+
+def _require_training(problem: Problem) -> None:
+    if not problem.model.training:
+        raise Unsupported("Opacus collects gradients only in train mode. Use method=layerwise.")
 
 
 def opacus(problem: Problem, mode: str = "hooks") -> Call:
     from opacus.grad_sample import GradSampleModule, GradSampleModuleExpandedWeights
 
-    if not problem.model.training:
-        raise Unsupported("Opacus collects gradients only in train mode. Use method=layerwise.")
-    loss = _summed_loss(problem)
+    _require_training(problem)
+    each = _losses(problem)
     kind = GradSampleModule if mode == "hooks" else GradSampleModuleExpandedWeights
     wrapped = kind(problem.model, loss_reduction="sum")
     collect = _collect(problem, "grad_sample")
 
     def call(inputs: Any, targets: Any) -> Any:
-        loss(wrapped, inputs, targets).backward()
-        return collect()
+        (losses := each(wrapped, inputs, targets)).sum().backward()
+        return collect(losses)
+
+    return call
+
+
+def opacus_ghost(problem: Problem) -> Call:
+    """One backward pass for the norms, and one for the sum, as its own loss wrapper makes them."""
+    from opacus.grad_sample import GradSampleModuleFastGradientClipping
+
+    _require_training(problem)
+    each, weights = _losses(problem), problem.trainable()
+    max_norm = cast("ClippedSum", problem.goal).max_norm
+    wrapped = GradSampleModuleFastGradientClipping(problem.model, loss_reduction="sum")
+
+    def call(inputs: Any, targets: Any) -> Clipped:
+        (losses := each(wrapped, inputs, targets)).sum().backward(retain_graph=True)
+        found = wrapped.get_norm_sample()
+        wrapped.zero_grad(set_to_none=True)
+        wrapped.disable_hooks()
+        try:
+            losses.backward((max_norm / found).clamp(max=1).to(losses))
+        finally:
+            wrapped.enable_hooks()
+        total = {
+            name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in weights.items()
+        }
+        wrapped.zero_grad(set_to_none=True)
+        return Clipped(total, found, losses.detach())
 
     return call
 
@@ -115,20 +143,17 @@ def backpack(problem: Problem, save_memory: bool = False) -> Call:
     import backpack as library
     from backpack.core.derivatives.convnd import weight_jac_t_save_memory
 
-    loss = _summed_loss(problem)
+    each = _losses(problem)
     library.extend(problem.model)
     collect = _collect(problem, "grad_batch")
 
     def call(inputs: Any, targets: Any) -> Any:
-        total = loss(problem.model, inputs, targets)
+        losses = each(problem.model, inputs, targets)
         with (
             library.backpack(library.extensions.BatchGrad()),
             weight_jac_t_save_memory(save_memory),
         ):
-            total.backward()
-        found = collect()
-        if isinstance(found, dict) and (lacking := [n for n, g in found.items() if g is None]):
-            raise Unsupported(f"BackPACK gave no gradient for {lacking[0]}. Use method=layerwise.")
-        return found
+            losses.sum().backward()
+        return collect(losses)
 
     return call

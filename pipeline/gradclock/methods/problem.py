@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from gradclock import devices
+from gradclock.errors import Unsupported
 from gradclock.methods.watch import Watch
 from gradclock.workloads.contract import Workload, call_model, loss_of
 from gradclock.workloads.randomness import undisturbed
@@ -83,6 +84,11 @@ class Problem:
 
     def loss_from(self, output: Any, targets: Any) -> Tensor:
         loss = self.cast(loss_of, output, targets, self.work.loss_fn)
+        if isinstance(loss, Tensor) and loss.dim() and loss.numel() != 1:
+            raise Unsupported(
+                f"The loss has shape {tuple(loss.shape)}, and must be one number. Return its mean "
+                "or its sum, as with reduction='mean'."
+            )
         return loss.squeeze() if loss.dim() else loss
 
     def loss(self, inputs: Any, targets: Any) -> Tensor:

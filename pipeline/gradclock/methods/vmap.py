@@ -17,7 +17,7 @@ def vmap(problem: Problem, chunk_size: int | None = None, math_attention: bool =
 
     `math_attention` writes attention out, as vmap runs some fused kernels once for each sample.
     """
-    loss, of_sample = Functional(problem), problem.per_sample.of_sample
+    loss, goal, weights = Functional(problem), problem.per_sample, problem.trainable()
 
     def call(inputs: Any, targets: Any) -> Any:
         point, _ = loss.arguments(inputs)
@@ -25,10 +25,11 @@ def vmap(problem: Problem, chunk_size: int | None = None, math_attention: bool =
 
         def gradient(rows: list[Tensor]) -> Any:
             sample = batch.sample_of((inputs, targets), rows, size)
-            return of_sample(torch.func.grad(loss)(point, {}, *sample))
+            found, value = torch.func.grad_and_value(loss)(point, {}, *sample)
+            return goal.of_sample(found), value
 
         mapped = torch.vmap(gradient, randomness="different", chunk_size=chunk_size)
         with torch.no_grad(), sdpa_kernel(SDPBackend.MATH) if math_attention else nullcontext():
-            return mapped(batch.batched((inputs, targets), size))
+            return goal.with_losses(weights, *mapped(batch.batched((inputs, targets), size)))
 
     return call

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
 from functools import cache
+from numbers import Real
 from typing import Any, ClassVar, get_type_hints
 
 from torch import Tensor
@@ -93,9 +94,7 @@ def named(name: str, settings: Mapping[str, object] | None = None) -> Quantity:
     given = {k: v for k, v in (settings or {}).items() if k in settings_of(name)}
     for key, value in given.items():
         hint = get_type_hints(kind(name))[key]
-        fits = not isinstance(hint, type) or isinstance(
-            value, int | float if hint is float else hint
-        )
+        fits = not isinstance(hint, type) or isinstance(value, Real if hint is float else hint)
         if not fits or value != value:
             raise BadInput(
                 f"{key}={value} cannot be used: quantity={name} takes one {hint.__name__}. "

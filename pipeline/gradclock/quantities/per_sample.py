@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from gradclock.errors import Wrong
-from gradclock.methods.loop import each_sample
+from gradclock.methods.layerwise.samples import SampleGradients
+from gradclock.methods.loop import OwnGradient, each_sample
 from gradclock.methods.problem import Gradients, Problem
 from gradclock.quantities import Quantity, by_name
 from gradclock.workloads import batch
@@ -17,7 +18,7 @@ class BySample(Quantity):
     """Something of each sample's gradient. A subclass needs only `of_sample`."""
 
     baseline, yardstick, per_sample = "loop", "gradient", True
-    norms_suffice = False
+    norms_suffice = has_losses = False
     label = "result"  # the name of a result that is one tensor
 
     def of_sample(self, gradients: Gradients) -> Any:
@@ -28,10 +29,22 @@ class BySample(Quantity):
         """The result, from all the samples' gradients at once."""
         return torch.vmap(self.of_sample)({n: g for n, g in gradients.items() if g is not None})
 
-    def gather(self, weights: Gradients, samples: Iterable[Gradients], size: int) -> Any:
+    def gather(self, weights: Gradients, samples: Iterable[OwnGradient], size: int) -> Any:
         """The result, from one sample's gradient after another."""
         rows = [self.of_sample(filled(gradients, weights)) for gradients in samples]
         return batch.refill(rows[0], map(torch.stack, zip(*map(batch.tensors, rows), strict=True)))
+
+    def of_samples(self, samples: SampleGradients) -> Any:
+        """The result, from gradients that may never have been formed."""
+        return self.of_rows(samples.dense())
+
+    def with_losses(self, weights: Gradients, result: Any, losses: Tensor) -> Any:
+        """The last step after `of_sample` or `of_rows`, for a quantity that `has_losses`."""
+        return result
+
+    def figures(self, result: Any) -> dict[str, Tensor]:
+        """Each sample's `loss` and `norm`, if the result has them beside its rows."""
+        return {}
 
     def not_compared(self) -> str:
         return "The whole batch's gradient was compared, not each sample's."
@@ -58,6 +71,34 @@ def filled(gradients: Gradients, weights: Gradients) -> Gradients:
     return {n: torch.zeros_like(weights[n]) if g is None else g for n, g in gradients.items()}
 
 
+class Unformed(BySample):
+    """By default `SampleGradients`: the losses, and gradients that are formed only on demand."""
+
+    has_losses = True
+
+    def of_sample(self, gradients: Gradients) -> Gradients:
+        return gradients
+
+    of_rows = of_sample
+
+    def of_samples(self, samples: SampleGradients) -> Any:
+        return samples
+
+    def with_losses(self, weights: Gradients, result: Gradients, losses: Tensor) -> Any:
+        return self.of_samples(SampleGradients.from_dense(weights, result, losses))
+
+    def gather(self, weights: Gradients, samples: Iterable[OwnGradient], size: int) -> Any:
+        kept = list(samples)
+        rows = super().gather(weights, kept, size)
+        return self.with_losses(weights, rows, torch.stack([sample.loss for sample in kept]))
+
+    def rows(self, problem: Problem, result: Any, inputs: Any, targets: Any) -> Iterator[Gradients]:
+        return super().rows(problem, result.dense(), inputs, targets)
+
+    def figures(self, result: Any) -> dict[str, Tensor]:
+        return {"loss": result.losses, "norm": result.norms()}
+
+
 @final
 class PerSample(BySample):
     def of_sample(self, gradients: Gradients) -> Gradients:
@@ -65,7 +106,7 @@ class PerSample(BySample):
 
     of_rows = of_sample
 
-    def gather(self, weights: Gradients, samples: Iterable[Gradients], size: int) -> Gradients:
+    def gather(self, weights: Gradients, samples: Iterable[OwnGradient], size: int) -> Gradients:
         result = {name: p.new_empty(size, *p.shape) for name, p in weights.items()}
         for i, gradients in enumerate(samples):
             for name, gradient in gradients.items():

@@ -3,6 +3,7 @@
 import re
 
 import gradclock
+from gradclock import plugins
 from gradclock.report.view import View, axis_text
 from gradclock.results.records import Row
 
@@ -32,7 +33,9 @@ def _computing(view: View, row: Row, arrange: str) -> tuple[str, str]:
     if row.quantity not in gradclock.__all__:  # it has no function
         return "", ""
     loss_fn = "loss_fn" if loss.startswith("loss_fn") else "None"
-    options = f'method="{row.method}"' + ", reuse_buffers=True" * method["captured"]
+    given, own = view.meta.get("settings", {}), plugins.settings(row.quantity)
+    settings = "".join(f"{name}={value!r}, " for name, value in given.items() if name in own)
+    options = f'{settings}method="{row.method}"' + ", reuse_buffers=True" * method["captured"]
     build = f"compute = gradclock.{row.quantity}(model, {loss_fn}, {options})"
     return build + "\nresult = {loss}", "compute(inputs, targets)"
 

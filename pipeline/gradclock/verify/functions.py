@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 
+from gradclock import devices
 from gradclock.errors import Unsupported
 from gradclock.methods.base import Method, as_method
 from gradclock.methods.loop import loop
 from gradclock.methods.problem import Builder, Problem
 from gradclock.methods.reasons import OURS, is_fault, why_not
 from gradclock.methods.reverse import Autograd, Backward
+from gradclock.methods.state import State, has_state
 from gradclock.methods.watch import has_memory
 from gradclock.torch_private import write_count
 from gradclock.verify.model import ModelVerifier
@@ -111,6 +113,8 @@ class VerifiedMethod(Method):
             self.problem.learnt.clear()
             self.candidates, self.refusals, self._kind = self.offer(), {}, kind
             call = self._choose(0, inputs, targets)
+        restores = self.problem.varying and self.problem.goal.per_sample
+        state = State(self.problem) if restores and has_state(self.problem, inputs) else None
         while True:
             try:
                 result = call(inputs, targets)
@@ -118,10 +122,16 @@ class VerifiedMethod(Method):
             except RuntimeError as error:
                 if self.candidates[self._index][1] in _PLAIN:
                     raise
+                if state:
+                    state.restore()
                 self._pass_over(self.method, error)
                 with self.problem.restored():  # a batch that fails here too is the caller's error
                     Backward(self.problem)(*batch.cloned((inputs, targets)))
                 call, fresh = self._choose(self._index + 1, inputs, targets), True
+        if state and self.method not in _WHOLE:  # leave the model as one plain pass would
+            state.restore()
+            with devices.keeping_random_state(devices.holding(tensors)):
+                self.problem.loss(*batch.cloned((inputs, targets)))
         if fresh:  # what forward itself writes is no reason to choose again
             self.watch.excuse_changes()
         self._call = call

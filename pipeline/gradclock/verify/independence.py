@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gradclock import quantities
-from gradclock.errors import Unsupported
+from gradclock.errors import Unsupported, summary
 from gradclock.methods.loop import each_sample
 from gradclock.methods.problem import Gradients, Problem, substituted
 from gradclock.methods.reverse import Backward
@@ -20,6 +20,12 @@ from gradclock.workloads import batch
 from gradclock.workloads.frames import defined_at
 from gradclock.workloads.randomness import PYTHON_DRAWS, Frozen, python_states
 from gradclock.workloads.samples import COUPLED, all_alike, few_samples, refuse_batch_norm
+
+_SEQUENTIAL = nn.RNNBase, nn.MultiheadAttention
+_BATCH_FIRST = (
+    " The batch is cut into samples by its first dimension. If that is the sequence, put the batch "
+    "first, and transpose inside the model."
+)
 
 
 def in_float64(problem: Problem, function: Callable[..., Any], inputs: Any, targets: Any) -> Any:
@@ -93,7 +99,17 @@ def require_independent(problem: Problem, inputs: Any, targets: Any, whole: bool
     problem = replace(problem, goal=quantities.named("gradient"), autocast="")
     with problem.restored(), Frozen():
         before = python_states()
-        unexplained = _unexplained(problem, *few)
+        try:
+            unexplained = _unexplained(problem, *few)
+        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+            if isinstance(error, Unsupported | torch.OutOfMemoryError):
+                raise
+            Backward(problem)(*batch.cloned((inputs, targets)))  # then the error is the caller's
+            raise Unsupported(
+                f"The batch cannot be cut into samples by its first dimension: the model runs on "
+                f"the whole, but not on a part ({summary(error, 120)}). Give each input that "
+                "differs between samples a row for each, and rearrange it inside the model."
+            ) from None
         if not unexplained > 1e-4:
             return not (math.isnan(unexplained) or all_alike(*few))
         try:  # a ReLU may have fallen the other way
@@ -106,5 +122,7 @@ def require_independent(problem: Problem, inputs: Any, targets: Any, whole: bool
                 "Draw them with torch."
             )
         if not independent:
-            raise Unsupported(f"{_culprit(problem, *few)} {COUPLED}. Use quantity=gradient.")
+            layers = (m for m in problem.model.modules() if isinstance(m, _SEQUENTIAL))
+            hint = _BATCH_FIRST * any(not layer.batch_first for layer in layers)
+            raise Unsupported(f"{_culprit(problem, *few)} {COUPLED}. Use quantity=gradient.{hint}")
     return True

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradclock.errors import Unsupported, Wrong
+from gradclock.methods.loop import each_sample
 from gradclock.methods.problem import Builder, Problem
 from gradclock.methods.reverse import Backward
 from gradclock.torch_private import has_gradient_hooks
@@ -33,6 +34,18 @@ def _awake(problem: Problem) -> Iterator[None]:
     finally:
         for p in asleep:
             p.data.zero_()
+
+
+def _figures(build: Builder, problem: Problem, *data: Any) -> Difference:
+    """The losses and norms that come with a result. Clipping would hide a wrong scale."""
+    with problem.restored():
+        found = problem.per_sample.figures(build(problem)(*batch.cloned(data)))
+    with problem.restored():
+        alone = [
+            {"loss": g.loss, "norm": g.norm()} for g in each_sample(problem, *batch.cloned(data))
+        ]
+    rows = [{name: figure[i] for name, figure in found.items()} for i in range(len(alone))]
+    return difference_of(rows, alone)
 
 
 class ModelVerifier:
@@ -116,6 +129,10 @@ class ModelVerifier:
             with Frozen():
                 first = differ(problem, inputs, targets)
                 judge(first, rounding, lambda: in_float64(problem, differ, inputs, targets))
+                if goal.per_sample and problem.per_sample.has_losses and not first.blindness():
+                    figures = partial(_figures, build)
+                    wide = partial(in_float64, problem, figures, inputs, targets)
+                    judge(figures(problem, inputs, targets), rounding, wide)
         except Wrong as wrong:
             plain = "the loop" if goal.per_sample else goal.baseline
             raise Wrong(f"it disagrees with {plain}: {wrong}") from None

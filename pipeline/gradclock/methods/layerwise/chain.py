@@ -8,8 +8,10 @@ from torch.nn import functional as F
 
 from gradclock.errors import Unsupported
 from gradclock.methods.base import Method
-from gradclock.methods.layerwise.losses import SummedLoss
+from gradclock.methods.layerwise.losses import SampleLosses
 from gradclock.methods.layerwise.pool import Pool
+from gradclock.methods.layerwise.samples import SampleGradients
+from gradclock.methods.layerwise.shares import Dense, Outer, Share
 from gradclock.methods.problem import Problem
 from gradclock.torch_private import has_hooks
 
@@ -21,7 +23,7 @@ def _is_activation(layer: nn.Module) -> bool:
 
 def is_chain(problem: Problem) -> bool:
     model = problem.model
-    if type(model) is not nn.Sequential or problem.autocast:
+    if type(model) is not nn.Sequential or problem.autocast or problem.work.loss_fn is None:
         return False
     weights = [p for layer in model for p in layer.parameters()]
     plain = all(type(layer) is nn.Linear or _is_activation(layer) for layer in model)
@@ -34,12 +36,11 @@ def _squares(tensor: Tensor) -> Tensor:
 
 class Chain(Method):
     def __init__(self, problem: Problem) -> None:
-        self.loss, self.pool = SummedLoss(problem), Pool()
-        self.wants_norm, self.of_rows = problem.per_sample.norms_suffice, problem.per_sample.of_rows
-        self.parameters = problem.trainable()
+        self.loss, self.pool = SampleLosses(problem), Pool()
+        self.goal, self.parameters = problem.per_sample, problem.trainable()
         self.modules = list(problem.model.modules())
         names = {p: name for name, p in self.parameters.items()}
-        # Detached weights, as in the general engine: a gradient at a real one is a use elsewhere.
+        # On detached weights, a gradient that reaches a real one shows a use in the loss.
         self.steps: list[tuple[Any, list[Tensor]]] = [
             (layer.forward, [p.detach() for p in layer.parameters()])
             for layer in problem.model  # type: ignore[attr-defined]
@@ -62,17 +63,26 @@ class Chain(Method):
             else:
                 x = forward(x)
         wanted = [*made, *self.parameters.values()]
-        found = torch.autograd.grad(self.loss(x, targets, len(x)), wanted, allow_unused=True)
+        losses = self.loss.of_output(x, targets, len(x), [], []) if self.goal.has_losses else None
+        total = self.loss.total(x, targets) if losses is None else losses.sum()
+        found = torch.autograd.grad(total, wanted, allow_unused=True)
         if any(gradient is not None for gradient in found[len(made) :]):
             raise Unsupported("The loss uses a weight outside its module. Use method=vmap.")
         layers = zip(self.names, given, found, strict=False)
-        if self.wants_norm:
+        if self.goal.norms_suffice:
             first, *rest = (_squares(g).mul_(_squares(x).add_(len(n) - 1)) for n, x, g in layers)
             return sum(rest, first).sqrt_()
+        if losses is not None:
+            shares: dict[str, list[Share]] = {}
+            for (weight, *bias), x, g in layers:
+                shares[weight] = [Outer(g[:, None], x[:, None])]
+                shares |= {name: [Dense(g)] for name in bias}
+            squares = [share.squares() for [share] in shares.values()]
+            return self.goal.of_samples(SampleGradients(self.parameters, shares, losses, squares))
         result = {}
         for (weight, *bias), x, g in layers:
             out = self.pool.lease(weight, len(x), self.parameters[weight])
             result[weight] = torch.mul(g.unsqueeze(2), x.unsqueeze(1), out=out)
             for name in bias:  # the last comes from the loss, which may hand back a caller's tensor
                 result[name] = (g.clone() if g is found[len(made) - 1] else g).contiguous()
-        return self.of_rows(result)
+        return self.goal.of_rows(result)

@@ -1,90 +1,100 @@
-"""Per-sample weight gradients of Conv1d, Conv2d and Conv3d."""
+"""Per-sample weight gradients of a convolution of any rank, grouped or transposed."""
 
 import math
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from gradclock.methods.layerwise.shares import Dense, Outer, Share, scaled, wide
 from gradclock.torch_private import is_tracing
 
 _CACHE_BYTES = 1 << 20  # a few samples at a time stay in the processor's cache
 
 
-def _padded(layer: Any, x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
-    """The input with any unusual padding applied, and the zeros still to add on each side."""
-    if layer.padding_mode == "zeros" and not isinstance(layer.padding, str):
-        return x, layer.padding
-    spans = [d * (k - 1) for d, k in zip(layer.dilation, layer.kernel_size, strict=True)]
-    if isinstance(layer.padding, str):
-        totals = spans if layer.padding == "same" else [0] * len(spans)
-    else:
-        totals = [2 * side for side in layer.padding]
-    sides = [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
-    mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
-    return F.pad(x, sides, mode), (0,) * len(spans)
-
-
 def _as_groups(tensor: Tensor, channels_last: bool) -> Tensor:
-    """(B, C, ...) as one sample of B x C channels."""
+    """(B, N, C, ...) as N images of B x C channels."""
     if channels_last:
-        return tensor.movedim((0, 1), (-2, -1)).flatten(-2).contiguous()[None].movedim(-1, 1)
-    return tensor.flatten(0, 1)[None]
+        return tensor.movedim((0, 2), (-2, -1)).flatten(-2).contiguous().movedim(-1, 1)
+    return tensor.transpose(0, 1).flatten(1, 2)
 
 
-def _grouped(layer: Any, x: Tensor, g: Tensor, padding: tuple[int, ...], last: bool) -> Tensor:
-    """One weight-gradient convolution, in which each sample is a group of its own."""
-    size, shape = len(x), layer.weight.shape
-    like = x.new_empty(1).expand(size * shape[0], *shape[1:])
-    gradient = torch.ops.aten.convolution_backward(
-        _as_groups(g, last), _as_groups(x, last), like, None, layer.stride, padding,
-        layer.dilation, False, [0], size * layer.groups, (False, True, False),
-    )[1]  # fmt: skip
-    return gradient.unflatten(0, (size, shape[0]))
+@dataclass
+class Convolved(Share):
+    """`x` and the output's gradient `g`, each of shape (B, a sample's images, channels, ...)."""
 
+    x: Tensor
+    g: Tensor
+    shape: tuple[int, ...]  # the weight's
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+    transposed: bool
+    output_padding: list[int]
+    groups: int
 
-def _patches(layer: Any, x: Tensor, padding: tuple[int, ...]) -> Tensor:
-    """Shape (B x groups, positions, a group's channels x kernel)."""
-    rank = len(padding)
-    if any(padding):
-        x = F.pad(x, [side for side in reversed(padding) for _ in range(2)])
-    for axis in range(rank):
-        step = layer.dilation[axis]
-        span = step * (layer.kernel_size[axis] - 1) + 1
-        x = x.unfold(2 + axis, span, layer.stride[axis])[..., ::step]
-    x = x.unflatten(1, (layer.groups, -1)).movedim(2, 2 + rank)
-    return x.reshape(len(x) * layer.groups, -1, layer.weight[0].numel())
+    def _weight_gradient(self, x: Tensor, g: Tensor, copies: int) -> Tensor:
+        like = x.new_empty(1).expand(copies * self.shape[0], *self.shape[1:])
+        return torch.ops.aten.convolution_backward(
+            g, x, like, None, self.stride, self.padding, self.dilation, self.transposed,
+            self.output_padding, copies * self.groups, (False, True, False),
+        )[1]  # fmt: skip
 
+    def _grouped(self, x: Tensor, g: Tensor, last: bool) -> Tensor:
+        """One convolution, in which each sample is a group of its own."""
+        found = self._weight_gradient(_as_groups(x, last), _as_groups(g, last), len(x))
+        return found.unflatten(0, (len(x), -1))
 
-def _outputs(layer: Any, g: Tensor) -> Tensor:
-    """Shape (B x groups, a group's output channels, positions)."""
-    return g.reshape(len(g) * layer.groups, layer.out_channels // layer.groups, -1)
+    def _product(self, in_order: bool) -> Outer:
+        """As matrices, for each group of each sample. Channels-last patches are quicker to copy."""
+        image, spots = (self.g, self.x) if self.transposed else (self.x, self.g)
+        image, spots = (t.unflatten(2, (self.groups, -1)).transpose(1, 2) for t in (image, spots))
+        image, spots, rank = image.movedim(3, -1), spots.movedim(3, -1), len(self.padding)
+        if any(self.padding):
+            image = F.pad(image, [0, 0, *(side for side in self.padding[::-1] for _ in range(2))])
+        for axis, width in enumerate(self.shape[2:]):
+            step = self.dilation[axis]
+            image = image.unfold(3 + axis, step * (width - 1) + 1, self.stride[axis])[..., ::step]
+            image = image.narrow(3 + axis, 0, spots.shape[3 + axis])
+        image, count = image if in_order else image.movedim(3 + rank, -1), len(image) * self.groups
+        return Outer(
+            spots.reshape(count, -1, spots.shape[-1]),
+            image.reshape(count, -1, math.prod(self.shape[1:])),
+        )
 
+    def dense(self, out: Tensor | None = None) -> Tensor:
+        x, g, kernel = wide(self.x), wide(self.g), math.prod(self.shape[2:])
+        if not x.is_cpu:
+            return self._grouped(x, g, last=False)
+        if x.dtype != torch.float32 or kernel == 1:  # no fast grouped kernel
+            return self._product(in_order=True).dense(out).view(len(x), *self.shape)
+        if self._has_few_spots():
+            found = self._product(in_order=False).dense().view(len(x), self.shape[0], kernel, -1)
+            return Dense(found.mT, fresh=True).dense(out).view(len(x), *self.shape)
+        # oneDNN's channels-first kernel works in blocks of 16 channels, and is slow on others.
+        last = bool(self.shape[0] // self.groups % 16 or self.shape[1] % 16) and len(self.shape) > 3
+        if is_tracing():
+            return self._grouped(x, g, last)
+        out = x.new_empty(len(x), *self.shape) if out is None else out.view(len(x), *self.shape)
+        step = max(4, _CACHE_BYTES // (x[0].nbytes + g[0].nbytes + out[0].nbytes))
+        for xs, gs, outs in zip(x.split(step), g.split(step), out.split(step), strict=True):
+            outs.copy_(self._grouped(xs, gs, last))
+        return out
 
-def weight(layer: Any, x: Tensor, g: Tensor, out: Tensor | None) -> Tensor:
-    x, padding = _padded(layer, x)
-    if not x.is_cpu:
-        return _grouped(layer, x, g, padding, last=False)
-    if x.dtype != torch.float32 or math.prod(layer.kernel_size) == 1:  # no fast grouped kernel
-        product = _outputs(layer, g) @ _patches(layer, x, padding)
-        return product.view(len(x), *layer.weight.shape)
-    # oneDNN's channels-first kernel works in blocks of 16 channels, and is slow on other counts.
-    rows, columns = layer.out_channels // layer.groups, layer.in_channels // layer.groups
-    last = bool(rows % 16 or columns % 16) and len(padding) > 1
-    if is_tracing():
-        return _grouped(layer, x, g, padding, last)
-    out = x.new_empty(len(x), *layer.weight.shape) if out is None else out
-    step = max(4, _CACHE_BYTES // (x[0].nbytes + g[0].nbytes + layer.weight.nbytes))
-    for xs, gs, outs in zip(x.split(step), g.split(step), out.split(step), strict=True):
-        outs.copy_(_grouped(layer, xs, gs, padding, last))
-    return out
+    def weighted(self, weights: Tensor) -> Tensor:
+        return self._weight_gradient(
+            wide(self.x).flatten(0, 1), scaled(self.g, weights).flatten(0, 1), 1
+        )
 
+    def squares(self) -> Tensor:
+        return self._product(in_order=False).squares().view(len(self.x), -1).sum(1)
 
-def ghost(layer: Any, x: Tensor, g: Tensor) -> Tensor | None:
-    positions = math.prod(g.shape[2:])
-    rows, columns = layer.out_channels // layer.groups, layer.weight[0].numel()
-    if 2 * positions * (rows + columns) >= rows * columns:
-        return None
-    patches, outputs = _patches(layer, *_padded(layer, x)), _outputs(layer, g)
-    return (patches @ patches.mT).mul_(outputs.mT @ outputs).view(len(x), -1).sum(1)
+    def _has_few_spots(self) -> bool:
+        """Whether a sample's patches are smaller than its gradient."""
+        spots = self.x if self.transposed else self.g
+        rows, columns = self.shape[0] // self.groups, math.prod(self.shape[1:])
+        return spots[0].numel() // spots.shape[2] * (rows + columns) < rows * columns
+
+    def compact(self) -> Share:
+        return self if self._has_few_spots() else Dense(self.dense())

@@ -1,5 +1,7 @@
-"""The sum of the losses that the samples would have alone, from the whole batch's output."""
+"""The loss that each sample would have alone, from one forward pass on the whole batch."""
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -7,67 +9,138 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gradclock.errors import Unsupported
+from gradclock.methods.layerwise import replay, scalars
+from gradclock.methods.layerwise.scalars import Scalars, Step
 from gradclock.methods.problem import Problem
-from gradclock.methods.weighting import ELEMENTWISE
+from gradclock.torch_private import has_hooks
 from gradclock.workloads import batch
 
+_KNOWN = nn.MSELoss, nn.CrossEntropyLoss
 
-class SummedLoss:
+
+def _by_row(tensor: Tensor) -> Tensor:
+    return tensor.flatten(1).sum(1) if tensor.dim() > 1 else tensor
+
+
+class SampleLosses:
     """Rescaling the batch's loss would be wrong wherever padding or class weights enter it."""
 
     def __init__(self, problem: Problem) -> None:
-        if problem.work.loss_fn is None:
-            raise Unsupported(
-                "The model computes its own loss, which hides how it weights the samples. "
-                "Have it return its predictions, and pass a loss_fn."
-            )
         self.problem, self.vectorised = problem, True
+        self.loss_fn: Any = problem.work.loss_fn
 
-    def __call__(self, output: Any, targets: Any, size: int) -> Tensor:
-        known = self._known(output, targets)
+    def __call__(self, forward: Callable[[Any], Any], inputs: Any, targets: Any) -> Tensor:
+        """Shape (B,)."""
+        problem, size = self.problem, batch.batch_size(inputs, targets)
+        if size == 1:
+            return problem.loss_from(forward(inputs), targets)[None]
+        noted = Scalars(size)
+        with noted if problem.learnt.get("scalars", True) else nullcontext():
+            output = forward(inputs)
+        numbers = self._numbers(output, noted)
+        problem.learnt.setdefault("scalars", bool(numbers))
+        rows = self._each_alone(noted, numbers, inputs, targets) if numbers else []
+        return (
+            rows[0]
+            if self.loss_fn is None
+            else self.of_output(output, targets, size, numbers, rows)
+        )
+
+    def _numbers(self, output: Any, noted: Scalars) -> list[Tensor]:
+        """Those of the model's results that are one number for the whole batch."""
+        if self.loss_fn is None:
+            made = [self.problem.loss_from(output, None)]
+        else:
+            made = [t for t in batch.distinct(output) if not t.dim()]
+        numbers = [t for t in made if type(noted.step_of(t)) is Step]
+        if len([t for t in made if t.requires_grad or self.loss_fn is None]) > len(numbers):
+            raise Unsupported(
+                "The model returns a number for the whole batch, whose making could not be "
+                "followed. Have it return one for each sample, or use method=vmap."
+            )
+        return numbers
+
+    def _each_alone(self, noted: Scalars, numbers: list[Tensor], *data: Any) -> list[Tensor]:
+        problem, size = self.problem, batch.batch_size(*data)
+        wanted = list(map(noted.step_of, numbers))
+        roots = wanted + noted.fed_back
+        if (form := replay.form(replay.ordered(roots))) not in problem.learnt:
+            with problem.restored(), (first := Scalars(1)):
+                output = problem.forward(batch.cloned(batch.cut_out(data[0], slice(1), size)))
+            twins = list(map(first.step_of, self._numbers(output, first))) + first.fed_back
+            problem.learnt[form] = replay.roles(roots, twins, size)
+        return problem.cast(replay.each_alone, noted, wanted, problem.learnt[form], size)
+
+    def of_output(
+        self, output: Any, targets: Any, size: int, numbers: list[Tensor], own: list[Tensor]
+    ) -> Tensor:
+        """`own` holds each sample's value of the `numbers` in the output."""
+        known = self.problem.cast(self._known, output, targets)
         if known is not None:
             return known
-        rows, made = batch.batched((output, targets), size), batch.tensors(output)
-        cut = [batch.is_batched(tensor, size) for tensor in made]
-        if any(t.requires_grad and not t.dim() for t in made):
-            raise Unsupported(
-                "The model returns a number for the whole batch, which hides each sample's part "
-                "of it. Have it return one for each sample, or use method=vmap."
-            )
-        if size > 1 and self.problem.learnt.setdefault(("outputs", len(made)), cut) != cut:
+        made = batch.tensors(output)
+        rows, cut = (
+            batch.batched((output, targets), size),
+            [batch.is_batched(t, size) for t in made],
+        )
+        if self.problem.learnt.setdefault(("outputs", len(made)), cut) != cut:
             raise Unsupported(
                 f"An output that the samples shared so far now seems to have a row for each of the "
                 f"{size}. Use method=vmap."
             )
 
-        def alone(sample: Any) -> Tensor:
-            return self.problem.loss_from(*batch.sample_of((output, targets), sample, size))
+        def alone(sample: list[Tensor]) -> Tensor:
+            data = batch.sample_of((output, targets), sample, size)
+            return self.problem.loss_from(*batch.replaced(data, numbers, sample[len(rows) :]))
 
         if self.vectorised:
             try:
-                return torch.vmap(alone, randomness="different")(rows).sum()
+                return torch.vmap(alone, randomness="different")(rows + own)
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError:
                 self.vectorised = False
-        return torch.stack([alone(s) for s in zip(*(t.unbind() for t in rows), strict=True)]).sum()
+        return self._one_by_one(alone, rows + own)
+
+    def _one_by_one(self, alone: Callable[[list[Tensor]], Tensor], rows: list[Tensor]) -> Tensor:
+        """Losses with the right values and slopes, whose graph still has a row for each sample."""
+        leaves = [batch.as_leaf(t, t) for t in rows]
+        losses = torch.stack(
+            [alone(list(s)) for s in zip(*(t.unbind() for t in leaves), strict=True)]
+        )
+        pairs = [(t, leaf) for t, leaf in zip(rows, leaves, strict=True) if t.requires_grad]
+        wanted = [*(leaf for _, leaf in pairs), *self.problem.trainable().values()]
+        slopes = torch.autograd.grad(losses.sum(), wanted, allow_unused=True)
+        if any(slope is not None for slope in slopes[len(pairs) :]):
+            raise Unsupported("The loss uses a weight, and vmap cannot run it. Use method=loop.")
+        used = ((t, s) for (t, _), s in zip(pairs, slopes, strict=False) if s is not None)
+        zeros = (_by_row((t - t.detach()).where(t.isfinite(), 0) * slope) for t, slope in used)
+        return sum(zeros, losses.detach())
+
+    def total(self, output: Tensor, targets: Any) -> Tensor:
+        """Their sum, in one operator where that can be."""
+        loss_fn, kind = self.loss_fn, type(self.loss_fn)
+        if kind in _KNOWN and isinstance(targets, Tensor) and not has_hooks([loss_fn]):
+            if kind is nn.MSELoss and output.shape == targets.shape == (len(output), 1):
+                return F.mse_loss(output, targets, reduction="sum")
+            if kind is nn.CrossEntropyLoss and output.dim() == 2 and loss_fn.weight is None:
+                settings = loss_fn.ignore_index, None, "sum", loss_fn.label_smoothing
+                return F.cross_entropy(output, targets, None, None, *settings)
+        return self.of_output(output, targets, len(output), [], []).sum()
 
     def _known(self, output: Any, targets: Any) -> Tensor | None:
-        """The common losses, without the fixed cost of `vmap`."""
-        loss_fn: Any = self.problem.work.loss_fn
-        if (
-            not (isinstance(output, Tensor) and isinstance(targets, Tensor))
-            or self.problem.autocast
-        ):
+        """The commonest losses, without the fixed cost of `vmap`."""
+        loss_fn, kind = self.loss_fn, type(self.loss_fn)
+        if not (isinstance(output, Tensor) and isinstance(targets, Tensor)):
             return None
-        if type(loss_fn) in ELEMENTWISE and output.shape == targets.shape:
-            if type(loss_fn) is nn.MSELoss and output.numel() == len(output):
-                return F.mse_loss(output, targets, reduction="sum")
-            loss = loss_fn(output, targets)
-            return loss * len(output) if loss_fn.reduction == "mean" else loss
-        if type(loss_fn) is nn.CrossEntropyLoss and output.dim() == 2 and loss_fn.weight is None:
-            ignored, smoothing = loss_fn.ignore_index, loss_fn.label_smoothing
-            return F.cross_entropy(
-                output, targets, ignore_index=ignored, reduction="sum", label_smoothing=smoothing
-            )
+        if kind not in _KNOWN or has_hooks([loss_fn]):
+            return None
+        if kind is nn.MSELoss and output.shape == targets.shape and loss_fn.reduction != "none":
+            each = F.mse_loss(output, targets, reduction="none").reshape(len(output), -1)
+            return each.mean(1) if loss_fn.reduction == "mean" else each.sum(1)
+        if kind is nn.CrossEntropyLoss and output.dim() > 1:
+            settings = loss_fn.weight, None, loss_fn.ignore_index, None, loss_fn.reduction
+            terms = scalars.class_terms(output, targets, *settings, loss_fn.label_smoothing)
+            if terms:
+                return _by_row(terms[0]) / (1 if terms[1] is None else _by_row(terms[1]))
         return None

@@ -5,7 +5,7 @@ import weakref
 import torch
 from torch import Tensor
 
-from gradclock.torch_private import is_tracing
+from gradclock.methods.layerwise.shares import can_read
 
 _SMALL = 1 << 18  # below this many bytes, malloc reuses memory well enough
 
@@ -22,7 +22,7 @@ class Pool:
     def lease(self, key: str, rows: int, like: Tensor) -> Tensor | None:
         """An empty tensor of shape (rows, *like.shape), or None where pooling would not help."""
         size = rows * like.nbytes
-        if size < _SMALL or not like.is_cpu or is_tracing():
+        if size < _SMALL or not can_read(like):
             return None
         block = self.spare.pop(key, None)
         if block is None or len(block) < size:

@@ -1,115 +1,224 @@
-"""Each kind of layer's per-sample gradients, from its input `x` and its output's gradient `g`.
+"""Where an operator joins the batch to something that all the samples share: each sample's part.
 
-A rule returns shape (B, *parameter.shape), written into `out` where that is not None.
+A rule gets the operator, the number of the shared input and the output's gradient `g`.
 """
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import Tensor
 
-from gradclock.methods.layerwise import convolution
-
-Gradient = Callable[[Any, Tensor, Tensor, Tensor | None], Tensor]
-
-
-@dataclass(frozen=True)
-class Rule:
-    weight: Gradient
-    bias: Gradient
-    sample_rank: Callable[[Any], int]  # the dimensions that one sample's input has at least
-    ghost: Callable[[Any, Tensor, Tensor], Tensor | None] = lambda layer, x, g: None
-    """The squared norms of the weight's gradients, where that is cheaper than forming them."""
+from gradclock.errors import Unsupported
+from gradclock.methods.layerwise.convolution import Convolved
+from gradclock.methods.layerwise.flow import BATCH_NORMS, Node
+from gradclock.methods.layerwise.rows import Shape, Split, grouped, owners_of
+from gradclock.methods.layerwise.shares import Dense, Lookup, Outer, Share, wide
+from gradclock.torch_private import saved_setting, saved_tensor
 
 
-def _positions(tensor: Tensor, features: int = 1) -> Tensor:
-    """Shape (B, positions, ...), keeping the last `features` dimensions."""
-    return tensor.reshape(len(tensor), -1, *tensor.shape[tensor.dim() - features :])
+class Meeting(NamedTuple):
+    node: Node
+    kind: str
+    number: int
+    shape: Shape  # of the shared input
+    split: Split
+
+    def saved(self, name: str) -> Tensor:
+        tensor = saved_tensor(self.node, name)
+        if tensor.layout != torch.strided:
+            raise Unsupported(f"A weight meets a sparse tensor in {self.kind}. Use method=loop.")
+        return tensor
+
+    def setting(self, name: str) -> int:
+        return saved_setting(self.node, name)
+
+    def summed(self, g: Tensor, shape: Shape | None = None) -> Dense:
+        """`g` summed over each axis along which the shared input was spread, but the batch's."""
+        shape, rows = self.shape if shape is None else shape, self.split(g)
+        wanted = (1,) * (g.dim() - len(shape)) + shape
+        axes = [i for i, n in enumerate(wanted, 1) if n != rows.shape[i]]
+        if not axes:
+            return Dense(rows)
+        return Dense(rows.sum(axes, dtype=torch.promote_types(g.dtype, torch.float32)), fresh=True)
 
 
-def _linear_weight(layer: nn.Linear, x: Tensor, g: Tensor, out: Tensor | None) -> Tensor:
-    if x.dim() == 2:
-        return torch.mul(g.unsqueeze(2), x.unsqueeze(1), out=out)
-    return torch.bmm(_positions(g).mT, _positions(x), out=out)
+Rule = Callable[[Meeting, Tensor], Share]
 
 
-def _linear_bias(layer: nn.Linear, x: Tensor, g: Tensor, out: Tensor | None) -> Tensor:
-    # A copy: autograd may hand the same `g` to another layer, or add to it in place.
-    return g.clone() if g.dim() == 2 else _positions(g).sum(1)
+def _times(factor: float, g: Tensor) -> Tensor:
+    return g if factor == 1 else g * factor
 
 
-def _linear_ghost(layer: nn.Linear, x: Tensor, g: Tensor) -> Tensor | None:
-    if x.dim() == 2:
-        return (torch.linalg.vector_norm(x, dim=1) * torch.linalg.vector_norm(g, dim=1)).square()
-    x, g = _positions(x), _positions(g)
-    if x.shape[1] * (x.shape[2] + g.shape[2]) >= x.shape[2] * g.shape[2]:
-        return None
-    return (x @ x.mT).mul_(g @ g.mT).sum((1, 2))
+def _add(at: Meeting, g: Tensor) -> Share:
+    sign = -1 if at.kind == "Sub" else 1
+    return at.summed(_times(sign * at.setting("alpha"), g) if at.number else g)
 
 
-def _embedded(layer: nn.Embedding, x: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
-    x, g = x.reshape(len(x), -1).long(), _positions(g)
-    if layer.padding_idx is not None:
-        g = g * (x != layer.padding_idx).unsqueeze(2)
-    if layer.scale_grad_by_freq:
-        g = g / (x.unsqueeze(2) == x.unsqueeze(1)).sum(2, keepdim=True)
-    return x, g
+def _multiply(at: Meeting, g: Tensor) -> Share:
+    return at.summed(g * at.saved("self" if at.number else "other"))
 
 
-def _embedding_weight(layer: nn.Embedding, x: Tensor, g: Tensor, out: Tensor | None) -> Tensor:
-    x, g = _embedded(layer, x, g)
-    words, width = layer.weight.shape
-    out = g.new_zeros(len(x), words, width) if out is None else out.zero_()
-    rows = x + words * torch.arange(len(x), device=x.device).unsqueeze(1)
-    out.view(-1, width).index_add_(0, rows.flatten(), g.flatten(0, 1))
-    return out
+def _divide(at: Meeting, g: Tensor) -> Share:
+    g = g / (other := at.saved("other"))
+    return at.summed(-g * at.saved("self") / other if at.number else g)
 
 
-def _embedding_ghost(layer: nn.Embedding, x: Tensor, g: Tensor) -> Tensor | None:
-    if x[0].numel() >= layer.num_embeddings:
-        return None
-    x, g = _embedded(layer, x, g)
-    return (g @ g.mT).mul_(x.unsqueeze(2) == x.unsqueeze(1)).sum((1, 2))
+def _prelu(at: Meeting, g: Tensor) -> Share:
+    return at.summed(at.saved("self").clamp(max=0).mul_(g))
 
 
-def _norm_bias(layer: Any, x: Tensor, g: Tensor, out: Tensor | None) -> Tensor:
-    return _positions(g, len(layer.normalized_shape)).sum(1)
+def _repeat(at: Meeting, g: Tensor) -> Share:
+    rows, shape = at.split(g), (1,) * (g.dim() - len(at.shape)) + at.shape
+    tiles = rows.reshape(
+        len(rows), *(x for i, n in enumerate(shape, 1) for x in (rows.shape[i] // n, n))
+    )
+    return Dense(wide(tiles).sum(list(range(1, tiles.dim(), 2))), fresh=True)
 
 
-def _scale(normalise: Callable[..., Tensor]) -> Gradient:
-    def weight(layer: Any, x: Tensor, g: Tensor, out: Tensor | None) -> Tensor:
-        return _norm_bias(layer, x, normalise(x, layer.normalized_shape, eps=layer.eps) * g, out)
-
-    return weight
+_OPERANDS = {"Mm": ("self", "mat2"), "Addmm": ("", "mat1", "mat2"), "Bmm": ("self", "mat2")}
+_OPERANDS |= {"Baddbmm": ("", "batch1", "batch2"), "Mv": ("self", "vec")}
 
 
-def _channel_bias(layer: Any, x: Tensor, g: Tensor, out: Tensor | None) -> Tensor:
-    return g.flatten(2).sum(2) if g.dim() > 2 else g.clone()
+def _product(at: Meeting, g: Tensor) -> Share:
+    names = _OPERANDS[at.kind]
+    if len(names) == 3:
+        g = _times(at.setting("alpha" if at.number else "beta"), g)
+    if not names[at.number]:
+        return at.summed(g)
+    g = g[:, None] if g.dim() == 1 else g
+    if at.number == len(names) - 1:
+        left, right = at.split(at.saved(names[-2])), at.split(g)
+    else:
+        left, right = at.split(g).mT, at.split(at.saved(names[-1])).mT
+    if g.dim() == 3 and len(g) > 1:
+        return Dense(wide(left).mT @ wide(right), fresh=True)
+    return Outer(left.flatten(1, -2), right.flatten(1, -2))
 
 
-def _group_norm_weight(layer: nn.GroupNorm, x: Tensor, g: Tensor, out: Tensor | None) -> Tensor:
-    return _channel_bias(layer, x, F.group_norm(x, layer.num_groups, eps=layer.eps) * g, out)
+def _hidden_product(at: Meeting, g: Tensor) -> Share:
+    return Outer(at.split(g).flatten(1, 2), at.split(at.node.hidden).flatten(1, 2))
 
 
-def _normalised_rank(layer: Any) -> int:
-    return len(layer.normalized_shape)
+def _channels(at: Meeting, g: Tensor) -> Dense:
+    return at.summed(g, (g.shape[1], *[1] * (g.dim() - 2)))
 
 
-_CONVOLUTION = Rule(
-    convolution.weight, _channel_bias, lambda layer: 1 + len(layer.kernel_size), convolution.ghost
-)
+def _convolution(at: Meeting, g: Tensor) -> Share:
+    if at.number == 2:
+        return _channels(at, g)
+    names = "stride", "padding", "dilation", "transposed", "output_padding", "groups"
+    settings = {name: saved_setting(at.node, name) for name in names}
+    for name in ("stride", "padding", "dilation", "output_padding"):  # one number may stand for all
+        settings[name] = (list(settings[name]) * g.dim())[: g.dim() - 2]
+    return Convolved(at.split(at.saved("input")), at.split(g), at.shape, **settings)
 
-# By `forward`, so that a subclass has its parent's rule unless it computes something else.
-RULES: dict[Any, Rule] = {
-    nn.Linear.forward: Rule(_linear_weight, _linear_bias, lambda _: 1, _linear_ghost),
-    nn.Conv1d.forward: _CONVOLUTION,
-    nn.Conv2d.forward: _CONVOLUTION,
-    nn.Conv3d.forward: _CONVOLUTION,
-    nn.Embedding.forward: Rule(_embedding_weight, _linear_bias, lambda _: 0, _embedding_ghost),
-    nn.LayerNorm.forward: Rule(_scale(F.layer_norm), _norm_bias, _normalised_rank),
-    nn.RMSNorm.forward: Rule(_scale(F.rms_norm), _norm_bias, _normalised_rank),
-    nn.GroupNorm.forward: Rule(_group_norm_weight, _channel_bias, lambda _: 1),
+
+def _layer_norm(at: Meeting, g: Tensor) -> Share:
+    if at.number == 2:
+        return at.summed(g)
+    x = wide(at.saved("input"))
+    if at.kind == "FusedRmsNorm":
+        return at.summed((x * at.saved("result1")).mul_(g))
+    return at.summed((x - at.saved("result1")).mul_(at.saved("result2")).mul_(g))
+
+
+def _group_norm(at: Meeting, g: Tensor) -> Share:
+    if at.number == 2:
+        return _channels(at, g)
+    x, repeats = wide(at.saved("input")), g.shape[1] // at.setting("group")
+    mean, scale = (
+        at.saved(name).repeat_interleave(repeats, 1).view(*g.shape[:2], *[1] * (g.dim() - 2))
+        for name in ("result1", "result2")
+    )
+    return _channels(at, (x - mean).mul_(scale).mul_(g))
+
+
+def _frozen_batch_norm(at: Meeting, g: Tensor) -> Share:
+    if at.number == 2:
+        return _channels(at, g)
+    mean = at.saved("running_mean").view(-1, *[1] * (g.dim() - 2))
+    eps = at.setting("eps" if at.kind == "NativeBatchNorm" else "epsilon")
+    rows = _channels(at, (wide(at.saved("input")) - mean).mul_(g)).rows.flatten(1)
+    return Dense(rows * (wide(at.saved("running_var")) + eps).rsqrt(), fresh=True)
+
+
+def looked_up(node: Node, ids: Tensor, g: Tensor, words: int) -> Lookup:
+    """From an embedding's `ids` (B, ...), and `g` (B, ..., width)."""
+    ids, g = ids.reshape(len(g), -1).long(), g.reshape(len(g), -1, g.shape[-1])
+    if 0 <= (padding := saved_setting(node, "padding_idx")) < words:
+        g = g.masked_fill((ids == padding)[..., None], 0)
+    if saved_setting(node, "scale_grad_by_freq"):
+        g = g / (ids[..., None] == ids[:, None]).sum(2, keepdim=True)
+    return Lookup(ids, g, words)
+
+
+def _embedding(at: Meeting, g: Tensor) -> Share:
+    return looked_up(at.node, at.split(at.saved("indices")), at.split(g), at.shape[0])
+
+
+def _bag(at: Meeting, g: Tensor) -> Share:
+    ids, offsets, split = at.saved("indices"), at.saved("offsets")[: len(g)], at.split
+    bags = torch.bucketize(torch.arange(len(ids), device=ids.device), offsets, right=True) - 1
+    if at.setting("mode") == 1:  # the mean
+        counted = (ids != min(at.setting("padding_idx"), at.shape[0])).to(g)
+        g = g / g.new_zeros(len(g)).index_add_(0, bags, counted).clamp(min=1)[:, None]
+    g = g[bags]
+    if (factors := saved_tensor(at.node, "per_sample_weights")) is not None:
+        g = g * factors[:, None]
+    of_bag = owners_of(split.rows, split.fold, len(offsets))
+    owners = [of_bag[bag] for bag in bags.tolist()]
+    ids, g = (grouped(t, 0, owners, split.size) for t in (ids, g))
+    return looked_up(at.node, ids, g, at.shape[0])
+
+
+def _rows_of_table(at: Meeting, g: Tensor) -> Share:
+    ids = at.saved("index") if at.kind == "IndexSelect" else saved_setting(at.node, "indices")[0]
+    ids, g = at.split(ids.long() % at.shape[0]).flatten(1), at.split(g)
+    return Lookup(ids, g.reshape(*ids.shape, math.prod(at.shape[1:])), at.shape[0])
+
+
+def reads_table(node: Node, kind: str, axis: int) -> bool:
+    """Whether it is `table[ids]`, with the samples in `ids`."""
+    if kind == "IndexSelect":
+        return axis == saved_setting(node, "dim") == 0
+    ids, *more = saved_setting(node, "indices") if kind == "Index" else [None]
+    if ids is None or more:
+        return False
+    return ids.dtype in (torch.int32, torch.int64) and axis < ids.dim()
+
+
+_RULES: dict[str, Rule] = {
+    **dict.fromkeys(("Add", "Sub"), _add),
+    **dict.fromkeys(_OPERANDS, _product),
+    **dict.fromkeys(("NativeLayerNorm", "FusedRmsNorm"), _layer_norm),
+    **dict.fromkeys(BATCH_NORMS, _frozen_batch_norm),
+    **dict.fromkeys(("Index", "IndexSelect"), _rows_of_table),
+    ".HiddenProductBackward": _hidden_product,
+    "Mul": _multiply,
+    "Div": _divide,
+    "PreluKernel": _prelu,
+    "Expand": Meeting.summed,
+    "Repeat": _repeat,
+    "Convolution": _convolution,
+    "NativeGroupNorm": _group_norm,
+    "Embedding": _embedding,
+    "EmbeddingBag": _bag,
 }
+
+
+def rule_for(at: Meeting, out: Shape) -> Rule | None:
+    match at.kind:
+        case "Repeat":  # each sample must have whole copies
+            own = at.split.axis - len(out) + len(at.shape)
+            fits = own < 0 or at.split.fold % at.shape[own] == 0
+        case "PreluKernel":
+            fits = at.number == 1
+        case "Div":  # the others round
+            fits = type(at.node).__name__.endswith("0")
+        case "EmbeddingBag":  # not its maximum
+            fits = at.setting("mode") != 2 and not at.setting("scale_grad_by_freq")
+        case _:
+            fits = True
+    return _RULES.get(at.kind) if fits else None

@@ -8,12 +8,12 @@ from gradclock.results.records import Row
 _OPENING = {"faster": "Yes", "same": "Yes", "unclear": "No clear difference", "slower": "No"}
 
 
-def _costs(view: View, device: str) -> list[tuple[Row, list[Row]]]:
+def _costs(view: View, device: str, quantity: str = "per_sample") -> list[tuple[Row, list[Row]]]:
     """For each workload at its largest batch: the batch gradient, and the per-sample cases."""
     found = []
     for rows in grouped([r for r in view.ok if r.device == device], "workload").values():
         size = max(row.batch_size for row in rows)
-        cases = [row for row in rows if row.batch_size == size and row.quantity == "per_sample"]
+        cases = [row for row in rows if row.batch_size == size and row.quantity == quantity]
         where = {"workload": rows[0].workload, "device": device, "batch_size": size}
         if cases and (wholes := view.find(**where, quantity="gradient", method="backward")):
             found.append((min(wholes, key=lambda row: view.ratio(row, wholes[0]).value), cases))
@@ -58,9 +58,14 @@ def answer(view: View, device: str) -> Answer | None:
         rest.append(
             f"{units.number(cost)}× on {whole.workload} ({label(best, ('method', 'layout'))})"
         )
-    return Answer(
-        text + (f" Elsewhere the least cost is {', '.join(rest)}." if rest else ""), metrics
-    )
+    text += f" Elsewhere the least cost is {', '.join(rest)}." if rest else ""
+    for whole, cases in _costs(view, device, "clipped_sum")[:1]:
+        ratio = view.ratio(best := view.fastest(cases), whole)
+        metrics["clipped_sum_cost"] = ratio.value
+        text += (
+            f" Their clipped sum costs {units.ratio(ratio)} on {whole.workload} ({best.method})."
+        )
+    return Answer(text, metrics)
 
 
 def figures(view: View) -> list[Plot]:

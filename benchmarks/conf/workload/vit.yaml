@@ -1,0 +1,1 @@
+target: ../tests/cases/real.py:vit

@@ -1,0 +1,132 @@
+"""Repeating a model's noted steps for each sample, on its part of the tensors that they reduced."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradclock.errors import Unsupported
+from gradclock.methods.layerwise.scalars import Scalars, Step
+from gradclock.pickling import name_of
+from gradclock.torch_private import write_count
+
+_VARIES = "picks a varying number of values from each sample"
+_READ = "uses a number that Python read from the batch"
+
+
+def ordered(roots: list[Step]) -> list[Step]:
+    """Each step after those that it needs."""
+    done: dict[Step, None] = {}
+    stack = roots[::-1]
+    while stack:
+        needed = [s for s in stack[-1].leaves if type(s) is Step and s not in done]
+        if needed:
+            stack += needed
+        else:
+            done[stack.pop()] = None
+    return list(done)
+
+
+def form(steps: list[Step]) -> tuple[Any, ...]:
+    """What two batches have in common if the same code made their numbers."""
+    places = {step: i for i, step in enumerate(steps)}
+
+    def gist(leaf: Any) -> Any:
+        if type(leaf) is Step:
+            return places[leaf]
+        return (leaf.dim(),) if isinstance(leaf, Tensor) else None
+
+    return tuple((name_of(step.function), *map(gist, step.leaves)) for step in steps)
+
+
+def _refusal(what: str) -> Unsupported:
+    return Unsupported(
+        f"The model's own loss {what}, which hides each sample's part of it. Have the model return "
+        "its predictions and pass a loss_fn, or use method=vmap."
+    )
+
+
+def _role(leaf: Any, twin: Any, size: int) -> int | None:
+    """A tensor's axis that grows with the batch, or the power of its size in a number."""
+    if isinstance(leaf, Tensor) and leaf.dim():
+        alone = twin.value if type(twin) is Step else twin
+        if leaf.shape == alone.shape:
+            return None
+        if leaf.numel() != size * alone.numel():
+            raise _refusal(_VARIES)
+        pairs = zip(leaf.shape, alone.shape, strict=False)
+        return (
+            next(i for i, (a, b) in enumerate(pairs) if a != b) if leaf.dim() == alone.dim() else 0
+        )
+    if not isinstance(leaf, int | float) or not isinstance(twin, int | float) or leaf == twin:
+        return None
+    for power in (1, -1):
+        if abs(twin * size**power - leaf) <= 1e-12 * abs(leaf):
+            return power
+    raise _refusal(_READ)
+
+
+def roles(roots: list[Step], twins: list[Any], size: int) -> list[list[int | None]]:
+    """For each argument of each `ordered` step. The twins come from one sample alone."""
+    pairs, found = dict(zip(roots, twins, strict=False)), []
+    for step in reversed(ordered(roots)):
+        twin = pairs.get(step)
+        if type(twin) is not Step or len(twin.leaves) != len(step.leaves):
+            raise _refusal("takes other steps for one sample than for several")
+        both = list(zip(step.leaves, twin.leaves, strict=True))
+        pairs |= {leaf: other for leaf, other in both if type(leaf) is Step}
+        found.append([_role(leaf, other, size) for leaf, other in both])
+    return found[::-1]
+
+
+def _cut(steps: list[Step], known: list[list[int | None]], size: int) -> Iterator[Tensor]:
+    for step, own in zip(steps, known, strict=True):
+        tensors = [
+            (t, axis) for t, axis in zip(step.leaves, own, strict=True) if isinstance(t, Tensor)
+        ]
+        for (tensor, axis), writes in zip(tensors, step.writes, strict=True):
+            if axis is not None:
+                if tensor.shape[axis] % size or write_count(tensor) != writes:
+                    raise _refusal("reduces a tensor that cannot be cut into samples")
+                yield tensor.unflatten(axis, (size, -1)).movedim(axis, 0)
+
+
+def _require_even(noted: Scalars, steps: list[Step], known: list[list[int | None]]) -> None:
+    """Samples that bring unequal parts may still add up to a multiple of their number."""
+    for step, own in zip(steps, known, strict=True):
+        for leaf, role in zip(step.leaves, own, strict=True):
+            if leaf in noted.picked:
+                raise _refusal(_VARIES)
+            if type(leaf) in (int, float) and (noted.counted or (noted.read and role)):
+                raise _refusal(_READ)
+
+
+def each_alone(
+    noted: Scalars, wanted: list[Step], known: list[list[int | None]], size: int
+) -> list[Tensor]:
+    """The `wanted` numbers, each of shape (B,)."""
+    _require_even(noted, steps := ordered(wanted + noted.fed_back), known)
+
+    def alone(rows: list[Tensor], _: Tensor) -> list[Tensor]:
+        remaining, values = iter(rows), dict[Step, Tensor]()
+
+        def own(leaf: Any, role: int | None) -> Any:
+            if type(leaf) is Step:
+                return values.get(leaf, leaf.value)
+            if role is None:
+                return leaf
+            return next(remaining) if isinstance(leaf, Tensor) else leaf / size**role
+
+        for step, its in zip(steps, known, strict=True):
+            if any(r is not None for r in its) or any(
+                type(s) is Step and s in values for s in step.leaves
+            ):
+                args, kwargs = step.rebuild(list(map(own, step.leaves, its)))
+                value = step.function(*args, **kwargs)
+                values[step] = value if step.value.requires_grad else value.detach()
+        if any(step in values for step in noted.fed_back):
+            raise _refusal("scales the samples by a sum over the whole batch")
+        return [values.get(step, step.value) for step in wanted]
+
+    return torch.vmap(alone)(list(_cut(steps, known, size)), torch.empty(size, device="cpu"))

@@ -1,0 +1,247 @@
+"""One use of one weight, for all the samples: its gradients, in factors where those are smaller."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from gradclock.torch_private import is_tracing
+
+
+def can_read(tensor: Tensor) -> bool:
+    """Whether its values can steer the work, with no wait for a device and nothing recording."""
+    return tensor.is_cpu and not is_tracing()
+
+
+def wide(tensor: Tensor) -> Tensor:
+    """At least float32, as sums over many half-precision products lose their digits."""
+    return tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor
+
+
+def squares_of(rows: Tensor) -> Tensor:
+    """Shape (B,). In two steps, as one sum of millions of squares loses digits."""
+    rows = wide(rows).reshape(len(rows), -1)
+    piece = math.gcd(rows.shape[1], 1 << 10) if rows.shape[1] > 1 << 14 else rows.shape[1]
+    if piece in (1, rows.shape[1]):
+        return vector_norm(rows, dim=1).square()
+    return vector_norm(rows.unflatten(1, (-1, piece)), dim=2).square().sum(1)
+
+
+def scaled(tensor: Tensor, weights: Tensor) -> Tensor:
+    tensor = wide(tensor)
+    return tensor * weights.to(tensor).view(-1, *[1] * (tensor.dim() - 1))
+
+
+@dataclass
+class Share:
+    """Each tensor in it has a row for each sample. Results have the weight's order of elements."""
+
+    def dense(self, out: Tensor | None = None) -> Tensor:
+        """Shape (B, ...), in memory of its own, which is `out`'s if that is given."""
+        raise NotImplementedError
+
+    def added_to(self, total: Tensor) -> Tensor:
+        return total.add_(self.dense().reshape(total.shape))
+
+    def weighted(self, weights: Tensor) -> Tensor:
+        rows = self.dense()
+        return weights.to(rows) @ rows.reshape(len(rows), -1)
+
+    def dot(self, vector: Tensor) -> Tensor:
+        rows = self.dense()
+        return rows.reshape(len(rows), -1) @ vector.flatten().to(rows)
+
+    def squares(self) -> Tensor:
+        return squares_of(self.dense())
+
+    def compact(self) -> "Share":
+        """The form to keep: the one in which norms and sums are cheapest."""
+        return self
+
+    def swapped(self, rows: int, columns: int) -> "Share":
+        """For a weight that was transposed into this shape."""
+        return Dense(self.dense().reshape(-1, rows, columns).mT, fresh=True)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def take(self, samples: Any) -> "Share":
+        return replace(self, **{name: t[samples] for name, t in self.tensors().items()})
+
+
+@dataclass
+class Dense(Share):
+    rows: Tensor
+    fresh: bool = False  # whether `dense` may give its memory away
+
+    def dense(self, out: Tensor | None = None) -> Tensor:
+        if out is not None:
+            return out.view(self.rows.shape).copy_(self.rows)
+        rows = wide(self.rows)
+        return (
+            rows.contiguous() if self.fresh else rows.clone(memory_format=torch.contiguous_format)
+        )
+
+    def added_to(self, total: Tensor) -> Tensor:
+        total.view(self.rows.shape).add_(self.rows)
+        return total
+
+    def _flat(self) -> Tensor:
+        return wide(self.rows).reshape(len(self.rows), math.prod(self.rows.shape[1:]))
+
+    def weighted(self, weights: Tensor) -> Tensor:
+        return weights.to(flat := self._flat()) @ flat
+
+    def dot(self, vector: Tensor) -> Tensor:
+        return (flat := self._flat()) @ vector.flatten().to(flat)
+
+    def squares(self) -> Tensor:
+        return squares_of(self.rows)
+
+    def compact(self) -> Share:
+        return Dense(self.rows)
+
+
+def _gram(a: Tensor, b: Tensor) -> Tensor:
+    return wide(a) @ wide(b).mT
+
+
+@dataclass
+class Outer(Share):
+    """`left` (B, positions, rows) times `right` (B, positions, columns), summed over positions."""
+
+    left: Tensor
+    right: Tensor
+    live: Tensor | None = None  # (B, positions): where neither is zero, as padding's gradient is
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.left.shape[2], self.right.shape[2]
+
+    def dense(self, out: Tensor | None = None) -> Tensor:
+        left, right = wide(self.left).mT, wide(self.right)
+        out = out if out is None else out.view(-1, *self.shape)
+        return (torch.mul if right.shape[1] == 1 else torch.bmm)(left, right, out=out)
+
+    def added_to(self, total: Tensor) -> Tensor:
+        total.view(-1, *self.shape).baddbmm_(wide(self.left).mT, wide(self.right))
+        return total
+
+    def weighted(self, weights: Tensor) -> Tensor:
+        parts = [wide(self.left), wide(self.right), weights[:, None].expand(self.left.shape[:2])]
+        parts += [] if self.live is None else [self.live]
+        if self.left.stride(0) < self.left.stride(1):  # the sequence came first: spare a copy
+            parts = [part.transpose(0, 1) for part in parts]
+        left, right, factors, *live = (part.flatten(0, 1) for part in parts)
+        if live and len(kept := live[0].nonzero()[:, 0]) < 0.9 * len(left):
+            left, right, factors = (t.index_select(0, kept) for t in (left, right, factors))
+        if left.shape[1] < right.shape[1]:
+            return scaled(left, factors).mT @ right
+        return left.mT @ scaled(right, factors)
+
+    def dot(self, vector: Tensor) -> Tensor:
+        left = wide(self.left)
+        return (left @ vector.reshape(self.shape).to(left)).mul_(self.right).sum((1, 2))
+
+    def squares(self) -> Tensor:
+        if self.left.shape[1] == 1:
+            return squares_of(self.left) * squares_of(self.right)
+        terms = _gram(self.left, self.left).mul_(_gram(self.right, self.right))
+        if can_read(terms):
+            self.live = terms.diagonal(0, 1, 2) != 0
+        return terms.sum((1, 2))
+
+    def inner(self, other: "Lookup") -> Tensor:
+        left = self.left.gather(2, other.ids[:, None].expand(-1, self.left.shape[1], -1))
+        return _gram(self.right, other.right).mul_(left).sum((1, 2))
+
+    def compact(self) -> Share:
+        rows, columns = self.shape
+        is_smaller = rows * columns <= self.left.shape[1] * (rows + columns)
+        return Dense(self.dense()) if is_smaller else self
+
+    def swapped(self, rows: int, columns: int) -> Share:
+        if self.shape == (rows, columns):
+            return Outer(self.right, self.left)
+        return super().swapped(rows, columns)
+
+
+@dataclass
+class Lookup(Share):
+    """`right` (B, positions, columns), added into the rows `ids` (B, positions) of a table."""
+
+    ids: Tensor
+    right: Tensor
+    words: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.words, self.right.shape[2]
+
+    def dense(self, out: Tensor | None = None) -> Tensor:
+        like = wide(self.right[:0])
+        zeros = like.new_zeros(len(self.ids), *self.shape) if out is None else out.zero_()
+        return self.added_to(zeros)
+
+    def added_to(self, total: Tensor) -> Tensor:
+        rows = self.ids + self.words * torch.arange(len(self.ids), device=total.device)[:, None]
+        total.view(-1, self.shape[1]).index_add_(0, rows.flatten(), wide(self.right).flatten(0, 1))
+        return total
+
+    def weighted(self, weights: Tensor) -> Tensor:
+        right = scaled(self.right, weights).flatten(0, 1)
+        return right.new_zeros(self.shape).index_add_(0, self.ids.flatten(), right)
+
+    def dot(self, vector: Tensor) -> Tensor:
+        right = wide(self.right)
+        return vector.reshape(self.shape).to(right)[self.ids].mul_(right).sum((1, 2))
+
+    def squares(self) -> Tensor:
+        """With each sample's words numbered afresh, its table is no larger than its positions."""
+        ids, order = self.ids.sort(1)
+        ranks = (ids.diff(dim=1, prepend=ids[:, :1]) != 0).cumsum(1)
+        renumbered = torch.empty_like(ranks).scatter_(1, order, ranks)
+        return squares_of(Lookup(renumbered, self.right, ids.shape[1]).dense())
+
+    def compact(self) -> Share:
+        return Dense(self.dense()) if self.words <= self.ids.shape[1] else self
+
+
+def _concatenated(shares: Sequence[Any]) -> Share:
+    if len(shares) == 1:
+        return shares[0]
+    names = shares[0].tensors()
+    return replace(shares[0], **{n: torch.cat([vars(s)[n] for s in shares], 1) for n in names})
+
+
+def gathered(shares: Sequence[Share]) -> list[Share]:
+    """The uses of one weight, with those of one form joined as further positions."""
+    if len(shares) == 1:
+        return list(shares)
+    alike: dict[object, list[Share]] = {}
+    for share in shares:
+        form = (type(share), share.shape) if isinstance(share, Outer | Lookup) else id(share)
+        alike.setdefault(form, []).append(share)
+    return sorted(map(_concatenated, alike.values()), key=lambda share: isinstance(share, Lookup))
+
+
+def summed(shares: Sequence[Share], out: Tensor | None = None) -> Tensor:
+    total = shares[0].dense(out)
+    for share in shares[1:]:
+        total = share.added_to(total.contiguous())
+    return total
+
+
+def compacted(shares: Sequence[Share]) -> tuple[list[Share], Tensor]:
+    """The `gathered` uses of one weight in their cheapest form, and their sum's squared norms."""
+    match kept := [share.compact() for share in shares]:
+        case [only]:
+            return kept, only.squares()
+        case [Outer() as head, Lookup() as table] if head.shape == table.shape:
+            return kept, head.squares() + table.squares() + 2 * head.inner(table)
+    total = Dense(summed(kept))
+    return [total], total.squares()
