@@ -29,7 +29,8 @@ def steps(size: str) -> Iterator[tuple[str, list[str]]]:
     for study in yaml.safe_load(Path("params.yaml").read_text())["studies"]:
         words = f"study={study} size={size} device=[cpu,{DEVICE}] out={OUT}/results/{study}"
         yield study, ["-m", "gradclock", "run", *words.split(), "report=off", "tracking=off"]
-    yield "race", ["benchmarks/speed.py", "gpu", f"--out=../{OUT}/benchmarks"]
+    for name, part in (("race", "gpu"), ("full_size", "full_size")):
+        yield name, ["benchmarks/speed.py", part, f"--out=../{OUT}/benchmarks"]
     options = ["--resume", f"--device={DEVICE}", f"--out={OUT}/benchmarks"]
     for repeats in range(5, 51, 5):
         yield f"calibration-{repeats}", ["benchmarks/calibrate.py", str(repeats), *options]

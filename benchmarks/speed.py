@@ -19,6 +19,9 @@ HERE = Path(__file__).resolve().parent
 MODELS = ["small_mlp", "wide_mlp", "cnn", "transformer"]
 HEAD = [f"`{model}`" for model in MODELS]
 EAGER_PEERS = {"vmap", "opacus_hooks", "opacus_expanded", "backpack"}
+OPACUS = ["opacus_ghost", "opacus_hooks"]
+TRANSFORMERS = {"gpt2", "llama", "llama_lora", "bert_classifier", "t5", "vit"}
+ON_A_GPU = ["gpu", "full_size"]
 TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**33)}
 
 
@@ -33,7 +36,7 @@ def run(part: str, out: Path) -> None:
         check=True,
         env=os.environ | variables,
         stdout=sys.stderr,
-        preexec_fn=None if part in ("cores", "gpu") else pin,
+        preexec_fn=None if part in ("cores", *ON_A_GPU) else pin,
         cwd=HERE,
     )
 
@@ -109,6 +112,51 @@ def scaling(view: View) -> Iterator[str]:
     yield table("Ten times the batch, `auto`", HEAD, lines)
 
 
+def against(view: View, title: str, quantity: str, peers: list[str], memory: bool) -> str:
+    """A line for each model: our cost, the peers', and our lead over the best of them."""
+    lines, costs = {}, []
+    for (model,), rows in grouped(view.rows, "workload").items():
+        rows = [row for row in rows if row.quantity in (quantity, "gradient")]
+        ours, whole, peer = (best(view, rows, names) for names in (["auto"], ["backward"], peers))
+        costs += [view.ratio(ours, whole).value] * (model in TRANSFORMERS)
+        lines[f"`{model}`"] = [
+            units.seconds(whole.median_s),
+            spread(view, ours, whole),
+            *(cost(view, rows, name) for name in peers),
+            spread(view, peer, ours) if peer else "",
+            *[units.number(ours.peak_bytes / whole.peak_bytes)] * memory,
+        ]
+    head = ["batch gradient", "`auto`", *(f"`{name}`" for name in peers), "lead"]
+    head += ["memory"] * memory
+    if costs:
+        mean = f"**{geometric_mean(costs):.2f}**"
+        lines["**the first six, geometric mean**"] = ["", mean, *[""] * (len(head) - 2)]
+    return table(f"{title}, {view.rows[0].device}", head, lines)
+
+
+def clipped(view: View) -> Iterator[str]:
+    yield against(view, "Clipped sum", "clipped_sum", OPACUS, memory=True)
+
+
+def real(view: View) -> Iterator[str]:
+    yield from clipped(view)
+    yield against(view, "Dense gradients", "per_sample", ["vmap", "loop"], memory=False)
+
+
+def growth(view: View) -> Iterator[str]:
+    lines = {}
+    for model in view.values("workload"):
+        (small, large), wholes = (view.find(workload=model, method=m) for m in ("auto", "backward"))
+        lines[f"`{model}`"] = [
+            spread(view, large, small),
+            spread(view, *wholes[::-1]),
+            units.number(large.peak_bytes / small.peak_bytes),
+            units.number(large.peak_bytes / wholes[1].peak_bytes),
+        ]
+    head = ["time", "the batch gradient's time", "memory", "memory at 80, in batch gradients"]
+    yield table("Clipped sum, 80 samples over 8", head, lines)
+
+
 PARTS = {
     "race": ("study=speed seconds=2 device=cpu", partial(race, "One thread")),
     "cores": ("study=speed size=eager device=cpu", partial(race, "All cores")),
@@ -116,6 +164,9 @@ PARTS = {
     "others": ("study=others size=eager device=cpu", partial(race, "Other models")),
     "norms": ("study=norms size=eager device=cpu", norms),
     "scaling": ("study=scaling device=cpu", scaling),
+    "real": ("study=real workers=5 device=cpu", real),
+    "growth": ("study=growth workers=5 device=cpu", growth),
+    "full_size": ("study=full_size seconds=2 device=cuda", clipped),
     "gpu": ("study=speed seconds=2 device=cuda", partial(race, "One GPU")),
 }
 
@@ -127,7 +178,9 @@ def tables(folder: Path) -> list[str]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=list(PARTS)[:-1], help=", ".join(PARTS))
+    parser.add_argument(
+        "parts", nargs="*", default=list(PARTS)[: -len(ON_A_GPU)], help=", ".join(PARTS)
+    )
     parser.add_argument("--out", type=Path, default="../outputs/benchmarks")
     given = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -67,11 +67,8 @@ class Convolved(Share):
         x, g, kernel = wide(self.x), wide(self.g), math.prod(self.shape[2:])
         if not x.is_cpu:
             return self._grouped(x, g, last=False)
-        if x.dtype != torch.float32 or kernel == 1:  # no fast grouped kernel
+        if x.dtype != torch.float32 or kernel == 1 or self._has_few_spots():  # no faster grouped
             return self._product(in_order=True).dense(out).view(len(x), *self.shape)
-        if self._has_few_spots():
-            found = self._product(in_order=False).dense().view(len(x), self.shape[0], kernel, -1)
-            return Dense(found.mT, fresh=True).dense(out).view(len(x), *self.shape)
         # oneDNN's channels-first kernel works in blocks of 16 channels, and is slow on others.
         last = bool(self.shape[0] // self.groups % 16 or self.shape[1] % 16) and len(self.shape) > 3
         if is_tracing():

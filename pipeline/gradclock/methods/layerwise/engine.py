@@ -22,7 +22,7 @@ from gradclock.methods.layerwise.probe import probe
 from gradclock.methods.layerwise.recurrent import Unfused
 from gradclock.methods.layerwise.rows import Rows
 from gradclock.methods.layerwise.samples import SampleGradients
-from gradclock.methods.layerwise.shares import Dense, Share, compacted, summed
+from gradclock.methods.layerwise.shares import Dense, Grams, Share, compacted, summed
 from gradclock.methods.layerwise.taps import Taps
 from gradclock.methods.problem import Call, Problem
 from gradclock.torch_private import is_tracing
@@ -85,7 +85,7 @@ class Layerwise(Method):
             )
         unfused = self.unfused and batch.batch_size(inputs, targets) > 1
         losses = self.losses(self._unfused if unfused else self.problem.forward, inputs, targets)
-        size, rows, kept, squares = len(losses), {}, {}, []
+        size, rows, kept, squares, grams = len(losses), {}, {}, [], Grams()
 
         def form(name: str, shares: list[Share]) -> None:
             p = self.weights[name]
@@ -93,7 +93,7 @@ class Layerwise(Method):
             rows[name] = summed(shares, out).reshape(size, *p.shape).to(p)
 
         def measure(name: str, shares: list[Share]) -> None:
-            shares, square = compacted(shares)
+            shares, square = compacted(shares, grams)
             squares.append(square)
             if self.goal.has_losses:
                 kept[name] = shares

@@ -31,6 +31,19 @@ def squares_of(rows: Tensor) -> Tensor:
     return vector_norm(rows.unflatten(1, (-1, piece)), dim=2).square().sum(1)
 
 
+def reached(g: Tensor) -> Tensor | None:
+    """The positions of `g` (B, positions, columns) that are not all zero, if they are few.
+
+    So it is in the last layer of a model that reads only its first token.
+    """
+    if g.shape[1] < 4 or not can_read(g) or not g.numel() or g[0, g.shape[1] // 2, 0]:
+        return None
+    if 2 * g[:, :, 0].any(0).tolist().count(False) < g.shape[1]:
+        return None
+    kept = (g.abs().amax((0, 2)) != 0).nonzero()[:, 0]
+    return kept if 0 < 2 * len(kept) <= g.shape[1] else None
+
+
 def scaled(tensor: Tensor, weights: Tensor) -> Tensor:
     tensor = wide(tensor)
     return tensor * weights.to(tensor).view(-1, *[1] * (tensor.dim() - 1))
@@ -110,6 +123,21 @@ def _gram(a: Tensor, b: Tensor) -> Tensor:
     return wide(a) @ wide(b).mT
 
 
+class Grams:
+    """It keeps the latest, as neighbouring layers often share an input, as in attention."""
+
+    def __init__(self) -> None:
+        self.kept: list[tuple[Tensor, Tensor]] = []
+
+    def of(self, *factors: Tensor) -> list[Tensor]:
+        def gram(t: Tensor) -> Tensor:
+            same = (g for old, g in self.kept if can_read(t) and old.is_set_to(t))
+            return _gram(t, t) if (known := next(same, None)) is None else known
+
+        self.kept = [(t, gram(t)) for t in factors]
+        return [g for _, g in self.kept]
+
+
 @dataclass
 class Outer(Share):
     """`left` (B, positions, rows) times `right` (B, positions, columns), summed over positions."""
@@ -137,20 +165,22 @@ class Outer(Share):
         if self.left.stride(0) < self.left.stride(1):  # the sequence came first: spare a copy
             parts = [part.transpose(0, 1) for part in parts]
         left, right, factors, *live = (part.flatten(0, 1) for part in parts)
+        narrow, broad = (left, right) if left.shape[1] < right.shape[1] else (right, left)
         if live and len(kept := live[0].nonzero()[:, 0]) < 0.9 * len(left):
-            left, right, factors = (t.index_select(0, kept) for t in (left, right, factors))
-        if left.shape[1] < right.shape[1]:
-            return scaled(left, factors).mT @ right
-        return left.mT @ scaled(right, factors)
+            narrow, broad, factors = (t.index_select(0, kept) for t in (narrow, broad, factors))
+            narrow.mul_(factors.to(narrow)[:, None])
+        else:
+            narrow = scaled(narrow, factors)
+        return narrow.mT @ broad if left.shape[1] < right.shape[1] else broad.mT @ narrow
 
     def dot(self, vector: Tensor) -> Tensor:
         left = wide(self.left)
         return (left @ vector.reshape(self.shape).to(left)).mul_(self.right).sum((1, 2))
 
-    def squares(self) -> Tensor:
+    def squares(self, grams: Grams | None = None) -> Tensor:
         if self.left.shape[1] == 1:
             return squares_of(self.left) * squares_of(self.right)
-        terms = _gram(self.left, self.left).mul_(_gram(self.right, self.right))
+        terms = torch.mul(*(grams or Grams()).of(self.left, self.right))
         if can_read(terms):
             self.live = terms.diagonal(0, 1, 2) != 0
         return terms.sum((1, 2))
@@ -236,9 +266,11 @@ def summed(shares: Sequence[Share], out: Tensor | None = None) -> Tensor:
     return total
 
 
-def compacted(shares: Sequence[Share]) -> tuple[list[Share], Tensor]:
+def compacted(shares: Sequence[Share], grams: Grams) -> tuple[list[Share], Tensor]:
     """The `gathered` uses of one weight in their cheapest form, and their sum's squared norms."""
     match kept := [share.compact() for share in shares]:
+        case [Outer() as product]:
+            return kept, product.squares(grams)
         case [only]:
             return kept, only.squares()
         case [Outer() as head, Lookup() as table] if head.shape == table.shape:

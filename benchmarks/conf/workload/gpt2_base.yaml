@@ -1,0 +1,1 @@
+target: full_size.py:gpt2_base
