@@ -71,6 +71,7 @@ STOCK = {
     "MixtralForCausalLM": (words, DECODER | {"num_local_experts": 4}),
     "MambaForCausalLM": (words, SMALL | {"state_size": 4}),
     "GPT2ForSequenceClassification": (classes, SMALL),
+    "BertForPreTraining": (lambda: words() | {"next_sentence_label": classes()["labels"]}, SMALL),
     "RobertaForMaskedLM": (words, SMALL),
     "AlbertForQuestionAnswering": (spans, SMALL | {"embedding_size": 8}),
     "BertForMultipleChoice": (choices, SMALL),
@@ -99,9 +100,16 @@ STOCK = {
 }
 
 
-def hold(model, inputs, targets=None, loss_fn=None):
-    samples = gradclock.sample_gradients(model, loss_fn, "layerwise")(inputs, targets)
-    hold_samples(samples, by_definition(model, loss_fn, inputs, targets), 1e-4)
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def hold(request):
+    def hold(model, inputs, targets=None, loss_fn=None):
+        inputs, targets = gradclock.arrange(model.to(request.param), inputs, targets)
+        samples = gradclock.sample_gradients(model, loss_fn, "layerwise")(inputs, targets)
+        with torch.backends.cudnn.flags(enabled=False):  # its RNNs have no backward in eval mode
+            hold_samples(samples, by_definition(model, loss_fn, inputs, targets), tolerance)
+
+    tolerance = 1e-4 if request.param == "cpu" else 1e-2  # a GPU convolves in TF32
+    return hold
 
 
 @pytest.mark.parametrize("name", REAL)
@@ -116,12 +124,12 @@ def test_a_model_of_the_benchmark(name):
 
 
 @pytest.mark.parametrize("name", STOCK)
-def test_a_stock_architecture(name):
+def test_a_stock_architecture(hold, name):
     kind, (inputs, settings) = getattr(transformers, name), STOCK[name]
     hold(kind(kind.config_class(**settings)).eval(), inputs())
 
 
-def test_a_checkpointed_model():
+def test_a_checkpointed_model(hold):
     model, inputs, _, _ = REAL["llama_lora"](3)
     model.gradient_checkpointing_enable({"use_reentrant": False})
     hold(model.train(), inputs)
@@ -161,13 +169,13 @@ def last_state(x, rnn):
         lambda: nn.RNN(4, 4, nonlinearity="relu"),
     ],
 )
-def test_a_recurrent_layer(layer, use):
+def test_a_recurrent_layer(hold, layer, use):
     hold(Apply(use, layer()), torch.randn(4, 4, 4), torch.randn(4, 1), lambda y, t: (y * t).sum())
 
 
 @pytest.mark.parametrize("need_weights", [False, True])
 @pytest.mark.parametrize("options", [{}, {"add_bias_kv": True}, {"kdim": 4, "batch_first": True}])
-def test_torchs_own_attention(options, need_weights):
+def test_torchs_own_attention(hold, options, need_weights):
     def attend(x, layer):
         x = x if layer.batch_first else x.transpose(0, 1)
         y, _ = layer(x, x[..., : layer.kdim], x.cos(), need_weights=need_weights)
@@ -178,7 +186,7 @@ def test_torchs_own_attention(options, need_weights):
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
-def test_a_recommender(mode):
+def test_a_recommender(hold, mode):
     def score(ids, users, history, items, bias):
         taste = users(ids[:, 0]) + history(ids[:, 1:])
         return (taste * items(ids[:, 1])).sum(1) + bias(ids[:, 1])[:, 0]

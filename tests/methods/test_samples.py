@@ -2,6 +2,7 @@
 
 import io
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from time import sleep
 
 import pytest
@@ -170,6 +171,11 @@ OWN_LOSSES = {
     ),
     "masked mean": masked_mean,
     "two terms": lambda m, y, t: flat(y, t) + 0.3 * y.abs().mean(),
+    "weighted terms": lambda m, y, t: (
+        torch.stack([masked_mean(m, y, t), y.mean()]) * m.bias[:2].exp()
+    ).sum(),
+    "accumulated": lambda m, y, t: torch.zeros(1, dtype=y.dtype).add_(flat(y, t)).add_(y.mean()),
+    "logged": lambda m, y, t: ((y.argmax(2) == t).double().mean().item(), 0.5 * flat(y, t))[1],
     "decay": lambda m, y, t: flat(y, t) + m.weight.square().sum(),
     "root": lambda m, y, t: y.square().mean().sqrt(),
 }
@@ -206,6 +212,84 @@ def test_an_own_loss_that_hides_its_samples_is_still_right(loss, later):
         if padded:  # the number of labels still divides by that of the samples
             inputs["labels"][:2, -2:] = -100
         hold_samples(function(inputs), by_definition(model, None, inputs, None))
+
+
+def by_length(model, logits, labels):
+    order = (labels >= 0).sum(1).argsort(stable=True)
+    return flat(logits[order], labels[order])
+
+
+def trimmed(model, logits, labels):
+    longest = int((labels >= 0).sum(1).max())
+    return flat(logits[:, :longest], labels[:, :longest], reduction="none").mean()
+
+
+@pytest.mark.parametrize("method", ["auto", "layerwise_compiled"])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        by_length,
+        trimmed,
+        lambda m, y, t: flat(y.transpose(0, 1), t.T),
+        lambda m, y, t: y.square().sum() / max(1, int((t < 0).sum())),
+    ],
+)
+def test_a_batch_speaks_only_for_what_it_has(loss, method, monkeypatch):
+    monkeypatch.setattr(torch_private, "compile_graph", lambda graph, _: graph)
+    function = gradclock.per_sample(model := Tagger(loss), None, method)
+    for length, padded in ((1, False), (5, False), (5, True), (1, False), (5, True)):
+        inputs = {"x": torch.randn(9, length, 4).double(), "labels": torch.randint(5, (9, length))}
+        if padded:
+            inputs["labels"][5, 1:] = inputs["labels"][6, 2:] = -100
+        with suppress(*[RuntimeError] * (method != "auto")):
+            torch.testing.assert_close(function(inputs), by_definition(model, None, inputs, None))
+
+
+def test_a_batch_of_one_or_two_changes_nothing():
+    passes = []
+
+    def cached(model, logits, labels):
+        passes.append(len(labels))
+        return flat(torch.cat([logits.new_empty(0), logits], 1), labels)
+
+    function = gradclock.clipped_sum(Tagger(cached), None)
+    for size in (6, 1, 2, 6):
+        passes.clear()
+        function({"x": torch.randn(size, 3, 4).double(), "labels": torch.randint(5, (size, 3))})
+        assert function.method == "layerwise"
+    assert passes == [6]
+
+
+class Swap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.transpose(0, 1).contiguous()
+
+    backward = forward
+
+
+def test_an_own_function_may_swap_axes_of_one_length():
+    model = Apply(lambda x, f, g: g(Swap.apply(f(x))).sum(0), nn.Linear(6, 6), nn.Linear(6, 3))
+    function = gradclock.per_sample(model.double(), LOSS, "layerwise")
+    for size in (8, 5):
+        x, y = torch.randn(size, 5, 6).double(), torch.randint(3, (size,))
+        torch.testing.assert_close(function(x, y), by_definition(model, LOSS, x, y))
+
+
+@pytest.mark.parametrize(
+    ("arrange", "loss_fn"),
+    [
+        (lambda y: y.flatten(0, 1), lambda y, t: F.cross_entropy(y, t.flatten())),
+        (lambda y: y.transpose(0, 1), lambda y, t: F.cross_entropy(y.mT, t.T)),
+        (lambda y: y.transpose(0, 1), lambda y, t: flat(y, t.T)),
+    ],
+)
+def test_outputs_with_no_row_for_each_sample(arrange, loss_fn):
+    model = Apply(lambda x, f: arrange(f(x)), perceptron())
+    function = gradclock.per_sample(model, loss_fn, "layerwise")
+    for size in (5, 8):
+        x, y = torch.randn(size, 5, 6).double(), torch.randint(3, (size, 5))
+        torch.testing.assert_close(function(x, y), by_definition(model, loss_fn, x, y))
 
 
 @pytest.mark.parametrize("method", OURS)

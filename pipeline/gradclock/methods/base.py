@@ -45,6 +45,10 @@ class Method:
         """Whether what it learnt of the model still holds, so that a recording of it does."""
         return True
 
+    def covers(self, inputs: Any, targets: Any) -> bool:
+        """Whether the batches that it was checked on speak for this one."""
+        return True
+
     def settled(self, inputs: Any, targets: Any) -> "Method":
         """Get ready for this batch, and return what a recording should run: it has no checks."""
         self(inputs, targets)

@@ -47,6 +47,9 @@ class _Recorded(Method):
     def is_current(self) -> bool:
         return self.inner.is_current()
 
+    def covers(self, inputs: Any, targets: Any) -> bool:
+        return self.inner.covers(inputs, targets)
+
     def _make(self, inputs: Any, targets: Any) -> tuple[Call, Callable[[], bool]]:
         self.require_means(batch.tensors((inputs, targets)))
         refuse_objects((inputs, targets))
@@ -65,7 +68,7 @@ class _Recorded(Method):
 
     def _current(self, inputs: Any, targets: Any) -> Call:
         key = _describe(inputs, targets)
-        if self.watch.changed() or not self.inner.is_current():
+        if self.watch.changed() or not (self.is_current() and self.covers(inputs, targets)):
             self.versions.clear()
         if key not in self.versions or not self.versions[key][1]():
             self.versions[key] = self._make(inputs, targets)

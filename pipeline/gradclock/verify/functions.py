@@ -17,6 +17,7 @@ from gradclock.methods.watch import has_memory
 from gradclock.torch_private import write_count
 from gradclock.verify.model import ModelVerifier
 from gradclock.workloads import batch
+from gradclock.workloads.samples import traits
 
 _PLAIN = (loop, Backward, Autograd)  # these are the references
 _WHOLE = ("layerwise", "ghost")
@@ -40,6 +41,8 @@ class VerifiedMethod(Method):
         self._call: Method | None = None
         self._index = 0
         self._kind: Any = None
+        self._rows: list[bool] = []  # which tensors had a row for each of several samples
+        self._traits: set[object] = set()  # of the batches on which the method has passed
         self._shared: set[tuple[int, int]] = set()  # the position and rank of shared tensors
         self._neutral: list[tuple[torch.Tensor, float]] = []
 
@@ -53,6 +56,16 @@ class VerifiedMethod(Method):
 
     def is_current(self) -> bool:
         return self._lasts and all(_stamp(t) == stamp for t, stamp in self._neutral)
+
+    def _traits_of(self, inputs: Any, targets: Any) -> set[object]:
+        problem, size = self.problem, batch.batch_size(inputs, targets)
+        if size == 1 or not (problem.varying and problem.goal.per_sample):
+            return {"several"} if size > 1 else set()
+        # A loss that is run on each sample alone cannot mix them, whatever the targets are.
+        return {"several", *traits((inputs, problem.learnt.get("joined") and targets), size)}
+
+    def covers(self, inputs: Any, targets: Any) -> bool:
+        return self._traits_of(inputs, targets) <= self._traits
 
     def settled(self, inputs: Any, targets: Any) -> Method:
         self(inputs, targets)
@@ -101,10 +114,13 @@ class VerifiedMethod(Method):
         call = self._call
         size, tensors = batch.batch_size(inputs, targets), batch.tensors((inputs, targets))
         rows, others = self._has_rows(tensors, size), batch.others((inputs, targets))
-        # One sample proves nothing about how samples are kept apart, and a flag may open a branch.
-        kind = size > 1, rows, [(t.dim(), t.dtype) for t in tensors], list(map(_gist, others))
+        self._rows = rows if size > 1 else self._rows  # one sample cannot show which have rows
+        # A flag may open a branch.
+        kind = self._rows, [(t.dim(), t.dtype) for t in tensors], list(map(_gist, others))
         self._call = None  # an exception may leave it in any state
-        fresh = call is None or kind != self._kind or self.watch.changed() or not self.is_current()
+        if call is None or kind != self._kind or self.watch.changed() or not self.is_current():
+            call, self._traits = None, set()
+        fresh, before = call is None or not self.covers(inputs, targets), self._index
         if (self.problem.goal.per_sample or self._cuts) and size > 1:
             # Only an engine that is already running hands the inputs to the model uncut.
             cut = 0 if fresh or self.method not in _WHOLE else len(batch.tensors(inputs))
@@ -134,6 +150,8 @@ class VerifiedMethod(Method):
                 self.problem.loss(*batch.cloned((inputs, targets)))
         if fresh:  # what forward itself writes is no reason to choose again
             self.watch.excuse_changes()
+            self._traits = self._traits if self._index == before else set()
+            self._traits |= self._traits_of(inputs, targets)
         self._call = call
         return result
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from gradclock import quantities
 from gradclock.errors import Unsupported, summary
+from gradclock.methods.layerwise.losses import SampleLosses
 from gradclock.methods.loop import each_sample
 from gradclock.methods.problem import Gradients, Problem, substituted
 from gradclock.methods.reverse import Backward
@@ -38,24 +40,39 @@ def in_float64(problem: Problem, function: Callable[..., Any], inputs: Any, targ
     return substituted(both)(wide, lambda: function(replace(problem, autocast=""), *data))
 
 
-def _unexplained(problem: Problem, inputs: Any, targets: Any) -> float:
-    """The share of the batch's gradient that no weighted sum of the samples' gradients gives.
+def _joined(problem: Problem, gradients: Gradients) -> Tensor:
+    whole = filled(gradients, problem.trainable()).values()
+    pieces = [thinned(g, 1 << 17).cpu().double() for g in whole]
+    return torch.cat(pieces).nan_to_num(0.0)  # an ignored sample's mean loss is 0/0
 
-    NaN where the batch has no gradient.
+
+def _terms_apart(problem: Problem, inputs: Any, targets: Any, alone: Tensor) -> float:
+    """How far each sample's part of the batch's loss is from its own, in gradient.
+
+    Terms that are averaged differently, as over tokens and over samples, mix nothing.
     """
+    problem, weights = replace(problem, learnt={"joined": True}), problem.trainable()
+    with suppress(RuntimeError), problem.restored():
+        losses = SampleLosses(problem)(problem.forward, *batch.cloned((inputs, targets)))
+        parts = (
+            torch.autograd.grad(loss, [*weights.values()], retain_graph=True, allow_unused=True)
+            for loss in losses
+        )
+        inside = [_joined(problem, dict(zip(weights, part, strict=True))) for part in parts]
+        return float((torch.stack(inside, dim=1) - alone).norm() / alone.norm())
+    return math.inf
 
-    def joined(gradients: Gradients) -> Tensor:
-        whole = filled(gradients, problem.trainable()).values()
-        pieces = [thinned(g, 1 << 17).cpu().double() for g in whole]
-        return torch.cat(pieces).nan_to_num(0.0)  # an ignored sample's mean loss is 0/0
 
+def _unexplained(problem: Problem, inputs: Any, targets: Any) -> float:
+    """The share of the batch's gradient that the samples' own do not give. NaN if it has none."""
     with problem.restored():
-        together = joined(Backward(problem)(*batch.cloned((inputs, targets))))
-    alone = torch.stack([joined(g) for g in each_sample(problem, inputs, targets)], dim=1)
+        together = _joined(problem, Backward(problem)(*batch.cloned((inputs, targets))))
+    alone = torch.stack([_joined(problem, g) for g in each_sample(problem, inputs, targets)], dim=1)
     if not together.any():
         return math.nan
     weights = torch.linalg.lstsq(alone, together[:, None], driver="gelsd").solution
-    return float((together - (alone @ weights)[:, 0]).norm() / together.norm())
+    off = float((together - (alone @ weights)[:, 0]).norm() / together.norm())
+    return off if off < 1e-5 else min(off, _terms_apart(problem, inputs, targets, alone))
 
 
 def _culprit(problem: Problem, inputs: Any, targets: Any) -> str:

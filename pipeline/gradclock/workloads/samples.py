@@ -31,14 +31,41 @@ def size_of(inputs: Any, targets: Any) -> int:
     return size
 
 
+def _marks(data: Any, size: int) -> dict[tuple[int, str], Tensor]:
+    """Figures of each sample in which padding and classes show."""
+    marks: dict[tuple[int, str], Tensor] = {}
+    for i, t in enumerate(batch.tensors(data)):
+        if batch.is_batched(t, size) and not (
+            t.is_floating_point() or t.is_complex() or t.is_sparse
+        ):
+            rows = t.reshape(size, -1)
+            marks |= {(i, "sums"): rows.sum(1), (i, "ignored"): (rows < 0).sum(1)}
+    return marks
+
+
+def traits(data: Any, size: int) -> set[object]:
+    """What a batch must have for a check on it to speak for others that have it too."""
+    long = {
+        (i, axis)
+        for i, t in enumerate(batch.tensors(data))
+        for axis, n in enumerate(t.shape)
+        if n > 1
+    }
+    return {*long, *(key for key, marks in _marks(data, size).items() if (marks != marks[0]).any())}
+
+
 def few_samples(inputs: Any, targets: Any) -> tuple[Any, Any]:
-    """Up to four samples from across the batch, their number unlike any other dimension's size."""
+    """A few that have the batch's `traits`, their number unlike any other dimension's size."""
     size = size_of(inputs, targets)
     taken = {n for t in batch.tensors((inputs, targets)) for n in t.shape[t.shape[:1] == (size,) :]}
     count = min(size, next((n for n in (3, 4, 2) if n not in taken), 5))
-    return batch.cut_out(
-        (inputs, targets), [i * (size - 1) // max(count - 1, 1) for i in range(count)], size
-    )
+    chosen = {i * (size - 1) // max(count - 1, 1) for i in range(count)}
+    for marks in map(Tensor.tolist, _marks((inputs, targets), size).values()):
+        if all(marks[i] == marks[0] for i in chosen):
+            chosen.add(next((i for i, mark in enumerate(marks) if mark != marks[0]), 0))
+    while count < len(chosen) < size and len(chosen) in taken:
+        chosen.add(min(set(range(size)) - chosen))
+    return batch.cut_out((inputs, targets), sorted(chosen), size)
 
 
 def padded(inputs: Any, targets: Any) -> tuple[Any, Any]:

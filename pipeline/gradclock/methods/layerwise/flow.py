@@ -146,7 +146,9 @@ def flow(node: Node, kind: str, out: Shape, rows: Rows, shapes: list[Shape]) -> 
         axes = _FLOWS[kind](node, out, axis, shapes)
     elif kind.startswith("ScaledDotProduct"):
         axes = _attention(node, out, axis, shapes)
-    elif len(shapes) == 1 and kind not in _BY_VALUES and (kind[0] != "." or shapes[0] == out):
+    elif kind[0] == ".":  # someone's own function, which could swap two axes of one length
+        axes = [axis] if shapes == [out] and out.count(out[axis]) == 1 else None
+    elif len(shapes) == 1 and kind not in _BY_VALUES:
         axes = _one_input(node, out, axis, shapes)
     if axes is None:
         return None

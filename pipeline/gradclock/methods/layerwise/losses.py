@@ -34,26 +34,26 @@ class SampleLosses:
         problem, size = self.problem, batch.batch_size(inputs, targets)
         if size == 1:
             return problem.loss_from(forward(inputs), targets)[None]
-        noted = Scalars(size)
-        with noted if problem.learnt.get("scalars", True) else nullcontext():
+        learnt, noted = problem.learnt, Scalars(size)
+        with noted if learnt.get("scalars", True) else nullcontext():
             output = forward(inputs)
-        numbers = self._numbers(output, noted)
-        problem.learnt.setdefault("scalars", bool(numbers))
+        if "joined" not in learnt:  # with no row for each sample, the loss must show them
+            made = (t for t in batch.tensors(output) if t.requires_grad and t.dim())
+            learnt["joined"] = self.loss_fn is None or not batch.batched(list(made), size)
+        numbers = self._numbers(output, targets, noted)
+        learnt.setdefault("scalars", bool(numbers))
         rows = self._each_alone(noted, numbers, inputs, targets) if numbers else []
-        return (
-            rows[0]
-            if self.loss_fn is None
-            else self.of_output(output, targets, size, numbers, rows)
-        )
+        return rows[0] if learnt["joined"] else self.of_output(output, targets, size, numbers, rows)
 
-    def _numbers(self, output: Any, noted: Scalars) -> list[Tensor]:
-        """Those of the model's results that are one number for the whole batch."""
-        if self.loss_fn is None:
-            made = [self.problem.loss_from(output, None)]
+    def _numbers(self, output: Any, targets: Any, noted: Scalars) -> list[Tensor]:
+        """The results that are one number for the whole batch."""
+        if joined := self.problem.learnt["joined"]:
+            with noted:
+                made = [self.problem.loss_from(output, targets)]
         else:
             made = [t for t in batch.distinct(output) if not t.dim()]
         numbers = [t for t in made if type(noted.step_of(t)) is Step]
-        if len([t for t in made if t.requires_grad or self.loss_fn is None]) > len(numbers):
+        if len([t for t in made if t.requires_grad or joined]) > len(numbers):
             raise Unsupported(
                 "The model returns a number for the whole batch, whose making could not be "
                 "followed. Have it return one for each sample, or use method=vmap."
@@ -65,10 +65,15 @@ class SampleLosses:
         wanted = list(map(noted.step_of, numbers))
         roots = wanted + noted.fed_back
         if (form := replay.form(replay.ordered(roots))) not in problem.learnt:
-            with problem.restored(), (first := Scalars(1)):
-                output = problem.forward(batch.cloned(batch.cut_out(data[0], slice(1), size)))
-            twins = list(map(first.step_of, self._numbers(output, first))) + first.fed_back
-            problem.learnt[form] = replay.roles(roots, twins, size)
+            inputs, targets = batch.cloned(batch.cut_out(data, slice(1), size))
+            with problem.restored():
+                with (first := Scalars(1)):
+                    output = problem.forward(inputs)
+                twins = list(map(first.step_of, self._numbers(output, targets, first)))
+            known = replay.learn(roots, twins + first.fed_back, size)
+            # The first pass is a checked one. In a later one, dropout would blur the order.
+            order = problem.learnt.setdefault("interleaved", known.interleaved)
+            problem.learnt[form] = known._replace(interleaved=order)
         return problem.cast(replay.each_alone, noted, wanted, problem.learnt[form], size)
 
     def of_output(

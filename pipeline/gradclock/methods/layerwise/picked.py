@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from gradclock.pickling import name_of
 from gradclock.workloads import batch
@@ -21,6 +22,15 @@ def spread(rows: Tensor, mask: Tensor) -> Tensor:
     return rows.new_zeros(mask.shape).masked_scatter(mask, rows)
 
 
+def _sizing(func: Any, args: tuple, kwargs: dict) -> Any:
+    """The arguments that size the result. An expert's tokens are whole again once put back."""
+    if name_of(func).startswith(_PUTS):
+        return args[:1]
+    if func is Tensor.__getitem__ and isinstance(args[1], Tensor) and args[1].dtype != torch.bool:
+        return args[1]
+    return () if func is F.embedding_bag else (args, kwargs)
+
+
 class Picked:
     def __init__(self, size: int) -> None:
         self.size = size
@@ -33,7 +43,7 @@ class Picked:
         """The mask that picked the first argument's rows, if one did."""
         return self.known[id(args[0])][1] if args and args[0] in self else None
 
-    def _masks(self, func: Any, args: tuple) -> list[Tensor | None]:
+    def _masks(self, func: Any, args: tuple, kwargs: dict) -> list[Tensor | None]:
         """Empty if this call picks nothing. None stands for a choice that no mask describes."""
         if func is Tensor.__getitem__:
             parts = args[1] if type(args[1]) is tuple else args[1:]
@@ -43,20 +53,18 @@ class Picked:
             return [args[0] != 0]
         if func in _SELECTS:
             return [args[1] if len(args) > 1 and args[1].shape == args[0].shape else None]
-        if func is torch.cat:  # of a piece from each sample
+        if func is torch.cat and not any((*args[1:], kwargs.get("dim"))):  # a piece of each sample
             return [None] * (len(args[0]) == self.size and len(set(map(len, args[0]))) > 1)
         return [None] * (func in _UNIQUES)
 
     def follow(self, func: Any, args: tuple, kwargs: dict, result: Any) -> bool:
         """Returns whether the result is, or comes from, such a tensor."""
-        masks = self._masks(func, args) if func in _SOURCES and args else []
-        sources = []
-        if self.known:  # what is put back in its place, as an expert's tokens are, is whole again
-            given = args[:1] if name_of(func).startswith(_PUTS) else (args, kwargs)
-            sources = [self.known[id(t)] for t in batch.tensors(given) if t in self]
+        masks = self._masks(func, args, kwargs) if func in _SOURCES and args else []
+        sizing = batch.tensors(_sizing(func, args, kwargs)) if self.known else ()
+        sources = [self.known[id(t)] for t in sizing if t in self]
         if not (masks or sources):
             return False
-        for t in batch.tensors(result):
+        for t in batch.tensors(result)[: 1 if func in _UNIQUES else None]:
             if t.dim() and not sources:
                 self.known[id(t)] = t, masks[0]
             elif t.dim():

@@ -1,7 +1,7 @@
 """Repeating a model's noted steps for each sample, on its part of the tensors that they reduced."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,19 @@ from gradclock.torch_private import write_count
 
 _VARIES = "picks a varying number of values from each sample"
 _READ = "uses a number that Python read from the batch"
+_PLAIN = int, float
+
+
+class Known(NamedTuple):
+    """The lists have an entry for each `ordered` step."""
+
+    roles: list[list[int | None]]  # for each argument
+    numbers: list[list[float]]  # as first seen: a count may pass for a constant on one batch
+    interleaved: bool  # whether a folded axis has the samples in turn, as time-first ones do
+
+
+def _numbers(step: Step) -> list[float]:
+    return [leaf for leaf in step.leaves if type(leaf) in _PLAIN]
 
 
 def ordered(roots: list[Step]) -> list[Step]:
@@ -42,8 +55,8 @@ def form(steps: list[Step]) -> tuple[Any, ...]:
 
 def _refusal(what: str) -> Unsupported:
     return Unsupported(
-        f"The model's own loss {what}, which hides each sample's part of it. Have the model return "
-        "its predictions and pass a loss_fn, or use method=vmap."
+        f"The loss {what}, which hides each sample's part of it. Have the model return a row of "
+        "predictions for each sample and pass a loss_fn, or use method=loop."
     )
 
 
@@ -67,9 +80,17 @@ def _role(leaf: Any, twin: Any, size: int) -> int | None:
     raise _refusal(_READ)
 
 
-def roles(roots: list[Step], twins: list[Any], size: int) -> list[list[int | None]]:
-    """For each argument of each `ordered` step. The twins come from one sample alone."""
-    pairs, found = dict(zip(roots, twins, strict=False)), []
+def _rows(tensor: Tensor, axis: int, size: int, interleaved: bool) -> Tensor:
+    if tensor.shape[axis] % size:
+        raise _refusal("reduces a tensor that cannot be cut into samples")
+    return tensor.unflatten(axis, (-1, size) if interleaved else (size, -1)).movedim(
+        axis + interleaved, 0
+    )
+
+
+def learn(roots: list[Step], twins: list[Any], size: int) -> Known:
+    """The twins come from one sample alone."""
+    pairs, found, misses = dict(zip(roots, twins, strict=False)), [], [0.0, 0.0]
     for step in reversed(ordered(roots)):
         twin = pairs.get(step)
         if type(twin) is not Step or len(twin.leaves) != len(step.leaves):
@@ -77,34 +98,39 @@ def roles(roots: list[Step], twins: list[Any], size: int) -> list[list[int | Non
         both = list(zip(step.leaves, twin.leaves, strict=True))
         pairs |= {leaf: other for leaf, other in both if type(leaf) is Step}
         found.append([_role(leaf, other, size) for leaf, other in both])
-    return found[::-1]
+        for (leaf, other), axis in zip(both, found[-1], strict=True):
+            if isinstance(leaf, Tensor) and isinstance(other, Tensor) and axis is not None:
+                for interleaved in (False, True):
+                    first = _rows(leaf, axis, size, interleaved)[0].flatten()
+                    misses[interleaved] += int((~first.isclose(other.flatten(), 1e-2)).sum())
+    return Known(found[::-1], list(map(_numbers, ordered(roots))), misses[True] < misses[False] / 2)
 
 
-def _cut(steps: list[Step], known: list[list[int | None]], size: int) -> Iterator[Tensor]:
-    for step, own in zip(steps, known, strict=True):
+def _cut(steps: list[Step], known: Known, size: int) -> Iterator[Tensor]:
+    for step, own in zip(steps, known.roles, strict=True):
         tensors = [
             (t, axis) for t, axis in zip(step.leaves, own, strict=True) if isinstance(t, Tensor)
         ]
         for (tensor, axis), writes in zip(tensors, step.writes, strict=True):
             if axis is not None:
-                if tensor.shape[axis] % size or write_count(tensor) != writes:
-                    raise _refusal("reduces a tensor that cannot be cut into samples")
-                yield tensor.unflatten(axis, (size, -1)).movedim(axis, 0)
+                if write_count(tensor) != writes:
+                    raise _refusal("overwrites a tensor after reducing it")
+                yield _rows(tensor, axis, size, known.interleaved)
 
 
-def _require_even(noted: Scalars, steps: list[Step], known: list[list[int | None]]) -> None:
+def _require_even(noted: Scalars, steps: list[Step], known: Known) -> None:
     """Samples that bring unequal parts may still add up to a multiple of their number."""
-    for step, own in zip(steps, known, strict=True):
-        for leaf, role in zip(step.leaves, own, strict=True):
-            if leaf in noted.picked:
-                raise _refusal(_VARIES)
-            if type(leaf) in (int, float) and (noted.counted or (noted.read and role)):
-                raise _refusal(_READ)
+    for step, own, first in zip(steps, known.roles, known.numbers, strict=True):
+        if any(leaf in noted.picked for leaf in step.leaves):
+            raise _refusal(_VARIES)
+        grows = any(
+            role and type(leaf) in _PLAIN for leaf, role in zip(step.leaves, own, strict=True)
+        )
+        if noted.read and (grows or _numbers(step) != first):
+            raise _refusal(_READ)
 
 
-def each_alone(
-    noted: Scalars, wanted: list[Step], known: list[list[int | None]], size: int
-) -> list[Tensor]:
+def each_alone(noted: Scalars, wanted: list[Step], known: Known, size: int) -> list[Tensor]:
     """The `wanted` numbers, each of shape (B,)."""
     _require_even(noted, steps := ordered(wanted + noted.fed_back), known)
 
@@ -118,7 +144,7 @@ def each_alone(
                 return leaf
             return next(remaining) if isinstance(leaf, Tensor) else leaf / size**role
 
-        for step, its in zip(steps, known, strict=True):
+        for step, its in zip(steps, known.roles, strict=True):
             if any(r is not None for r in its) or any(
                 type(s) is Step and s in values for s in step.leaves
             ):

@@ -88,8 +88,7 @@ class Scalars(TorchFunctionMode):
         self.steps: dict[int, tuple[Tensor, Step]] = {}
         self.fed_back: list[Step] = []  # sums that went into a larger tensor again
         self.pooled = False
-        self.counted = False  # whether Python read such a sum, as it would a number of tokens
-        self.read = False  # whether it read any values, such as lengths
+        self.read = False  # whether Python read values, such as a number of tokens
         self.picked = Picked(size)
 
     def step_of(self, value: Any) -> Any:
@@ -112,16 +111,25 @@ class Scalars(TorchFunctionMode):
                 return each.sum() if counts is None else each.sum() / counts.sum()
         result = func(*args, **kwargs)
         if picked.follow(func, args, kwargs, result):
-            self.counted |= isinstance(result, int | torch.Size)
+            self.read |= isinstance(result, int | torch.Size)
         if isinstance(result, Tensor):
-            if not result.ndim or (func is torch.stack and result.ndim == 1):
+            if not result.ndim or (result.ndim == 1 and self._is_few(func, args, result)):
                 self._note(func, args, kwargs, result)
             elif self.pooled:
                 self.fed_back += [s for s in map(self.step_of, args) if type(s) is Step and s.pools]
         elif func in _READS and not args[0].requires_grad:
             self.read = True
-            self.counted |= type(read := self.step_of(args[0])) is Step and read.pools
         return result
+
+    def _is_few(self, func: Any, args: tuple, result: Tensor) -> bool:
+        """Whether the vector is only a few single numbers side by side, such as a loss's terms."""
+        if func is torch.stack or id(result) in self.steps:
+            return True
+        if func is torch.zeros and len(result) == 1:
+            return True
+        return any(
+            type(s) is Step and s.value.shape == result.shape for s in map(self.step_of, args)
+        )
 
     def _note(self, func: Any, args: tuple, kwargs: dict, result: Tensor) -> None:
         leaves, rebuild = flattened((args, kwargs))
