@@ -245,6 +245,19 @@ def test_a_batch_speaks_only_for_what_it_has(loss, method, monkeypatch):
             torch.testing.assert_close(function(inputs), by_definition(model, None, inputs, None))
 
 
+def test_a_term_that_a_sample_alone_would_skip():
+    def loss(model, logits, labels):
+        count = (positive := labels > 0.5).sum()
+        return logits.square().mean() + ((logits[..., 0] * positive).sum() / count if count else 0)
+
+    function = gradclock.per_sample(Tagger(loss), None, "layerwise")
+    inputs = {"x": torch.randn(4, 3, 4).double(), "labels": 0.6 + torch.rand(4, 3)}
+    function(inputs)
+    inputs["labels"][1] = 0
+    with pytest.raises(gradclock.Unsupported):
+        function(inputs)
+
+
 def test_a_batch_of_one_or_two_changes_nothing():
     passes = []
 

@@ -65,16 +65,25 @@ class SampleLosses:
         wanted = list(map(noted.step_of, numbers))
         roots = wanted + noted.fed_back
         if (form := replay.form(replay.ordered(roots))) not in problem.learnt:
-            inputs, targets = batch.cloned(batch.cut_out(data, slice(1), size))
-            with problem.restored():
-                with (first := Scalars(1)):
-                    output = problem.forward(inputs)
-                twins = list(map(first.step_of, self._numbers(output, targets, first)))
-            known = replay.learn(roots, twins + first.fed_back, size)
+            first, twins = self._alone(0, *data)
+            known = replay.learn(roots, [*map(first.step_of, twins), *first.fed_back], size)
             # The first pass is a checked one. In a later one, dropout would blur the order.
             order = problem.learnt.setdefault("interleaved", known.interleaved)
             problem.learnt[form] = known._replace(interleaved=order)
-        return problem.cast(replay.each_alone, noted, wanted, problem.learnt[form], size)
+        rows = problem.cast(replay.each_alone, noted, wanted, problem.learnt[form], size)
+        if noted.read or noted.branched:  # alone, a sample may have been steered past its 0/0
+            for i, sample in (~torch.stack(rows).flatten(1).isfinite()).nonzero().tolist():
+                if self._alone(sample, *data)[1][i].isfinite().all():
+                    raise replay.refusal("branches on a value of the whole batch")
+        return rows
+
+    def _alone(self, sample: int, *data: Any) -> tuple[Scalars, list[Tensor]]:
+        size = batch.batch_size(*data)
+        inputs, targets = batch.cloned(batch.cut_out(data, slice(sample, sample + 1), size))
+        with self.problem.restored():
+            with (noted := Scalars(1)):
+                output = self.problem.forward(inputs)
+            return noted, self._numbers(output, targets, noted)
 
     def of_output(
         self, output: Any, targets: Any, size: int, numbers: list[Tensor], own: list[Tensor]

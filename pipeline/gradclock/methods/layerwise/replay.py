@@ -53,7 +53,7 @@ def form(steps: list[Step]) -> tuple[Any, ...]:
     return tuple((name_of(step.function), *map(gist, step.leaves)) for step in steps)
 
 
-def _refusal(what: str) -> Unsupported:
+def refusal(what: str) -> Unsupported:
     return Unsupported(
         f"The loss {what}, which hides each sample's part of it. Have the model return a row of "
         "predictions for each sample and pass a loss_fn, or use method=loop."
@@ -67,7 +67,7 @@ def _role(leaf: Any, twin: Any, size: int) -> int | None:
         if leaf.shape == alone.shape:
             return None
         if leaf.numel() != size * alone.numel():
-            raise _refusal(_VARIES)
+            raise refusal(_VARIES)
         pairs = zip(leaf.shape, alone.shape, strict=False)
         return (
             next(i for i, (a, b) in enumerate(pairs) if a != b) if leaf.dim() == alone.dim() else 0
@@ -77,12 +77,12 @@ def _role(leaf: Any, twin: Any, size: int) -> int | None:
     for power in (1, -1):
         if abs(twin * size**power - leaf) <= 1e-12 * abs(leaf):
             return power
-    raise _refusal(_READ)
+    raise refusal(_READ)
 
 
 def _rows(tensor: Tensor, axis: int, size: int, interleaved: bool) -> Tensor:
     if tensor.shape[axis] % size:
-        raise _refusal("reduces a tensor that cannot be cut into samples")
+        raise refusal("reduces a tensor that cannot be cut into samples")
     return tensor.unflatten(axis, (-1, size) if interleaved else (size, -1)).movedim(
         axis + interleaved, 0
     )
@@ -94,7 +94,7 @@ def learn(roots: list[Step], twins: list[Any], size: int) -> Known:
     for step in reversed(ordered(roots)):
         twin = pairs.get(step)
         if type(twin) is not Step or len(twin.leaves) != len(step.leaves):
-            raise _refusal("takes other steps for one sample than for several")
+            raise refusal("takes other steps for one sample than for several")
         both = list(zip(step.leaves, twin.leaves, strict=True))
         pairs |= {leaf: other for leaf, other in both if type(leaf) is Step}
         found.append([_role(leaf, other, size) for leaf, other in both])
@@ -114,7 +114,7 @@ def _cut(steps: list[Step], known: Known, size: int) -> Iterator[Tensor]:
         for (tensor, axis), writes in zip(tensors, step.writes, strict=True):
             if axis is not None:
                 if write_count(tensor) != writes:
-                    raise _refusal("overwrites a tensor after reducing it")
+                    raise refusal("overwrites a tensor after reducing it")
                 yield _rows(tensor, axis, size, known.interleaved)
 
 
@@ -122,12 +122,12 @@ def _require_even(noted: Scalars, steps: list[Step], known: Known) -> None:
     """Samples that bring unequal parts may still add up to a multiple of their number."""
     for step, own, first in zip(steps, known.roles, known.numbers, strict=True):
         if any(leaf in noted.picked for leaf in step.leaves):
-            raise _refusal(_VARIES)
+            raise refusal(_VARIES)
         grows = any(
             role and type(leaf) in _PLAIN for leaf, role in zip(step.leaves, own, strict=True)
         )
         if noted.read and (grows or _numbers(step) != first):
-            raise _refusal(_READ)
+            raise refusal(_READ)
 
 
 def each_alone(noted: Scalars, wanted: list[Step], known: Known, size: int) -> list[Tensor]:
@@ -152,7 +152,7 @@ def each_alone(noted: Scalars, wanted: list[Step], known: Known, size: int) -> l
                 value = step.function(*args, **kwargs)
                 values[step] = value if step.value.requires_grad else value.detach()
         if any(step in values for step in noted.fed_back):
-            raise _refusal("scales the samples by a sum over the whole batch")
+            raise refusal("scales the samples by a sum over the whole batch")
         return [values.get(step, step.value) for step in wanted]
 
     return torch.vmap(alone)(list(_cut(steps, known, size)), torch.empty(size, device="cpu"))

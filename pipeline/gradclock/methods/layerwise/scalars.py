@@ -14,14 +14,8 @@ from gradclock.pickling import name_of
 from gradclock.torch_private import flattened, write_count
 
 _POOLING = {"sum", "mean", "nansum", "nanmean", "count_nonzero"}
-_READS = {
-    Tensor.item,
-    Tensor.__int__,
-    Tensor.__index__,
-    Tensor.__float__,
-    Tensor.tolist,
-    Tensor.numpy,
-}
+_READS: set[Any] = {Tensor.item, Tensor.__int__, Tensor.__index__, Tensor.__float__}
+_READS |= {Tensor.tolist, Tensor.numpy}
 _WHOLE = {torch.sum, torch.mean, Tensor.sum, Tensor.mean}
 _PLAIN_MEANS = {F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.binary_cross_entropy}
 _PLAIN_MEANS |= {F.binary_cross_entropy_with_logits}
@@ -89,6 +83,7 @@ class Scalars(TorchFunctionMode):
         self.fed_back: list[Step] = []  # sums that went into a larger tensor again
         self.pooled = False
         self.read = False  # whether Python read values, such as a number of tokens
+        self.branched = False
         self.picked = Picked(size)
 
     def step_of(self, value: Any) -> Any:
@@ -119,6 +114,8 @@ class Scalars(TorchFunctionMode):
                 self.fed_back += [s for s in map(self.step_of, args) if type(s) is Step and s.pools]
         elif func in _READS and not args[0].requires_grad:
             self.read = True
+        elif func is Tensor.__bool__:
+            self.branched = True
         return result
 
     def _is_few(self, func: Any, args: tuple, result: Tensor) -> bool:
