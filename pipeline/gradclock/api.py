@@ -156,6 +156,7 @@ def run(
     precision: str | Sequence[str] | None = None,
     threads: int | Sequence[int] | None = None,
     args: Mapping[str, Any] | None = None,
+    max_norm: float | None = None,
     study: str | None = None,
     size: str | None = None,
     seconds: float | None = None,

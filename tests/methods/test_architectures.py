@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import gradclock
 from support import CASES, ROOT, Apply, by_definition, hold_samples, norms_of
 
-REAL = {build.__name__: build for build in runpy.run_path(CASES / "real.py")["MODELS"]}
+REAL = {build.__name__: build for build in runpy.run_path(f"{CASES}/real.py")["MODELS"]}
 SIZE, WORDS = 3, 50
 SMALL = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
 SMALL |= {"num_attention_heads": 2, "vocab_size": WORDS, "pad_token_id": 0}
@@ -136,7 +136,7 @@ def test_a_checkpointed_model(hold):
 
 
 def test_without_noise_the_private_training_example_takes_the_loops_steps():
-    train, ends = runpy.run_path(ROOT / "examples/private_training.py")["train"], []
+    train, ends = runpy.run_path(f"{ROOT}/examples/private_training.py")["train"], []
     for method in ("layerwise", "loop"):
         torch.manual_seed(0)
         model, data, _, _ = REAL["gpt2"](3)

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 import gradclock
 from gradclock import torch_private
-from support import Apply
+from support import Apply, by_definition
 
 
 @pytest.fixture(autouse=True)
@@ -54,9 +54,9 @@ def test_a_term_whose_factor_starts_at_zero():
 
 def test_a_number_returned_for_the_whole_batch_is_not_each_samples():
     model = Apply(lambda x, f: (f(x), f(x).square().sum()), nn.Linear(4, 3))
-    function = gradclock.per_sample(model, lambda out, y: out[0].sum() + 1e-9 * out[1])
-    function(torch.randn(6, 4), torch.randn(6, 3))
-    assert "a number for the whole batch" in function.refusals["layerwise"]
+    loss_fn, data = lambda out, y: out[0].sum() + out[1].sqrt(), torch.randn(2, 6, 4)
+    found = gradclock.per_sample(model, loss_fn, "layerwise")(*data)
+    torch.testing.assert_close(found, by_definition(model, loss_fn, *data))
 
 
 def test_a_hook_that_clamps_only_a_later_gradient():

@@ -77,7 +77,7 @@ def hold(factory, method, **axes):
     assert names["model"] is work.model
     layouts = [[t.stride() for t in batch.tensors(x)] for x in (names["inputs"], timed.work.inputs)]
     assert layouts[0] == layouts[1]
-    source = timed.expected if case.case.precision == "as_built" else timed.found
+    source = BuiltCase(case).expected if case.case.precision == "as_built" else timed.found
     torch.testing.assert_close(found, list(source(False)))
 
 
