@@ -443,6 +443,12 @@ def test_inputs_that_cannot_be_cut_say_so(method, forward, inputs, targets):
     assert "first dimension" in str(refusal.value)
 
 
+def test_opacus_refuses_a_layer_whose_input_the_samples_share():
+    model = Apply(lambda x, f, g: f(x) + g(x.new_ones(1, 6)), perceptron(), perceptron())
+    with pytest.raises(gradclock.Unsupported, match="no gradient of layers.1.0.weight for each"):
+        gradclock.clipped_sum(model, LOSS, method="opacus_hooks")(*data())
+
+
 def test_a_loss_that_is_not_one_number_gets_advice():
     with pytest.raises(gradclock.Unsupported, match="reduction='mean'"):
         gradclock.per_sample(general(), nn.CrossEntropyLoss(reduction="none"))(*data())

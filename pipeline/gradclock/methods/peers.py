@@ -81,6 +81,12 @@ def _collect(problem: Problem, attribute: str) -> Callable[[Tensor], Any]:
             setattr(p, attribute, None)
         if attribute == "grad_batch" and (lacking := [n for n, g in found.items() if g is None]):
             raise Unsupported(f"BackPACK gave no gradient for {lacking[0]}. Use method=layerwise.")
+        for name, g in found.items():
+            if g is not None and len(g) != len(losses):
+                raise Unsupported(
+                    f"This library gives no gradient of {name} for each sample, as its layer's "
+                    "input has no row for each. Use method=layerwise."
+                )
         if problem.autocast:
             found = {n: g if g is None else g.to(parameters[n].dtype) for n, g in found.items()}
         if problem.varying:

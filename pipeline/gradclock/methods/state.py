@@ -15,8 +15,8 @@ class State:
         buffers = (b for b in problem.model.buffers() if not b.is_inference())
         self.buffers = [(b, write_count(b), b.detach().clone()) for b in buffers]
 
-    def has_moved(self) -> bool:
-        return any(write_count(b) != n for b, n, _ in self.buffers) or bool(self.watch.changes())
+    def has_writes(self) -> bool:
+        return any(write_count(b) != n for b, n, _ in self.buffers)
 
     def restore(self) -> None:
         self.watch.undo()
@@ -28,7 +28,9 @@ class State:
 def has_state(problem: Problem, inputs: Any) -> bool:
     if "state" not in problem.learnt:
         with problem.restored(), torch.enable_grad():
-            state = State(problem)
+            first = State(problem)
+            problem.forward(batch.cloned(inputs))  # an attribute that only this one sets is a cache
+            watch = problem.watch().start()
             problem.forward(batch.cloned(inputs))
-            problem.learnt["state"] = state.has_moved()
+            problem.learnt["state"] = first.has_writes() or bool(watch.changes())
     return problem.learnt["state"]

@@ -6,6 +6,7 @@ Nothing in the model is replaced, and its graph is read anew on each call.
 import copy
 from collections.abc import Callable
 from functools import partial
+from operator import is_not
 from typing import Any
 
 import torch
@@ -44,6 +45,7 @@ class Layerwise(Method):
         self.losses, self.pool = SampleLosses(problem), Pool()
         self.probed: list[list[Rows | None]] = []  # in the latest call
         self.captured = False
+        self.trims: dict[str, bool] = {}  # as in the last layer of a model that reads one token
 
     def held_bytes(self) -> int:
         return self.pool.held_bytes()
@@ -56,6 +58,13 @@ class Layerwise(Method):
     def _unfused(self, inputs: Any) -> Any:
         with Unfused():
             return self.problem.forward(inputs)
+
+    def _trimmed(self, name: str, shares: list[Share]) -> list[Share]:
+        if not self.trims.get(name, True):
+            return shares
+        trimmed = [share.trimmed() for share in shares]
+        self.trims[name] = any(map(is_not, trimmed, shares))
+        return trimmed
 
     def _shares(self, losses: Tensor, settle: Callable[[str, list[Share]], None]) -> None:
         ops, size = graph.read(losses, self.weights), len(losses)
@@ -75,7 +84,10 @@ class Layerwise(Method):
                 probed.append(probe(node, outputs, size, next(recorded, None)))
             return probed[-1]
 
-        Pass(Taps(ops, losses.output_nr, size, prober), settle).run(losses)
+        Pass(
+            Taps(ops, losses.output_nr, size, prober),
+            lambda name, s: settle(name, self._trimmed(name, s)),
+        ).run(losses)
         self.probed = probed
 
     def __call__(self, inputs: Any, targets: Any) -> Any:

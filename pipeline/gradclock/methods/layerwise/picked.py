@@ -12,7 +12,7 @@ from gradclock.workloads import batch
 _POSITIONS = {torch.nonzero, Tensor.nonzero, torch.argwhere, Tensor.argwhere}
 _SELECTS = {torch.masked_select, Tensor.masked_select}
 _UNIQUES = {torch.unique, Tensor.unique, torch.unique_consecutive, Tensor.unique_consecutive}
-_SOURCES = _POSITIONS | _SELECTS | _UNIQUES | {Tensor.__getitem__, torch.where, torch.cat}
+SOURCES = _POSITIONS | _SELECTS | _UNIQUES | {Tensor.__getitem__, torch.where, torch.cat}
 _PUTS = "index_add", "index_put", "index_copy", "scatter", "masked_scatter"
 
 
@@ -59,7 +59,7 @@ class Picked:
 
     def follow(self, func: Any, args: tuple, kwargs: dict, result: Any) -> bool:
         """Returns whether the result is, or comes from, such a tensor."""
-        masks = self._masks(func, args, kwargs) if func in _SOURCES and args else []
+        masks = self._masks(func, args, kwargs) if func in SOURCES and args else []
         sizing = batch.tensors(_sizing(func, args, kwargs)) if self.known else ()
         sources = [self.known[id(t)] for t in sizing if t in self]
         if not (masks or sources):

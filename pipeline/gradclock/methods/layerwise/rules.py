@@ -14,7 +14,7 @@ from gradclock.errors import Unsupported
 from gradclock.methods.layerwise.convolution import Convolved
 from gradclock.methods.layerwise.flow import BATCH_NORMS, Node
 from gradclock.methods.layerwise.rows import Shape, Split, grouped, owners_of
-from gradclock.methods.layerwise.shares import Dense, Lookup, Outer, Share, reached, wide
+from gradclock.methods.layerwise.shares import Dense, Lookup, Outer, Share, wide
 from gradclock.torch_private import saved_setting, saved_tensor
 
 
@@ -94,10 +94,7 @@ def _product(at: Meeting, g: Tensor) -> Share:
         left, right = at.split(g).mT, at.split(at.saved(names[-1])).mT
     if g.dim() == 3 and len(g) > 1:
         return Dense(wide(left).mT @ wide(right), fresh=True)
-    left, right = left.flatten(1, -2), right.flatten(1, -2)
-    if (kept := reached(right if at.number == len(names) - 1 else left)) is not None:
-        left, right = left.index_select(1, kept), right.index_select(1, kept)
-    return Outer(left, right)
+    return Outer(left.flatten(1, -2), right.flatten(1, -2))
 
 
 def _hidden_product(at: Meeting, g: Tensor) -> Share:

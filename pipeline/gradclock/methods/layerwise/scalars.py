@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from gradclock.methods.layerwise.picked import Picked, spread
+from gradclock.methods.layerwise.picked import SOURCES, Picked, spread
 from gradclock.pickling import name_of
 from gradclock.torch_private import flattened, write_count
 
@@ -19,6 +19,7 @@ _READS |= {Tensor.tolist, Tensor.numpy}
 _WHOLE = {torch.sum, torch.mean, Tensor.sum, Tensor.mean}
 _PLAIN_MEANS = {F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.binary_cross_entropy}
 _PLAIN_MEANS |= {F.binary_cross_entropy_with_logits}
+_SPECIAL = {F.cross_entropy, F.ctc_loss, Tensor.__bool__, *_READS, *SOURCES}
 Terms = tuple[Tensor, Tensor | None]  # what a loss adds up, and under a mean how much each counts
 
 
@@ -95,8 +96,9 @@ class Scalars(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple = (), kwargs: Any = None
     ) -> Any:
         kwargs, picked = kwargs or {}, self.picked
-        mask = picked.mask_in(args[:1])
-        if terms := _terms(func, args, kwargs, mask is not None):
+        if func not in _SPECIAL and not picked.known:  # most calls, so they pay for nothing else
+            result = func(*args, **kwargs)
+        elif terms := _terms(func, args, kwargs, (mask := picked.mask_in(args)) is not None):
             if func is not F.ctc_loss:  # its targets may be run together
                 picked.follow(func, args, kwargs, terms[0])
             each, counts = terms
@@ -104,18 +106,17 @@ class Scalars(TorchFunctionMode):
                 each, counts = spread(each, mask), None if counts is None else spread(counts, mask)
             with self:
                 return each.sum() if counts is None else each.sum() / counts.sum()
-        result = func(*args, **kwargs)
-        if picked.follow(func, args, kwargs, result):
-            self.read |= isinstance(result, int | torch.Size)
+        else:
+            result = func(*args, **kwargs)
+            if picked.follow(func, args, kwargs, result):
+                self.read |= isinstance(result, int | torch.Size)
+            self.read |= func in _READS and not args[0].requires_grad
+            self.branched |= func is Tensor.__bool__
         if isinstance(result, Tensor):
-            if not result.ndim or (result.ndim == 1 and self._is_few(func, args, result)):
+            if (rank := result.ndim) < 2 and (not rank or self._is_few(func, args, result)):
                 self._note(func, args, kwargs, result)
             elif self.pooled:
                 self.fed_back += [s for s in map(self.step_of, args) if type(s) is Step and s.pools]
-        elif func in _READS and not args[0].requires_grad:
-            self.read = True
-        elif func is Tensor.__bool__:
-            self.branched = True
         return result
 
     def _is_few(self, func: Any, args: tuple, result: Tensor) -> bool:

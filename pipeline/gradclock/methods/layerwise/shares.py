@@ -31,19 +31,6 @@ def squares_of(rows: Tensor) -> Tensor:
     return vector_norm(rows.unflatten(1, (-1, piece)), dim=2).square().sum(1)
 
 
-def reached(g: Tensor) -> Tensor | None:
-    """The positions of `g` (B, positions, columns) that are not all zero, if they are few.
-
-    So it is in the last layer of a model that reads only its first token.
-    """
-    if g.shape[1] < 4 or not can_read(g) or not g.numel() or g[0, g.shape[1] // 2, 0]:
-        return None
-    if 2 * g[:, :, 0].any(0).tolist().count(False) < g.shape[1]:
-        return None
-    kept = (g.abs().amax((0, 2)) != 0).nonzero()[:, 0]
-    return kept if 0 < 2 * len(kept) <= g.shape[1] else None
-
-
 def scaled(tensor: Tensor, weights: Tensor) -> Tensor:
     tensor = wide(tensor)
     return tensor * weights.to(tensor).view(-1, *[1] * (tensor.dim() - 1))
@@ -73,6 +60,10 @@ class Share:
 
     def compact(self) -> "Share":
         """The form to keep: the one in which norms and sums are cheapest."""
+        return self
+
+    def trimmed(self) -> "Share":
+        """Without the positions that add nothing for any sample, if those are most."""
         return self
 
     def swapped(self, rows: int, columns: int) -> "Share":
@@ -193,6 +184,15 @@ class Outer(Share):
         rows, columns = self.shape
         is_smaller = rows * columns <= self.left.shape[1] * (rows + columns)
         return Dense(self.dense()) if is_smaller else self
+
+    def trimmed(self) -> Share:
+        length = self.left.shape[1]
+        for factor in (self.left, self.right) if can_read(self.left) else ():
+            if factor.numel() and 2 * factor[:, :, 0].any(0).sum() <= length:  # a glance first
+                kept = (factor.abs().amax((0, 2)) != 0).nonzero()[:, 0]
+                if 0 < 2 * len(kept) <= length:
+                    return Outer(self.left.index_select(1, kept), self.right.index_select(1, kept))
+        return self
 
     def swapped(self, rows: int, columns: int) -> Share:
         if self.shape == (rows, columns):
