@@ -89,6 +89,15 @@ def test_a_gradient_hook_is_seen():
     assert not private.has_gradient_hooks(weight)
 
 
+def test_hooks_on_accumulation_are_live():
+    weight, calls = torch.ones(1, requires_grad=True), []
+    weight.register_post_accumulate_grad_hook(calls.append)
+    [hooks] = private.accumulation_hooks([weight, torch.ones(1)])
+    hooks.clear()
+    weight.sum().backward()
+    assert not calls
+
+
 def test_a_modules_own_members():
     layer = nn.Linear(1, 1)
     facts = private.tensor_facts([layer.bias])

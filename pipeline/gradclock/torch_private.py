@@ -178,6 +178,12 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
+@_serves("Taking a gradient")
+def accumulation_hooks(tensors: list[Tensor]) -> list[Any]:
+    """Each dict, if not empty, of the hooks that run once a `.grad` is written."""
+    return [hooks for t in tensors if (hooks := t._post_accumulate_grad_hooks)]
+
+
 @_serves("Noticing changes")
 def global_hooks() -> list[Mapping[int, Any]]:
     home = nn.modules.module

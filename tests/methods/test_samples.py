@@ -466,3 +466,25 @@ def test_weights_and_vectors_that_do_not_fit():
         samples.weighted_sum(torch.ones(8, 1))
     with pytest.raises(gradclock.BadInput, match="no trainable '2.weight' of shape"):
         samples.dot({"2.weight": torch.ones(6, 3)})
+
+
+@pytest.mark.parametrize("method", OURS)
+def test_an_optimizer_inside_backward_takes_no_step(method):
+    def step(weight):
+        weight.data -= weight.grad
+        weight.grad = None
+
+    model, batch = general(), data()
+    expected, before = by_definition(model, LOSS, *batch), model(batch[0])
+    for weight in model.parameters():
+        weight.register_post_accumulate_grad_hook(step)
+    hold_samples(gradclock.sample_gradients(model, LOSS, method)(*batch), expected)
+    assert torch.equal(model(batch[0]), before)
+    LOSS(model(batch[0]), batch[1]).backward()
+    assert not torch.equal(model(batch[0]), before)
+
+
+def test_compiling_refuses_a_value_that_python_reads():
+    model = Apply(lambda x, f: f(x) * (1 + (x.abs().max().item() < 0)), perceptron())
+    with pytest.raises(gradclock.Unsupported, match="test_samples.py.*torch.where"):
+        gradclock.clipped_sum(model, LOSS, method="layerwise_compiled")(*data())

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from gradclock.errors import Unsupported
 from gradclock.methods.base import Method
 from gradclock.methods.problem import Call, Gradients, Problem, substituted
-from gradclock.torch_private import has_gradient_hooks
+from gradclock.torch_private import accumulation_hooks, has_gradient_hooks
 from gradclock.workloads import batch
 
 
@@ -45,6 +45,10 @@ class Backward(Method):
         for p, grad in zip(self.parameters, kept, strict=True):
             if grad is not None:
                 p.grad = None
+        # Such a hook may step an optimizer, and clear the gradient.
+        muted = [(hooks, dict(hooks)) for hooks in accumulation_hooks(self.parameters)]
+        for hooks, _ in muted:
+            hooks.clear()
         try:
             for loss in losses:
                 if loss.requires_grad:
@@ -53,6 +57,8 @@ class Backward(Method):
         finally:
             for p, grad in zip(self.parameters, kept, strict=True):
                 p.grad = grad
+            for hooks, held in muted:
+                hooks.update(held)
 
 
 def _refuse_hidden_uses(loss: Tensor) -> None:

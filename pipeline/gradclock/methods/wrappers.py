@@ -14,6 +14,7 @@ from gradclock.errors import Skipped, Unsupported
 from gradclock.methods.baking import Recording, refuse_objects
 from gradclock.methods.base import Method, as_method
 from gradclock.methods.problem import Call, Problem
+from gradclock.methods.reasons import is_fault, why_not
 from gradclock.workloads import batch
 from gradclock.workloads.randomness import undisturbed
 
@@ -120,7 +121,12 @@ class Compiled(_Recorded):
             shape = batch.map_tensors(lambda _: next(blanks), result)
             return batch.tensors(result)
 
-        graph = torch_private.trace(flat, *(batch.copy_strided(t) for t in example))
+        try:
+            graph = torch_private.trace(flat, *(batch.copy_strided(t) for t in example))
+        except RuntimeError as error:
+            if is_fault(error) or isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise Unsupported(why_not(error, self.problem.goal.baseline)) from error
         recording.judge()
         weights = _lift_constants(graph)
         with torch.no_grad():

@@ -141,5 +141,8 @@ def require_independent(problem: Problem, inputs: Any, targets: Any, whole: bool
         if not independent:
             layers = (m for m in problem.model.modules() if isinstance(m, _SEQUENTIAL))
             hint = _BATCH_FIRST * any(not layer.batch_first for layer in layers)
-            raise Unsupported(f"{_culprit(problem, *few)} {COUPLED}. Use quantity=gradient.{hint}")
+            raise Unsupported(
+                f"{_culprit(problem, *few)} {COUPLED}. Make that work on each sample by itself, or "
+                f"take the whole batch's gradient.{hint}"
+            )
     return True
