@@ -89,6 +89,19 @@ def test_a_gradient_hook_is_seen():
     assert not private.has_gradient_hooks(weight)
 
 
+def test_a_mode_sees_packing_with_its_lengths():
+    seen = {}
+
+    class Mode(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen[func] = args
+            return func(*args, **kwargs or {})
+
+    with Mode():
+        nn.utils.rnn.pack_padded_sequence(torch.ones(3, 2), [3, 1])
+    assert seen[private.packing()][1].tolist() == [3, 1]
+
+
 def test_hooks_on_accumulation_are_live():
     weight, calls = torch.ones(1, requires_grad=True), []
     weight.register_post_accumulate_grad_hook(calls.append)

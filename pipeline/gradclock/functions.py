@@ -163,6 +163,12 @@ class _SampleFunction(GradientFunction[SampleGradients]):
         """A recording can hand out only tensors."""
         return super()._offers(method, quantity) and not (method.compile or method.graph)
 
+    def _call(self, inputs: Any, targets: Any, device: str, dtype: torch.dtype | None) -> Any:
+        samples = super()._call(inputs, targets, device, dtype)
+        watched = self._inner.watch.tensors if self._inner else []
+        samples._outlive([*batch.tensors((inputs, targets)), *watched])
+        return samples
+
 
 def sample_gradients(
     model: nn.Module, loss_fn: LossFn, method: str = "auto"

@@ -154,6 +154,11 @@ def run_node(node: Any, gradients: Sequence[Tensor | None]) -> list[Any]:
     return [parent and next(wanted) for parent, _ in node.next_functions]
 
 
+def packing() -> Any:
+    """What a function mode sees of `pack_padded_sequence`. It takes the lengths second."""
+    return vars(torch).get("_pack_padded_sequence")
+
+
 @_serves("Compiling")
 def require_later(condition: Tensor, message: str) -> None:
     """An assertion that a recording repeats, as it does not wait for the value."""

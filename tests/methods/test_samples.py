@@ -109,9 +109,24 @@ def test_results_can_be_changed_and_outlive_a_step(method, build, size):
     hold_samples(samples, expected)
 
 
-def test_a_batch_that_was_overwritten_is_refused():
-    samples = gradclock.sample_gradients(general(), LOSS)(*(batch := data()))
-    batch[0].zero_()
+@pytest.mark.parametrize("learnt_input", [False, True])
+def test_samples_outlive_their_batch_and_the_weights(learnt_input):
+    model, (x, y) = perceptron(), data()
+    if learnt_input:
+        model = Apply(lambda x, f, g: f(x) + f(g.bias.expand(len(x), -1)), model, model[0])
+    expected, samples = by_definition(model, LOSS, x, y), gradclock.sample_gradients(model, LOSS)
+    samples = samples(x, y)
+    for tensor in (x, *model.parameters()):
+        tensor.data.zero_()
+    hold_samples(samples, expected)
+
+
+def test_an_activation_that_was_overwritten_is_refused():
+    model, seen = general(), []
+    model.layers[0][1].register_forward_hook(lambda module, x, made: seen.append(made.detach()))
+    samples = gradclock.sample_gradients(model, LOSS)(*data())
+    for activation in seen:
+        activation.zero_()
     with pytest.raises(gradclock.Unsupported, match="changed in place"):
         samples.dense()
 
@@ -488,3 +503,12 @@ def test_compiling_refuses_a_value_that_python_reads():
     model = Apply(lambda x, f: f(x) * (1 + (x.abs().max().item() < 0)), perceptron())
     with pytest.raises(gradclock.Unsupported, match="test_samples.py.*torch.where"):
         gradclock.clipped_sum(model, LOSS, method="layerwise_compiled")(*data())
+
+
+def test_one_nan_spoils_no_other_sample_where_there_is_no_rule():
+    model, (x, y) = Apply(lambda x, f: f(x, x), nn.Bilinear(6, 6, 3).double()), data()
+    (norms := gradclock.per_sample_norm(model, LOSS))(x, y)
+    x[2, 0] = torch.nan
+    expected = norms_of(by_definition(model, LOSS, x, y))
+    assert expected.isnan().sum() == 1
+    torch.testing.assert_close(norms(x, y), expected, equal_nan=True)

@@ -57,7 +57,8 @@ class Problem:
     place: Callable[[Any, Any], tuple[Any, Any]] = lambda inputs, targets: (inputs, targets)
     autocast_dtype: torch.dtype = torch.bfloat16
     varying: bool = False  # whether each call may bring another batch, as in a training loop
-    learnt: dict[Any, Any] = field(default_factory=dict)  # until the model or the loss changes
+    # Until the model or the loss changes. A call that adds a key is checked, and made again.
+    learnt: dict[Any, Any] = field(default_factory=dict)
 
     @property
     def model(self) -> nn.Module:

@@ -1,6 +1,6 @@
 """For the functions: methods that are held to plain autograd first, and again after any change."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from gradclock.methods.watch import has_memory
 from gradclock.torch_private import write_count
 from gradclock.verify.model import ModelVerifier
 from gradclock.workloads import batch
-from gradclock.workloads.samples import traits
+from gradclock.workloads.samples import flags, traits
 
 _PLAIN = (loop, Backward, Autograd)  # these are the references
 _WHOLE = ("layerwise", "ghost")
@@ -62,7 +62,8 @@ class VerifiedMethod(Method):
         if size == 1 or not (problem.varying and problem.goal.per_sample):
             return {"several"} if size > 1 else set()
         # A loss that is run on each sample alone cannot mix them, whatever the targets are.
-        return {"several", *traits((inputs, problem.learnt.get("joined") and targets), size)}
+        found = traits((inputs, problem.learnt.get("joined") and targets), size)
+        return {"several", *found, flags((inputs, targets))}
 
     def covers(self, inputs: Any, targets: Any) -> bool:
         return self._traits_of(inputs, targets) <= self._traits
@@ -72,14 +73,16 @@ class VerifiedMethod(Method):
         assert self._call is not None
         return self._call
 
-    def _choose(self, start: int, inputs: Any, targets: Any) -> Method:
+    def _choose(
+        self, start: int, inputs: Any, targets: Any, news: Set[Any] = frozenset()
+    ) -> Method:
         problem, verifier = self.problem, ModelVerifier(self.problem, inputs, targets)
         for index, (name, build) in list(enumerate(self.candidates))[start:]:
             if build not in _PLAIN:
                 verifier.prepare()
             try:
                 call = as_method(build(problem))
-                lasts = build in _PLAIN or verifier.verify(build, call.verified_once)
+                lasts = build in _PLAIN or verifier.verify(build, call.verified_once, news)
             except Exception as error:
                 self._pass_over(name, error)
             else:
@@ -131,10 +134,13 @@ class VerifiedMethod(Method):
             call = self._choose(0, inputs, targets)
         restores = self.problem.varying and self.problem.goal.per_sample
         state = State(self.problem) if restores and has_state(self.problem, inputs) else None
+        learnt, news = self.problem.learnt, set[Any]()
         while True:
+            known = len(learnt)
             try:
                 result = call(inputs, targets)
-                break
+                if len(learnt) == known or news:
+                    break
             except RuntimeError as error:
                 if self.candidates[self._index][1] in _PLAIN:
                     raise
@@ -144,6 +150,11 @@ class VerifiedMethod(Method):
                 with self.problem.restored():  # a batch that fails here too is the caller's error
                     Backward(self.problem)(*batch.cloned((inputs, targets)))
                 call, fresh = self._choose(self._index + 1, inputs, targets), True
+            else:  # it met what no check has, such as another form of loss
+                if state:
+                    state.restore()
+                news = {learnt.popitem()[0] for _ in range(len(learnt) - known)}
+                call, fresh = self._choose(self._index, inputs, targets, news), True
         if state and self.method not in _WHOLE:  # leave the model as one plain pass would
             state.restore()
             with devices.keeping_random_state(devices.holding(tensors)):

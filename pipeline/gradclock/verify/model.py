@@ -1,6 +1,6 @@
 """Holding a method to plain autograd on the caller's own model, which is left as it was."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -99,8 +99,11 @@ class ModelVerifier:
                 Backward(self.problem)(*batch.cloned(self.data))
             self.few = self.data
 
-    def verify(self, build: Builder, once: bool) -> bool:
-        """Raise unless the method agrees. Returns whether that speaks for later batches too."""
+    def verify(self, build: Builder, once: bool, news: Set[Any]) -> bool:
+        """Raise unless the method agrees. Returns whether that speaks for later batches too.
+
+        `news` is what the method has to learn of this batch, which a few samples may not show.
+        """
         assert self.few is not None
         hooked = any(map(has_gradient_hooks, self.problem.trainable().values()))  # it may clamp
         with _awake(self.problem):
@@ -111,11 +114,11 @@ class ModelVerifier:
             if self.problem.goal.per_sample:  # in case the model sorts its batch
                 count = batch.batch_size(*self.few)
                 self._agrees(build, *batch.cut_out(self.few, list(reversed(range(count))), count))
-        return True
+            return news <= self.problem.learnt.keys() or self._agrees(build, *self.data)
 
     def _agrees(self, build: Builder, inputs: Any, targets: Any) -> bool:
         """Raises `Wrong`, or returns whether it could have."""
-        problem, goal = self.problem, self.problem.goal
+        problem, goal = replace(self.problem, learnt=dict(self.problem.learnt)), self.problem.goal
 
         def differ(problem: Problem, *data: Any) -> Difference:
             problem = replace(problem, work=replace(problem.work, inputs=data[0], targets=data[1]))
@@ -136,4 +139,5 @@ class ModelVerifier:
         except Wrong as wrong:
             plain = "the loop" if goal.per_sample else goal.baseline
             raise Wrong(f"it disagrees with {plain}: {wrong}") from None
+        self.problem.learnt |= problem.learnt  # only what has passed
         return not (first.blindness() or all_alike(inputs, targets))

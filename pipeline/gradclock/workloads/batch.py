@@ -90,6 +90,9 @@ def batch_size(inputs: Any, targets: Any) -> int:
     if not sizes:
         return 1
     several = [size for size in sizes if size != 1]
+    leading = [t.shape[:1] for t in (*tensors(targets), *tensors(inputs)[:1]) if t.dim()]
+    if len(leading) > 1 and set(leading) == {(1,)}:  # one sample, beside tensors that all share
+        return 1
     shared_only = sizes[0] == 1 and len(several) < len(sizes) / 2
     return Counter(sizes if shared_only or not several else several).most_common(1)[0][0]
 

@@ -1,5 +1,6 @@
 """Cutting a batch into samples."""
 
+from enum import Enum
 from typing import Any
 
 import torch
@@ -52,6 +53,15 @@ def traits(data: Any, size: int) -> set[object]:
         if n > 1
     }
     return {*long, *(key for key, marks in _marks(data, size).items() if (marks != marks[0]).any())}
+
+
+def flags(data: Any) -> frozenset[tuple[int, object]]:
+    """The plain values that may choose among a model's tasks. A larger number is a count."""
+    return frozenset(
+        (i, value)
+        for i, value in enumerate(batch.others(data))
+        if isinstance(value, str | Enum) or (isinstance(value, int) and abs(value) < 8)
+    )
 
 
 def few_samples(inputs: Any, targets: Any) -> tuple[Any, Any]:

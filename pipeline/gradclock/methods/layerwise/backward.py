@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from gradclock.errors import Unsupported
 from gradclock.methods.layerwise.flow import BROADCASTS, CELLS
 from gradclock.methods.layerwise.graph import Edge, Op, Route, route, shape_of
 from gradclock.methods.layerwise.probe import NOTHING, backward
@@ -24,8 +25,8 @@ _SPREADS = BROADCASTS - {"Expand", "Repeat"} | CELLS  # their backward leaves th
 class Pass:
     """Hands `settle` each weight's name and shares, as soon as its last use has been seen."""
 
-    def __init__(self, taps: Taps, settle: Callable[[str, list[Share]], None]) -> None:
-        self.taps, self.size, self.settle = taps, taps.size, settle
+    def __init__(self, taps: Taps, settle: Callable[[str, list[Share]], None], eager: bool) -> None:
+        self.taps, self.size, self.settle, self.eager = taps, taps.size, settle, eager
         self.waiting: dict[Edge, list[Share]] = {}
         self.later: list[tuple[Tap, Incoming]] = []
 
@@ -101,6 +102,12 @@ class Pass:
             for i, part in enumerate(found):
                 if i in parts and part is not None:
                     parts[i].append(part)
+        spoilt = (rows and not any(g.isfinite().all() for g in rows) for rows in parts.values())
+        if self.eager and any(spoilt):  # zero times one sample's NaN is NaN for the others too
+            raise Unsupported(
+                f"A value that is not finite spoils every sample's part of {tap.op.kind}. Mend "
+                "the data, or use method=loop."
+            )
         shares |= {i: Dense(torch.stack(rows), fresh=True) for i, rows in parts.items() if rows}
         for i, share in shares.items():
             self._deliver(tap.others[i], share)

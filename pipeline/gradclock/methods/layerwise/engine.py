@@ -52,7 +52,8 @@ class Layerwise(Method):
 
     def for_capture(self, inputs: Any, targets: Any) -> Call:
         twin = copy.copy(self)
-        twin.captured = True
+        twin.captured, twin.losses = True, SampleLosses(self.problem, captured=True)
+        twin.losses.vectorised = self.losses.vectorised
         return twin
 
     def _unfused(self, inputs: Any) -> Any:
@@ -76,8 +77,8 @@ class Layerwise(Method):
                 if g is not None:
                     settle(name, [Dense(g.to_dense()[None])])
             return
-        recorded = iter(self.probed if self.captured or is_tracing() else ())
-        probed = []
+        eager = not (self.captured or is_tracing())
+        recorded, probed = iter(() if eager else self.probed), []
 
         def prober(node: Node, outputs: dict[int, Rows]) -> list[Rows | None]:
             with torch.no_grad():
@@ -87,6 +88,7 @@ class Layerwise(Method):
         Pass(
             Taps(ops, losses.output_nr, size, prober),
             lambda name, s: settle(name, self._trimmed(name, s)),
+            eager,
         ).run(losses)
         self.probed = probed
 

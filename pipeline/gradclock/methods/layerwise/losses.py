@@ -10,10 +10,12 @@ from torch.nn import functional as F
 
 from gradclock.errors import Unsupported
 from gradclock.methods.layerwise import replay, scalars
+from gradclock.methods.layerwise.orders import disturbed
 from gradclock.methods.layerwise.scalars import Scalars, Step
 from gradclock.methods.problem import Problem
-from gradclock.torch_private import has_hooks
+from gradclock.torch_private import has_hooks, is_tracing
 from gradclock.workloads import batch
+from gradclock.workloads.samples import flags
 
 _KNOWN = nn.MSELoss, nn.CrossEntropyLoss
 
@@ -25,8 +27,8 @@ def _by_row(tensor: Tensor) -> Tensor:
 class SampleLosses:
     """Rescaling the batch's loss would be wrong wherever padding or class weights enter it."""
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem, self.vectorised = problem, True
+    def __init__(self, problem: Problem, captured: bool = False) -> None:
+        self.problem, self.captured, self.vectorised = problem, captured, True
         self.loss_fn: Any = problem.work.loss_fn
 
     def __call__(self, forward: Callable[[Any], Any], inputs: Any, targets: Any) -> Tensor:
@@ -64,13 +66,16 @@ class SampleLosses:
         problem, size = self.problem, batch.batch_size(*data)
         wanted = list(map(noted.step_of, numbers))
         roots = wanted + noted.fed_back
-        if (form := replay.form(replay.ordered(roots))) not in problem.learnt:
+        learnt, steps = problem.learnt, replay.ordered(roots)
+        form = replay.form(steps), flags(data)
+        known = learnt.get((form, True)) or learnt.get((form, False))
+        if not known or not (known := learnt.get((form, replay.is_folded(steps, known, size)))):
             first, twins = self._alone(0, *data)
             known = replay.learn(roots, [*map(first.step_of, twins), *first.fed_back], size)
-            # The first pass is a checked one. In a later one, dropout would blur the order.
-            order = problem.learnt.setdefault("interleaved", known.interleaved)
-            problem.learnt[form] = known._replace(interleaved=order)
-        rows = problem.cast(replay.each_alone, noted, wanted, problem.learnt[form], size)
+            learnt[form, replay.is_folded(steps, known, size)] = known
+        if not (self.captured or is_tracing()):
+            learnt |= {(form, "moved", i): True for i in disturbed(noted.orders)}
+        rows = problem.cast(replay.each_alone, noted, wanted, known, size)
         if noted.read or noted.branched:  # alone, a sample may have been steered past its 0/0
             for i, sample in (~torch.stack(rows).flatten(1).isfinite()).nonzero().tolist():
                 if self._alone(sample, *data)[1][i].isfinite().all():

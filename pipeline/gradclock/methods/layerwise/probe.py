@@ -57,7 +57,7 @@ def _explains(rows: Rows, plain: Tensor, scaled: list[Tensor], size: int) -> Ten
 def _read(plain: Tensor, scaled: list[Tensor], size: int) -> Rows | None:
     if not plain.any():
         return NOTHING
-    shape = tuple(plain.shape)
+    shape, lone = tuple(plain.shape), dict[float, Rows]()
     for axis, length in enumerate(shape):
         first, *others = (
             t.movedim(axis, 0).reshape(length, -1).abs().amax(1) for t in (plain, *scaled)
@@ -67,8 +67,11 @@ def _read(plain: Tensor, scaled: list[Tensor], size: int) -> Rows | None:
         owners = numbers.nan_to_num(-1, -1, -1).clamp(-1, size - 1).long().tolist()
         rows = Rows(math.prod(shape[axis + 1 :]), length, tuple(owners))
         if _explains(rows, plain, scaled, size):
-            return rows
-    return None
+            if len(set(owners) - {-1}) > 1:
+                return rows
+            # Any axis explains one sample's part. The best claims least that is not its own.
+            lone.setdefault(owners.count(-1) / length, rows)
+    return lone[max(lone)] if lone else None
 
 
 def probe(

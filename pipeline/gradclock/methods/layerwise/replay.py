@@ -88,6 +88,15 @@ def _rows(tensor: Tensor, axis: int, size: int, interleaved: bool) -> Tensor:
     )
 
 
+def is_folded(steps: list[Step], known: Known, size: int) -> bool:
+    """Whether a sample has several entries on the batch's axis. Only then can the order show."""
+    return any(
+        isinstance(leaf, Tensor) and axis is not None and leaf.shape[axis] > size
+        for step, own in zip(steps, known.roles, strict=True)
+        for leaf, axis in zip(step.leaves, own, strict=True)
+    )
+
+
 def learn(roots: list[Step], twins: list[Any], size: int) -> Known:
     """The twins come from one sample alone."""
     pairs, found, misses = dict(zip(roots, twins, strict=False)), [], [0.0, 0.0]

@@ -51,6 +51,8 @@ def simplest(shape: Shape, axis: int, owners: Sequence[int], size: int) -> Rows:
     for fold in (fold for fold in range(each * (not rest), 0, -1) if each % fold == 0):
         if all(owner in (-1, i // fold % size) for i, owner in enumerate(owners)):
             return Rows(stride * fold, size)
+    if len(set(owners)) == 1:  # all of it is one sample's, on whichever axis that showed
+        return Rows(math.prod(shape), 1, (owners[0],))
     return Rows(stride, len(owners), tuple(owners))
 
 

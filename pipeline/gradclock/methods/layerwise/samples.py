@@ -8,7 +8,9 @@ from torch import Tensor
 
 from gradclock.errors import BadInput, Unsupported
 from gradclock.methods.layerwise.shares import Dense, Share, summed
+from gradclock.methods.watch import has_memory
 from gradclock.torch_private import write_count
+from gradclock.workloads import batch
 
 
 def require_finite(norms: Tensor, counted: Tensor | None = None) -> None:
@@ -40,8 +42,7 @@ class SampleGradients:
         self.dtype = like.dtype
         zeros = like.new_zeros(len(losses), dtype=torch.promote_types(like.dtype, torch.float32))
         self._norms = sum((s.to(zeros.device) for s in squares), zeros).clamp(min=0).sqrt()
-        held = [t for uses in shares.values() for share in uses for t in share.tensors().values()]
-        self._writes = [(tensor, write_count(tensor)) for tensor in held]
+        self._writes: list[tuple[Tensor, int]] = []
 
     @classmethod
     def from_dense(
@@ -51,11 +52,23 @@ class SampleGradients:
         squares = [share.squares() for share in shares.values()]
         return cls(weights, {name: [share] for name, share in shares.items()}, losses, squares)
 
+    def _outlive(self, theirs: list[Tensor]) -> None:
+        """Copy what lies in the caller's tensors, which a step or the next batch may overwrite."""
+        places = {t.untyped_storage().data_ptr() for t in theirs if has_memory(t)}
+
+        def own(t: Tensor) -> Tensor:
+            return (
+                t if has_memory(t) and t.untyped_storage().data_ptr() not in places else t.clone()
+            )
+
+        self._shares = batch.map_tensors(own, self._shares)
+        self._writes = [(t, write_count(t)) for t in batch.tensors(self._shares)]
+
     def _current(self) -> dict[str, list[Share]]:
         if any(write_count(tensor) != count for tensor, count in self._writes):
             raise Unsupported(
-                "The batch was changed in place after these gradients were taken, and they still "
-                "need it. Pass a copy."
+                "A tensor of the forward pass was changed in place after these gradients were "
+                "taken, and they still need it. Change a copy."
             )
         return self._shares
 

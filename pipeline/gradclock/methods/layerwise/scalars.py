@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from gradclock.methods.layerwise.orders import MOVERS, orders_in
 from gradclock.methods.layerwise.picked import SOURCES, Picked, spread
 from gradclock.pickling import name_of
 from gradclock.torch_private import flattened, write_count
@@ -19,7 +20,7 @@ _READS |= {Tensor.tolist, Tensor.numpy}
 _WHOLE = {torch.sum, torch.mean, Tensor.sum, Tensor.mean}
 _PLAIN_MEANS = {F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.binary_cross_entropy}
 _PLAIN_MEANS |= {F.binary_cross_entropy_with_logits}
-_SPECIAL = {F.cross_entropy, F.ctc_loss, Tensor.__bool__, *_READS, *SOURCES}
+_SPECIAL = {F.cross_entropy, F.ctc_loss, Tensor.__bool__, *_READS, *SOURCES, *MOVERS}
 Terms = tuple[Tensor, Tensor | None]  # what a loss adds up, and under a mean how much each counts
 
 
@@ -86,6 +87,7 @@ class Scalars(TorchFunctionMode):
         self.read = False  # whether Python read values, such as a number of tokens
         self.branched = False
         self.picked = Picked(size)
+        self.orders: list[Tensor] = []
 
     def step_of(self, value: Any) -> Any:
         """The step that made the value, or else the value."""
@@ -112,6 +114,7 @@ class Scalars(TorchFunctionMode):
                 self.read |= isinstance(result, int | torch.Size)
             self.read |= func in _READS and not args[0].requires_grad
             self.branched |= func is Tensor.__bool__
+            self.orders += orders_in(func, args, result, picked.size) if func in MOVERS else ()
         if isinstance(result, Tensor):
             if (rank := result.ndim) < 2 and (not rank or self._is_few(func, args, result)):
                 self._note(func, args, kwargs, result)

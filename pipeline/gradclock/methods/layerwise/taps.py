@@ -34,7 +34,7 @@ class Tap(NamedTuple):
 def _mixed(op: Op) -> Unsupported:
     return Unsupported(
         f"The result of {op.kind.lstrip('.')} belongs to one sample in one place, and to others in "
-        "another. Use method=vmap."
+        "another. Use method=loop."
     )
 
 
