@@ -97,8 +97,10 @@ class SampleGradients:
         with torch.no_grad(), _in_full(self._norms):
             for name, p in self._weights.items():
                 uses = [s if samples is None else s.take(samples) for s in shares.get(name, ())]
-                parts = [share.weighted(factors).reshape(p.shape) for share in uses]
-                total[name] = sum(parts[1:], parts[0]).to(p) if parts else torch.zeros_like(p)
+                own = uses[0].weighted(factors).reshape(p.shape) if uses else torch.zeros_like(p)
+                for share in uses[1:]:
+                    own = share.weighted_onto(own, factors)
+                total[name] = own.to(p)
         return total
 
     def clipped(self, max_norm: float) -> "Clipped":

@@ -51,6 +51,9 @@ class Share:
         rows = self.dense()
         return weights.to(rows) @ rows.reshape(len(rows), -1)
 
+    def weighted_onto(self, total: Tensor, weights: Tensor) -> Tensor:
+        return total.add_(self.weighted(weights).reshape(total.shape))
+
     def dot(self, vector: Tensor) -> Tensor:
         rows = self.dense()
         return rows.reshape(len(rows), -1) @ vector.flatten().to(rows)
@@ -223,8 +226,12 @@ class Lookup(Share):
         return total
 
     def weighted(self, weights: Tensor) -> Tensor:
-        right = scaled(self.right, weights).flatten(0, 1)
-        return right.new_zeros(self.shape).index_add_(0, self.ids.flatten(), right)
+        return self.weighted_onto(wide(self.right[:0]).new_zeros(self.shape), weights)
+
+    def weighted_onto(self, total: Tensor, weights: Tensor) -> Tensor:
+        right = scaled(self.right, weights).flatten(0, 1).to(total)
+        total.view(self.shape).index_add_(0, self.ids.flatten(), right)
+        return total
 
     def dot(self, vector: Tensor) -> Tensor:
         right = wide(self.right)
