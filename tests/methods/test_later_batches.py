@@ -93,6 +93,18 @@ def test_a_form_of_loss_that_first_comes_later():
         hold_samples(function(inputs), by_definition(model, None, inputs, None))
 
 
+def test_a_pass_is_not_repeated_on_an_input_that_it_changed():
+    def loss(m, ids):
+        ids[:, 1:] //= 2
+        return by_the_first_word(m, ids.clone())
+
+    function, first, later = gradclock.clipped_sum(Own(loss), None), text(6, 6, 6), text(6, 6, 6)
+    first["ids"][:, 0], later["ids"][:, 0] = 2, 3
+    function(first)
+    with pytest.raises(gradclock.Unsupported, match="changed its input in place"):
+        function(later)
+
+
 @pytest.mark.parametrize("tasks", [("rows", "columns"), (1, 2)])
 def test_a_flag_that_chooses_the_task(tasks):
     model = Own(lambda m, ids, task=None: next_token(m, ids, task == tasks[1]))

@@ -135,8 +135,9 @@ class VerifiedMethod(Method):
         restores = self.problem.varying and self.problem.goal.per_sample
         state = State(self.problem) if restores and has_state(self.problem, inputs) else None
         learnt, news = self.problem.learnt, set[Any]()
+        writes = list(map(write_count, tensors))
         while True:
-            known = len(learnt)
+            known, failure = len(learnt), None
             try:
                 result = call(inputs, targets)
                 if len(learnt) == known or news:
@@ -144,17 +145,21 @@ class VerifiedMethod(Method):
             except RuntimeError as error:
                 if self.candidates[self._index][1] in _PLAIN:
                     raise
-                if state:
-                    state.restore()
-                self._pass_over(self.method, error)
+                failure = error
+            # It failed, or met what no check has, such as another form of loss.
+            news = {learnt.popitem()[0] for _ in range(len(learnt) - known)}
+            if state:
+                state.restore()
+            if failure:
+                self._pass_over(self.method, failure)
                 with self.problem.restored():  # a batch that fails here too is the caller's error
                     Backward(self.problem)(*batch.cloned((inputs, targets)))
-                call, fresh = self._choose(self._index + 1, inputs, targets), True
-            else:  # it met what no check has, such as another form of loss
-                if state:
-                    state.restore()
-                news = {learnt.popitem()[0] for _ in range(len(learnt) - known)}
-                call, fresh = self._choose(self._index, inputs, targets, news), True
+            if writes != list(map(write_count, tensors)):
+                raise Unsupported(
+                    "This pass has to be repeated, and the model has changed its input in place. "
+                    "Have it change a copy, or use method=loop."
+                )
+            call, fresh = self._choose(self._index + bool(failure), inputs, targets, news), True
         if state and self.method not in _WHOLE:  # leave the model as one plain pass would
             state.restore()
             with devices.keeping_random_state(devices.holding(tensors)):
