@@ -95,7 +95,7 @@ def test_a_form_of_loss_that_first_comes_later():
 
 def test_a_pass_is_not_repeated_on_an_input_that_it_changed():
     def loss(m, ids):
-        ids[:, 1:] //= 2
+        ids.clamp_(max=7)
         return by_the_first_word(m, ids.clone())
 
     function, first, later = gradclock.clipped_sum(Own(loss), None), text(6, 6, 6), text(6, 6, 6)
