@@ -20,11 +20,16 @@ def _costs(view: View, device: str, quantity: str = "per_sample") -> list[tuple[
     return found
 
 
+def _cheapest(view: View, cases: list[Row], whole: Row) -> Row:
+    """By the ratio that is shown, as near ties can fall otherwise against the loop."""
+    return min(cases, key=lambda row: view.ratio(row, whole).value)
+
+
 def answer(view: View, device: str) -> Answer | None:
     if not (costs := _costs(view, device)):
         return None
     (whole, cases), *others = costs
-    best = view.fastest(cases)
+    best = _cheapest(view, cases, whole)
     ratio = view.ratio(best, whole)
     opening = (
         "Nearly"
@@ -53,14 +58,14 @@ def answer(view: View, device: str) -> Answer | None:
         )
     rest = []
     for whole, cases in others:
-        best = view.fastest(cases)
+        best = _cheapest(view, cases, whole)
         cost = metrics[f"{whole.workload}_best_cost"] = view.ratio(best, whole).value
         rest.append(
             f"{units.number(cost)}× on {whole.workload} ({label(best, ('method', 'layout'))})"
         )
     text += f" Elsewhere the least cost is {', '.join(rest)}." if rest else ""
     for whole, cases in _costs(view, device, "clipped_sum")[:1]:
-        ratio = view.ratio(best := view.fastest(cases), whole)
+        ratio = view.ratio(best := _cheapest(view, cases, whole), whole)
         metrics["clipped_sum_cost"] = ratio.value
         text += (
             f" Their clipped sum costs {units.ratio(ratio)} on {whole.workload} ({best.method})."
