@@ -1,17 +1,20 @@
 """Whether each sample has a gradient of its own: no sample may affect another."""
 
 import math
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from gradclock import quantities
 from gradclock.errors import Unsupported, summary
-from gradclock.methods.layerwise.losses import SampleLosses
+from gradclock.methods.layerwise import graph
+from gradclock.methods.layerwise.replay import ordered
+from gradclock.methods.layerwise.scalars import Scalars, Step
 from gradclock.methods.loop import each_sample
 from gradclock.methods.problem import Gradients, Problem, substituted
 from gradclock.methods.reverse import Backward
@@ -23,6 +26,7 @@ from gradclock.workloads.frames import defined_at
 from gradclock.workloads.randomness import PYTHON_DRAWS, Frozen, python_states
 from gradclock.workloads.samples import COUPLED, all_alike, few_samples, refuse_batch_norm
 
+_PRIME = 16381  # so that no weight's rows line up with it
 _SEQUENTIAL = nn.RNNBase, nn.MultiheadAttention
 _BATCH_FIRST = (
     " The batch is cut into samples by its first dimension. If that is the sequence, put the batch "
@@ -46,33 +50,47 @@ def _joined(problem: Problem, gradients: Gradients) -> Tensor:
     return torch.cat(pieces).nan_to_num(0.0)  # an ignored sample's mean loss is 0/0
 
 
-def _terms_apart(problem: Problem, inputs: Any, targets: Any, alone: Tensor) -> float:
-    """How far each sample's part of the batch's loss is from its own, in gradient.
+def _by_term(problem: Problem, inputs: Any, targets: Any) -> Iterator[Tensor]:
+    """The gradient of each sum in each sample's own loss."""
+    size, weights = batch.batch_size(inputs, targets), problem.trainable()
+    for i in range(size):
+        data = batch.cloned(batch.cut_out((inputs, targets), slice(i, i + 1), size))
+        with problem.restored():
+            with (noted := Scalars(1)):
+                root = noted.step_of(problem.loss(*data))
+            for step in ordered([root] if type(root) is Step else []):
+                reduces = any(isinstance(t, Tensor) and t.dim() for t in step.leaves)
+                if reduces and step.value.requires_grad:
+                    found = torch.autograd.grad(
+                        step.value.sum(), [*weights.values()], retain_graph=True, allow_unused=True
+                    )
+                    yield _joined(problem, dict(zip(weights, found, strict=True)))
 
-    Terms that are averaged differently, as over tokens and over samples, mix nothing.
-    """
-    problem, weights = replace(problem, learnt={"joined": True}), problem.trainable()
-    with suppress(RuntimeError), problem.restored():
-        losses = SampleLosses(problem)(problem.forward, *batch.cloned((inputs, targets)))
-        parts = (
-            torch.autograd.grad(loss, [*weights.values()], retain_graph=True, allow_unused=True)
-            for loss in losses
-        )
-        inside = [_joined(problem, dict(zip(weights, part, strict=True))) for part in parts]
-        return float((torch.stack(inside, dim=1) - alone).norm() / alone.norm())
-    return math.inf
+
+def _folded(gradient: Tensor) -> Tensor:
+    """A short vector to which every value adds, as a loss may have hundreds of terms."""
+    return F.pad(gradient, (0, -len(gradient) % _PRIME)).view(-1, _PRIME).sum(0)
+
+
+def _outside(together: Tensor, parts: list[Tensor]) -> float:
+    """The share of a gradient that no weighted sum of the parts gives."""
+    columns = F.normalize(torch.stack(parts, dim=1), dim=0, eps=1e-300)
+    weights = torch.linalg.lstsq(columns, together[:, None], 1e-6, driver="gelsd").solution
+    return float((together - (columns @ weights)[:, 0]).norm() / together.norm())
 
 
 def _unexplained(problem: Problem, inputs: Any, targets: Any) -> float:
     """The share of the batch's gradient that the samples' own do not give. NaN if it has none."""
     with problem.restored():
         together = _joined(problem, Backward(problem)(*batch.cloned((inputs, targets))))
-    alone = torch.stack([_joined(problem, g) for g in each_sample(problem, inputs, targets)], dim=1)
+    alone = [_joined(problem, g) for g in each_sample(problem, inputs, targets)]
     if not together.any():
         return math.nan
-    weights = torch.linalg.lstsq(alone, together[:, None], driver="gelsd").solution
-    off = float((together - (alone @ weights)[:, 0]).norm() / together.norm())
-    return off if off < 1e-5 else min(off, _terms_apart(problem, inputs, targets, alone))
+    if (off := _outside(together, alone)) < 1e-5:
+        return off
+    # Terms that are averaged differently, as over tokens and over samples, mix nothing.
+    parts = chain(alone, _by_term(problem, inputs, targets))
+    return _outside(_folded(together), list(map(_folded, parts)))
 
 
 def _culprit(problem: Problem, inputs: Any, targets: Any) -> str:
@@ -109,6 +127,23 @@ def _culprit(problem: Problem, inputs: Any, targets: Any) -> str:
     return "The model or its loss"
 
 
+def _refuse_rescaled_tables(problem: Problem, inputs: Any, targets: Any) -> None:
+    """Under `max_norm` a lookup rewrites its rows, which another use shows to the other samples."""
+    tables = {
+        name: module.weight
+        for name, module in problem.model.named_modules()
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None
+    }
+    ops = graph.read(problem.loss(*batch.cloned((inputs, targets))), tables) if tables else []
+    for op in ops:
+        for source, _ in filter(None, op.inputs):
+            if source.name and not op.kind.startswith("Embedding"):
+                raise Unsupported(
+                    f"Layer {source.name!r} rewrites the rows that it looks up, and its weight has "
+                    f"another use. That {COUPLED}. Untie the weight, or drop the layer's max_norm."
+                )
+
+
 def require_independent(problem: Problem, inputs: Any, targets: Any, whole: bool = False) -> bool:
     """Returns whether the batch could have shown that its samples affect each other."""
     refuse_batch_norm(problem.model)
@@ -127,6 +162,7 @@ def require_independent(problem: Problem, inputs: Any, targets: Any, whole: bool
                 f"the whole, but not on a part ({summary(error, 120)}). Give each input that "
                 "differs between samples a row for each, and rearrange it inside the model."
             ) from None
+        _refuse_rescaled_tables(problem, *few)
         if not unexplained > 1e-4:
             return not (math.isnan(unexplained) or all_alike(*few))
         try:  # a ReLU may have fallen the other way

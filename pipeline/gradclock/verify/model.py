@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradclock.errors import Unsupported, Wrong
+from gradclock.methods.layerwise.losses import SampleLosses
 from gradclock.methods.loop import each_sample
 from gradclock.methods.problem import Builder, Problem
 from gradclock.methods.reverse import Backward
@@ -136,6 +137,8 @@ class ModelVerifier:
                     figures = partial(_figures, build)
                     wide = partial(in_float64, problem, figures, inputs, targets)
                     judge(figures(problem, inputs, targets), rounding, wide)
+                if problem.learnt.get("scalars") and len(problem.learnt) > len(self.problem.learnt):
+                    SampleLosses(problem).require_same_terms(inputs, targets)
         except Wrong as wrong:
             plain = "the loop" if goal.per_sample else goal.baseline
             raise Wrong(f"it disagrees with {plain}: {wrong}") from None

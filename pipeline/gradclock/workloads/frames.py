@@ -82,9 +82,9 @@ def located(error: BaseException, otherwise: str = "") -> str:
 
 def first_line(function: object) -> Line | None:
     """Where a function, a partial's function or a `forward` is defined, if not in torch."""
-    for attribute in ("func", "forward", "__wrapped__"):
+    for attribute in ("func", "forward"):
         function = getattr(function, attribute, function)
-    code = getattr(function, "__code__", None)
+    code = getattr(inspect.unwrap(function) if callable(function) else None, "__code__", None)
     return (code.co_filename, code.co_firstlineno) if code and rank(code.co_filename) else None
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gradclock.errors import Unsupported
-from gradclock.methods.layerwise import replay, scalars
+from gradclock.methods.layerwise import replay, scalars, terms
 from gradclock.methods.layerwise.orders import disturbed
 from gradclock.methods.layerwise.scalars import Scalars, Step
 from gradclock.methods.problem import Problem
@@ -64,17 +64,17 @@ class SampleLosses:
 
     def _each_alone(self, noted: Scalars, numbers: list[Tensor], *data: Any) -> list[Tensor]:
         problem, size = self.problem, batch.batch_size(*data)
-        wanted = list(map(noted.step_of, numbers))
-        roots = wanted + noted.fed_back
-        learnt, steps = problem.learnt, replay.ordered(roots)
-        form = replay.form(steps), flags(data)
-        known = learnt.get((form, True)) or learnt.get((form, False))
-        if not known or not (known := learnt.get((form, replay.is_folded(steps, known, size)))):
-            first, twins = self._alone(0, *data)
-            known = replay.learn(roots, [*map(first.step_of, twins), *first.fed_back], size)
-            learnt[form, replay.is_folded(steps, known, size)] = known
+        learnt, wanted = problem.learnt, list(map(noted.step_of, numbers))
+        steps, form, known = self._read(wanted + noted.fed_back, *data)
+        idle = terms.idle(terms.terms_of(steps, known), form, learnt) if problem.varying else []
         if not (self.captured or is_tracing()):
             learnt |= {(form, "moved", i): True for i in disturbed(noted.orders)}
+            learnt |= terms.woken(idle, form, size, known.interleaved)
+        elif idle:
+            raise Unsupported(
+                "A term of the loss is zero for all samples, or all but one. A compiled or "
+                "captured pass could not check it when that changes. Use method=layerwise."
+            )
         rows = problem.cast(replay.each_alone, noted, wanted, known, size)
         if noted.read or noted.branched:  # alone, a sample may have been steered past its 0/0
             for i, sample in (~torch.stack(rows).flatten(1).isfinite()).nonzero().tolist():
@@ -82,11 +82,38 @@ class SampleLosses:
                     raise replay.refusal("branches on a value of the whole batch")
         return rows
 
+    def _read(self, roots: list[Step], *data: Any) -> tuple[list[Step], int, replay.Known]:
+        """The steps, a key for their form, and how to repeat them for one sample."""
+        learnt, size, steps = self.problem.learnt, batch.batch_size(*data), replay.ordered(roots)
+        form = hash((replay.form(steps), flags(data)))
+        known = learnt.get((form, True)) or learnt.get((form, False))
+        if not known or not (known := learnt.get((form, replay.is_folded(steps, known, size)))):
+            known = replay.learn(steps, self._twins(roots, 0, *data), size)
+            learnt[form, replay.is_folded(steps, known, size)] = known
+        return steps, form, known
+
+    def _twins(self, roots: list[Step], sample: int, *data: Any) -> dict[Step, Step]:
+        noted, numbers = self._alone(sample, *data)
+        return replay.paired(roots, [*map(noted.step_of, numbers), *noted.fed_back])
+
+    def require_same_terms(self, inputs: Any, targets: Any) -> None:
+        """For a check, after a call on this batch. It must run without randomness."""
+        data, size = (inputs, targets), batch.batch_size(inputs, targets)
+        noted, numbers = self._noted(size, *batch.cloned(data))
+        roots = [*map(noted.step_of, numbers), *noted.fed_back]
+        steps, _, known = self._read(roots, *data)
+        found, twins = terms.terms_of(steps, known), {}
+        for sample in terms.telling(found, size, known.interleaved):
+            twins[sample] = self._twins(roots, sample, *data)
+        terms.require_same(found, twins, size, known.interleaved)
+
     def _alone(self, sample: int, *data: Any) -> tuple[Scalars, list[Tensor]]:
         size = batch.batch_size(*data)
-        inputs, targets = batch.cloned(batch.cut_out(data, slice(sample, sample + 1), size))
+        return self._noted(1, *batch.cloned(batch.cut_out(data, slice(sample, sample + 1), size)))
+
+    def _noted(self, size: int, inputs: Any, targets: Any) -> tuple[Scalars, list[Tensor]]:
         with self.problem.restored():
-            with (noted := Scalars(1)):
+            with (noted := Scalars(size)):
                 output = self.problem.forward(inputs)
             return noted, self._numbers(output, targets, noted)
 
@@ -159,7 +186,7 @@ class SampleLosses:
             return each.mean(1) if loss_fn.reduction == "mean" else each.sum(1)
         if kind is nn.CrossEntropyLoss and output.dim() > 1:
             settings = loss_fn.weight, None, loss_fn.ignore_index, None, loss_fn.reduction
-            terms = scalars.class_terms(output, targets, *settings, loss_fn.label_smoothing)
-            if terms:
-                return _by_row(terms[0]) / (1 if terms[1] is None else _by_row(terms[1]))
+            parts = scalars.class_terms(output, targets, *settings, loss_fn.label_smoothing)
+            if parts:
+                return _by_row(parts[0]) / (1 if parts[1] is None else _by_row(parts[1]))
         return None

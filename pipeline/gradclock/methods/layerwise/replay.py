@@ -80,7 +80,7 @@ def _role(leaf: Any, twin: Any, size: int) -> int | None:
     raise refusal(_READ)
 
 
-def _rows(tensor: Tensor, axis: int, size: int, interleaved: bool) -> Tensor:
+def rows(tensor: Tensor, axis: int, size: int, interleaved: bool) -> Tensor:
     if tensor.shape[axis] % size:
         raise refusal("reduces a tensor that cannot be cut into samples")
     return tensor.unflatten(axis, (-1, size) if interleaved else (size, -1)).movedim(
@@ -97,22 +97,30 @@ def is_folded(steps: list[Step], known: Known, size: int) -> bool:
     )
 
 
-def learn(roots: list[Step], twins: list[Any], size: int) -> Known:
-    """The twins come from one sample alone."""
-    pairs, found, misses = dict(zip(roots, twins, strict=False)), [], [0.0, 0.0]
+def paired(roots: list[Step], twins: list[Any]) -> dict[Step, Step]:
+    """Each step's twin. The `twins` of the roots come from one sample alone."""
+    pairs = dict(zip(roots, twins, strict=False))
     for step in reversed(ordered(roots)):
         twin = pairs.get(step)
         if type(twin) is not Step or len(twin.leaves) != len(step.leaves):
             raise refusal("takes other steps for one sample than for several")
-        both = list(zip(step.leaves, twin.leaves, strict=True))
+        both = zip(step.leaves, twin.leaves, strict=True)
         pairs |= {leaf: other for leaf, other in both if type(leaf) is Step}
+    return pairs
+
+
+def learn(steps: list[Step], twins: dict[Step, Step], size: int) -> Known:
+    """The twins are the first sample's."""
+    found, misses = [], [0.0, 0.0]
+    for step in steps:
+        both = list(zip(step.leaves, twins[step].leaves, strict=True))
         found.append([_role(leaf, other, size) for leaf, other in both])
         for (leaf, other), axis in zip(both, found[-1], strict=True):
             if isinstance(leaf, Tensor) and isinstance(other, Tensor) and axis is not None:
                 for interleaved in (False, True):
-                    first = _rows(leaf, axis, size, interleaved)[0].flatten()
+                    first = rows(leaf, axis, size, interleaved)[0].flatten()
                     misses[interleaved] += int((~first.isclose(other.flatten(), 1e-2)).sum())
-    return Known(found[::-1], list(map(_numbers, ordered(roots))), misses[True] < misses[False] / 2)
+    return Known(found, list(map(_numbers, steps)), misses[True] < misses[False] / 2)
 
 
 def _cut(steps: list[Step], known: Known, size: int) -> Iterator[Tensor]:
@@ -124,7 +132,7 @@ def _cut(steps: list[Step], known: Known, size: int) -> Iterator[Tensor]:
             if axis is not None:
                 if write_count(tensor) != writes:
                     raise refusal("overwrites a tensor after reducing it")
-                yield _rows(tensor, axis, size, known.interleaved)
+                yield rows(tensor, axis, size, known.interleaved)
 
 
 def _require_even(noted: Scalars, steps: list[Step], known: Known) -> None:
@@ -143,8 +151,8 @@ def each_alone(noted: Scalars, wanted: list[Step], known: Known, size: int) -> l
     """The `wanted` numbers, each of shape (B,)."""
     _require_even(noted, steps := ordered(wanted + noted.fed_back), known)
 
-    def alone(rows: list[Tensor], _: Tensor) -> list[Tensor]:
-        remaining, values = iter(rows), dict[Step, Tensor]()
+    def alone(parts: list[Tensor], _: Tensor) -> list[Tensor]:
+        remaining, values = iter(parts), dict[Step, Tensor]()
 
         def own(leaf: Any, role: int | None) -> Any:
             if type(leaf) is Step:
