@@ -70,8 +70,14 @@ def test_a_compiled_pass_refuses_a_term_that_it_cannot_watch():
         function(labelled(0))
 
 
-def test_terms_that_are_averaged_differently_mix_nothing():
-    model, inputs = Towers(lambda e, mask: e.sum() / mask.sum().item()), labelled(5)
+def balanced(errors, mask):
+    weight = (1 - mask).sum() / mask.sum() + 1
+    return F.binary_cross_entropy_with_logits(errors, mask.roll(1, 1), pos_weight=weight)
+
+
+@pytest.mark.parametrize("term", [lambda e, mask: e.sum() / mask.sum().item(), balanced])
+def test_terms_that_are_weighed_by_counts_mix_nothing(term):
+    model, inputs = Towers(term), labelled(5)
     found = gradclock.sample_gradients(model, None)(inputs)
     hold_samples(found, by_definition(model, None, inputs, None))
 

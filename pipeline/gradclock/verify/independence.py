@@ -1,32 +1,25 @@
 """Whether each sample has a gradient of its own: no sample may affect another."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from gradclock import quantities
 from gradclock.errors import Unsupported, summary
 from gradclock.methods.layerwise import graph
-from gradclock.methods.layerwise.replay import ordered
-from gradclock.methods.layerwise.scalars import Scalars, Step
-from gradclock.methods.loop import each_sample
-from gradclock.methods.problem import Gradients, Problem, substituted
+from gradclock.methods.problem import Problem, substituted
 from gradclock.methods.reverse import Backward
 from gradclock.pickling import name_of
-from gradclock.quantities.per_sample import filled
-from gradclock.verify.difference import thinned
+from gradclock.verify.mixing import mixed_share
 from gradclock.workloads import batch
 from gradclock.workloads.frames import defined_at
 from gradclock.workloads.randomness import PYTHON_DRAWS, Frozen, python_states
 from gradclock.workloads.samples import COUPLED, all_alike, few_samples, refuse_batch_norm
 
-_PRIME = 16381  # so that no weight's rows line up with it
 _SEQUENTIAL = nn.RNNBase, nn.MultiheadAttention
 _BATCH_FIRST = (
     " The batch is cut into samples by its first dimension. If that is the sequence, put the batch "
@@ -42,55 +35,6 @@ def in_float64(problem: Problem, function: Callable[..., Any], inputs: Any, targ
     wide = {name: batch.widen(t) for name, t in (*both.named_parameters(), *both.named_buffers())}
     data = batch.map_tensors(batch.widen, (inputs, targets))
     return substituted(both)(wide, lambda: function(replace(problem, autocast=""), *data))
-
-
-def _joined(problem: Problem, gradients: Gradients) -> Tensor:
-    whole = filled(gradients, problem.trainable()).values()
-    pieces = [thinned(g, 1 << 17).cpu().double() for g in whole]
-    return torch.cat(pieces).nan_to_num(0.0)  # an ignored sample's mean loss is 0/0
-
-
-def _by_term(problem: Problem, inputs: Any, targets: Any) -> Iterator[Tensor]:
-    """The gradient of each sum in each sample's own loss."""
-    size, weights = batch.batch_size(inputs, targets), problem.trainable()
-    for i in range(size):
-        data = batch.cloned(batch.cut_out((inputs, targets), slice(i, i + 1), size))
-        with problem.restored():
-            with (noted := Scalars(1)):
-                root = noted.step_of(problem.loss(*data))
-            for step in ordered([root] if type(root) is Step else []):
-                reduces = any(isinstance(t, Tensor) and t.dim() for t in step.leaves)
-                if reduces and step.value.requires_grad:
-                    found = torch.autograd.grad(
-                        step.value.sum(), [*weights.values()], retain_graph=True, allow_unused=True
-                    )
-                    yield _joined(problem, dict(zip(weights, found, strict=True)))
-
-
-def _folded(gradient: Tensor) -> Tensor:
-    """A short vector to which every value adds, as a loss may have hundreds of terms."""
-    return F.pad(gradient, (0, -len(gradient) % _PRIME)).view(-1, _PRIME).sum(0)
-
-
-def _outside(together: Tensor, parts: list[Tensor]) -> float:
-    """The share of a gradient that no weighted sum of the parts gives."""
-    columns = F.normalize(torch.stack(parts, dim=1), dim=0, eps=1e-300)
-    weights = torch.linalg.lstsq(columns, together[:, None], 1e-6, driver="gelsd").solution
-    return float((together - (columns @ weights)[:, 0]).norm() / together.norm())
-
-
-def _unexplained(problem: Problem, inputs: Any, targets: Any) -> float:
-    """The share of the batch's gradient that the samples' own do not give. NaN if it has none."""
-    with problem.restored():
-        together = _joined(problem, Backward(problem)(*batch.cloned((inputs, targets))))
-    alone = [_joined(problem, g) for g in each_sample(problem, inputs, targets)]
-    if not together.any():
-        return math.nan
-    if (off := _outside(together, alone)) < 1e-5:
-        return off
-    # Terms that are averaged differently, as over tokens and over samples, mix nothing.
-    parts = chain(alone, _by_term(problem, inputs, targets))
-    return _outside(_folded(together), list(map(_folded, parts)))
 
 
 def _culprit(problem: Problem, inputs: Any, targets: Any) -> str:
@@ -152,7 +96,7 @@ def require_independent(problem: Problem, inputs: Any, targets: Any, whole: bool
     with problem.restored(), Frozen():
         before = python_states()
         try:
-            unexplained = _unexplained(problem, *few)
+            unexplained = mixed_share(problem, *few)
         except (RuntimeError, ValueError, IndexError, AssertionError) as error:
             if isinstance(error, Unsupported | torch.OutOfMemoryError):
                 raise
@@ -166,7 +110,7 @@ def require_independent(problem: Problem, inputs: Any, targets: Any, whole: bool
         if not unexplained > 1e-4:
             return not (math.isnan(unexplained) or all_alike(*few))
         try:  # a ReLU may have fallen the other way
-            independent = in_float64(problem, _unexplained, *few) <= 1e-5
+            independent = in_float64(problem, mixed_share, *few) <= 1e-5
         except (RuntimeError, TypeError):
             independent = unexplained <= 2e-2
         if not independent and python_states() != before:
