@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import gradclock
+from gradclock.workloads.batch import map_tensors, widen
 from support import CASES, ROOT, Apply, by_definition, hold_samples, norms_of
 
 REAL = {build.__name__: build for build in runpy.run_path(f"{CASES}/real.py")["MODELS"]}
@@ -114,13 +115,15 @@ def hold(request):
 
 @pytest.mark.parametrize("name", REAL)
 def test_a_model_of_the_benchmark(name):
+    """In float64, as float32 rounding flips a ReLU of the ResNet on some processors."""
     model, inputs, targets, loss_fn = REAL[name](3)
-    clip = gradclock.clipped_sum(model, loss_fn, max_norm=0.5)
+    inputs, targets = map_tensors(widen, (inputs, targets))
+    clip = gradclock.clipped_sum(model.double(), loss_fn, max_norm=0.5)
     total, expected = clip(inputs, targets), by_definition(model, loss_fn, inputs, targets)
-    factors = (0.5 / norms_of({name: g.double() for name, g in expected.items()})).clamp(max=1)
+    factors = (0.5 / norms_of(expected)).clamp(max=1)
     assert (clip.method, clip.refusals) == ("layerwise", {})
     for name, rows in expected.items():
-        torch.testing.assert_close(total[name], torch.tensordot(factors.float(), rows, 1))
+        torch.testing.assert_close(total[name], torch.tensordot(factors, rows, 1))
 
 
 @pytest.mark.parametrize("name", STOCK)
