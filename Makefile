@@ -5,12 +5,15 @@ RUN := PATH="$(BIN):$$PATH"
 export MLFLOW_DISABLE_TELEMETRY := true
 export DVC_NO_ANALYTICS := 1
 
-.PHONY: repro test test-on lint ui bench calibrate explain-cases limits gpu publish reference lock
+.PHONY: repro test test-all test-on lint ui bench calibrate explain-cases limits gpu publish reference lock
 
 repro: .venv/installed .git
 	$(RUN) dvc repro
 
 test: .venv/installed-dev
+	$(RUN) pytest -q -n 2 -m "not slow" $(ARGS)
+
+test-all: .venv/installed-dev
 	$(RUN) pytest -q -n 2 $(ARGS)
 
 # In an environment of its own, installed as a user would: no lock, and without TORCH= the newest.

@@ -8,6 +8,11 @@ for name in ("MLFLOW_TRACKING_URI", "DVC_ROOT"):
     os.environ.pop(name, None)
 
 
+def pytest_collection_modifyitems(items):
+    """The tests of the whole product take minutes, so they start first."""
+    items.sort(key=lambda item: len(item.path.parts))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

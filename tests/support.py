@@ -19,6 +19,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
+import pytest
 import torch
 from torch import nn
 
@@ -49,6 +50,11 @@ def build(batch_size=4):
     model = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 2))
     return model, torch.randn(batch_size, 3), torch.randn(batch_size, 2), nn.MSELoss()
 """
+
+
+def seeds(quick, in_all):
+    """`make test` takes the first few."""
+    return [pytest.param(s, marks=[pytest.mark.slow] * (s >= quick)) for s in range(in_all)]
 
 
 class Apply(nn.Module):

@@ -15,6 +15,7 @@ from gradclock.cli import main
 from support import ROOT, shell
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SLOW = {"architecture.md", "explain.md", "settings.md", "your-model.md"}
 BLOCK = re.compile(r"(?:<!-- ([^\n]*) -->\n)?^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -24,15 +25,21 @@ def save(name, text):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_page_works_as_written(page):
+def test_a_pages_links_and_make_targets_exist(page):
     text = page.read_text()
     for link in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         assert (page.parent / link).exists(), link
     for target in re.findall(r"(?:`|^)make ([\w-]+)", text, re.MULTILINE):
         shell("make", "--dry-run", target, cwd=ROOT)
+
+
+@pytest.mark.parametrize(
+    "page", [pytest.param(p, id=p.name, marks=[pytest.mark.slow] * (p.name in SLOW)) for p in PAGES]
+)
+def test_a_page_works_as_written(page):
     shutil.copytree(ROOT / "examples", "examples")
     save("conf/gradclock.yaml", "defaults: [_self_, size: smoke, study: null]\ntracking: false\n")
-    for note, language, code in BLOCK.findall(text):
+    for note, language, code in BLOCK.findall(page.read_text()):
         if note.startswith("file: "):
             save(note.removeprefix("file: "), code)
         elif language == "python" and not note:

@@ -6,6 +6,8 @@ import shutil
 import sys
 from pathlib import Path
 
+import pytest
+
 from support import QUICK_WORDS, ROOT, TINY_MODEL, mlflow_runs, shell, table
 
 STUDIES = ["per_sample", "batching", "autograd_overhead", "input_gradient", "phases", "layout"]
@@ -48,6 +50,7 @@ def test_dvc_repro_runs_every_study_and_then_only_what_changed():
     assert stages() == ["machine", "measure@autograd_overhead", "report"]
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_a_study_a_file_and_a_new_project():
     pip = sys.executable, "-m", "pip"
     shell(*pip, "wheel", "--no-deps", "--no-build-isolation", "--no-index", "-w", "dist", str(ROOT))

@@ -20,6 +20,7 @@ def test_several_processes_create_and_write_one_new_store():
     assert list(map(len, runs_of("shared"))) == [3, 3]
 
 
+@pytest.mark.slow
 def test_processes_that_report_one_run_to_a_server_log_it_once():
     files.save(made_up_run([(None, {"status": "wrong"})]), Path("a"))
     with mlflow_server() as address:

@@ -37,7 +37,10 @@ def test_only_a_clear_gain_confirms_a_fix(monkeypatch, seconds, speedups):
     assert [finding.confirmed_speedup for finding in result.findings] == pytest.approx(speedups)
 
 
-@pytest.mark.parametrize("name", ["dense_embedding", "float64_conv", "permuted_input"])
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param("dense_embedding", marks=pytest.mark.slow), "float64_conv", "permuted_input"],
+)
 def test_a_fix_is_tried_on_a_copy_and_keeps_the_gradient(name):
     cases = gradclock.explain(f"{CASES}/slow/{name}.py:slow", batch_size=4, **QUICK).cases
     assert len(cases) > 1

@@ -156,8 +156,10 @@ def test_changed_code_is_never_mixed_into_an_old_run():
     ("sizes", "edit"),
     [
         (["batch_size=[2,3]"], BLOCKING.replace("Tanh", "ReLU")),
-        (["batch_size=[2,3]"], "half an edit ("),
-        (["-m", "batch_size=2,3,4"], BLOCKING.replace("Tanh", "ReLU")),
+        pytest.param(["batch_size=[2,3]"], "half an edit (", marks=pytest.mark.slow),
+        pytest.param(
+            ["-m", "batch_size=2,3,4"], BLOCKING.replace("Tanh", "ReLU"), marks=pytest.mark.slow
+        ),
     ],
     ids=["another model", "a syntax error", "in a sweep"],
 )
@@ -284,6 +286,7 @@ def test_after_a_cuda_error_the_next_case_gets_a_fresh_worker():
     assert list(cases.status) == ["ok", "crashed", "ok"]
 
 
+@pytest.mark.slow
 def test_recompiling_while_timed_is_a_warning():
     Path("m.py").write_text(
         "import torch\ntorch._dynamo.config.recompile_limit = 10**6\n"

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import pytest
 import torch
 
 import gradclock
@@ -22,6 +23,7 @@ def test_a_multirun_joins_its_jobs():
     assert len(gradclock.load("my sweep é").cases) == len(rows)
 
 
+@pytest.mark.slow
 def test_a_launcher_logs_to_one_server_and_a_killed_job_costs_only_itself():
     Path("m.py").write_text(
         TINY_MODEL

@@ -10,7 +10,7 @@ from torch import nn
 
 import gradclock
 from gradclock import torch_private
-from support import METHODS
+from support import METHODS, seeds
 
 QUANTITIES = ("gradient", "input_gradient", "per_sample", "per_sample_norm")
 PAIRS = [
@@ -122,7 +122,7 @@ class Loop:
 CHANGES = [n for n in vars(Loop) if n[0] != "_" and n not in ("random", "batch", "refusal")]
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", seeds(1, 2))
 @pytest.mark.parametrize(("quantity", "method"), PAIRS)
 def test_after_any_sequence_of_changes(quantity, method, seed, monkeypatch):
     # A trace bakes in all that compiling it would, and takes a hundredth of the time.

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import gradclock
-from support import by_definition, hold_samples
+from support import by_definition, hold_samples, seeds
 
 # Each takes tensors of shape (B, N, N), and `m()` and `v()` give a matrix or a vector from weights.
 MOVES = {
@@ -114,7 +114,7 @@ class Graph(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("seed", range(3 * len(MOVES)))
+@pytest.mark.parametrize("seed", seeds(len(MOVES), 3 * len(MOVES)))
 def test_a_random_graph_agrees_with_the_loop(seed):
     r = random.Random(seed)
     torch.manual_seed(seed)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import gradclock
-from support import METHODS, Apply, by_definition, norms_of
+from support import METHODS, Apply, by_definition, norms_of, seeds
 
 
 def convolution(r, x):
@@ -108,7 +108,7 @@ def random_stack(seed):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", seeds(40, 120))
 def test_random_stacks_agree_with_the_loop(seed):
     model, loss_fn, inputs, targets = random_stack(seed)
     expected = by_definition(model, loss_fn, inputs, targets)
