@@ -23,7 +23,8 @@ def tables() -> Iterator[tuple[Path, str]]:
     """Each table that the stored results give, with its page."""
     for path in sorted(STORED.iterdir()):
         if path.is_dir():
-            yield from ((ROOT / "docs/per-sample.md", table) for table in speed.tables(path))
+            page = "second-order.md" if path.name in speed.SECOND_ORDER else "per-sample.md"
+            yield from ((ROOT / "docs" / page, table) for table in speed.tables(path))
         else:
             page, table = _FILES[path.name]
             yield ROOT / "docs" / page, table(json.loads(path.read_text()))

@@ -1,6 +1,7 @@
-"""The per-sample race, and its tables. Arguments name the parts to run."""
+"""The races against other libraries, and their tables. Arguments name the parts to run."""
 
 import argparse
+import json
 import os
 import signal
 import subprocess
@@ -21,6 +22,8 @@ HEAD = [f"`{model}`" for model in MODELS]
 EAGER_PEERS = {"vmap", "opacus_hooks", "opacus_expanded", "backpack"}
 OPACUS = ["opacus_ghost", "opacus_hooks"]
 TRANSFORMERS = {"gpt2", "llama", "llama_lora", "bert_classifier", "t5", "vit"}
+PRODUCT_PEERS = "functional_hvp", "curvlinops"
+SECOND_ORDER = ["products", "jacobians", "physics"]
 ON_A_GPU = ["gpu", "full_size"]
 TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**33)}
 
@@ -157,6 +160,48 @@ def growth(view: View) -> Iterator[str]:
     yield table("Clipped sum, 80 samples over 8", head, lines)
 
 
+def products(view: View) -> Iterator[str]:
+    models = list(grouped(view.rows, "workload").values())
+    names = [name for name in dict.fromkeys(map(entrant, view.rows)) if name != "backward"]
+    lines = {
+        "batch gradient": [units.seconds(best(view, m, ["backward"]).median_s) for m in models]
+    }
+    lines |= {f"`{name}`": [cost(view, model, name) for model in models] for name in names}
+    for title, compiled in (("eager", False), ("compiled", True)):
+        alike = [n for n in names if view.methods[n]["compiled"] is compiled and n != "repeated"]
+        ours = [name for name in alike if not name.startswith(PRODUCT_PEERS)]
+        for peer in PRODUCT_PEERS:
+            theirs = [name for name in alike if name.startswith(peer)]
+            lines[f"**lead over `{peer}`, {title}**"] = [
+                spread(view, best(view, model, theirs), best(view, model, ours)) for model in models
+            ]
+    yield table("A product, in gradients", [f"`{model[0].workload}`" for model in models], lines)
+
+
+def jacobians(view: View) -> Iterator[str]:
+    lines, ways = {}, ["loop", "jacrev", "jacfwd"]
+    for (size, args), rows in grouped(view.rows, "batch_size", "args").items():
+        auto = best(view, rows, ["auto"])
+        lines[f"{json.loads(args)['shape']}, batch {size}"] = [
+            *(units.seconds(best(view, rows, [way]).median_s) for way in ways),
+            next(f"`{way}`" for way in ways if f"chose {way}" in auto.note),
+            spread(view, auto, best(view, rows, ways)),
+        ]
+    head = [*(f"`{way}`" for way in ways), "`auto` chose", "its time over the best's"]
+    yield table("Inputs to outputs", head, lines)
+
+
+def physics(view: View) -> Iterator[str]:
+    lines = {}
+    for (size,), rows in grouped(view.rows, "batch_size").items():
+        eager, compiled = (
+            best(view, rows, n) for n in (["backward", "autograd"], ["autograd_compiled"])
+        )
+        times = eager.median_s, compiled.median_s, compiled.first_call_s
+        lines[f"{size:,}"] = [*map(units.seconds, times), spread(view, eager, compiled)]
+    yield table("Points", ["eager", "compiled", "compiling", "speed-up"], lines)
+
+
 PARTS = {
     "race": ("study=speed seconds=2 device=cpu", partial(race, "One thread")),
     "cores": ("study=speed size=eager device=cpu", partial(race, "All cores")),
@@ -166,6 +211,9 @@ PARTS = {
     "scaling": ("study=scaling device=cpu", scaling),
     "real": ("study=real workers=5 device=cpu", real),
     "growth": ("study=growth workers=5 device=cpu", growth),
+    "products": ("study=products seconds=2 device=cpu", products),
+    "jacobians": ("study=jacobians seconds=1 device=cpu", jacobians),
+    "physics": ("study=physics seconds=2 device=cpu", physics),
     "full_size": ("study=full_size seconds=2 device=cuda", clipped),
     "gpu": ("study=speed seconds=2 device=cuda", partial(race, "One GPU")),
 }

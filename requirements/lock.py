@@ -9,6 +9,11 @@ HERE = Path(__file__).parent
 TORCH = "torch==2.13.0"
 # BackPACK declares torchvision, which it does not use here and which would bring another torch.
 WITHOUT_DEPENDENCIES = ["backpack-for-pytorch", "einops", "unfoldNd"]
+WITHOUT_DEPENDENCIES += [
+    "curvlinops-for-pytorch",
+    "einconv",
+    "linear_operator",
+]  # it declares BackPACK
 
 with tempfile.TemporaryDirectory() as folder:
     subprocess.run([sys.executable, "-m", "venv", folder], check=True)

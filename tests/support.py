@@ -1,5 +1,6 @@
 """Helpers that several test files share."""
 
+import copy
 import csv
 import math
 import os
@@ -76,6 +77,19 @@ def by_definition(model, loss_fn, inputs, targets):
         loss = loss_fn(output, targets[i : i + 1]) if loss_fn else output["loss"]
         rows.append(torch.autograd.grad(loss, list(named.values()), materialize_grads=True))
     return {name: torch.stack([row[i].to_dense() for row in rows]) for i, name in enumerate(named)}
+
+
+def finite_product(model, loss_fn, inputs, targets, vector, step=1e-6):
+    """A Hessian-vector product from two gradients, for a model in float64."""
+    sides = []
+    for sign in (1, -1):
+        moved = copy.deepcopy(model)
+        weights = {name: moved.get_parameter(name) for name in vector}
+        for name, p in weights.items():
+            p.data += sign * step * vector[name]
+        loss = loss_fn(moved(inputs), targets)
+        sides.append(torch.autograd.grad(loss, list(weights.values()), materialize_grads=True))
+    return {name: (a - b) / (2 * step) for name, a, b in zip(vector, *sides, strict=True)}
 
 
 def norms_of(gradients):

@@ -11,6 +11,7 @@ import pytest
 from support import QUICK_WORDS, ROOT, TINY_MODEL, mlflow_runs, shell, table
 
 STUDIES = ["per_sample", "batching", "autograd_overhead", "input_gradient", "phases", "layout"]
+STUDIES += ["second_order"]
 
 
 def test_dvc_repro_runs_every_study_and_then_only_what_changed():

@@ -1,5 +1,8 @@
 target: gradclock.methods.verified:auto
-quantities: [per_sample, per_sample_norm, clipped_sum]
+targets:
+  hvp: gradclock.methods.verified:best_product
+  jacobian: gradclock.methods.verified:by_shape
+quantities: [per_sample, per_sample_norm, clipped_sum, hvp, jacobian]
 order: 45
 listed: false
 checks_itself: true

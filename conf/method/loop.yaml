@@ -1,3 +1,4 @@
 target: gradclock.methods.loop:loop
-quantities: [per_sample, per_sample_norm, clipped_sum]
+targets: {jacobian: gradclock.methods.jacobian:Loop}
+quantities: [per_sample, per_sample_norm, clipped_sum, jacobian]
 order: 10

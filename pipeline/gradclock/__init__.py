@@ -10,7 +10,9 @@ if TYPE_CHECKING:  # for editors. At run time each name is imported when it is f
         arrange,
         clipped_sum,
         gradient,
+        hvp,
         input_gradient,
+        jacobian,
         per_sample,
         per_sample_norm,
         sample_gradients,
@@ -23,8 +25,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BadInput", "Result", "ScalarReadError", "Unsupported", "Workload", "arrange", "clipped_sum",
-    "compare", "explain", "forbid_scalar_reads", "gradient", "input_gradient", "load", "observe",
-    "per_sample", "per_sample_norm", "run", "sample_gradients", "tune",
+    "compare", "explain", "forbid_scalar_reads", "gradient", "hvp", "input_gradient", "jacobian",
+    "load", "observe", "per_sample", "per_sample_norm", "run", "sample_gradients", "tune",
 ]  # fmt: skip
 _HOMES = {  # the rest are in `functions`
     **dict.fromkeys(("Result", "compare", "explain", "load", "run", "tune"), "api"),

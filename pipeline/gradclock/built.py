@@ -93,7 +93,7 @@ class BuiltCase:
     def start(self) -> "BuiltCase":
         """Make the method. Nothing is compiled until its first call."""
         self.activate()
-        self.inner = as_method(builder(self.planned.method)(self.problem))
+        self.inner = as_method(builder(self.planned.method, self.goal.name)(self.problem))
         self.method = wrap(self.planned.method, self.problem, self.inner, reuse_buffers=True)
         return self
 
@@ -101,7 +101,7 @@ class BuiltCase:
         return self.method(self.work.inputs, self.work.targets)
 
     def allow_compiling(self) -> None:
-        beat(compiling=self.planned.method.compile)
+        beat(compiling=self.planned.method.compiles)
 
     @property
     def has_rounding_recorded(self) -> bool:

@@ -29,7 +29,8 @@ A script may also be a module's name, or a factory such as model.py:build: a fun
 takes batch_size and returns (model, inputs, targets, loss_fn).
 Settings are Hydra overrides. A list, as in 'method=[loop,vmap]', is measured in turns.
 
-  quantity=    gradient, input_gradient, per_sample, per_sample_norm, clipped_sum, step, epoch
+  quantity=    gradient, input_gradient, per_sample, per_sample_norm, clipped_sum,
+               hvp, jacobian, step, epoch
   method=      backward, autograd, func, loop, vmap, layerwise, ..., or all
   device=      cpu, cuda, cuda:N, mps, xpu, all
   layout=      as_built, contiguous, permuted, strided, channels_last

@@ -14,14 +14,16 @@ from gradclock.core.cases import LAYOUTS, MethodSpec
 from gradclock.errors import BadInput, Skipped, Unsupported
 from gradclock.methods.assembly import builder, wrap
 from gradclock.methods.base import Method
+from gradclock.methods.jacobian import rows_of, subject
 from gradclock.methods.layerwise.samples import SampleGradients, require_finite
 from gradclock.methods.peers import on_an_alias
 from gradclock.methods.problem import Problem
 from gradclock.quantities import Quantity
+from gradclock.quantities.hvp import take_vector
 from gradclock.quantities.per_sample import Unformed
 from gradclock.verify.functions import VerifiedMethod
 from gradclock.workloads import batch, layouts
-from gradclock.workloads.contract import Workload
+from gradclock.workloads.contract import Workload, call_model
 from gradclock.workloads.fixes import weights_to_channels_last
 
 LossFn = Callable[[Any, Any], Any] | None
@@ -64,6 +66,7 @@ class GradientFunction(Generic[Value]):
         self._method = known[values.choice(known)("method", method)]
         self._work = Workload(model, None, None, loss_fn)
         self._quantity, self._reuse_buffers = goal, reuse_buffers
+        self._given: dict[str, Tensor] = {}
         self._inner: VerifiedMethod | None = None
         self._calls: dict[object, tuple[VerifiedMethod | None, Method]] = {}  # by autocast
 
@@ -84,10 +87,10 @@ class GradientFunction(Generic[Value]):
     def _build(
         self, device: str, dtype: torch.dtype | None
     ) -> tuple[VerifiedMethod | None, Method]:
-        problem = Problem(self._work, self._quantity, varying=True)
+        problem = Problem(self._work, self._quantity, varying=True, given=self._given)
         if dtype:
             problem.autocast, problem.autocast_dtype = device, dtype
-        model, build = problem.model, builder(self._method)
+        model, build = problem.model, builder(self._method, self._quantity.name)
         if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
             with torch.no_grad():
                 problem.forward(batch.cloned(self._work.inputs))
@@ -122,7 +125,7 @@ class GradientFunction(Generic[Value]):
     def __call__(self, inputs: Any, targets: Any = None) -> Value:
         if torch.is_inference_mode_enabled():
             with torch.inference_mode(False):
-                return self(inputs, targets)
+                return GradientFunction.__call__(self, inputs, targets)
         tensors = batch.tensors((inputs, targets))
         if any(map(Tensor.is_inference, tensors)):
             inputs, targets = batch.map_tensors(_ordinary, (inputs, targets))
@@ -241,6 +244,55 @@ def input_gradient(
     >>> gradclock.input_gradient(model, nn.MSELoss())(inputs, targets)["input 0"]
     """
     return GradientFunction(model, loss_fn, "input_gradient", method, reuse_buffers)
+
+
+class HvpFunction(GradientFunction[dict[str, Tensor]]):
+    """Call it with `(inputs, targets, vector)`. See `GradientFunction`."""
+
+    def __call__(self, inputs: Any, targets: Any = None, vector: Any = None) -> dict[str, Tensor]:
+        with _ONE_AT_A_TIME, torch.inference_mode(False):
+            take_vector(self._work.model, vector, self._given)
+            return super().__call__(inputs, targets)
+
+
+def hvp(
+    model: nn.Module, loss_fn: LossFn, method: str = "auto", reuse_buffers: bool = False
+) -> HvpFunction:
+    """Returns `f(inputs, targets, vector) -> {parameter name: Tensor[*shape]}`.
+
+    That is the Hessian of the batch's loss, by the trainable parameters, times `vector`, which has
+    the same names and shapes. A `vector` that does not is BadInput. `f` raises Unsupported if the
+    model has no second derivative. While the batch and the model stay the same, as in conjugate
+    gradients, `auto` and `double_backward` keep the graph, and repeat only the last pass.
+
+    >>> vector = {name: torch.randn_like(p) for name, p in model.named_parameters()}
+    >>> gradclock.hvp(model, nn.MSELoss())(inputs, targets, vector)["weight"]
+    """
+    return HvpFunction(model, loss_fn, "hvp", method, reuse_buffers)
+
+
+class _JacobianFunction(GradientFunction[Tensor]):
+    def _call(self, inputs: Any, targets: Any, device: str, dtype: torch.dtype | None) -> Any:
+        x = subject(inputs)
+        if len(x):
+            return super()._call(inputs, None, device, dtype)
+        with torch.no_grad():
+            output = rows_of(call_model(self._work.model, inputs), 0)
+        return x.new_zeros(*output.shape, *x.shape[1:])
+
+
+def jacobian(
+    model: nn.Module, method: str = "auto", reuse_buffers: bool = False
+) -> GradientFunction[Tensor]:
+    """Returns `f(inputs) -> Tensor[B, *output shape, *input shape]`.
+
+    Row i is the derivative of sample i's output by its input. Of several inputs it is by the one
+    that requires grad, or else the one of floating point. `f` raises Unsupported if samples affect
+    each other. `auto` goes forward or in reverse, whichever the shapes favour.
+
+    >>> gradclock.jacobian(model)(inputs)[0]
+    """
+    return _JacobianFunction(model, None, "jacobian", method, reuse_buffers)
 
 
 def arrange(

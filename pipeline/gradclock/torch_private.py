@@ -1,8 +1,9 @@
 """Every use of torch's private API. `tests/test_torch_private.py` pins what each one does."""
 
+import logging
 import re
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, wraps
 from itertools import compress
@@ -55,6 +56,10 @@ except ImportError as error:
             raise _NO_MODES
 
 
+def _with_memory(zeros: Tensor) -> Tensor:
+    return torch.zeros(zeros.shape, dtype=zeros.dtype, device=zeros.device)
+
+
 class OperatorMode(TorchDispatchMode):
     """While active, every ATen operator goes through `handle`, in backward too."""
 
@@ -62,7 +67,19 @@ class OperatorMode(TorchDispatchMode):
         raise NotImplementedError
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        # Forward mode leaves zeros that have no memory, and under a mode a kernel would read them.
+        args = tuple(
+            _with_memory(a) if type(a) is Tensor and a._is_zerotensor() else a for a in args
+        )
         return self.handle(op.overloadpacket.__name__, op, args, kwargs or {})
+
+
+class BesideCompiler(OperatorMode):
+    """`torch.compile` compiles under such a mode, where under another it runs eagerly."""
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
 
 
 @_serves("Checking a result")
@@ -194,6 +211,12 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
+@_serves("A Hessian-vector product")
+def gradient_hooks(tensors: Iterable[Tensor]) -> list[Any]:
+    """Each dict, if not empty, of the hooks that see a gradient and may change it."""
+    return [hooks for t in tensors if (hooks := t._backward_hooks)]
+
+
 @_serves("Following a script")
 def is_hooked(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
@@ -221,6 +244,11 @@ def loader_iterator() -> type:
 def loader_fetcher() -> type:
     """The class whose `fetch(indices)` makes a batch, in whichever process."""
     return torch.utils.data._utils.fetch._MapDatasetFetcher
+
+
+@_serves("The torch_compile method")
+def active_modes() -> list[Any]:
+    return torch.utils._python_dispatch._get_current_dispatch_mode_stack()
 
 
 @_serves("Following a script")
@@ -292,6 +320,43 @@ def compilations() -> int:
     from torch._dynamo.utils import counters
 
     return counters["frames"]["total"] + counters["stats"]["unique_graphs"]
+
+
+@_serves("The torch_compile method")
+def make_room_to_compile() -> None:
+    """Allow each function another eight versions, before it would quietly run eagerly."""
+    config: Any = torch._dynamo.config
+    config.recompile_limit += 8
+    config.accumulated_recompile_limit += 8
+
+
+@contextmanager
+def graph_breaks() -> Iterator[list[tuple[list[tuple[str, int]], str]]]:
+    """Fill the list with each break's stack and reason. All that was compiled is forgotten."""
+    found: list[tuple[list[tuple[str, int]], str]] = []
+
+    def note(record: logging.LogRecord) -> bool:
+        text = record.getMessage()
+        if first := re.match(r"Graph break.* in user code at (.+):(\d+)\n", text):
+            stack = re.findall(
+                r'File "(.+)", line (\d+)', text.rpartition("User code traceback")[2]
+            )
+            reason = re.search(r"(?m)^(.+)\n +Explanation:", text)
+            frames = [(file, int(line)) for file, line in stack or [first.groups()]]
+            found.append((frames, reason[1].rpartition("Reason: ")[2] if reason else "unsupported"))
+        return False
+
+    log = torch._logging.getArtifactLogger("torch._dynamo.symbolic_convert", "graph_breaks")
+    level = log.level
+    torch.compiler.reset()
+    log.setLevel(logging.DEBUG)
+    log.addFilter(note)
+    try:
+        yield found
+    finally:
+        log.removeFilter(note)
+        log.setLevel(level)
+        torch.compiler.reset()
 
 
 def runs_compiled(code: CodeType) -> bool:

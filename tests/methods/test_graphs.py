@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import gradclock
-from support import by_definition, hold_samples, seeds
+from support import by_definition, finite_product, hold_samples, seeds
 
 # Each takes tensors of shape (B, N, N), and `m()` and `v()` give a matrix or a vector from weights.
 MOVES = {
@@ -126,3 +126,21 @@ def test_a_random_graph_agrees_with_the_loop(seed):
     for size in (width, r.choice([2, 5, 9])):  # at first, no axis stands out by its length
         inputs, targets = torch.randn(2, size, width, width).double()
         hold_samples(function(inputs, targets), by_definition(model, loss_fn, inputs, targets))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seed", seeds(12, len(MOVES)))
+def test_a_random_graphs_product_agrees_with_finite_differences_or_is_refused(seed):
+    torch.manual_seed(seed)
+    smooth = [name for name in MOVES if name not in ("frozen statistics", "embedding")]
+    moves = [smooth[seed % len(smooth)], *random.Random(seed).choices(smooth, k=2)]
+    model, data = Graph(seed, 4, moves), (nn.MSELoss(), *torch.randn(2, 5, 4, 4).double())
+    vector = {name: torch.randn_like(p) for name, p in model.named_parameters()}
+    expected = finite_product(model, *data, vector, step=1e-7)
+    for method in ("double_backward", "forward_over_reverse", "reverse_over_forward"):
+        try:
+            found = gradclock.hvp(model, data[0], method)(*data[1:], vector)
+        except gradclock.Unsupported as refusal:
+            assert method != "double_backward" or {"bag", "distances"} & set(moves), refusal
+        else:
+            torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)

@@ -157,3 +157,29 @@ def test_units():
         "1,230 s",
     ]
     assert [units.size(n) for n in (0, 138_000_000, None)] == ["0 B", "138 MB", ""]
+
+
+@pytest.mark.parametrize(
+    ("forward", "expected"),
+    [
+        ((9, 2, 0.5), "from 4 inputs and 64 outputs"),
+        ((9, 0.5, 0.2), "from 16 inputs"),
+        ((9, 3, 2), "does not clearly win"),
+    ],
+)
+def test_second_order(forward, expected):
+    cases = [
+        (3, {"quantity": "hvp", "method": "double_backward"}),
+        (2, {"quantity": "hvp", "method": "forward_over_reverse"}),
+        (1.5, {"quantity": "hvp", "method": "repeated", "role": "yardstick"}),
+        (1, {"role": "yardstick"}),
+        (4, {"workload": "poisson"}),
+        (1, {"workload": "poisson", "method": "autograd_compiled"}),
+    ]
+    for shape, seconds in zip(("64 to 4", "16 to 16", "4 to 64"), forward, strict=True):
+        axes = {"workload": "field", "quantity": "jacobian", "args": f'{{"shape": "{shape}"}}'}
+        cases += [(1, axes | {"method": "jacrev"}), (seconds, axes | {"method": "jacfwd"})]
+    found = said(cases, "second_order")
+    assert expected in found.text
+    assert found.metrics["cpu_model_hvp_in_gradients"] == pytest.approx(2)
+    assert found.metrics["cpu_compiling_speedup"] == pytest.approx(4)

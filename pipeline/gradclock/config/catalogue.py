@@ -26,6 +26,11 @@ def _entries(group: str, keys: list[str]) -> dict[str, dict[str, Any]]:
     return entries
 
 
+def _anchored(target: str) -> str:
+    file, _, function = target.rpartition(":")
+    return f"{Path(file).resolve()}:{function}" if file.endswith(".py") else target
+
+
 def methods() -> dict[str, MethodSpec]:
     """In order: a quantity's first method is its default. A file inherits from its `base`."""
     entries = _entries("method", [f.name for f in fields(MethodSpec) if f.name != "name"])
@@ -36,11 +41,9 @@ def methods() -> dict[str, MethodSpec]:
         given = merged.get("quantities", _USUAL)
         merged["quantities"] = values.each("quantity", given, values.quantity)
         method = MethodSpec(name, **merged)
-        file, _, function = method.target.rpartition(":")
-        if file.endswith(".py"):
-            method = replace(method, target=f"{Path(file).resolve()}:{function}")
-        found.append(method)
-    found.sort(key=lambda m: (m.compile or m.graph, m.order, m.name))
+        targets = {quantity: _anchored(target) for quantity, target in method.targets.items()}
+        found.append(replace(method, target=_anchored(method.target), targets=targets))
+    found.sort(key=lambda m: (m.compiles or m.graph, m.order, m.name))
     return {method.name: method for method in found}
 
 

@@ -125,7 +125,9 @@ class Planner:
             if m.listed and not (m.graph and here and not here.captures)
         ]
         if not asked:
-            return [m for m in usual if not m.compile and (not m.requires or find_spec(m.requires))]
+            return [
+                m for m in usual if not m.compiles and (not m.requires or find_spec(m.requires))
+            ]
         return named + [method for method in usual if method not in named]
 
     def _grid_cases(self, grid: Grid, settings: Settings, found: "_Found") -> Iterator[PlannedCase]:

@@ -60,6 +60,12 @@ class MethodSpec:
     checks_itself: bool = False
     yardstick: bool = False  # shown beside the others, and never named as the winner
     usage: str = ""
+    targets: dict[str, str] = field(default_factory=dict)  # for quantities that need other code
+    compiles_itself: bool = False
+
+    @property
+    def compiles(self) -> bool:
+        return self.compile or self.compiles_itself
 
 
 @dataclass(frozen=True)

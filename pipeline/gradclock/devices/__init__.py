@@ -1,5 +1,6 @@
 """A file for each kind of device, named as in `device=`. Nothing else knows one from another."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, cached_property
@@ -23,6 +24,7 @@ class Device:
     backends: ClassVar[tuple[str, ...]] = ()  # its entries in `switches.Precisions`
     has_tf32: ClassVar = False
     counts_allocations: ClassVar = True
+    quick_bytes: ClassVar[float] = math.inf  # work on larger tensors is faster in pieces
 
     def __init__(self, name: str) -> None:
         self.kind, _, index = name.partition(":")

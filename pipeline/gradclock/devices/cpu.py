@@ -12,6 +12,7 @@ from gradclock.devices import Device
 
 class Cpu(Device):
     queues_work = False
+    quick_bytes = 4 << 20
     backends = switches.CPU_BACKENDS
     place = torch.device("cpu")
 

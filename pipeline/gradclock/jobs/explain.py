@@ -18,7 +18,7 @@ from gradclock.results.records import Row, Run
 from gradclock.workers.requests import Diagnose, FindLoopInVmap
 
 LEAST_SPEEDUP = 1.1
-_FOLLOWED = ("backward", "loop", "vmap", "dataloader", "resident")
+_FOLLOWED = ("backward", "loop", "vmap", "double_backward", "dataloader", "resident")
 
 
 def _with_method(planned: PlannedCase, name: str) -> PlannedCase:
@@ -82,7 +82,8 @@ def by_default(job: Job, planned: PlannedCase) -> PlannedCase:
     has_loader = job.plan.workloads[planned.source.label].has_loader
     if planned.case.method == "dataloader" and not (planned.named or has_loader):
         return _with_method(planned, "resident")
-    if planned.case.method == "loop" and not planned.named:
+    has_vmap = planned.case.quantity in catalogue.methods()["vmap"].quantities
+    if planned.case.method == "loop" and has_vmap and not planned.named:
         with suppress(BadInput):  # vmap may refuse the model
             if job.ask(planned, FindLoopInVmap(mapped := _with_method(planned, "vmap"))):
                 return mapped

@@ -18,6 +18,7 @@ from gradclock.core.run_record import Commit, MethodRecord, RunRecord
 from gradclock.workers.processes import worker_environment
 
 _LIBRARIES = "numpy scipy hydra-core opacus backpack-for-pytorch jax transformers triton"
+_LIBRARIES += " curvlinops-for-pytorch"
 _SPEED_VARIABLES = re.compile(
     r"(MALLOC|G?OMP|MKL|ONEDNN|DNNL|KMP|XLA|PYTORCH|TORCHINDUCTOR|TORCH_(CUDNN|BLAS|ALLOW)|CUDA|CUBLAS(LT)?"
     r"|CUDNN)_|NVIDIA_TF32_OVERRIDE|LD_PRELOAD"
@@ -73,7 +74,7 @@ def fingerprint(plan: Plan) -> str:
 
 def method_record(m: MethodSpec) -> MethodRecord:
     return MethodRecord(
-        base=m.base, own=not m.target, compiled=m.compile, captured=m.graph, usage=m.usage
+        base=m.base, own=not m.target, compiled=m.compiles, captured=m.graph, usage=m.usage
     )
 
 

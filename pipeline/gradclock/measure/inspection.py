@@ -13,13 +13,13 @@ from gradclock import devices, host, plugins, quantities
 from gradclock.core.cases import WorkloadInfo
 from gradclock.core.run_record import WorkloadRecord
 from gradclock.devices import Device
-from gradclock.errors import BadInput, summary
+from gradclock.errors import BadInput, Unsupported, summary
 from gradclock.methods.problem import Problem
 from gradclock.switches import Switches
 from gradclock.workers.requests import DeviceInfo, InspectWorkload, Inventory, QuantityInfo
 from gradclock.workloads import batch, loading
 from gradclock.workloads.code import digests, with_imports
-from gradclock.workloads.contract import Workload, call_model, loss_of
+from gradclock.workloads.contract import Workload, call_model
 from gradclock.workloads.frames import USER, defined_at, located, rank, shown
 from gradclock.workloads.importing import find_factory, user_modules
 
@@ -67,10 +67,12 @@ def _require_a_gradient(problem: Problem, device: Device, where: str) -> list[An
     for tensor in wanted.values():
         tensor.grad = None
     try:
-        loss = loss_of(problem.forward(data[0]), data[1], work.loss_fn)
+        loss = problem.goal.loss_of(problem, problem.forward(data[0]), data[1])
         if isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad:
             loss.backward()
         device.wait()  # its errors come late
+    except Unsupported as error:
+        raise BadInput(f"{where}: {error}") from None
     except Exception as error:
         raise BadInput(f"The model failed on its batch. {located(error, where)}") from None
     where = defined_at(work.loss_fn or work.model) or where

@@ -27,7 +27,7 @@ class TimedCase:
         self.device = devices.named(planned.case.device)
         if planned.method.graph and not self.device.captures:
             raise Unsupported("A CUDA graph needs a GPU. Use device=cuda.")
-        builder(planned.method)
+        builder(planned.method, planned.case.quantity)
         self._use_own_cache()
         self.built, self.clock = BuiltCase(planned), Clock(self.device.wait)
         if request.follows:
@@ -59,7 +59,7 @@ class TimedCase:
             built()
             return row
         verifier = CaseVerifier(built)  # its forward pass also spares the first case torch's set-up
-        self._refuse_early(verifier.reference)
+        doubts = self._refuse_early(verifier.reference)
         built.start()
         self._skip_if_absurd()
         built.allow_compiling()
@@ -71,7 +71,7 @@ class TimedCase:
         beat()
         self._reset()
         row.peak_bytes, row.allocations = self._memory() or (None, None)
-        notes = [*agreement.notes, *self.lacking, *built.inner.notes()]
+        notes = [*doubts, *agreement.notes, *self.lacking, *built.inner.notes()]
         notes += [WORKS_AHEAD] * bool(built.inner.calls_ahead())
         row.samples_per_call = built.method.samples() or row.batch_size
         if not (
@@ -103,7 +103,7 @@ class TimedCase:
             self.lacking[str(error)] = None
             return 0
 
-    def _refuse_early(self, plain: BuiltCase) -> None:
+    def _refuse_early(self, plain: BuiltCase) -> list[str]:
         problem = self.built.problem
         if problem.goal.per_sample and (size := size_of(*problem.data)) != problem.batch_size:
             raise Unsupported(
@@ -117,6 +117,7 @@ class TimedCase:
             )
         if problem.goal.per_sample:
             require_independent(plain.problem, *plain.problem.data)
+        return problem.goal.require_defined(plain.problem, *plain.problem.data)
 
     def _skip_if_absurd(self) -> None:
         if not (found := self.built.inner.part(*self.built.problem.data)):
@@ -132,7 +133,11 @@ class TimedCase:
 
     def calibrate(self, block_s: float) -> float:
         self._reset()
-        return self.clock.calibrate(self.built, block_s)
+        before, seconds = self._compiled_so_far(), self.clock.calibrate(self.built, block_s)
+        if self._compiled_so_far() > before:  # counting another case's graph breaks undid its own
+            self._reset()
+            return self.clock.calibrate(self.built, block_s)
+        return seconds
 
     def turn(self, calls: int, warm: bool, tries: int, detail: bool) -> dict[str, float]:
         built, method, (inputs, targets) = self.built, self.built.method, self.built.problem.data

@@ -14,18 +14,17 @@ from gradclock.methods.wrappers import Captured, Compiled
 from gradclock.workloads.importing import find_factory
 
 
-def builder(method: MethodSpec) -> Callable[[Problem], Call]:
+def builder(method: MethodSpec, quantity: str = "") -> Callable[[Problem], Call]:
     """The method without its wrappers."""
     if method.requires and find_spec(method.requires) is None:
         raise Skipped(f"{method.requires} is not installed. See docs/per-sample.md for the extra.")
     if not method.target:
         return partial(_own, method.base)
-    location, _, attribute = method.target.rpartition(":")
+    name = method.targets.get(quantity, method.target)
+    location, _, attribute = name.rpartition(":")
     in_file = location.endswith(".py")
     target = (
-        find_factory(Source(method.name, location, attribute))
-        if in_file
-        else resolve_name(method.target)
+        find_factory(Source(method.name, location, attribute)) if in_file else resolve_name(name)
     )
     return partial(target, **method.options) if method.options else target
 
@@ -36,7 +35,7 @@ def _own(name: str, problem: Problem) -> Call:
     function, model = problem.work.methods[name], problem.model
 
     def call(inputs: Any, targets: Any) -> Any:
-        return problem.cast(function, model, inputs, targets)
+        return problem.cast(function, model, inputs, targets, *problem.arguments())
 
     return call
 

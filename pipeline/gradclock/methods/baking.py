@@ -1,5 +1,7 @@
 """What a trace or a capture would bake in: values that Python held while it was recorded."""
 
+import itertools
+import sys
 from collections.abc import Callable
 from enum import Enum
 from typing import Any
@@ -24,6 +26,19 @@ _MANY = {"tolist", "numpy", "__array__"}
 
 def _is_small(tensor: Tensor) -> bool:
     return not is_transformed(tensor) and tensor.numel() <= 4096
+
+
+def _facts(t: Tensor) -> Any:
+    return t.shape, t.stride(), t.dtype, t.device, t.requires_grad
+
+
+def describe(inputs: Any, targets: Any) -> Any:
+    """Everything about a batch that a trace or a capture bakes in."""
+    if isinstance(inputs, Tensor) and isinstance(targets, Tensor):
+        return _facts(inputs), _facts(targets), inputs is targets
+    numbers = itertools.count()  # a tensor that is there twice shows its number twice
+    with np.printoptions(threshold=sys.maxsize, floatmode="unique"):
+        return repr(batch.map_tensors(lambda t: (next(numbers), _facts(t)), (inputs, targets)))
 
 
 def refuse_objects(tree: Any) -> None:

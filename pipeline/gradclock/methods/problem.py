@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from gradclock import devices
 from gradclock.errors import Unsupported
 from gradclock.methods.watch import Watch
-from gradclock.workloads.contract import Workload, call_model, loss_of
+from gradclock.workloads import batch
+from gradclock.workloads.contract import Workload, call_model
 from gradclock.workloads.randomness import undisturbed
 
 if TYPE_CHECKING:
@@ -59,6 +60,8 @@ class Problem:
     varying: bool = False  # whether each call may bring another batch, as in a training loop
     # Until the model or the loss changes. A call that adds a key is checked, and made again.
     learnt: dict[Any, Any] = field(default_factory=dict)
+    # What `arguments` is made of. A recording reads these tensors where they lie.
+    given: dict[str, Tensor] = field(default_factory=dict)
 
     @property
     def model(self) -> nn.Module:
@@ -84,7 +87,7 @@ class Problem:
         return self.cast(call_model, self.work.model, inputs)
 
     def loss_from(self, output: Any, targets: Any) -> Tensor:
-        loss = self.cast(loss_of, output, targets, self.work.loss_fn)
+        loss = self.cast(self.goal.loss_of, self, output, targets)
         if isinstance(loss, Tensor) and loss.dim() and loss.numel() != 1:
             raise Unsupported(
                 f"The loss has shape {tuple(loss.shape)}, and must be one number. Return its mean "
@@ -107,6 +110,22 @@ class Problem:
         Call the model with what it returns. Pass the targets too, as one may also be an input.
         """
         return self.goal.leaves(self)
+
+    def arguments(self) -> tuple[Any, ...]:
+        """What the quantity takes beside the batch, such as a vector."""
+        return self.goal.arguments(self)
+
+    def in_float64(self, function: Callable[..., Any], inputs: Any, targets: Any) -> Any:
+        """`function(problem, inputs, targets)` on float64 copies, the model left untouched."""
+        loss_fn = self.work.loss_fn
+        parts = {"model": self.model} | (
+            {"loss": loss_fn} if isinstance(loss_fn, nn.Module) else {}
+        )
+        both = nn.ModuleDict(parts)
+        wide = {n: batch.widen(t) for n, t in (*both.named_parameters(), *both.named_buffers())}
+        data = batch.map_tensors(batch.widen, (inputs, targets))
+        problem = replace(self, autocast="", given=batch.map_tensors(batch.widen, self.given))
+        return substituted(both)(wide, lambda: function(problem, *data))
 
     def watch(self) -> Watch:
         return Watch(self.model, self.work.loss_fn)

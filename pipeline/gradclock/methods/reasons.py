@@ -20,6 +20,7 @@ _PEERS = {"opacus", "backpack"}
 # These only pass a call on.
 _RELAYS = ("handle", "__torch_dispatch__", "__torch_function__", "guarded")
 _NO_WAITING = "A CUDA graph cannot wait for the GPU. Remove item() and copies from the CPU"
+_INNER = "Take the loss's own derivatives with torch.func"
 _ADVICE = {
     "setup_context": "Give the autograd.Function a setup_context and generate_vmap_rule = True",
     "saved tensor hooks": "torch.func cannot run checkpointing. Turn it off",
@@ -32,6 +33,10 @@ _ADVICE = {
     "batching rule": "Replace the operator that vmap has no rule for",
     "capturing": _NO_WAITING,
     "synchronizing": _NO_WAITING,
+    "support double backward": "Compile it with method=autograd_compiled",
+    "donated buffers": "Compile it with method=autograd_compiled",
+    "differentiated tensor": _INNER,
+    "tensor.requires_grad_()": _INNER,
     "view size is not compatible": "Call reshape instead of view",
 }
 

@@ -1,6 +1,7 @@
 """Reverse mode on the whole batch: the three ways that torch offers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,20 @@ from gradclock.methods.base import Method
 from gradclock.methods.problem import Call, Gradients, Problem, substituted
 from gradclock.torch_private import accumulation_hooks, has_gradient_hooks
 from gradclock.workloads import batch
+from gradclock.workloads.samples import few_samples
+
+
+@contextmanager
+def muted(holders: list[Any]) -> Iterator[None]:
+    """Empty these dicts of hooks for a while."""
+    kept = [(hooks, dict(hooks)) for hooks in holders]
+    for hooks in holders:
+        hooks.clear()
+    try:
+        yield
+    finally:
+        for hooks, held in kept:
+            hooks.update(held)
 
 
 class Backward(Method):
@@ -46,45 +61,60 @@ class Backward(Method):
             if grad is not None:
                 p.grad = None
         # Such a hook may step an optimizer, and clear the gradient.
-        muted = [(hooks, dict(hooks)) for hooks in accumulation_hooks(self.parameters)]
-        for hooks, _ in muted:
-            hooks.clear()
+        hooks = accumulation_hooks(self.parameters)
         try:
-            for loss in losses:
-                if loss.requires_grad:
-                    loss.backward()
+            with muted(hooks) if hooks else nullcontext():
+                for loss in losses:
+                    if loss.requires_grad:
+                        loss.backward()
             return {name: tensor.grad for name, tensor in wanted.items()}
         finally:
             for p, grad in zip(self.parameters, kept, strict=True):
                 p.grad = grad
-            for hooks, held in muted:
-                hooks.update(held)
+
+
+def few_that_run(problem: Problem, inputs: Any, targets: Any) -> tuple[Any, Any]:
+    """A few of the samples, or all where the batch cannot be cut. Their failure is the caller's."""
+    with suppress(Exception), problem.restored():
+        Backward(problem)(*batch.cloned(few := few_samples(inputs, targets)))
+        return few
+    with problem.restored():
+        Backward(problem)(*batch.cloned((inputs, targets)))
+    return inputs, targets
+
+
+def nodes_behind(tensor: Tensor) -> Iterator[Any]:
+    """Its graph."""
+    waiting, seen = [tensor.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            yield node
+            seen.add(node)
+            waiting += [parent for parent, _ in node.next_functions]
 
 
 def _refuse_hidden_uses(loss: Tensor) -> None:
     """Only `backward` reaches the weights inside a reentrant checkpoint."""
-    waiting, seen = [loss.grad_fn], set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            if node.name() == "CheckpointFunctionBackward":
-                raise Unsupported(
-                    "autograd.grad cannot see into a reentrant checkpoint. Pass "
-                    "use_reentrant=False to checkpoint, or use method=backward."
-                )
-            seen.add(node)
-            waiting += [parent for parent, _ in node.next_functions]
+    if any(node.name() == "CheckpointFunctionBackward" for node in nodes_behind(loss)):
+        raise Unsupported(
+            "autograd.grad cannot see into a reentrant checkpoint. Pass "
+            "use_reentrant=False to checkpoint, or use method=backward."
+        )
 
 
 class Autograd(Method):
     """`torch.autograd.grad`, which computes only what is asked for."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, create_graph: bool = False) -> None:
         self.problem, self.leaves, self.unused = problem, problem.leaves(), set[str]()
+        self.create_graph = create_graph
 
     def __call__(self, inputs: Any, targets: Any) -> Gradients:
         inputs, targets, wanted = self.leaves(inputs, targets)
         loss = self.problem.loss(inputs, targets)
-        gradients = torch.autograd.grad(loss, list(wanted.values()), allow_unused=True)
+        gradients = torch.autograd.grad(
+            loss, list(wanted.values()), create_graph=self.create_graph, allow_unused=True
+        )
         found = dict(zip(wanted, gradients, strict=True))
         if lacking := [n for n, g in found.items() if g is None and n not in self.unused]:
             _refuse_hidden_uses(loss)
@@ -92,20 +122,27 @@ class Autograd(Method):
         return found
 
     def for_capture(self, inputs: Any, targets: Any) -> Call:
-        """A loss that the caller still holds ties each weight to its stream; an alias is free."""
-        problem, weights = self.problem, self.problem.trainable()
+        return (
+            on_aliases(self.problem, lambda *data: Autograd(self.problem)(*data), inputs, targets)
+            or self
+        )
 
-        def on_aliases(function: Callable[[], Any]) -> Any:
-            aliases = batch.map_tensors(lambda p: p.detach().requires_grad_(), weights)
-            return substituted(problem.model)(aliases, function)
 
-        if not weights or any(map(has_gradient_hooks, weights.values())):
-            return self
-        loss = on_aliases(lambda: problem.loss(*batch.cloned((inputs, targets))))
-        held = torch.autograd.grad(loss, list(weights.values()), allow_unused=True)
-        if any(gradient is not None for gradient in held):  # a closure holds the weight itself
-            return self
-        return lambda *data: on_aliases(lambda: Autograd(problem)(*data))
+def on_aliases(problem: Problem, call: Call, inputs: Any, targets: Any) -> Call | None:
+    """For a capture. A loss that the caller holds ties each weight to its stream, but no alias."""
+    weights = problem.trainable()
+
+    def aliased(function: Call, *data: Any) -> Any:
+        aliases = batch.map_tensors(lambda p: p.detach().requires_grad_(), weights)
+        return substituted(problem.model)(aliases, lambda: function(*data))
+
+    if not weights or any(map(has_gradient_hooks, weights.values())):
+        return None
+    loss = aliased(problem.loss, *batch.cloned((inputs, targets)))
+    held = torch.autograd.grad(loss, list(weights.values()), allow_unused=True)
+    if any(gradient is not None for gradient in held):  # a closure holds the weight itself
+        return None
+    return partial(aliased, call)
 
 
 autograd = Autograd  # the name that released method files use

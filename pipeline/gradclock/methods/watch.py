@@ -78,6 +78,8 @@ class _Reach:
     def __init__(self, roots: Iterable[Any], logs: dict[int, Any]) -> None:
         self.any_name = False  # whether the user's code computes the names that it looks up
         self.generators: list[Any] = []
+        self.torch_generators: list[torch.Generator] = []
+        self.is_complete = True  # false if something was too large to look into
         self.names = set(_ALWAYS)
         self.holders: list[Any] = []  # dicts, lists and sets
         self.by_name: set[int] = set()  # the holders that are an object's attributes
@@ -97,7 +99,11 @@ class _Reach:
             self.tensors.append(value)
         elif isinstance(value, np.ndarray):
             self.arrays += [value] * (value.size <= _MOST_ITEMS)
+            self.is_complete &= value.size <= _MOST_ITEMS
+        elif isinstance(value, torch.Generator):
+            self.torch_generators.append(value)
         elif isinstance(value, dict | list | deque | set | tuple):
+            self.is_complete &= len(value) <= _MOST_ITEMS
             if len(value) <= _MOST_ITEMS:
                 self.holders += [value] * (not isinstance(value, tuple))
                 self._todo += value.values() if isinstance(value, dict) else value
@@ -169,6 +175,14 @@ class Watch:
     @property
     def tensors(self) -> list[Tensor]:
         return self._reach.tensors if self._reach else []
+
+    @property
+    def torch_generators(self) -> list[torch.Generator]:
+        return self._reach.torch_generators if self._reach else []
+
+    @property
+    def is_complete(self) -> bool:
+        return self._reach is not None and self._reach.is_complete
 
     def start(self) -> "Watch":
         """Take things as they stand."""

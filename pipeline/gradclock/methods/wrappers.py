@@ -1,35 +1,20 @@
 """Compiling, and CUDA graph capture. Either wraps any method, and neither falls back to eager."""
 
 import itertools
-import sys
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from gradclock import devices, torch_private
 from gradclock.errors import Skipped, Unsupported
-from gradclock.methods.baking import Recording, refuse_objects
+from gradclock.methods.baking import Recording, describe, refuse_objects
 from gradclock.methods.base import Method, as_method
 from gradclock.methods.problem import Call, Problem
 from gradclock.methods.reasons import is_fault, why_not
 from gradclock.workloads import batch
 from gradclock.workloads.randomness import undisturbed
-
-
-def _facts(t: Tensor) -> Any:
-    return t.shape, t.stride(), t.dtype, t.device, t.requires_grad
-
-
-def _describe(inputs: Any, targets: Any) -> Any:
-    """Everything about a batch that a trace or a capture bakes in."""
-    if isinstance(inputs, Tensor) and isinstance(targets, Tensor):
-        return _facts(inputs), _facts(targets), inputs is targets
-    numbers = itertools.count()  # a tensor that is there twice shows its number twice
-    with np.printoptions(threshold=sys.maxsize, floatmode="unique"):
-        return repr(batch.map_tensors(lambda t: (next(numbers), _facts(t)), (inputs, targets)))
 
 
 class _Recorded(Method):
@@ -67,10 +52,23 @@ class _Recorded(Method):
         self.watch.start().excused |= {change.slot for change in recording.written}
         return version, recording.guard()
 
+    def _held(self, inputs: Any, targets: Any) -> dict[int, Tensor]:
+        """By position, the batch's leaves that the loss holds too. No copy can stand for one."""
+        tensors = enumerate(batch.tensors((inputs, targets)))
+        asked = {i: t for i, t in tensors if batch.is_asked_for(t)}
+        known = set(map(id, self.watch.tensors)) if asked else ()
+        return {i: t for i, t in asked.items() if id(t) in known}
+
+    def _copied(self, copy: Callable[[Tensor], Tensor], inputs: Any, targets: Any) -> Any:
+        held = set(map(id, self._held(inputs, targets).values()))
+        return batch.map_tensors(lambda t: t if id(t) in held else copy(t), (inputs, targets))
+
     def _current(self, inputs: Any, targets: Any) -> Call:
-        key = _describe(inputs, targets)
         if self.watch.changed() or not (self.is_current() and self.covers(inputs, targets)):
             self.versions.clear()
+            self.watch.start()
+        held = self._held(inputs, targets)
+        key = describe(inputs, targets), *held, *map(id, held.values())
         if key not in self.versions or not self.versions[key][1]():
             self.versions[key] = self._make(inputs, targets)
         return self.versions[key][0]
@@ -122,7 +120,9 @@ class Compiled(_Recorded):
             return batch.tensors(result)
 
         try:
-            graph = torch_private.trace(flat, *(batch.copy_strided(t) for t in example))
+            graph = torch_private.trace(
+                flat, *batch.distinct(self._copied(batch.copy_strided, inputs, targets))
+            )
         except RuntimeError as error:
             if is_fault(error) or isinstance(error, torch.OutOfMemoryError):
                 raise
@@ -157,7 +157,7 @@ class Captured(_Recorded):
         devices.at(tensors[0].device).require_capturable(self.problem.model)
 
     def record(self, method: Method, inputs: Any, targets: Any) -> tuple[Call, Recording]:
-        static = batch.map_tensors(_writable_copy, (inputs, targets))
+        static = self._copied(_writable_copy, inputs, targets)
         slots = [tensor.detach() for tensor in batch.tensors(static)]
         call, recording = method.for_capture(*static), Recording(self.problem)
         replay, result, peak = devices.at(slots[0].device).capture(lambda: call(*static), recording)

@@ -14,6 +14,7 @@ from gradclock.errors import BadInput, Wrong
 from gradclock.methods.base import Method
 from gradclock.methods.problem import Gradients, Problem
 from gradclock.methods.reverse import Backward
+from gradclock.workloads.contract import loss_of
 
 Quiet = Callable[[], AbstractContextManager[Any]]  # a context without the model's randomness
 
@@ -26,6 +27,7 @@ class Quantity:
     """
 
     name: str
+    noun: ClassVar = "gradient"  # what a message calls the result
     baseline: ClassVar = "backward"  # the method that runs wherever plain autograd does
     yardstick: ClassVar = ""  # a quantity whose baseline is timed beside it
     per_sample: ClassVar = False  # whether it needs samples that do not affect each other
@@ -41,6 +43,18 @@ class Quantity:
         return f"Only the batch's gradient was compared, not {self.name}." * (
             self.name != self.compared_as
         )
+
+    def loss_of(self, problem: Problem, output: Any, targets: Any) -> Any:
+        """The number whose plain gradient shows that the workload can be differentiated."""
+        return loss_of(output, targets, problem.work.loss_fn)
+
+    def arguments(self, problem: Problem) -> tuple[Any, ...]:
+        """See `Problem.arguments`."""
+        return ()
+
+    def require_defined(self, problem: Problem, inputs: Any, targets: Any) -> list[str]:
+        """Raise `Unsupported` where even the reference would be wrong. Returns any doubts."""
+        return []
 
     def leaves(self, problem: Problem) -> Callable[..., tuple[Any, ...]]:
         """See `Problem.leaves`."""

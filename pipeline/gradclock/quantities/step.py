@@ -12,7 +12,7 @@ from gradclock.workloads.loading import seed_all
 
 
 class Step(Quantity):
-    baseline, trains = "dataloader", True
+    noun, baseline, trains = "update", "dataloader", True
     waits: ClassVar[tuple[bool, ...]] = (True, False)  # also with the usual, mistaken timer
 
     def not_compared(self) -> str:

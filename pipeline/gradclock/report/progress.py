@@ -18,7 +18,7 @@ def say(text: str) -> None:
 
 
 def _weight(comparison: Comparison) -> int:
-    return 1 + sum(_COMPILING if e.method.compile else 1 for e in comparison.cases if not e.skip)
+    return 1 + sum(_COMPILING if e.method.compiles else 1 for e in comparison.cases if not e.skip)
 
 
 class Progress:

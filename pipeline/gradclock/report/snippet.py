@@ -8,6 +8,7 @@ from gradclock.report.view import View, axis_text
 from gradclock.results.records import Row
 
 _WEIGHTS = "[p for p in model.parameters() if p.requires_grad]"
+_SIGNATURES = {"hvp": ("model, {}", "inputs, targets, vector"), "jacobian": ("model", "inputs")}
 _SWITCHES = {
     "tf32": ["torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True"],
     "fp32": [
@@ -36,8 +37,9 @@ def _computing(view: View, row: Row, arrange: str) -> tuple[str, str]:
     given, own = view.meta.get("settings", {}), plugins.settings(row.quantity)
     settings = "".join(f"{name}={value!r}, " for name, value in given.items() if name in own)
     options = f'{settings}method="{row.method}"' + ", reuse_buffers=True" * method["captured"]
-    build = f"compute = gradclock.{row.quantity}(model, {loss_fn}, {options})"
-    return build + "\nresult = {loss}", "compute(inputs, targets)"
+    takes, call = _SIGNATURES.get(row.quantity, ("model, {}", "inputs, targets"))
+    build = f"compute = gradclock.{row.quantity}({takes.format(loss_fn)}, {options})"
+    return build + "\nresult = {loss}", f"compute({call})"
 
 
 def snippet(view: View, row: Row) -> str:

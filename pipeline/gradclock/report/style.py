@@ -25,7 +25,9 @@ _METHODS = {
     "backward": GREY, "autograd": BLUE, "func": ORANGE, "microbatch": PINK, "forward_mode": OLIVE,
     "manual": GREEN, "loop": RED, "vmap": SKY, "layerwise": GREEN, "ghost": PURPLE, "auto": TEAL,
     "dataloader": RED, "resident": BLUE, "opacus_hooks": ORANGE, "opacus_expanded": OLIVE,
-    "backpack": PINK,
+    "backpack": PINK, "double_backward": BLUE, "forward_over_reverse": ORANGE,
+    "reverse_over_forward": PURPLE, "repeated": GREEN, "jacrev": BLUE, "jacfwd": ORANGE,
+    "torch_compile": RED,
 }  # fmt: skip
 PHASE_COLOURS = {
     "data": RED, "transfer": PINK, "forward": SKY, "backward": BLUE, "optimizer": ORANGE,

@@ -31,8 +31,13 @@ class VerifiedMethod(Method):
     """
 
     def __init__(
-        self, problem: Problem, offer: Callable[[], Sequence[tuple[str, Builder]]]
+        self,
+        problem: Problem,
+        offer: Callable[[], Sequence[tuple[str, Builder]]],
+        follows: Callable[[Any], object] = lambda inputs: None,
     ) -> None:
+        """`follows` gives whatever else of the inputs the offer depends on."""
+        self.follows = follows
         self.problem, self.offer, self.candidates = problem, offer, offer()
         self.watch = problem.watch()
         self.method = self.candidates[0][0]
@@ -52,7 +57,8 @@ class VerifiedMethod(Method):
     def notes(self) -> list[str]:
         if len(dict(self.candidates)) == 1:
             return []
-        return [f"auto chose {self.method}.", *(r for r in self.refusals.values() if OURS in r)]
+        faults = (reason for reason in self.refusals.values() if OURS in reason)
+        return [f"auto chose {self.method}.", *faults, *(self._call.notes() if self._call else ())]
 
     def is_current(self) -> bool:
         return self._lasts and all(_stamp(t) == stamp for t, stamp in self._neutral)
@@ -119,7 +125,8 @@ class VerifiedMethod(Method):
         rows, others = self._has_rows(tensors, size), batch.others((inputs, targets))
         self._rows = rows if size > 1 else self._rows  # one sample cannot show which have rows
         # A flag may open a branch.
-        kind = self._rows, [(t.dim(), t.dtype) for t in tensors], list(map(_gist, others))
+        kinds = [(t.dim(), t.dtype) for t in tensors]
+        kind = self._rows, kinds, list(map(_gist, others)), self.follows(inputs)
         self._call = None  # an exception may leave it in any state
         if call is None or kind != self._kind or self.watch.changed() or not self.is_current():
             call, self._traits = None, set()

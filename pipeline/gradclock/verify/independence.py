@@ -1,7 +1,6 @@
 """Whether each sample has a gradient of its own: no sample may affect another."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from gradclock import quantities
 from gradclock.errors import Unsupported, summary
 from gradclock.methods.layerwise import graph
-from gradclock.methods.problem import Problem, substituted
+from gradclock.methods.problem import Problem
 from gradclock.methods.reverse import Backward
 from gradclock.pickling import name_of
 from gradclock.verify.mixing import mixed_share
@@ -25,16 +24,6 @@ _BATCH_FIRST = (
     " The batch is cut into samples by its first dimension. If that is the sequence, put the batch "
     "first, and transpose inside the model."
 )
-
-
-def in_float64(problem: Problem, function: Callable[..., Any], inputs: Any, targets: Any) -> Any:
-    """`function(problem, inputs, targets)` on float64 copies, the model left untouched."""
-    loss_fn = problem.work.loss_fn
-    parts = {"model": problem.model} | ({"loss": loss_fn} if isinstance(loss_fn, nn.Module) else {})
-    both = nn.ModuleDict(parts)
-    wide = {name: batch.widen(t) for name, t in (*both.named_parameters(), *both.named_buffers())}
-    data = batch.map_tensors(batch.widen, (inputs, targets))
-    return substituted(both)(wide, lambda: function(replace(problem, autocast=""), *data))
 
 
 def _culprit(problem: Problem, inputs: Any, targets: Any) -> str:
@@ -110,7 +99,7 @@ def require_independent(problem: Problem, inputs: Any, targets: Any, whole: bool
         if not unexplained > 1e-4:
             return not (math.isnan(unexplained) or all_alike(*few))
         try:  # a ReLU may have fallen the other way
-            independent = in_float64(problem, mixed_share, *few) <= 1e-5
+            independent = problem.in_float64(mixed_share, *few) <= 1e-5
         except (RuntimeError, TypeError):
             independent = unexplained <= 2e-2
         if not independent and python_states() != before:

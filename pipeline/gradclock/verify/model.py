@@ -13,10 +13,10 @@ from gradclock.errors import Unsupported, Wrong
 from gradclock.methods.layerwise.losses import SampleLosses
 from gradclock.methods.loop import each_sample
 from gradclock.methods.problem import Builder, Problem
-from gradclock.methods.reverse import Backward
+from gradclock.methods.reverse import few_that_run
 from gradclock.torch_private import has_gradient_hooks
 from gradclock.verify.difference import Difference, difference_of
-from gradclock.verify.independence import in_float64, require_independent
+from gradclock.verify.independence import require_independent
 from gradclock.verify.rule import judge, rounding_of
 from gradclock.workloads import batch
 from gradclock.workloads.randomness import Frozen
@@ -60,7 +60,7 @@ class ModelVerifier:
                 return batch.as_leaf(tensor.to(like.dtype), tensor)
             return batch.as_leaf(tensor, tensor)
 
-        self.problem = replace(problem, autocast="")
+        self.problem = replace(problem, autocast="", given={})  # the caller's may be zero
         self.data = batch.map_tensors(own, (inputs, targets))
         self.few: tuple[Any, Any] | None = None
         self.general = True  # false where this batch says too little of later ones
@@ -68,6 +68,8 @@ class ModelVerifier:
             raise Unsupported("The model has no trainable parameter. Unfreeze one.")
         if any(p.is_inference() for p in problem.model.parameters()):
             raise Unsupported("The model was built under inference_mode. Build it outside.")
+        with _awake(problem):
+            problem.goal.require_defined(self.problem, *self.data)
         if problem.goal.per_sample:
             with _awake(problem):
                 self.general = require_independent(self.problem, *self.data)
@@ -91,14 +93,7 @@ class ModelVerifier:
 
     def prepare(self) -> None:
         """Pick the samples. A failure of plain autograd is the caller's to see, as it is."""
-        if self.few is None:
-            with suppress(Exception), self.problem.restored():  # not every batch can be cut
-                Backward(self.problem)(*batch.cloned(few := few_samples(*self.data)))
-                self.few = few
-        if self.few is None:
-            with self.problem.restored():
-                Backward(self.problem)(*batch.cloned(self.data))
-            self.few = self.data
+        self.few = self.few or few_that_run(self.problem, *self.data)
 
     def verify(self, build: Builder, once: bool, news: Set[Any]) -> bool:
         """Raise unless the method agrees. Returns whether that speaks for later batches too.
@@ -132,10 +127,10 @@ class ModelVerifier:
         try:
             with Frozen():
                 first = differ(problem, inputs, targets)
-                judge(first, rounding, lambda: in_float64(problem, differ, inputs, targets))
+                judge(first, rounding, lambda: problem.in_float64(differ, inputs, targets))
                 if goal.per_sample and problem.per_sample.has_losses and not first.blindness():
                     figures = partial(_figures, build)
-                    wide = partial(in_float64, problem, figures, inputs, targets)
+                    wide = partial(problem.in_float64, figures, inputs, targets)
                     judge(figures(problem, inputs, targets), rounding, wide)
                 if problem.learnt.get("scalars") and len(problem.learnt) > len(self.problem.learnt):
                     SampleLosses(problem).require_same_terms(inputs, targets)

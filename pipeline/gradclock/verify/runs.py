@@ -140,7 +140,7 @@ class CaseVerifier:
     def _limits(self, subject: BuiltCase, difference: Difference, aged: bool) -> Iterator[str]:
         """Refuse a check that could not have failed, and name what a weaker one left out."""
         data, trains = subject.problem.data, subject.goal.trains
-        what = "update" if trains else "gradient"
+        what = subject.goal.noun
         if blindness := difference.blindness():
             why = f"plain autograd's {what} {blindness}, so any result would pass"
             raise unchecked(why, "Check the batch" + " and the learning rate" * trains)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from gradclock import devices
-from gradclock.torch_private import OperatorMode, named_arguments
+from gradclock.torch_private import OperatorMode, active_modes, named_arguments
 
 PYTHON_DRAWS = "Python's or NumPy's random numbers"
 OTHER_DRAWS = "random integers, orders or choices"
@@ -30,6 +30,10 @@ class Frozen(OperatorMode):
     """Replaces random draws by constants, so that dropout is the identity. `draws` names them."""
 
     draws: frozenset[str] = frozenset()
+
+    @staticmethod
+    def is_active() -> bool:
+        return any(isinstance(mode, Frozen) for mode in active_modes())
 
     def handle(self, name: str, op: Any, args: tuple, kwargs: dict) -> Any:
         if name == "native_dropout_backward":

@@ -101,8 +101,8 @@ def all_alike(inputs: Any, targets: Any) -> bool:
     return size > 1 and bool(rows) and all((t == t[:1]).all() for t in rows)
 
 
-def refuse_batch_norm(model: nn.Module) -> None:
+def refuse_batch_norm(model: nn.Module, why: str = COUPLED) -> None:
     for name, module in model.named_modules():
         if isinstance(module, BatchNorm) and (module.training or module.running_mean is None):
             remedy = "Use GroupNorm" + ("" if module.running_mean is None else ", or call eval()")
-            raise Unsupported(f"Layer {name!r} ({type(module).__name__}) {COUPLED}. {remedy}.")
+            raise Unsupported(f"Layer {name!r} ({type(module).__name__}) {why}. {remedy}.")

@@ -9,9 +9,18 @@ from gradclock.report.studies import (
     layout,
     per_sample,
     phases,
+    second_order,
 )
 
 STUDIES: dict[str, ModuleType] = {
     module.__name__.rpartition(".")[2]: module
-    for module in (per_sample, batching, autograd_overhead, input_gradient, phases, layout)
+    for module in (
+        per_sample,
+        batching,
+        autograd_overhead,
+        input_gradient,
+        phases,
+        layout,
+        second_order,
+    )
 }

@@ -1,0 +1,3 @@
+target: products.py:curvlinops
+quantities: [hvp]
+requires: curvlinops

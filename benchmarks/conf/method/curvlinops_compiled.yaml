@@ -1,0 +1,2 @@
+base: curvlinops
+compile: true

@@ -1,0 +1,3 @@
+base: curvlinops
+options: {compile: true}
+compiles_itself: true

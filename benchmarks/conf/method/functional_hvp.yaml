@@ -1,0 +1,2 @@
+target: products.py:functional_hvp
+quantities: [hvp]

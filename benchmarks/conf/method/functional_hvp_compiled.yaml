@@ -1,0 +1,2 @@
+base: functional_hvp
+compile: true

@@ -1,0 +1,3 @@
+target: gradclock.methods.hvp:DoubleBackward
+quantities: [hvp]
+order: 10

@@ -1,0 +1,2 @@
+base: double_backward
+compile: true

@@ -1,0 +1,2 @@
+base: double_backward_compiled
+graph: true

@@ -1,0 +1,3 @@
+base: double_backward_compiled_graph
+compile: true
+graph: true

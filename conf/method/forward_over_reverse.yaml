@@ -1,0 +1,3 @@
+target: gradclock.methods.hvp:ForwardOverReverse
+quantities: [hvp]
+order: 20

@@ -1,0 +1,2 @@
+base: forward_over_reverse
+compile: true

@@ -1,0 +1,3 @@
+base: forward_over_reverse_compiled_graph
+compile: true
+graph: true

@@ -1,0 +1,3 @@
+target: gradclock.methods.jacobian:Jacfwd
+quantities: [jacobian]
+order: 30

@@ -1,0 +1,2 @@
+base: jacfwd
+compile: true

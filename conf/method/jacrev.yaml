@@ -1,0 +1,3 @@
+target: gradclock.methods.jacobian:Jacrev
+quantities: [jacobian]
+order: 20

@@ -1,0 +1,2 @@
+base: jacrev
+compile: true

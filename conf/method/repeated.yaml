@@ -1,0 +1,4 @@
+target: gradclock.methods.hvp:Repeated
+quantities: [hvp]
+order: 60
+yardstick: true

@@ -1,0 +1,3 @@
+target: gradclock.methods.hvp:ReverseOverForward
+quantities: [hvp]
+order: 30

@@ -1,0 +1,2 @@
+base: reverse_over_forward_compiled
+graph: true

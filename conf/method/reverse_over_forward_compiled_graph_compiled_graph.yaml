@@ -1,0 +1,3 @@
+base: reverse_over_forward_compiled_graph
+compile: true
+graph: true

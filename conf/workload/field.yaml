@@ -1,0 +1,2 @@
+target: gradclock.workloads.models.fields:field
+quantity: jacobian

@@ -1,0 +1,1 @@
+target: gradclock.workloads.models.fields:poisson

@@ -1,0 +1,78 @@
+"""`torch.compile(model)` as a user would type it, and then `backward`. The loss stays eager."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from gradclock import torch_private
+from gradclock.errors import Skipped
+from gradclock.methods.base import Method
+from gradclock.methods.problem import Gradients, Problem
+from gradclock.methods.reverse import Backward
+from gradclock.workloads import batch
+from gradclock.workloads.frames import rank, shown
+from gradclock.workloads.randomness import Frozen
+
+_MOST_NAMED = 8
+
+
+class _BetweenGraphs(torch_private.BesideCompiler, Frozen):
+    pass
+
+
+def _without_randomness(graph: Any, examples: list[Any]) -> Any:
+    """Inductor draws numbers of its own, so for a check the draws become constants before it."""
+
+    def quietly(*given: Any) -> Any:
+        with Frozen():
+            return graph(*given)
+
+    return torch_private.compile_graph(torch_private.trace(quietly, *examples), examples)
+
+
+class TorchCompile(Method):
+    def __init__(self, problem: Problem) -> None:
+        if (
+            all(p.is_cpu for p in problem.model.parameters())
+            and not torch_private.has_cpp_compiler()
+        ):
+            raise Skipped("No C++ compiler was found. Install g++ or clang, or set CXX.")
+        self.problem = problem
+        if not problem.varying:  # a worker's cases share one cache, where each user has their own
+            torch_private.make_room_to_compile()
+        self.plain = self._compiled(dynamic=None if problem.varying else False)
+        self.quiet = self._compiled(dynamic=False, backend=_without_randomness)
+
+    def _compiled(self, **options: Any) -> Backward:
+        model: Any = torch.compile(self.problem.model, **options)
+        backward = Backward(self.problem)
+        backward.problem = replace(self.problem, work=replace(self.problem.work, model=model))
+        return backward
+
+    def __call__(self, inputs: Any, targets: Any) -> Gradients:
+        if not Frozen.is_active():
+            return self.plain(inputs, targets)
+        with torch_private.without_modes(), _BetweenGraphs():  # or nothing would be compiled
+            return self.quiet(inputs, targets)
+
+    def notes(self) -> list[str]:
+        graphs = []
+
+        def count(graph: Any, examples: Any) -> Any:
+            graphs.append(graph)
+            return graph.forward
+
+        with self.problem.restored(), torch_private.graph_breaks() as breaks:
+            self._compiled(backend=count)(*batch.cloned(self.problem.data))
+        places: dict[str, str] = {}
+        for stack, reason in breaks:
+            file, line = max(reversed(stack), key=lambda frame: rank(frame[0]))
+            places.setdefault(f"{shown(file)}:{line}", reason)
+        made = f"It compiled {len(graphs)} graph{'s' * (len(graphs) != 1)}"
+        if not places:
+            return [f"{made}, with no graph break."]
+        named = [f"{place} ({reason})" for place, reason in places.items()]
+        more = [f"{len(named) - _MOST_NAMED} more"] * (len(named) > _MOST_NAMED)
+        listed = "; ".join(named[:_MOST_NAMED] + more)
+        return [f"{made}, with {len(named)} graph break{'s' * (len(named) != 1)}: {listed}."]

@@ -1,0 +1,108 @@
+"""Each sample's output differentiated by its input: `Tensor[B, *output shape, *input shape]`."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradclock.errors import Unsupported, Wrong, summary
+from gradclock.heartbeat import beat
+from gradclock.methods.jacobian import (
+    MIXED,
+    output_at,
+    reaches_others,
+    rows_of,
+    scattered,
+    sizes,
+    subject,
+)
+from gradclock.methods.problem import Gradients, Problem
+from gradclock.methods.state import State, has_state
+from gradclock.quantities.input_gradient import InputGradient
+from gradclock.workloads import batch
+from gradclock.workloads.randomness import Frozen
+from gradclock.workloads.samples import refuse_batch_norm
+
+
+def _alone(inputs: Any, index: int) -> Any:
+    return batch.cut_out(inputs, slice(index, index + 1), len(subject(inputs)))
+
+
+class Jacobian(InputGradient):
+    noun, baseline, compared_as = "Jacobian", "loop", "jacobian"
+    needs = "a floating-point input", "For token ids, pass their embeddings"
+
+    def loss_of(self, problem: Problem, output: Any, targets: Any) -> Tensor:
+        """The workload's own loss plays no part."""
+        output = rows_of(output, None)
+        return (output * scattered(output)).sum()
+
+    def leaves(self, problem: Problem) -> Callable[..., tuple[Any, ...]]:
+        def leaves(inputs: Any, *rest: Any) -> tuple[Any, ...]:
+            leaf = subject(inputs).detach().requires_grad_()
+            return batch.replaced(inputs, [subject(inputs)], [leaf.clone()]), *rest, {"input": leaf}
+
+        return leaves
+
+    def reference(self, problem: Problem, inputs: Any, targets: Any) -> Iterator[Gradients]:
+        state = State(problem) if has_state(problem, inputs) else None
+        for i in range(len(subject(inputs))):
+            beat()
+            if state and i:
+                state.restore()
+            sample = _alone(inputs, i)
+            found = torch.autograd.functional.jacobian(
+                lambda x, sample=sample: output_at(problem, sample, x).flatten(),
+                subject(sample).detach(),
+            )
+            yield {"the Jacobian": found.flatten()}
+
+    def rows(self, problem: Problem, result: Any, inputs: Any, targets: Any) -> Iterator[Gradients]:
+        x = subject(inputs)
+        fits = isinstance(result, Tensor) and result.dim() >= x.dim() and len(result) == len(x)
+        if not fits or result.shape[result.dim() - x.dim() + 1 :] != x.shape[1:]:
+            raise Wrong("it returned no tensor of shape (samples, *output shape, *input shape)")
+        return ({"the Jacobian": row.flatten()} for row in result)
+
+    def result_bytes(self, problem: Problem) -> int:
+        return subject(problem.work.inputs).nbytes * sizes(problem, problem.work.inputs).outputs
+
+    def require_defined(self, problem: Problem, inputs: Any, targets: Any) -> list[str]:
+        refuse_batch_norm(problem.model, MIXED)
+        point = subject(inputs).detach().requires_grad_()
+        places = torch.arange(len(point), device=point.device)
+        with problem.restored(), Frozen():
+            output = output_at(problem, batch.cloned(inputs), point)
+            # Any two samples differ in some bit of their numbers.
+            halves = (
+                places >> bit & 1 == on
+                for bit in range((len(point) - 1).bit_length())
+                for on in (0, 1)
+            )
+            mixes = any(reaches_others(output, point, half) for half in halves)
+        if mixes or any(
+            self._differs_alone(problem, inputs, output, i) for i in {0, len(point) - 1}
+        ):
+            raise Unsupported(
+                f"The model {MIXED}. Make it work on each sample by itself. If the first dimension "
+                "is a sequence, put the batch first, and transpose inside the model."
+            )
+        return ["One sample cannot show that a method keeps samples apart."] * (len(point) == 1)
+
+    def _differs_alone(self, problem: Problem, inputs: Any, output: Tensor, index: int) -> bool:
+        """A statistic of the batch leaves no gradient if it was detached."""
+        sample = batch.cloned(_alone(inputs, index))
+        try:
+            with problem.restored(), Frozen():
+                alone = output_at(
+                    problem, sample, subject(sample).detach().requires_grad_()
+                ).flatten()
+        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+            raise Unsupported(
+                f"The model runs on the batch, but not on one sample ({summary(error, 120)}). Give "
+                "each input that differs between samples a row for each."
+            ) from None
+        inside = output[index].flatten()
+        allowed = max(1e-3, 8 * torch.finfo(output.dtype).eps) * output.norm() / len(output) ** 0.5
+        return alone.shape != inside.shape or bool((alone - inside).norm() > allowed)
