@@ -9,7 +9,7 @@ from torch import nn
 import gradclock
 from gradclock.devices.cpu import Cpu
 from gradclock.workloads.models.fields import field
-from support import Apply, attempt
+from support import QUICK, Apply, attempt
 
 WAYS = ["loop", "jacrev", "jacfwd"]
 
@@ -158,3 +158,14 @@ def test_a_run_skips_what_would_take_hours_and_refuses_mixing():
         lambda: (nn.Softmax(0), torch.randn(8, 3), None, None), "loop", quantity="jacobian"
     )
     assert row.status == "unsupported" and "affect each other" in row.reason
+
+
+def test_explain_and_compare_follow_a_jacobian():
+    def build(batch_size=4, power=2):
+        return Apply(lambda x, f: f(x) ** power, nn.Linear(3, 5)), torch.randn(4, 3), None, None
+
+    settings = QUICK | {"quantity": "jacobian"}
+    line = build.__code__.co_firstlineno + 1
+    assert any(c.line == line and c.backward_s for c in gradclock.explain(build, **settings).lines)
+    assert gradclock.compare(build, build, max_slowdown="900%", **settings).passed
+    assert not gradclock.compare(build, lambda: build(power=3), **settings).passed

@@ -7,6 +7,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -95,11 +96,11 @@ class Observer:
             self.clock.wait()
             timeline.end(phase, self.homes.get(phase))
 
-        def watched_loss(*data: Any) -> torch.Tensor:
+        def watched(forward: Any, *data: Any) -> torch.Tensor:
             if has_phases:
-                return timeline.watch_backward(loss(*data))
+                return timeline.watch_backward(forward(*data))
             end("backward")  # a per-sample method's time outside the forward pass
-            value = timeline.watch_backward(loss(*data), releases=True)
+            value = timeline.watch_backward(forward(*data), releases=True)
             end("forward")
             return value
 
@@ -111,12 +112,12 @@ class Observer:
                 self.method(work.inputs, work.targets)
                 end("backward")
 
-        vars(problem)["loss"] = watched_loss
+        vars(problem).update(loss=partial(watched, loss), root=watched)
         try:
             with torch.autograd.set_multithreading_enabled(False):  # a trace sees one thread
                 return timeline.run(call)
         finally:
-            del vars(problem)["loss"]
+            del vars(problem)["loss"], vars(problem)["root"]
 
     def _plain_call(self) -> float:
         beat(compiling=True)  # the model may compile itself

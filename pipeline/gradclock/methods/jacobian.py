@@ -163,7 +163,7 @@ class Loop(_Sized, Method):
 
     def forward(self, inputs: Any) -> tuple[Tensor, Tensor]:
         point = subject(inputs).detach().requires_grad_()
-        return output_at(self.problem, inputs, point), point
+        return self.problem.root(output_at, self.problem, inputs, point), point
 
     def step(self, inputs: Any) -> int:
         return 1

@@ -98,6 +98,10 @@ class Problem:
     def loss(self, inputs: Any, targets: Any) -> Tensor:
         return self.loss_from(self.forward(inputs), targets)
 
+    def root(self, forward: Callable[..., Tensor], *args: Any) -> Tensor:
+        """For `explain` to see: a forward pass that ends in another tensor than the loss."""
+        return forward(*args)
+
     def cast(self, function: Callable[..., Any], *args: Any) -> Any:
         if not self.autocast:
             return function(*args)

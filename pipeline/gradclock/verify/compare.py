@@ -54,9 +54,11 @@ def _gradient(built: BuiltCase, seed: int = 0) -> Gradients:
     data = work.inputs, work.targets
     work.inputs, work.targets = batch.cloned(data)
     try:
-        [gradients] = built.expected(not seed, seed)
+        gradients, *others = built.expected(not seed, seed)
     finally:
         work.inputs, work.targets = data
+    if others:  # a row for each sample
+        gradients = {n: torch.stack([g, *(row[n] for row in others)]) for n, g in gradients.items()}
     return {name: g if g is None else g.to_dense().cpu() for name, g in gradients.items()}
 
 
