@@ -182,6 +182,11 @@ def run_node(node: Any, gradients: Sequence[Tensor | None]) -> list[Any]:
     return [parent and next(wanted) for parent, _ in node.next_functions]
 
 
+def weight_norm() -> Any:
+    """What a function mode sees of it. It takes the direction, the length and the axis."""
+    return vars(torch).get("_weight_norm")
+
+
 def packing() -> Any:
     """What a function mode sees of `pack_padded_sequence`. It takes the lengths second."""
     return vars(torch).get("_pack_padded_sequence")

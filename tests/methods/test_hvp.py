@@ -1,8 +1,11 @@
 """Hessian-vector products, against known Hessians and finite differences in float64."""
 
 import copy
+from contextvars import ContextVar
+from types import ModuleType
 
 import numpy as np
+import pandas
 import pytest
 import torch
 from torch import nn
@@ -10,6 +13,7 @@ from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 import gradclock
+from gradclock.methods import kernels
 from gradclock.workloads.models.fields import Laplacian
 from support import Apply, attempt, finite_product
 
@@ -62,6 +66,7 @@ MODELS = {
     ),
     "attention": lambda: nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True).eval(),
     "lstm": lambda: Apply(lambda x, rnn: rnn(x)[0], nn.LSTM(4, 4, batch_first=True)),
+    "weight norm": lambda: mlp(nn.utils.parametrizations.weight_norm(nn.Linear(6, 6))),
     "unused": lambda: Apply(lambda x, a, b: a(x).softmax(-1), nn.Linear(4, 4), nn.Linear(1, 1)),
 }
 
@@ -149,6 +154,53 @@ def test_a_kept_graph_never_outlives_a_change(change, table):
     hold(product, model, x, y)
 
 
+@pytest.mark.parametrize("holder", ["function", "table", "context", "module"])
+def test_nor_a_change_to_what_only_the_loss_reads(holder):
+    table, context, module = pandas.Series([1.0]), ContextVar("w", default=1.0), ModuleType("m")
+
+    def weighed(output, targets):
+        return MSE(output, targets) * weighed.factor
+
+    module.factor = weighed.factor = 1.0
+    loss_fn = {
+        "function": weighed,
+        "table": lambda *pair: MSE(*pair) * table.iloc[0],
+        "context": lambda *pair: MSE(*pair) * context.get(),
+        "module": lambda *pair: MSE(*pair) * module.factor,
+    }[holder]
+    model, (x, y) = mlp(), data()
+    product = gradclock.hvp(model, loss_fn)
+    for _ in range(3):
+        hold(product, model, x, y, loss_fn)
+    table.iloc[0] = module.factor = weighed.factor = 3.0
+    context.set(3.0)
+    hold(product, model, x, y, loss_fn)
+
+
+def test_weight_decay_in_a_closure_is_kept_or_refused():
+    model, x = nn.Linear(4, 4), torch.randn(5, 4)
+    weights, vector = list(model.parameters()), vector_for(model)
+
+    def loss_fn(output, targets):
+        return MSE(output, targets) + 1e-2 * sum(p.square().sum() for p in weights)
+
+    plain = gradclock.hvp(model, MSE)(x, x, vector)
+    expected = {name: plain[name] + 2e-2 * v for name, v in vector.items()}
+    torch.testing.assert_close(gradclock.hvp(model, loss_fn)(x, x, vector), expected)
+    for method in WAYS[1:]:
+        with pytest.raises(gradclock.Unsupported, match="holds weights"):
+            gradclock.hvp(model, loss_fn, method)(x, x, vector)
+    with pytest.raises(gradclock.Unsupported, match="disagrees"):
+        gradclock.gradient(model, loss_fn, "func")(x, x)
+
+
+def test_a_kernel_with_a_wrong_second_derivative_is_refused(monkeypatch):
+    monkeypatch.setattr(kernels, "_ALWAYS", {})
+    model = MODELS["weight norm"]()
+    with pytest.raises(gradclock.Unsupported, match="though its first is"):
+        gradclock.hvp(model.double(), MSE)(*data(), vector_for(model))
+
+
 def test_each_call_draws_its_own_dropout():
     model, (x, y) = mlp(nn.Dropout()), data()
     product, vector = gradclock.hvp(model, MSE), vector_for(model)
@@ -183,6 +235,14 @@ def test_a_backward_that_hides_its_derivative_is_refused(backward):
     model, (x, y) = cube(backward), data()
     with pytest.raises(gradclock.Unsupported, match="backward: Cube|@once_differentiable"):
         gradclock.hvp(model, MSE)(x, y, vector_for(model))
+
+
+def test_so_is_one_that_only_a_later_and_larger_batch_reaches():
+    hidden = cube(lambda ctx, g: ctx.slope * g)
+    model = Apply(lambda x, a, b: a(x) if len(x) > 5 else b(x), hidden, mlp())
+    hold(product := gradclock.hvp(model, MSE), model, *data())
+    with pytest.raises(gradclock.Unsupported, match="backward: Cube"):
+        product(*data(9, 4), vector_for(model))
 
 
 def test_a_run_refuses_it_too():

@@ -125,6 +125,24 @@ def test_mixing_that_begins_on_a_later_batch_is_refused(method):
         compute(100 + torch.randn(6, 3))
 
 
+@pytest.mark.parametrize("method", WAYS[:2])
+def test_so_is_one_later_sample_that_borrows_from_its_neighbour(method):
+    compute = gradclock.jacobian(Apply(lambda x: x.where(x < 50, x.roll(1, 0)).sin()), method)
+    for row in range(8):
+        compute(x := torch.randn(8, 3))
+        x[row, 0] = 99
+        with pytest.raises(gradclock.Unsupported, match="affect each other"):
+            compute(x)
+
+
+@pytest.mark.parametrize("method", WAYS[1:])
+def test_group_norm_on_channels_last_images(method):
+    model = nn.Sequential(nn.Conv2d(2, 4, 1), nn.GroupNorm(2, 4)).double()
+    x = torch.randn(3, 2, 2, 2, dtype=torch.float64)
+    found = gradclock.jacobian(model, method)(*gradclock.arrange(model, x, None, "channels_last"))
+    torch.testing.assert_close(found, by_differences(model, x))
+
+
 def test_which_input_and_output_are_meant():
     class Masked(nn.Module):
         def forward(self, x, mask):

@@ -15,7 +15,14 @@ from gradclock.methods.base import Method
 from gradclock.methods.kernels import PlainKernels, differentiates
 from gradclock.methods.problem import Call, Gradients, Problem, substituted
 from gradclock.methods.repeats import Snapshot
-from gradclock.methods.reverse import Autograd, Functional, muted, on_aliases
+from gradclock.methods.reverse import (
+    Autograd,
+    Functional,
+    hand_written,
+    holds_weights,
+    muted,
+    on_aliases,
+)
 from gradclock.workloads import batch
 
 
@@ -58,6 +65,20 @@ class _Product(Method):
         with muted(torch_private.gradient_hooks(weights.values())):  # or each would run twice
             return _filled(weights, vector, self.product(weights, vector, inputs, targets))
 
+    def noted(self, loss: Tensor) -> Tensor:
+        """A hand-written backward that only this batch reaches sets off a new check."""
+        if self.problem.varying:
+            self.problem.learnt.update(dict.fromkeys(("function", n) for n in hand_written(loss)))
+        return loss
+
+    def require_swappable(self) -> None:
+        with self.problem.restored():
+            if holds_weights(self.problem, *self.problem.data):
+                raise Unsupported(
+                    "The loss holds weights of its own, as for weight decay, which forward mode "
+                    "cannot reach. Have it call model.parameters(), or use method=double_backward."
+                )
+
     def notes(self) -> list[str]:
         return self.kernels.notes()
 
@@ -70,26 +91,38 @@ class DoubleBackward(_Product):
         self.reuse = problem.varying if reuse is None else reuse
         self.snapshot: Snapshot | None = None
         self.gradients: Gradients | None = None  # with their graph
+        self.loss: Tensor | None = None
 
-    def _first_pass(self, inputs: Any, targets: Any) -> Gradients:
+    def _forward(self, inputs: Any, targets: Any) -> Tensor:
         with self.kernels:
-            return Autograd(self.problem, create_graph=True)(inputs, targets)
+            return self.noted(self.problem.loss(inputs, targets))
+
+    def _gradients(self, loss: Tensor) -> Gradients:
+        with self.kernels:
+            return Autograd(self.problem, create_graph=True).of(loss, self.problem.trainable())
 
     def _kept(self, inputs: Any, targets: Any) -> Gradients:
         """Only from the second call alike, so that one product a step holds no graph."""
-        repeats = self.snapshot is not None and self.snapshot.holds(inputs, targets)
-        if repeats and self.gradients is not None:
-            return self.gradients
-        self.snapshot = self.gradients = None
-        snapshot = Snapshot(self.problem, inputs, targets)
-        gradients = self._first_pass(inputs, targets)
+        snapshot, kept, before = self.snapshot, self.gradients, self.loss
+        if snapshot is None or not snapshot.holds(inputs, targets):
+            self.snapshot = self.gradients = snapshot = kept = before = None
+            snapshot = Snapshot(self.problem, inputs, targets)
+        elif kept is not None and snapshot.watch.sees_all:
+            return kept
+        snapshot.open()
+        loss = self._forward(inputs, targets)  # its value shows a change that no watch can see
+        repeats = before is not None and torch.equal(loss, before)
+        gradients = kept if repeats and kept is not None else self._gradients(loss)
         snapshot.close()
-        self.snapshot, self.gradients = snapshot, gradients if repeats else None
+        self.snapshot, self.loss = snapshot, loss.detach()
+        self.gradients = gradients if repeats and snapshot.usable else None
         return gradients
 
     def product(self, weights: Gradients, vector: Gradients, inputs: Any, targets: Any) -> Any:
-        reuses = self.reuse and not torch_private.is_tracing()
-        gradients = (self._kept if reuses else self._first_pass)(inputs, targets)
+        if self.reuse and not torch_private.is_tracing():
+            gradients = self._kept(inputs, targets)
+        else:
+            gradients = self._gradients(self._forward(inputs, targets))
         curved = {n: g for n, g in gradients.items() if g is not None and g.requires_grad}
         if not curved:
             return [None] * len(weights)
@@ -136,16 +169,15 @@ class ForwardOverReverse(_Product):
     """How the gradient moves along the vector."""
 
     def __init__(self, problem: Problem) -> None:
-        super().__init__(
-            problem, PlainKernels(norms=differentiates(problem, *problem.data), tangents=True)
-        )
+        super().__init__(problem, PlainKernels(norms=True, tangents=True))
+        self.require_swappable()
         self.run = substituted(problem.model)
 
     def product(self, weights: Gradients, vector: Gradients, inputs: Any, targets: Any) -> Any:
         leaves = {name: p.detach().requires_grad_() for name, p in weights.items()}
 
         def gradient() -> Any:
-            loss = self.problem.loss(inputs, targets)
+            loss = self.noted(self.problem.loss(inputs, targets))
             # Only with a graph do some operators take the backward that forward mode can follow.
             return torch.autograd.grad(
                 loss, list(leaves.values()), create_graph=True, allow_unused=True
@@ -163,6 +195,7 @@ class ReverseOverForward(_Product):
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem, PlainKernels(norms=True, tangents=True))
+        self.require_swappable()
         self.loss = Functional(problem)
 
     def product(self, weights: Gradients, vector: Gradients, inputs: Any, targets: Any) -> Any:

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Mapping
-from functools import cache, partial
+from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,6 +48,8 @@ def rows_of(output: Any, size: int | None) -> Tensor:
             f"The model returns {len(found)} tensors of floats, and a Jacobian is of one. Wrap it "
             "in a module that returns the one that you want."
         )
+    if 0 in found[0].shape[1:]:
+        raise Unsupported(f"The output has shape {tuple(found[0].shape)}, which holds no number.")
     if size is None or found[0].shape[:1] == (size,):
         return found[0]
     if size == 1:  # the model squeezes
@@ -83,11 +85,28 @@ def scattered(like: Tensor) -> Tensor:
     )
 
 
-def reaches_others(output: Tensor, point: Tensor, chosen: Tensor) -> Tensor:
-    """Whether the `chosen` samples' outputs depend on any other sample's input."""
-    weights = scattered(output) * chosen.view(-1, *[1] * (output.dim() - 1))
-    found = pulled_back(output, point, weights).reshape(len(point), -1)
-    return (found.nan_to_num(0, 0, 0).any(1) & ~chosen).any()
+def mixes(output: Tensor, point: Tensor) -> bool:
+    """Whether a sample's output depends on another's input. Two numbers differ in some bit."""
+    places = torch.arange(len(point), device=point.device)
+    for bit, on in product(range((len(point) - 1).bit_length()), (0, 1)):
+        chosen = places >> bit & 1 == on
+        weights = scattered(output) * chosen.view(-1, *[1] * (output.dim() - 1))
+        found = pulled_back(output, point, weights).reshape(len(point), -1)
+        if found[~chosen].nan_to_num(0, 0, 0).any():
+            return True
+    return False
+
+
+def _agrees(problem: Problem, result: Tensor, output: Tensor, point: Tensor) -> Tensor:
+    """One backward pass, with other weights for each sample, tests a whole result."""
+    weights, size = scattered(output), len(point)
+    expected = pulled_back(output, point, weights).reshape(size, -1)
+    rows = result.reshape(size, weights[0].numel(), -1)
+    found = (weights.reshape(size, 1, -1).to(rows.dtype) @ rows)[:, 0]
+    rounding = torch.finfo(problem.autocast_dtype if problem.autocast else output.dtype).eps
+    norms = rows.flatten(1).norm(dim=1).nan_to_num(0, 0, 0)
+    allowed = max(1e-4, 8 * rounding) * (norms + norms.max() / 10)
+    return (((found - expected).norm(dim=1) <= allowed) | ~expected.isfinite().all(1)).all()
 
 
 def _require(condition: Tensor, message: str) -> None:
@@ -153,11 +172,6 @@ def _basis(like: Tensor, start: int, count: int) -> Tensor:
     return basis.view(-1, *like.shape)
 
 
-@cache
-def _half(size: int, device: torch.device) -> Tensor:
-    return torch.as_tensor(np.random.default_rng(size).permutation(size) % 2 == 0, device=device)
-
-
 class Loop(_Sized, Method):
     """A backward pass for each number of a sample's output."""
 
@@ -181,8 +195,9 @@ class Loop(_Sized, Method):
         for number, rows in enumerate(result.split(step, 1)):
             self.fill(rows, flat, point, number * step)
         if self.problem.varying and len(point) > 1:  # a branch may mix them on this batch alone
-            mixes = reaches_others(output, point, _half(len(point), point.device))
-            _require(~mixes, f"On this batch the model {MIXED}.")
+            agrees = _agrees(self.problem, result, output, point)
+            if torch_private.is_tracing() or (not agrees and mixes(output, point)):
+                _require(agrees, f"On this batch the model {MIXED}.")
         return result.view(*output.shape, *point.shape[1:])
 
     def part(self, inputs: Any, targets: Any) -> tuple[Callable[[], Any], int]:
@@ -199,7 +214,7 @@ class Jacrev(Loop):
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        self.kernels = PlainKernels()
+        self.kernels = PlainKernels(norms=True)
 
     step = _Sized.at_once
 
@@ -220,7 +235,7 @@ class Jacfwd(_Sized, Method):
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        self.kernels = PlainKernels(fixed_weights=True)
+        self.kernels = PlainKernels(norms=True, fixed_weights=True)
 
     def columns(self, inputs: Any, start: int, count: int) -> Tensor:
         point = subject(inputs).detach().contiguous()
@@ -261,21 +276,12 @@ class Jacfwd(_Sized, Method):
         return result.view(*shape, *x.shape[1:])
 
     def _confirm(self, result: Tensor, inputs: Any) -> None:
-        """On some values forward rules differ from autograd's. One backward pass tests them all."""
+        """On some values forward rules differ from autograd's."""
         point = subject(inputs).detach().requires_grad_()
         with self.kernels:
             output = output_at(self.problem, inputs, point)
-        weights = scattered(output)
-        expected = pulled_back(output, point, weights).reshape(len(point), -1)
-        found = (weights.reshape(len(point), -1, 1) * result).sum(1)
-        rounding = torch.finfo(
-            self.problem.autocast_dtype if self.problem.autocast else output.dtype
-        ).eps
-        allowed = max(1e-4, 8 * rounding) * result.flatten(1).norm(dim=1).nan_to_num(0, 0, 0).max()
-        agrees = ((found - expected).norm(dim=1) <= allowed) | ~expected.isfinite().all(1)
-        _require(
-            agrees.all(), "On this batch forward mode disagrees with autograd. Use method=loop."
-        )
+        agrees = _agrees(self.problem, result, output, point)
+        _require(agrees, "On this batch forward mode disagrees with autograd. Use method=loop.")
 
     def part(self, inputs: Any, targets: Any) -> tuple[Callable[[], Any], int]:
         step = self.at_once(inputs)

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from gradclock.methods.problem import Problem
-from gradclock.torch_private import is_transformed
+from gradclock.torch_private import is_transformed, weight_norm
 from gradclock.workloads import batch
 
 _ATTENTION = {F.scaled_dot_product_attention, F.multi_head_attention_forward}
@@ -83,6 +83,11 @@ def _embedding(ids: Tensor, weight: Tensor, **named: Any) -> Tensor:
     return torch.where((ids == padding % len(weight))[..., None], rows.detach(), rows)
 
 
+def _weight_norm(direction: Tensor, length: Tensor, axis: int = 0) -> Tensor:
+    """Its kernel's second derivative takes the norm for a constant."""
+    return direction * (length / torch.norm_except_dim(direction, 2, axis))
+
+
 def _by_fixed_weights(layer: Any, *args: Any, **named: Any) -> Tensor:
     """Forward mode would add the weights' zero tangents, which costs more than a small layer."""
     if len(args) < 3 or any(_primal(t) is not t for t in batch.tensors((args[1:], named))):
@@ -106,7 +111,7 @@ _FIXED_WEIGHTS: Table = {
     layer: ("", partial(_by_fixed_weights, layer))
     for layer in (F.linear, F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d)
 }
-_ALWAYS: Table = {F.embedding: ("", _embedding)}
+_ALWAYS: Table = {F.embedding: ("", _embedding), weight_norm(): ("weight norm", _weight_norm)}
 _FOR_TANGENTS: Table = {F.mse_loss: ("", _mse_loss)}  # its gradient fails in forward mode
 
 

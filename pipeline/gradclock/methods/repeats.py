@@ -21,17 +21,19 @@ class Snapshot:
     def __init__(self, problem: Problem, inputs: Any, targets: Any) -> None:
         self.watch, self.batch = problem.watch().start(), describe(inputs, targets)
         self.tensors = [*batch.tensors((inputs, targets)), *self.watch.tensors]
-        self.usable = self.watch.is_complete and _can_follow(self.tensors, (inputs, targets))
+        self.usable = _can_follow(self.tensors, (inputs, targets))
         kept = self.tensors * self.usable
         self.writes = list(map(write_count, kept))
         self.values = [t.detach().clone() for t in kept]
-        self.draws = self._draws()
 
     def _draws(self) -> list[bytes]:
         states = (device.random_state() for device in devices.holding(self.tensors))
         own = (generator.get_state() for generator in self.watch.torch_generators)
         drawn = sorted(state.numpy().tobytes() for state in (*states, *own))
         return [*drawn, python_states(*self.watch.generators)]
+
+    def open(self) -> None:
+        self.draws = self._draws()
 
     def close(self) -> None:
         """After the pass. One that drew random numbers is never repeated."""
@@ -46,9 +48,6 @@ class Snapshot:
             and all(map(torch.equal, self.tensors, self.values))
             and all(new is old or _stands_for(new, value) for new, old, value in given)
         )
-
-    def nbytes(self) -> int:
-        return sum(value.nbytes for value in self.values)
 
 
 def _stands_for(new: Tensor, value: Tensor) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
 from gradclock.errors import Unsupported
 from gradclock.methods.base import Method
@@ -93,6 +94,12 @@ def nodes_behind(tensor: Tensor) -> Iterator[Any]:
             waiting += [parent for parent, _ in node.next_functions]
 
 
+def hand_written(tensor: Tensor) -> set[str]:
+    """The names of the `autograd.Function`s in its graph."""
+    kinds = set(map(type, nodes_behind(tensor)))
+    return {k.__name__.removesuffix("Backward") for k in kinds if issubclass(k, BackwardCFunction)}
+
+
 def _refuse_hidden_uses(loss: Tensor) -> None:
     """Only `backward` reaches the weights inside a reentrant checkpoint."""
     if any(node.name() == "CheckpointFunctionBackward" for node in nodes_behind(loss)):
@@ -111,7 +118,9 @@ class Autograd(Method):
 
     def __call__(self, inputs: Any, targets: Any) -> Gradients:
         inputs, targets, wanted = self.leaves(inputs, targets)
-        loss = self.problem.loss(inputs, targets)
+        return self.of(self.problem.loss(inputs, targets), wanted)
+
+    def of(self, loss: Tensor, wanted: Gradients) -> Gradients:
         gradients = torch.autograd.grad(
             loss, list(wanted.values()), create_graph=self.create_graph, allow_unused=True
         )
@@ -128,21 +137,27 @@ class Autograd(Method):
         )
 
 
+def _aliased(problem: Problem, function: Call, *data: Any) -> Any:
+    aliases = batch.map_tensors(lambda p: p.detach().requires_grad_(), problem.trainable())
+    return substituted(problem.model)(aliases, lambda: function(*data))
+
+
+def holds_weights(problem: Problem, inputs: Any, targets: Any) -> bool:
+    """Whether the loss reaches a weight past the model, as from a closure, where no swap shows."""
+    weights = set(map(id, problem.trainable().values()))
+    loss = _aliased(problem, problem.loss, *batch.cloned((inputs, targets)))
+    leaves = (
+        node.variable for node in nodes_behind(loss) if node.name().endswith("AccumulateGrad")
+    )
+    return any(id(leaf) in weights for leaf in leaves)
+
+
 def on_aliases(problem: Problem, call: Call, inputs: Any, targets: Any) -> Call | None:
     """For a capture. A loss that the caller holds ties each weight to its stream, but no alias."""
     weights = problem.trainable()
-
-    def aliased(function: Call, *data: Any) -> Any:
-        aliases = batch.map_tensors(lambda p: p.detach().requires_grad_(), weights)
-        return substituted(problem.model)(aliases, lambda: function(*data))
-
     if not weights or any(map(has_gradient_hooks, weights.values())):
         return None
-    loss = aliased(problem.loss, *batch.cloned((inputs, targets)))
-    held = torch.autograd.grad(loss, list(weights.values()), allow_unused=True)
-    if any(gradient is not None for gradient in held):  # a closure holds the weight itself
-        return None
-    return partial(aliased, call)
+    return None if holds_weights(problem, inputs, targets) else partial(_aliased, problem, call)
 
 
 autograd = Autograd  # the name that released method files use

@@ -8,12 +8,13 @@ import dis
 import inspect
 import logging
 import random
+import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from itertools import chain
 from operator import call, is_
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,7 +80,7 @@ class _Reach:
         self.any_name = False  # whether the user's code computes the names that it looks up
         self.generators: list[Any] = []
         self.torch_generators: list[torch.Generator] = []
-        self.is_complete = True  # false if something was too large to look into
+        self.sees_all = True  # false if something is too large, or a library's, and may hide state
         self.names = set(_ALWAYS)
         self.holders: list[Any] = []  # dicts, lists and sets
         self.by_name: set[int] = set()  # the holders that are an object's attributes
@@ -99,11 +100,11 @@ class _Reach:
             self.tensors.append(value)
         elif isinstance(value, np.ndarray):
             self.arrays += [value] * (value.size <= _MOST_ITEMS)
-            self.is_complete &= value.size <= _MOST_ITEMS
+            self.sees_all &= value.size <= _MOST_ITEMS
         elif isinstance(value, torch.Generator):
             self.torch_generators.append(value)
         elif isinstance(value, dict | list | deque | set | tuple):
-            self.is_complete &= len(value) <= _MOST_ITEMS
+            self.sees_all &= len(value) <= _MOST_ITEMS
             if len(value) <= _MOST_ITEMS:
                 self.holders += [value] * (not isinstance(value, tuple))
                 self._todo += value.values() if isinstance(value, dict) else value
@@ -111,6 +112,7 @@ class _Reach:
             self.generators += [value] * (not isinstance(value, random.SystemRandom))
         elif isinstance(value, torch.jit.ScriptModule):  # its attributes are not Python's
             self.variables[id(value), "training"] = partial(getattr, value, "training")
+            self.sees_all = False
             self._todo += [*value.children(), *value.parameters(False), *value.buffers(False)]
         elif isinstance(value, FunctionType):
             self._function(value)
@@ -125,6 +127,8 @@ class _Reach:
         elif isinstance(value, ModuleType):
             if rank(vars(value).get("__file__") or "<frozen>") == USER:
                 self._attributes(vars(value))
+            else:
+                self.sees_all &= value.__name__.partition(".")[0] in ("torch", "math", "numpy")
         elif isinstance(value, type):
             if value not in nn.Module.__mro__ and value.__module__ != "builtins":
                 self._attributes(vars(value))
@@ -132,11 +136,17 @@ class _Reach:
         elif hasattr(value, "__dict__") and not isinstance(value, logging.Logger):
             self._attributes(vars(value))
             self._todo.append(type(value))
+            home = vars(sys.modules.get(type(value).__module__, sys)).get("__file__") or "<frozen>"
+            self.sees_all &= isinstance(value, nn.Module) or rank(home) == USER
         elif hasattr(value, "__slots__"):
             fields = inspect.getmembers(type(value), inspect.ismemberdescriptor)
             found = {(id(value), name): partial(getattr, value, name, None) for name, _ in fields}
             self.variables |= found
             self._todo += [type(value), *map(call, found.values())]
+            self.sees_all = False
+        else:
+            is_function = isinstance(value, BuiltinFunctionType)
+            self.sees_all &= is_function and isinstance(value.__self__, ModuleType | None)
 
     def _attributes(self, holder: Mapping[str, Any]) -> None:
         self.holders.append(holder)
@@ -155,6 +165,7 @@ class _Reach:
         if kind == USER:
             found |= {(id(scope), name): partial(scope.get, name) for name in loaded}
             self.variables |= found
+            self._attributes(vars(function))
             self.any_name |= "getattr" in loaded
         elif kind == LIBRARY:
             self._todo += [scope[n] for n in loaded if isinstance(scope.get(n), FunctionType)]
@@ -181,8 +192,8 @@ class Watch:
         return self._reach.torch_generators if self._reach else []
 
     @property
-    def is_complete(self) -> bool:
-        return self._reach is not None and self._reach.is_complete
+    def sees_all(self) -> bool:
+        return self._reach is not None and self._reach.sees_all
 
     def start(self) -> "Watch":
         """Take things as they stand."""

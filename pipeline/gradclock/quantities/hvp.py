@@ -7,13 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from gradclock.errors import BadInput, Unsupported
 from gradclock.methods.hvp import twice_differentiable
 from gradclock.methods.kernels import PlainKernels, differentiates
-from gradclock.methods.problem import Gradients, Problem, substituted
-from gradclock.methods.reverse import Autograd, Backward, few_that_run, muted, nodes_behind
+from gradclock.methods.problem import Call, Gradients, Problem, substituted
+from gradclock.methods.reverse import Autograd, Backward, few_that_run, hand_written, muted
+from gradclock.pickling import name_of
 from gradclock.quantities import Quantity
+from gradclock.quantities.per_sample import filled
 from gradclock.torch_private import gradient_hooks
 from gradclock.workloads import batch
 from gradclock.workloads.randomness import Frozen
@@ -66,6 +69,31 @@ def take_vector(model: nn.Module, vector: Any, given: dict[str, Tensor]) -> None
         held.zero_() if value is None else held.copy_(value.detach().to_dense())
 
 
+class _Detaching(TorchFunctionMode):
+    """Notices the model taking for a constant what depends on its weights."""
+
+    seen = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if any(t.requires_grad for t in batch.tensors(args)):
+            is_cut = (
+                isinstance(result, Tensor | float) and not torch.as_tensor(result).requires_grad
+            )
+            reads = name_of(func) in ("detach", "__get__", "item", "__float__")  # `.data` is a get
+            self.seen |= not torch.is_grad_enabled() or (reads and is_cut)
+        return result
+
+
+def _survey(problem: Problem, inputs: Any, targets: Any) -> tuple[set[str], bool]:
+    """The model's hand-written backwards, and whether it detaches."""
+    with problem.restored(), _Detaching() as detaching:
+        loss = problem.loss(*batch.cloned((inputs, targets)))
+    return hand_written(loss), detaching.seen
+
+
 class Hvp(Quantity):
     noun, baseline, yardstick = "Hessian-vector product", "double_backward", "gradient"
 
@@ -85,58 +113,71 @@ class Hvp(Quantity):
         yield found
 
     def require_defined(self, problem: Problem, inputs: Any, targets: Any) -> list[str]:
-        """Autograd drops, without a word, what a hand-written backward hides from it."""
-        with problem.restored():
-            behind = nodes_behind(problem.loss(*batch.cloned((inputs, targets))))
-            custom = {
-                type(n).__name__
-                for n in behind
-                if isinstance(n, torch.autograd.function.BackwardCFunction)
-            }
-        if "CheckpointFunctionBackward" in custom:
+        """Autograd silently drops what a kernel or a hand-written backward hides from it."""
+        custom, detaches = _survey(problem, inputs, targets)
+        if "CheckpointFunction" in custom:
             raise Unsupported(
                 "A reentrant checkpoint has no second derivative. Pass use_reentrant=False."
             )
-        if problem.varying and not custom:
-            return []
         few = few_that_run(problem, inputs, targets)
+        if custom and _survey(problem, *few)[0] != custom:
+            few = inputs, targets
         try:
-            agrees = problem.in_float64(self._matches_differences, *few)
-        except (RuntimeError, TypeError):  # it has no float64
-            agrees = self._matches_differences(problem, *few)
-        if custom and not agrees:
-            names = ", ".join(sorted(name.removesuffix("Backward") for name in custom)[:3])
+            first, second = problem.in_float64(self._matches_differences, *few)
+        except Unsupported:
+            raise
+        except (RuntimeError, TypeError):  # it has no float64, and so a miss proves little
+            first, second = False, self._matches_differences(problem, *few)[1]
+        if second:
+            return []
+        differs = "Autograd's second derivative is not what finite differences give"
+        if custom:
             raise Unsupported(
-                f"Autograd's second derivative is not what finite differences give, and the model "
-                f"has a hand-written backward: {names}. Write that in differentiable operators of "
-                "its saved inputs and outputs, and test it with torch.autograd.gradgradcheck."
+                f"{differs}, and the model has a hand-written backward: "
+                f"{', '.join(sorted(custom)[:3])}. Write that in differentiable operators of its "
+                "saved inputs and outputs, and test it with torch.autograd.gradgradcheck."
             )
-        doubt = (
+        if first and not detaches:
+            raise Unsupported(
+                f"{differs}, though its first is. Find the operator at fault with "
+                "torch.autograd.gradgradcheck, and write it out."
+            )
+        return [
             "Finite differences did not confirm autograd's product. That is to be expected where "
-            "the model detaches a tensor, or rounds."
-        )
-        return [doubt] * (not agrees)
+            "the model detaches a tensor, or cannot run in float64."
+        ]
 
-    def _matches_differences(self, problem: Problem, inputs: Any, targets: Any) -> bool:
+    def _matches_differences(
+        self, problem: Problem, inputs: Any, targets: Any
+    ) -> tuple[bool, bool]:
+        """Whether autograd's first derivative does, and its second."""
         weights, [vector] = problem.trainable(), problem.arguments()
         nudge, run = _random(weights, 1), substituted(problem.model)  # off any exact kink
 
-        def at(step: float, compute: Any) -> Tensor:
+        def at(step: float, compute: Call) -> Any:
             point = {
                 n: (p.detach() + 1e-4 * nudge[n] + step * vector[n]).requires_grad_()
                 for n, p in weights.items()
             }
             with problem.restored(), Frozen():
-                found = run(point, lambda: compute(*batch.cloned((inputs, targets))))
-            filled = (torch.zeros_like(weights[n]) if g is None else g for n, g in found.items())
-            return torch.cat([g.to_dense().flatten().cpu() for g in filled])
+                return run(point, lambda: compute(*batch.cloned((inputs, targets))))
 
-        def gradient(*data: Any) -> Gradients:
-            return Backward(problem)(*data)
+        def flat(found: Gradients) -> Tensor:
+            return torch.cat(
+                [g.to_dense().flatten().cpu() for g in filled(found, weights).values()]
+            )
 
-        product = at(0, lambda *data: next(self.reference(problem, *data)))
-        for step, allowed in _STEPS:
-            change = (at(step, gradient) - at(-step, gradient)) / (2 * step)
-            if (change - product).norm() <= allowed * product.norm():
-                return True
-        return False
+        def gradient(*data: Any) -> Tensor:
+            return flat(Backward(problem)(*data))
+
+        def matches(derivative: Tensor, of: Call) -> bool:
+            return any(
+                ((at(step, of) - at(-step, of)) / (2 * step) - derivative).norm()
+                <= allowed * derivative.norm()
+                for step, allowed in _STEPS
+            )
+
+        if matches(at(0, lambda *data: flat(next(self.reference(problem, *data)))), gradient):
+            return True, True
+        slope = at(0, gradient) @ flat(vector)
+        return matches(slope, lambda *data: problem.loss(*data).detach().cpu()), False

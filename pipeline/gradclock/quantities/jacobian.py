@@ -10,8 +10,8 @@ from gradclock.errors import Unsupported, Wrong, summary
 from gradclock.heartbeat import beat
 from gradclock.methods.jacobian import (
     MIXED,
+    mixes,
     output_at,
-    reaches_others,
     rows_of,
     scattered,
     sizes,
@@ -71,17 +71,10 @@ class Jacobian(InputGradient):
     def require_defined(self, problem: Problem, inputs: Any, targets: Any) -> list[str]:
         refuse_batch_norm(problem.model, MIXED)
         point = subject(inputs).detach().requires_grad_()
-        places = torch.arange(len(point), device=point.device)
         with problem.restored(), Frozen():
             output = output_at(problem, batch.cloned(inputs), point)
-            # Any two samples differ in some bit of their numbers.
-            halves = (
-                places >> bit & 1 == on
-                for bit in range((len(point) - 1).bit_length())
-                for on in (0, 1)
-            )
-            mixes = any(reaches_others(output, point, half) for half in halves)
-        if mixes or any(
+            is_mixed = mixes(output, point)
+        if is_mixed or any(
             self._differs_alone(problem, inputs, output, i) for i in {0, len(point) - 1}
         ):
             raise Unsupported(

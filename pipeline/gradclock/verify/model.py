@@ -13,7 +13,7 @@ from gradclock.errors import Unsupported, Wrong
 from gradclock.methods.layerwise.losses import SampleLosses
 from gradclock.methods.loop import each_sample
 from gradclock.methods.problem import Builder, Problem
-from gradclock.methods.reverse import few_that_run
+from gradclock.methods.reverse import few_that_run, holds_weights
 from gradclock.torch_private import has_gradient_hooks
 from gradclock.verify.difference import Difference, difference_of
 from gradclock.verify.independence import require_independent
@@ -123,11 +123,17 @@ class ModelVerifier:
             with problem.restored():
                 return difference_of(found, goal.reference(problem, *batch.cloned(data)))
 
+        def second_look() -> Difference:
+            with problem.restored():
+                if holds_weights(problem, inputs, targets):  # both sides would lose that term
+                    raise TypeError("its weights cannot be swapped for float64 copies")
+            return problem.in_float64(differ, inputs, targets)
+
         rounding = rounding_of([*problem.model.parameters(), *batch.tensors((inputs, targets))])
         try:
             with Frozen():
                 first = differ(problem, inputs, targets)
-                judge(first, rounding, lambda: problem.in_float64(differ, inputs, targets))
+                judge(first, rounding, second_look)
                 if goal.per_sample and problem.per_sample.has_losses and not first.blindness():
                     figures = partial(_figures, build)
                     wide = partial(problem.in_float64, figures, inputs, targets)
