@@ -53,6 +53,7 @@ limits: .venv/installed
 
 publish: .venv/installed
 	$(RUN) python benchmarks/publish.py
+	$(RUN) python docs/build_api.py
 
 gpu:
 	@nvidia-smi -L >/dev/null 2>&1 || { echo "make gpu needs an NVIDIA GPU, and nvidia-smi finds none."; exit 2; }

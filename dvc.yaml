@@ -1,7 +1,7 @@
 stages:
   machine:
     desc: Hardware and versions, so that another machine never reuses these timings.
-    cmd: gradclock machine out=results/machine.json
+    cmd: gradclock machine out=results/machine.json params=params.yaml
     always_changed: true
     outs:
       - results/machine.json: {cache: false}
@@ -9,7 +9,7 @@ stages:
   measure:
     foreach: ${studies}
     do:
-      cmd: gradclock run study=${item} size=${size} out=results/${item} report=false
+      cmd: gradclock run study=${item} size=${size} out=results/${item} report=false params=params.yaml
       deps:
         - results/machine.json
         - conf/method
@@ -34,6 +34,19 @@ stages:
         - pipeline/gradclock/switches.py
         - pipeline/gradclock/torch_private.py
       params:
+        - workload
+        - quantity
+        - method
+        - device
+        - batch_size
+        - layout
+        - precision
+        - threads
+        - args
+        - max_norm
+        - seconds
+        - workers
+        - seed
         - conf/gradclock.yaml:
         - conf/size/${size}.yaml:
         - conf/study/${item}.yaml:
@@ -42,12 +55,21 @@ stages:
         - results/${item}: {cache: false}
 
   report:
-    cmd: gradclock report results out=reports/local
+    cmd: gradclock report results out=reports/local params=params.yaml dvc=summary
     deps:
       - results
       - pipeline/gradclock/report
-      - pipeline/gradclock/tracking.py
+      - pipeline/gradclock/tracking
+    params: [studies]
     outs:
       - reports/local/index.html: {cache: false}
+      - summary/times.json: {cache: false}
     metrics:
-      - reports/local/metrics.json: {cache: false}
+      - summary/metrics.json: {cache: false}
+
+plots:
+  - summary/times.json:
+      title: Time against batch size
+      template: times
+      x: batch_size
+      y: time_ms

@@ -60,6 +60,12 @@ def command(*words: str) -> None:
     subprocess.run([sys.executable, "-m", "gradclock", *words], check=True, capture_output=True)
 
 
+def plain_script() -> None:
+    script = "from real import *; model, inputs, _, _ = bert_classifier()\n"
+    script += "for _ in range(30): model.zero_grad(); model(**inputs).loss.backward()"
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT / "tests/cases")
+
+
 def store_and_report(run: Run, cases: int) -> None:
     count, large = len(run.rows), Run(run.meta)
     for copy in range(cases // count):
@@ -89,6 +95,11 @@ def tasks() -> Iterator[dict]:
             f"The README's model, {store}",
             lambda: command("run", f"{ROOT}/examples/model.py:build", "out=small"),
         )
+    factory, runs = f"{ROOT}/tests/cases/real.py:bert_classifier", []
+    for _ in range(3):  # in turns, as their ratio is the target
+        runs += [timed("A plain script that takes 30 gradients of a small BERT", plain_script)]
+        runs += [timed("`gradclock run` on that BERT", lambda: command("run", factory, "out=bert"))]
+    yield from (sorted(runs[side::2], key=lambda task: task["seconds"])[1] for side in (0, 1))
     [run] = files.load(Path("small"))
     for cases in (500, 5000):
         yield timed(

@@ -25,6 +25,8 @@ compile_timeout: 900      # seconds for a call that compiles
 seed: 0
 phases: false             # also time forward and backward apart, and count element-wise reads
 max_slowdown: 5%          # for `compare`
+rev: null                 # for `compare`: a git revision, or two
+debug: false              # run in this process, for pdb, and time nothing
 budget: 300               # seconds for `tune`
 
 out: null       # Hydra's dated folder

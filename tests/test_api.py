@@ -78,7 +78,7 @@ def test_an_ascii_terminal_still_gets_its_answer():
 
 def test_an_editor_sees_each_setting_of_run():
     assert {*inspect.signature(gradclock.run).parameters} == {
-        *set(compose.setting_names()) - {"argv", "budget"},  # `run` takes no script, and no budget
+        *set(compose.setting_names()) - {"argv", "budget", "rev"},  # those are for other commands
         "build",
         "settings",
     }

@@ -17,7 +17,10 @@ from support import ROOT, shell
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SLOW = {
     "architecture.md",
+    "compare.md",
     "explain.md",
+    "second-order.md",
+    "tutorial.md",
     "pipeline.md",
     "scripts.md",
     "settings.md",
@@ -63,3 +66,8 @@ def test_each_table_is_what_the_stored_results_give(monkeypatch):
     tables = list(importlib.import_module("publish").tables())
     assert [table for page, table in tables if table not in page.read_text()] == []
     assert len(tables) >= len(list((ROOT / "reports/benchmarks").iterdir()))
+
+
+def test_the_api_page_is_what_the_docstrings_give(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "docs")
+    assert importlib.import_module("build_api").page() == (ROOT / "docs/api.md").read_text()

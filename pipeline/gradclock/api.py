@@ -178,6 +178,7 @@ def run(
     seed: int | None = None,
     phases: bool | None = None,
     max_slowdown: float | str | None = None,
+    debug: bool | None = None,
     out: Folder | None = None,
     name: str | None = None,
     tracking: bool | None = None,
@@ -218,11 +219,12 @@ def tune(build: Factory, **settings: Any) -> Result:
     return _execute("tune", [build], settings)
 
 
-def compare(before: Factory, after: Factory, **settings: Any) -> Result:
-    """Whether two factories give the same gradient, and which is faster.
+def compare(before: Factory, after: Factory | None = None, **settings: Any) -> Result:
+    """Whether two factories or scripts give the same gradient, and which is faster.
 
-    Arguments and errors are those of `run`, with one value for each axis.
+    Arguments and errors are those of `run`, with one value for each axis. With `rev="main"`, name
+    one file: that git revision of it is compared with the working tree. `rev=["a", "b"]` takes two.
 
     >>> gradclock.compare(build, fixed, max_slowdown="20%").passed
     """
-    return _execute("compare", [before, after], settings)
+    return _execute("compare", [before] if after is None else [before, after], settings)

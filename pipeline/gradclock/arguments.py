@@ -9,7 +9,13 @@ from typing import Any
 
 from gradclock.errors import BadInput
 
-_TEXT_SETTINGS = ("out", "name")  # taken as typed, since Hydra's grammar refuses many paths
+_TEXT_SETTINGS = (
+    "out",
+    "name",
+    "rev",
+    "params",
+    "dvc",
+)  # taken as typed, since Hydra's grammar refuses many paths
 _SHOW = ("-c", "--cfg")
 
 

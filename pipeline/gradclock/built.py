@@ -30,11 +30,16 @@ def _at_start() -> Switches:
     return Switches.read()
 
 
-@cache
-def _after_import(source: Source) -> Switches:
-    _at_start().apply()
-    find_factory(source)
-    return Switches.read()
+_imported: dict[object, Switches] = {}
+
+
+def after_import(source: Source) -> Switches:
+    """A file is imported once in a process, whichever of its factories are called."""
+    if (key := (source.location, source.pickled)) not in _imported:
+        _at_start().apply()
+        find_factory(source)
+        _imported[key] = Switches.read()
+    return _imported[key]
 
 
 class BuiltCase:
@@ -46,7 +51,7 @@ class BuiltCase:
         self.planned, self.float64, self.device = planned, float64, devices.named(case.device)
         beat()
         self.device.activate()
-        replace(_after_import(planned.source), threads=case.threads).apply()
+        replace(after_import(planned.source), threads=case.threads).apply()
         work = self.work = build(planned.source, case.batch_size, case.args, planned.seed)
         self.switches = replace(Switches.read(), threads=case.threads)
         self._set_precision(case.precision)

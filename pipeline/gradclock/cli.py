@@ -18,6 +18,7 @@ gradclock: which way of computing a PyTorch gradient is fastest, is it right, an
   gradclock explain train.py -- ITS ARGS    where the time goes, by source line, and what to change
   gradclock tune train.py -- ITS ARGS       the fastest changes that need no rewrite, each checked
   gradclock compare old.py new.py -- ARGS   same gradient? faster? exits 1 if wrong or slower
+  gradclock compare model.py:build rev=main that git revision against your working tree
   gradclock run model.py:build [SETTINGS]   time and check each way to your model's gradient
   gradclock run study=per_sample            run a study; -m makes a job of each a,b combination
   gradclock report FOLDER... [out=FOLDER]   render stored results, and log them to MLflow
@@ -36,7 +37,7 @@ Settings are Hydra overrides. A list, as in 'method=[loop,vmap]', is measured in
   layout=      as_built, contiguous, permuted, strided, channels_last
   precision=   as_built, fp32, tf32, bf16
   batch_size=  threads=  +args.NAME=  seconds=  timeout=  budget=
-  out=  name=  tracking=off  size=full
+  out=  name=  tracking=off  size=full  debug=true
 
 `gradclock run --cfg job` prints every setting.
 """

@@ -1,6 +1,7 @@
 """What each command does. Each returns its exit status."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ from omegaconf import OmegaConf
 
 from gradclock import scaffold, tracking
 from gradclock.arguments import Arguments
-from gradclock.config import compose, settings, values
+from gradclock.config import compose, params, settings, values
 from gradclock.config.plan import Planner
 from gradclock.errors import BadInput, unknown
 from gradclock.jobs import provenance
@@ -16,10 +17,11 @@ from gradclock.jobs.calibration import describe_check, run_check
 from gradclock.jobs.dispatch import execute
 from gradclock.jobs.job import command_line, found_something
 from gradclock.jobs.sweep import run_sweep
-from gradclock.report import site, terminal
+from gradclock.report import for_dvc, site, terminal
 from gradclock.report.progress import say
+from gradclock.report.view import View
 from gradclock.results import files
-from gradclock.results.records import Run
+from gradclock.results.records import DEBUG, Run
 from gradclock.workers.processes import zygote
 
 
@@ -28,7 +30,12 @@ def _direct(arguments: Arguments) -> dict[str, Any]:
         text.lstrip("+").startswith("workload=") for text in arguments.overrides
     ):
         raise BadInput(f"Both {arguments.paths[0]} and workload= name a workload. Keep one.")
-    return arguments.direct | ({"workload": arguments.paths} if arguments.paths else {})
+    direct = arguments.direct | ({"workload": arguments.paths} if arguments.paths else {})
+    if "dvc" in direct:
+        raise BadInput("dvc= is for `gradclock report`. Leave it out.")
+    from_file = params.settings(direct.pop("params")) if "params" in direct else {}
+    typed = {re.split(r"[.=]", text.lstrip("+~"))[0] for text in arguments.overrides}
+    return {name: value for name, value in from_file.items() if name not in typed} | direct
 
 
 def _jobs(arguments: Arguments) -> list[list[str]]:
@@ -47,7 +54,7 @@ def _one_job(kind: str, arguments: Arguments) -> Run:
         run = execute(kind, settings.read(config), command_line(*arguments.words), out)
     except KeyboardInterrupt:
         raise KeyboardInterrupt(out) from None
-    terminal.show([run], out)
+    terminal.show([run], None if run.meta["kind"] == DEBUG else out)
     return run
 
 
@@ -68,7 +75,8 @@ def run(arguments: Arguments) -> int:
 
 
 def explain(arguments: Arguments) -> int:
-    return 0 if _one_job("explain", arguments).explanation is not None else 1
+    run = _one_job("explain", arguments)
+    return 0 if run.explanation is not None or found_something([run]) else 1
 
 
 def tune(arguments: Arguments) -> int:
@@ -77,7 +85,8 @@ def tune(arguments: Arguments) -> int:
 
 
 def compare(arguments: Arguments) -> int:
-    return 0 if _one_job("compare", arguments).meta["passed"] else 1
+    run = _one_job("compare", arguments)
+    return 0 if run.meta.get("passed", found_something([run])) else 1
 
 
 def check(arguments: Arguments) -> int:
@@ -99,17 +108,20 @@ def _only(arguments: Arguments, *allowed: str) -> dict[str, str]:
 
 
 def report(arguments: Arguments) -> int:
-    given = _only(arguments, "out", "tracking")
+    given = _only(arguments, "out", "tracking", "params", "dvc")
     track = values.switch("tracking", given.get("tracking", "on"))
     if not arguments.paths:
         raise BadInput(
             "report needs result folders, as in: gradclock report results/a out=reports/a"
         )
-    runs = {
-        r.meta["id"]: r for path in arguments.paths for r in files.load(Path(path).expanduser())
-    }
+    paths = [Path(path).expanduser() for path in arguments.paths]
+    if "params" in given:  # a study that was removed has left its folder behind
+        paths = [path / study for path in paths for study in params.studies(given["params"])]
+    runs = {run.meta["id"]: run for path in paths for run in files.load(path)}
     out = Path(given.get("out") or "reports/local").expanduser()
     pages = site.write(list(runs.values()), out)
+    if "dvc" in given:
+        for_dvc.write(View.of(runs.values()), Path(given["dvc"]).expanduser())
     if track:
         tracking.log(list(runs.values()), say, pages)
     print(f"Wrote {out / 'index.html'}")
@@ -132,7 +144,9 @@ def _keys(path: Path) -> set[str]:
 
 
 def machine(arguments: Arguments) -> int:
-    out = _only(arguments, "out").get("out")
+    out = (given := _only(arguments, "out", "params")).get("out")
+    if "params" in given:  # this stage always runs, and before any result is deleted
+        params.studies(given["params"])
     with zygote() as parent:
         text = files.to_json(
             {**Planner(parent).inventory.machine, "libraries": provenance.libraries()}

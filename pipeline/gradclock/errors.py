@@ -1,7 +1,10 @@
 """The failures that a user can act on."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+YOUR_FRAMES = "Your code, innermost last:"
 
 
 class BadInput(ValueError):
@@ -32,6 +35,11 @@ def unknown(setting: str, value: object, choices: Iterable[str]) -> BadInput:
     for close in get_close_matches(str(value), names, n=1):
         message += f" Did you mean {close}?"
     return BadInput(message)
+
+
+def without_controls(text: str) -> str:
+    """A user's text must not steer the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", text)
 
 
 def summary(error: BaseException, limit: int = 300) -> str:

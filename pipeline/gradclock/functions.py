@@ -14,7 +14,7 @@ from gradclock.core.cases import LAYOUTS, MethodSpec
 from gradclock.errors import BadInput, Skipped, Unsupported
 from gradclock.methods.assembly import builder, wrap
 from gradclock.methods.base import Method
-from gradclock.methods.jacobian import rows_of, subject
+from gradclock.methods.jacobian.ends import rows_of, subject
 from gradclock.methods.layerwise.samples import SampleGradients, require_finite
 from gradclock.methods.peers import on_an_alias
 from gradclock.methods.problem import Problem

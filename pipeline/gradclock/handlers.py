@@ -10,14 +10,14 @@ from gradclock.core.cases import PlannedCase
 from gradclock.core.outcomes import Role, Status
 from gradclock.diagnose import diagnosis, survey
 from gradclock.errors import BadInput, Skipped, Unsupported, Wrong, summary
-from gradclock.measure import inspection
+from gradclock.measure import inspection, preloading
 from gradclock.measure.stepping import Stepping
 from gradclock.measure.timed import TimedCase
 from gradclock.methods.reasons import fault, is_fault, why_not
 from gradclock.verify import compare, variants
 from gradclock.workers import heap, requests
 from gradclock.workers.requests import Failure
-from gradclock.workloads.frames import located
+from gradclock.workloads.frames import located, user_frames
 
 _cases: dict[tuple[int, Role], TimedCase] = {}
 _loops: list[Stepping] = []  # at most one, as a script keeps its process
@@ -25,17 +25,20 @@ _loops: list[Stepping] = []  # at most one, as a script keeps its process
 
 def answer(request: requests.Request[Any]) -> object:
     try:
-        return _handle(request)
+        return handle(request)
     except (Exception, SystemExit, KeyboardInterrupt) as error:
-        return failure_of(
-            error, request.slot.planned if isinstance(request, requests.CaseRequest) else None
-        )
+        planned = request.slot.planned if isinstance(request, requests.CaseRequest) else None
+        failure = failure_of(error, planned)
+        frames = "" if "Traceback" in failure.reason else user_frames(error)
+        return Failure(failure.status, failure.reason, details=frames)
 
 
-def _handle(request: requests.Request[Any]) -> object:
+def handle(request: requests.Request[Any]) -> object:
     match request:
         case requests.TakeInventory():
             return inspection.inventory()
+        case requests.Preload():
+            return preloading.preload(request)
         case requests.InspectWorkload():
             return inspection.inspect(request)
         case requests.CompareVariants(first, others):

@@ -11,6 +11,11 @@ from gradclock.config import catalogue
 from gradclock.errors import BadInput
 from gradclock.results import files
 
+_NEXT = """\
+  dvc repro                       # measures, and writes reports/local/index.html
+  git add . && git commit         # the set-up, dvc.lock and summary/; the rest is ignored
+  dvc exp run -S batch_size=64    # an experiment, for dvc exp show and dvc plots diff
+  mlflow ui"""
 _TEMPLATE = Path(__file__).with_name("template")
 
 
@@ -59,4 +64,4 @@ def create(folder: Path, factory: str = "") -> str:
     if ignored or not inside:
         subprocess.run(["git", "init", "-q"], cwd=folder, check=True, capture_output=True)
     edit = "" if factory else "Put your model in model.py. "
-    return f"Made {folder}. {edit}Then:\n  cd {shlex.quote(str(folder))}\n  dvc repro\n  mlflow ui"
+    return f"Made {folder}. {edit}Then:\n  cd {shlex.quote(str(folder))}\n{_NEXT}"

@@ -128,7 +128,7 @@ def test_default_methods_need_no_compiler_and_all_adds_the_compiled_ones():
     usual = [entry.case.method for entry in plan("workload=linear").cases]
     assert usual == ["backward", "autograd", "func", "microbatch", "forward_mode", "manual"]
     every = {entry.case.method for entry in plan("workload=linear", "method=all").cases}
-    assert every - set(usual) == {"autograd_compiled", "func_compiled"}
+    assert every - set(usual) == {"autograd_compiled", "func_compiled", "torch_compile"}
 
 
 def test_a_lone_case_gets_the_defaults_as_its_baseline_and_per_sample_a_yardstick():

@@ -101,7 +101,10 @@ def test_phases(unwaited, words):
     assert words in text
 
 
-@pytest.mark.parametrize(("permuted", "words"), [(1.2, "is no cliff"), (70, "is a cliff")])
+@pytest.mark.parametrize(
+    ("permuted", "words"),
+    [(1.2, "little or nothing"), (1.5, "does not double"), (70, "more than doubles")],
+)
 def test_layout(permuted, words):
     times = {("cpu", "contiguous"): 10, ("cuda", "contiguous"): 1, ("cuda", "permuted"): permuted}
     cases = [
@@ -122,9 +125,10 @@ def test_the_recommendation():
         ]
     )
     assert result.text == (
-        "For the gradient of model on cpu at batch 1 (train mode): use autograd, at 2.00 ms and "
-        "1.00 kB a call. It is 2.00× (95% interval 2.00 to 2.00) faster than backward.\n\n"
-        "Wrong, and so not timed: mine."
+        "For the gradient of model on cpu at batch 1, use autograd.\n"
+        "- It is 2.00× faster than backward (95% interval 2.00 to 2.00).\n"
+        "- A call takes 2.00 ms and 1.00 kB, in train mode.\n"
+        "- Wrong, and so not timed: mine."
     )
     assert "torch.autograd.grad(loss," in result.code
 

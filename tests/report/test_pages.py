@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 from itertools import combinations
 from pathlib import Path
@@ -13,7 +14,7 @@ from gradclock.report import answers, plots, site, style, terminal
 from gradclock.report.pages import single_file
 from gradclock.report.view import View
 from gradclock.results import files
-from gradclock.results.stats import NOISY
+from gradclock.results.stats import NOISY, summarise
 from support import ROOT, made_up_run
 
 REFERENCES = sorted((ROOT / "reports" / "reference").glob("*/results"))
@@ -55,7 +56,7 @@ def test_a_page_sorts_keeps_text_as_text_fits_a_phone_and_follows_dark_mode(brow
     )
     browser.get(Path("report.html").resolve().as_uri())
     assert not browser.find_elements(By.TAG_NAME, "img")
-    assert f"func: crashed. {NASTY}" in browser.find_element(By.TAG_NAME, "ul").text
+    assert f"func: crashed. {NASTY}" in browser.find_element(By.CLASS_NAME, "remark").text
     assert browser.execute_script("return document.documentElement.scrollWidth") <= 375
     assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
     assert (
@@ -63,7 +64,7 @@ def test_a_page_sorts_keeps_text_as_text_fits_a_phone_and_follows_dark_mode(brow
         == "rgb(230, 237, 243)"
     )
     for order in ([NASTY, "autograd", "backward", "func"], ["backward", "autograd", NASTY, "func"]):
-        browser.find_element(By.XPATH, "//button[.='median']").click()
+        browser.find_element(By.XPATH, "//button[.='time']").click()
         assert [
             cell.get_attribute("textContent")
             for cell in browser.find_elements(By.CSS_SELECTOR, "td:first-child")
@@ -111,8 +112,8 @@ def test_two_machines_are_kept_apart_and_their_ratio_is_unpaired():
         "not taken in turns",
         "CPU: old → new",
         "3.00 (3.00 to 3.00)",
-        "at 1.00 s",
-        "at 3.00 s",
+        "takes 1.00 s",
+        "takes 3.00 s",
     ):
         assert words in page
 
@@ -147,6 +148,28 @@ def test_a_crossover_lies_where_the_ratio_passes_one():
     assert size == pytest.approx(10)
 
 
+def test_times_agree_with_ratios_when_the_machine_drifts():
+    run = made_up_run([(1, {}), (2, {"layout": "permuted"})], noise=0)
+    slow = [
+        s._replace(round=s.round + n, seconds=3 * s.seconds) for s in run.samples for n in (9, 99)
+    ]
+    run.samples += [sample for sample in slow if sample.case == 0]  # the other sat these rounds out
+    summarise(run.rows, run.samples)
+    assert [(row.median_s, row.ratio) for row in run.rows] == [(3, 1), (2, 2)]
+    assert [row.median_s for row in View([run]).rows] == [3, 6]
+
+
+def test_no_plot_cuts_a_label_and_the_index_gives_each_results_threads():
+    name = "a_method_with_a_very_long_name " * 3
+    runs = [
+        made_up_run([(1, {"threads": n}), (2, {"threads": n, "method": name})], name=f"run{n}")
+        for n in (1, 4)
+    ]
+    site.write(runs, Path("out"))
+    assert Path("out/figures/run1-ratios.svg").read_text().count("very_long_name") >= 3
+    assert all(f"threads {n};" in Path("out/index.html").read_text() for n in (1, 4))
+
+
 def test_there_are_reference_results():
     assert REFERENCES
 
@@ -156,6 +179,9 @@ def test_the_reference_results_still_give_their_committed_report(results):
     site.write(files.load(results), Path("out"))
     for page in results.parent.glob("*.md"):
         assert Path("out", page.name).read_text() == page.read_text()
+    for view in View.of(files.load(results)):
+        for opening, points in answers.answer(view).parts:
+            assert points and len(re.findall(r"(?<![\w.,])\d", opening)) <= 1, opening
     for path in results.rglob("*.json"):
         assert '"/' not in path.read_text()
 

@@ -1,6 +1,7 @@
 """The lines that a recommendation prints give the numbers that were checked."""
 
 import json
+from collections import UserDict
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -17,7 +18,8 @@ from gradclock.report.snippet import snippet
 from gradclock.report.view import View
 from gradclock.workers.requests import InspectWorkload
 from gradclock.workloads import batch
-from support import METHODS, entry, made_up_run
+from gradclock.workloads.items import Splitter
+from support import METHODS, attempt, entry, made_up_run
 
 
 def perceptron(batch_size, reduction="mean"):
@@ -67,6 +69,7 @@ def hold(factory, method, **axes):
     names["loader"] = [batch.map_tensors(torch.Tensor.cpu, (work.inputs, work.targets))]
     names["loader"] = work.loader(8) if work.loader else names["loader"]
     names["optimizer"] = torch.optim.SGD(weights.values(), lr=0.01)
+    names["vector"] = next(iter(mine.problem.arguments()), None)
     exec(snippet(view, view.rows[0]), names)
     if mine.goal.trains:
         result = {name: p - before[name] for name, p in weights.items()}
@@ -94,6 +97,7 @@ def hold(factory, method, **axes):
 )
 def test_each_method(method, quantity, reduction, monkeypatch):
     monkeypatch.setattr(torch_private, "compile_graph", lambda graph, _: graph)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     device = "cuda" if method.endswith("graph") else "cpu"
     args = json.dumps({"reduction": reduction})
     hold(perceptron, method, quantity=quantity, args=args, device=device)
@@ -142,6 +146,48 @@ def test_each_form_of_a_loaders_items(form, method):
         return work
 
     hold(build, method, quantity="epoch")
+
+
+DICTS = {
+    "a tensor and its labels": lambda x, y: (x, y, {"idx": y, "labels": y, "pixel_values": x}),
+    "unnamed": lambda x, y: (x, y, {"b": y, "a": x, "text": ["words"] * len(x)}),
+    "a tuple": lambda x, y: ((x, x + 1), y, {"shift": x + 1, "label": y, "x": x}),
+    "a dict": lambda x, y: ({"x": x}, y, UserDict({"x": x, "labels": y, "id": y + 1})),
+}
+
+
+class Shifted(nn.Linear):
+    def forward(self, x, shift=0):
+        return super().forward(x * shift + x)
+
+
+def from_dicts(form, change=lambda item: item):
+    def build(batch_size):
+        inputs, targets, item = DICTS[form](
+            torch.randn(batch_size, 3), torch.arange(batch_size) % 2
+        )
+        loss_fn = nn.CrossEntropyLoss()
+        return gradclock.Workload(
+            Shifted(3, 2), inputs, targets, loss_fn, loader=lambda _: [change(item)]
+        )
+
+    return build
+
+
+@pytest.mark.parametrize("form", DICTS)
+def test_a_loader_may_yield_dicts(form):
+    hold(from_dicts(form), "dataloader", quantity="epoch")
+    built = BuiltCase(entry(from_dicts(form), "dataloader", quantity="epoch"))
+    found = Splitter(built.work)(built.work.loader(8)[0])
+    torch.testing.assert_close(found, built.problem.data)
+
+
+def test_a_dict_that_could_be_read_two_ways_is_refused():
+    build = from_dicts("unnamed", lambda item: item | {"c": item["a"] + 1})
+    row = attempt(build, "dataloader", quantity="step")
+    assert (
+        row.status == "unsupported" and "which of 'a', 'text', 'c' holds the inputs" in row.reason
+    )
 
 
 def test_a_released_result_does_not_print_its_stored_lines():

@@ -22,7 +22,14 @@ from gradclock.core.cases import (
 from gradclock.core.outcomes import Role
 from gradclock.errors import BadInput, unknown
 from gradclock.workers.processes import Zygote, ask_once
-from gradclock.workers.requests import InspectWorkload, Inventory, TakeInventory
+from gradclock.workers.requests import (
+    InspectWorkload,
+    Inventory,
+    Preload,
+    Reply,
+    Request,
+    TakeInventory,
+)
 from gradclock.workloads.code import digests, module_files, with_imports
 
 
@@ -57,7 +64,12 @@ class Planner:
 
     @cached_property
     def inventory(self) -> Inventory:
-        return ask_once(self.zygote, Sampling(), "The machine cannot be described", TakeInventory())
+        return self.ask(Sampling(), "The machine cannot be described", TakeInventory())
+
+    def ask(
+        self, sampling: Sampling, about: str, request: Request[Reply], load: Preload | None = None
+    ) -> Reply:
+        return ask_once(self.zygote, sampling, about, request, load)
 
     def default_method(self, quantity: str) -> MethodSpec:
         for method in (m for m in self.methods.values() if quantity in m.quantities):
@@ -83,7 +95,7 @@ class Planner:
         if key not in self._inspected:
             device = next((d for d in self._devices(grid) if not self.inventory.absence(d)), "cpu")
             request = InspectWorkload(source, size, args, settings.seed, device, quantities, given)
-            info = ask_once(self.zygote, settings.sampling, source.label, request)
+            info = self.ask(settings.sampling, source.label, request, Preload(source, size, args))
             # A library may import a temporary file, which is gone with its worker.
             lasting = {file: d for file, d in info.imports.items() if Path(file).exists()}
             self._inspected[key] = replace(info, imports=lasting)

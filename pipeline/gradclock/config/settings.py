@@ -57,6 +57,8 @@ class Settings:
     report: bool
     of_quantities: dict[str, object]
     config: dict[str, Any]
+    revisions: tuple[str, ...] = ()
+    debug: bool = False
 
 
 def refuse_large(cases: int) -> None:
@@ -168,5 +170,7 @@ def read(config: Mapping[str, Any]) -> Settings:
         tracking=values.switch("tracking", config["tracking"]),
         report=values.switch("report", config["report"]),
         of_quantities={k: config[k] for k in theirs if config.get(k) is not None},
+        revisions=values.revisions(config.get("rev")),
+        debug=values.switch("debug", config.get("debug", False)),
         config=json.loads(json.dumps(config, default=str)),
     )

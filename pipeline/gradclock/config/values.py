@@ -95,6 +95,17 @@ def switch(setting: str, value: Any) -> bool:
     return words[choice(words)(setting, str(value))]
 
 
+def revisions(value: Any) -> tuple[str, ...]:
+    """Text is taken as typed, since Hydra would refuse HEAD~1 and take 1234e56 for a number."""
+    if value is None:
+        return ()
+    listed = value if isinstance(value, list | tuple) else str(value).strip("[] ").split(",")
+    names = tuple(str(name).strip("'\" ") for name in listed)
+    if len(names) not in (1, 2) or not all(names):
+        raise BadInput(f"rev={value} cannot be used. Write rev=main, or 'rev=[old,new]'.")
+    return names
+
+
 def quantity(setting: str, value: Any) -> str:
     return choice(plugins.files("quantities"))(setting, value)
 

@@ -38,9 +38,14 @@ class Source:
     pickled: bytes = field(default=b"", repr=False)
     fix: tuple[str, ...] = ()  # a change from `workloads.fixes` and its arguments
     argv: tuple[str, ...] | None = None  # a script's own arguments; None for a factory
+    tree: tuple[str, str] | None = None  # a repository, and the copy of a revision that replaces it
 
     def __str__(self) -> str:
         return self.label
+
+    @property
+    def is_ours(self) -> bool:
+        return self.location.startswith("gradclock.")
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ class WorkloadRecord(TypedDict):
     loss: str  # as a line of Python
     lone_input: NotRequired[bool]  # whether its inputs are one tensor
     item: NotRequired[str]  # the Python names that an item of its loader unpacks to
+    parts: NotRequired[str]  # Python for the inputs and targets of an item that is a dict
     switches: dict[str, object]  # process-wide settings, as the factory left them
 
 
@@ -78,3 +79,4 @@ class RunRecord(TypedDict):
     imports: NotRequired[dict[str, list[str]]]
     caveats: NotRequired[list[str]]
     passed: NotRequired[bool]
+    revisions: NotRequired[dict[str, str]]  # the commit of each side that was not the working tree

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from gradclock.config.plan import Plan, Planner
 from gradclock.config.settings import Grid, Settings
-from gradclock.core.cases import Comparison
+from gradclock.core.cases import Comparison, Source
 from gradclock.errors import BadInput
 from gradclock.jobs.job import Job
 from gradclock.results.records import Run
 from gradclock.results.stats import Timings
+from gradclock.workloads.trees import moved
 
 
 def sides(settings: Settings, count: int) -> Grid:
@@ -55,13 +56,13 @@ def plan_single(planner: Planner, settings: Settings, command: str, count: int) 
 def _origins(plan: Plan) -> dict[str, list[str]]:
     """Each side's files, as seen from here."""
     here = Path.cwd()
-    return {
-        label: [
-            str(p.relative_to(here) if p.is_relative_to(here) else p)
-            for p in map(Path, info.imports)
-        ]
-        for label, info in plan.workloads.items()
-    }
+
+    def shown(file: str, source: Source) -> str:
+        path = Path(moved(file, *reversed(source.tree)) if source.tree else file)
+        return str(path.relative_to(here) if path.is_relative_to(here) else path)
+
+    sources = [planned.source for planned in plan.cases]
+    return {s.label: [shown(file, s) for file in plan.workloads[s.label].imports] for s in sources}
 
 
 def passes(run: Run, limit: float) -> bool:

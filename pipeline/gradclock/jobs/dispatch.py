@@ -3,9 +3,12 @@
 import time
 from contextlib import nullcontext
 from pathlib import Path
+from pkgutil import resolve_name
 
 from gradclock.config.plan import Planner
 from gradclock.config.settings import Settings
+from gradclock.errors import BadInput
+from gradclock.jobs import revisions
 from gradclock.jobs.compare import plan_single, run_compare
 from gradclock.jobs.explain import run_explain, run_study
 from gradclock.jobs.job import Job
@@ -20,6 +23,17 @@ from gradclock.workers.processes import zygote
 
 def execute(kind: str, settings: Settings, command: str, out: Path | None) -> Run:
     """`kind` is the command. Nothing is written until all input has been checked."""
+    if settings.revisions and (kind != "compare" or settings.debug):
+        raise BadInput("rev= is for `gradclock compare`, without debug=true. Leave it out.")
+    if settings.debug:
+        return resolve_name("gradclock.debugging:run")(kind, settings, command)  # it needs torch
+    with revisions.checked_out(settings) as (settings, commits):
+        return _execute(kind, settings, command, out, commits)
+
+
+def _execute(
+    kind: str, settings: Settings, command: str, out: Path | None, commits: dict[str, str]
+) -> Run:
     with locks.writing(out, command, say) if out else nullcontext(), zygote() as parent:
         if out:
             files.claim(out)
@@ -30,7 +44,7 @@ def execute(kind: str, settings: Settings, command: str, out: Path | None) -> Ru
             return run_study(Job(plan, parent, command, out))
         is_script = any(w.source.argv is not None for grid in settings.grids for w in grid.workload)
         plan = (plan_scripts if is_script else plan_single)(planner, settings, kind, count)
-        job = Job(plan, parent, command, out)
+        job = Job(plan, parent, command, out, commits=commits)
         if kind == "tune":
             return run_tune(job, began)
         if is_script:

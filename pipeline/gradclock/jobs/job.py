@@ -15,14 +15,15 @@ from gradclock.errors import BadInput
 from gradclock.jobs import provenance
 from gradclock.measure import locks
 from gradclock.measure.coordinator import Coordinator
-from gradclock.report.pages import single_file
+from gradclock.report.pages import Page, fill
 from gradclock.report.progress import Progress, say
+from gradclock.report.view import View
 from gradclock.results import files
 from gradclock.results.journal import Journal, Measured, discard, journal_folder
-from gradclock.results.records import Run
+from gradclock.results.records import UNTIMED, Run
 from gradclock.results.stats import summarise
 from gradclock.workers.processes import Zygote, ask_once
-from gradclock.workers.requests import Reply, Request
+from gradclock.workers.requests import Preload, Reply, Request
 from gradclock.workloads.code import require_unchanged
 
 
@@ -36,6 +37,7 @@ class Job:
     journal: Path | None = None  # a sweep's, which outlives the job
     sweep: str = ""
     first_args: dict[str, str] = field(default_factory=dict)  # of a sweep, by workload
+    commits: dict[str, str] = field(default_factory=dict)  # of the sides that are revisions
 
     def exclusive(self, cases: Iterable[PlannedCase]) -> AbstractContextManager[None]:
         used = (self.plan.inventory.device(c.case.device) for c in cases if not c.skip)
@@ -44,7 +46,8 @@ class Job:
     def ask(self, planned: PlannedCase, request: Request[Reply]) -> Reply:
         """One request about a case, in a fresh worker that has the case's device to itself."""
         with self.exclusive([planned]):
-            return ask_once(self.zygote, self.plan.settings.sampling, planned.source.label, request)
+            sampling, label = self.plan.settings.sampling, planned.source.label
+            return ask_once(self.zygote, sampling, label, request, Preload.of(planned))
 
     def compare(self, comparison: Comparison, progress: Progress) -> Measured:
         settings = self.plan.settings
@@ -67,6 +70,8 @@ class Job:
         meta = provenance.describe(self.plan, kind, self.number, self.command)
         if self.sweep:
             meta["sweep"] = self.sweep
+        if self.commits:
+            meta["revisions"] = self.commits
         if given := self.plan.settings.of_quantities:
             meta["settings"] = given
         return Run(meta)
@@ -109,14 +114,16 @@ class Job:
 
     def finish(self, run: Run) -> Run:
         run.meta["complete"] = True
-        settings, reports = self.plan.settings, {}
+        settings, pages = self.plan.settings, {}
         if self.out:
             files.save(run, self.out)  # first, so that no fault in rendering can lose it
-            if settings.report:
-                reports[run.meta["id"]] = report = single_file([run])
-                files.save(run, self.out, report)
+            page = Page(View([run]))
+            pages = {run.meta["id"]: page} if settings.report else {}
+            summary = fill("summary.md", page=page) if run.meta["kind"] == "compare" else None
+            if pages or summary:
+                files.save(run, self.out, page.alone if pages else None, summary)
         if settings.tracking:
-            tracking.log([run], say, reports)
+            tracking.log([run], say, pages)
         if self.out and self.journal is None:
             discard(journal_folder(self.out))
         return run
@@ -131,7 +138,8 @@ def _extend(run: Run, measured: Measured) -> None:
 
 
 def found_something(runs: Iterable[Run]) -> bool:
-    return any(row.ok and row.role != Role.YARDSTICK for run in runs for row in run.rows)
+    rows = (row for run in runs for row in run.rows if row.role != Role.YARDSTICK)
+    return any(row.ok or row.reason == UNTIMED for row in rows)
 
 
 def command_line(*words: str) -> str:

@@ -41,12 +41,13 @@ def _variables() -> dict[str, str]:
 
 def _git() -> Commit | None:
     def ask(*words: str) -> str:
-        return subprocess.run(["git", *words], capture_output=True, check=True).stdout.decode(
-            errors="replace"
-        )
+        return subprocess.run(
+            ["git", "--no-optional-locks", *words], capture_output=True, check=True
+        ).stdout.decode(errors="replace")
 
     try:
-        changes = ask("status", "--porcelain", "--untracked-files=no", "--", ":/", ":!dvc.lock")
+        paths = ":/", ":!dvc.lock", ":!summary/*.json"  # DVC itself rewrites those
+        changes = ask("status", "--porcelain", "--untracked-files=no", "--", *paths)
         return {"commit": ask("rev-parse", "HEAD").strip(), "dirty": bool(changes)}
     except (OSError, subprocess.CalledProcessError):
         return None

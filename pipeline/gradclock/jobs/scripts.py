@@ -74,7 +74,7 @@ def survey(job: Job, run: Run, request: SurveyLoop, deadline: float = math.inf) 
         try:
             found = worker.ask(request)
         except Failure as failure:
-            raise BadInput(worker.with_output(failure)) from None
+            raise BadInput(failure.in_full()) from None
     explained, suspects, rest, run.meta["warnings"] = found.diagnosis
     explained["findings"], explained["kinds"] = settle(suspects, rest)
     run.explanation = explained

@@ -115,6 +115,8 @@ def run_sweep(
         * sum(g.fewest_cases() for g in settings.read(compose.job_values(first) | direct).grids)
     )
     checked = [settings.read(compose.job_values(compose.compose(job)) | direct) for job in jobs]
+    if any(one.debug or one.revisions for one in checked):
+        raise BadInput("A sweep takes neither debug=true nor rev=. Leave out -m, or those.")
     out = Path(direct.get("out") or first.out or first.hydra.sweep.dir).expanduser()
     with locks.writing(out, command, say), zygote() as parent:
         _claim(out, len(jobs))

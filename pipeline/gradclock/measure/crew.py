@@ -11,8 +11,17 @@ from gradclock.core.cases import Sampling
 from gradclock.core.outcomes import Role
 from gradclock.measure.recovery import Dropped, Roster
 from gradclock.workers import requests
-from gradclock.workers.processes import Worker, Zygote
-from gradclock.workers.requests import CaseRequest, Export, Failure, Match, Prepare, Settle, Slot
+from gradclock.workers.processes import Parent, Worker, Zygote
+from gradclock.workers.requests import (
+    CaseRequest,
+    Export,
+    Failure,
+    Match,
+    Preload,
+    Prepare,
+    Settle,
+    Slot,
+)
 
 
 class Crew(ExitStack):
@@ -25,8 +34,15 @@ class Crew(ExitStack):
 
     def _worker(self, slot: Slot) -> Worker:
         if (key := self.isolated and slot.key) not in self._workers:
-            self._workers[key] = self.enter_context(Worker(self.parent, self.sampling))
+            self._workers[key] = self.enter_context(Worker(self._parent_for(slot), self.sampling))
         return self._workers[key]
+
+    def _parent_for(self, slot: Slot) -> Parent:
+        sharing = [slot.planned] if self.isolated else self.roster.comparison.cases
+        if len({planned.source for planned in sharing}) == 1 and not slot.planned.source.is_ours:
+            with suppress(Failure):  # it will be that case's own
+                return self.parent.for_factory(Preload.of(sharing[0]), self.sampling)
+        return self.parent
 
     def ask(self, request: CaseRequest[requests.Reply], extra_s: float = 0) -> requests.Reply:
         worker = self._worker(request.slot)

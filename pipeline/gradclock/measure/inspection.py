@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradclock import devices, host, plugins, quantities
+from gradclock.built import after_import
 from gradclock.core.cases import WorkloadInfo
 from gradclock.core.run_record import WorkloadRecord
 from gradclock.devices import Device
@@ -17,11 +19,13 @@ from gradclock.errors import BadInput, Unsupported, summary
 from gradclock.methods.problem import Problem
 from gradclock.switches import Switches
 from gradclock.workers.requests import DeviceInfo, InspectWorkload, Inventory, QuantityInfo
-from gradclock.workloads import batch, loading
+from gradclock.workloads import batch, items, loading
 from gradclock.workloads.code import digests, with_imports
 from gradclock.workloads.contract import Workload, call_model
 from gradclock.workloads.frames import USER, defined_at, located, rank, shown
 from gradclock.workloads.importing import find_factory, user_modules
+
+_BEFORE_ANY = frozenset(sys.modules)  # of the user's code
 
 
 def _loss_line(work: Workload) -> str:
@@ -37,10 +41,23 @@ def _loss_line(work: Workload) -> str:
     )
 
 
-def _item_names(work: Workload, size: int) -> str:
+class _Subscript(str):
+    def __repr__(self) -> str:
+        return f"item[{str(self)}]"
+
+
+def _unpacking(work: Workload, size: int) -> tuple[str, str]:
+    """Python for a loader's item: the names that it unpacks to, and for a dict its parts."""
     item: object = None, None
     with suppress(Exception):  # the cases that use the loader report its failure
         item = next(iter(work.loader(size))) if work.loader else item
+        if isinstance(item, Mapping):
+            parts = items.picked(items.keys_of(item, work), lambda key: _Subscript(repr(key)))
+            return "item", ", ".join(map(repr, parts))
+    return _item_names(item, work), ""
+
+
+def _item_names(item: object, work: Workload) -> str:
     if not isinstance(item, tuple | list):
         return "inputs"
     has_targets = work.targets is not None or item[-1] is None
@@ -98,8 +115,9 @@ def _require_a_gradient(problem: Problem, device: Device, where: str) -> list[An
 
 def inspect(request: InspectWorkload) -> WorkloadInfo:
     goals = [quantities.named(name, request.settings) for name in request.quantities]
-    before, source, device = set(sys.modules), request.source, devices.named(request.device)
+    before, source, device = _BEFORE_ANY, request.source, devices.named(request.device)
     device.activate()
+    replace(after_import(source), threads=host.usable_cores()).apply()
     factory = find_factory(source)
     work = loading.build(source, request.batch_size, request.args, request.seed)
     switches = Switches.read().describe()
@@ -108,10 +126,12 @@ def inspect(request: InspectWorkload) -> WorkloadInfo:
         data = _require_a_gradient(Problem(work, goal), device, defined_at(factory) or source.label)
     work.inputs, work.targets = data
     size = loading.default_batch_size(factory) or batch.batch_size(*data)
+    item, parts = _unpacking(work, size) if any(goal.trains for goal in goals) else ("", "")
     record = WorkloadRecord(
         loss=_loss_line(work),
         lone_input=isinstance(work.inputs, torch.Tensor),
-        item=_item_names(work, size) if any(goal.trains for goal in goals) else "",
+        item=item,
+        parts=parts,
         switches=switches,
     )
     resizable = loading.takes_batch_size(factory)

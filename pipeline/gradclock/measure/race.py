@@ -106,7 +106,7 @@ class Race:
         if time.monotonic() >= runner.worker.deadline:
             raise TimeoutError
         if not runner.entry.edits:
-            raise BadInput(runner.worker.with_output(failure))
+            raise BadInput(failure.in_full())
         last = failure.reason.strip().splitlines()[-1]
         is_refusal = failure.status == Status.CRASHED and not failure.fatal
         row.status, row.reason = Status.UNSUPPORTED if is_refusal else failure.status, last[:300]

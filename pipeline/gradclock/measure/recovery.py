@@ -65,7 +65,9 @@ class Roster:
 
     def row(self, planned: PlannedCase) -> Row:
         if failure := self.failures.get(planned.id):
-            return replace(Row.of(planned), status=failure.status, reason=failure.reason)
+            told = failure.status in (Status.UNSUPPORTED, Status.SKIPPED, Status.WRONG)
+            row = replace(Row.of(planned), status=failure.status, reason=failure.reason)
+            return row if told else replace(row, note=failure.details)
         return self.rows[planned.id]
 
     def after(self, failure: Failure, request: CaseRequest[Any], has_company: bool) -> Exception:

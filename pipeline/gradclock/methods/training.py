@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from gradclock.methods.base import Method
 from gradclock.methods.problem import Problem
 from gradclock.workloads import batch
 from gradclock.workloads.contract import Workload
+from gradclock.workloads.items import Splitter
 from gradclock.workloads.loading import seed_all
 from gradclock.workloads.samples import size_of
 
@@ -41,19 +42,6 @@ def _own_batch_loader(work: Workload, endless: bool) -> DataLoader:
     return DataLoader(_Samples([t.detach() for t in rows]), batch_sampler=order, collate_fn=collate)
 
 
-def _split(item: Any, work: Workload) -> tuple[Any, Any]:
-    """A loader's item as (inputs, targets), shaped like the workload's own batch."""
-    if isinstance(item, Mapping) or not isinstance(item, tuple | list):
-        return item, None
-    *inputs, targets = item
-    if work.targets is None and targets is not None:
-        inputs, targets = [*inputs, targets], None
-    if not isinstance(work.inputs, tuple):
-        return inputs[0], targets
-    nested = len(inputs) == 1 and isinstance(inputs[0], tuple | list)
-    return tuple(inputs[0] if nested else inputs), targets
-
-
 class Trainer(Method):
     """A call is one step or one epoch. `reset` undoes the training."""
 
@@ -66,7 +54,7 @@ class Trainer(Method):
         parameters = list(problem.trainable().values())
         make = work.optimizer or (lambda parameters: torch.optim.SGD(parameters, lr=0.01))
         self.optimizer = make(parameters)
-        self.taken = 0
+        self.taken, self.split = 0, Splitter(work)
         self.source: Iterable[Any]
         if work.loader:
             self.source = work.loader(problem.batch_size)
@@ -114,7 +102,7 @@ class Trainer(Method):
         while True:
             empty = True
             for item in self.source:
-                pair = _split(item, self.problem.work)
+                pair = self.split(item)
                 short = batch.batch_size(*pair) < self.problem.batch_size
                 if empty or not (self.one_step and short):
                     yield pair

@@ -8,15 +8,9 @@ from torch import Tensor
 
 from gradclock.errors import Unsupported, Wrong, summary
 from gradclock.heartbeat import beat
-from gradclock.methods.jacobian import (
-    MIXED,
-    mixes,
-    output_at,
-    rows_of,
-    scattered,
-    sizes,
-    subject,
-)
+from gradclock.methods.jacobian.checks import MIXED, mixes, scattered
+from gradclock.methods.jacobian.ends import output_at, rows_of, subject
+from gradclock.methods.jacobian.sizing import sizes
 from gradclock.methods.problem import Gradients, Problem
 from gradclock.methods.state import State, has_state
 from gradclock.quantities.input_gradient import InputGradient

@@ -4,11 +4,14 @@ from gradclock.report import findings, plots, recommendation, tuning
 from gradclock.report.studies import STUDIES
 from gradclock.report.verdict import verdict
 from gradclock.report.view import Answer, Plot, View, grouped, varying
+from gradclock.results.records import DEBUG
 
 _MOST_PLOTS = 6  # of each kind
 
 
 def answer(view: View) -> Answer:
+    if view.meta["kind"] == DEBUG:
+        return Answer.of("Nothing was timed or stored, and there is no verdict, as debug is on.")
     if view.meta["kind"] == "explain" and view.explanation:
         return findings.summarise(view.explanation)
     if view.meta["kind"] == "tune":
@@ -20,7 +23,7 @@ def answer(view: View) -> Answer:
         parts = {d: part for d in view.values("device") if (part := study.answer(view, d))}
         if parts:
             metrics = {f"{d}_{k}": v for d, part in parts.items() for k, v in part.metrics.items()}
-            return Answer("\n\n".join(part.text for part in parts.values()), metrics)
+            return Answer([each for part in parts.values() for each in part.parts], metrics)
     return recommendation.recommend(view)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import geometric_mean, median
 from typing import Any
 
 from gradclock.core.cases import AXES
@@ -42,6 +43,12 @@ def _by_case(view: View, axes: Sequence[str]) -> dict[tuple[Any, ...], Row]:
     return {tuple(row[axis] for axis in axes): row for row in view.rows}
 
 
+def _time(view: View, row: Row) -> float | None:
+    """As the unpaired ratio takes it: the geometric mean of the workers' medians."""
+    blocks = view.timings.blocks(row).values() if row.ok else ()
+    return geometric_mean(median(rounds.values()) for rounds in blocks) if blocks else None
+
+
 def _change(before: View, after: View) -> Change | None:
     axes = [a for a in AXES if a != "threads" or a in (*before.axes, *after.axes)]
     old, lines = _by_case(before, axes), []
@@ -49,7 +56,10 @@ def _change(before: View, after: View) -> Change | None:
         if (was := old.get(key)) is None:
             continue
         cells = [Cell(after.label(row))]
-        cells += [Cell(units.seconds(r.median_s) or r.status, r.median_s) for r in (was, row)]
+        cells += [
+            Cell(units.seconds(t) or r.status, t)
+            for r, t in ((was, _time(before, was)), (row, _time(after, row)))
+        ]
         if was.ok and row.ok:
             noise = max(before.timings.noise(was), after.timings.noise(row))
             ratio = unpaired_ratio(after.timings.blocks(row), before.timings.blocks(was), noise)

@@ -9,7 +9,7 @@ from gradclock.report import units
 from gradclock.report.view import Answer
 
 _HEALTHY = 0.6
-_WITHOUT_A_LINE = {"overhead": " A larger batch or torch.compile makes that matter less."}
+_WITHOUT_A_LINE = {"overhead": " A larger batch, or compiling, makes that matter less."}
 
 
 def source_line(explanation: Explanation, item: Place) -> str:
@@ -55,39 +55,32 @@ def overview(explanation: Explanation) -> str:
     return f"{call} takes about {units.seconds(explanation['call_s'], 2)}: {phases}.{kernels}"
 
 
-def _without_findings(explanation: Explanation) -> str:
+def _without_findings(explanation: Explanation) -> tuple[str, list[str]]:
     lines, near = explanation["lines"], explanation.get("near_floor")
-    costliest = (
-        f" The costliest line is {place(lines[0])}, with {lines[0].share:.0%}." if lines else ""
-    )
+    costliest = [f"The costliest line is {place(top)}, with {top.share:.0%}." for top in lines[:1]]
     if near is None:  # a compiled model, or a result of the first release
-        return f"No detector found a cause.{costliest}"
+        return "No detector found a cause.", costliest
     evidence = f"{near:.0%} of the time goes to needed operators within 3 times of their floor."
     if near >= _HEALTHY:
-        return f"Nothing stands out: {evidence}{costliest}"
+        return "Nothing stands out.", [evidence, *costliest]
     shares = explanation["kinds"]
     kind = max(shares, key=lambda kind: shares[kind] * (kind != FLOOR))
-    where = (
-        f"{shares[kind]:.0%} is {KINDS[kind]}"
-        if kind == UNEXPLAINED
-        else f"{shares[kind]:.0%} goes to {KINDS[kind]}"
-    )
-    remedy = _WITHOUT_A_LINE.get(kind, "")
-    return (
-        f"The cause is unknown: no line to mend was found. {evidence} {where}.{remedy}{costliest}"
-    )
+    where = f"{shares[kind]:.0%} {'is' if kind == UNEXPLAINED else 'goes to'} {KINDS[kind]}."
+    points = [evidence, where + _WITHOUT_A_LINE.get(kind, ""), *costliest]
+    return "The cause is unknown: no line to mend was found.", points
 
 
 def summarise(explanation: Explanation) -> Answer:
     findings = explanation["findings"]
     if findings and (top := findings[0]).share:
         share = f"{'up to ' * (not top.confirmed_speedup)}{top.share:.0%}"
-        text = f"{place(top)} loses {share} of the time to {KINDS[top.kind]}: {top.cause}."
+        opening = f"{place(top)} loses {share} of the time to {KINDS[top.kind]}: {top.cause}."
+        points = [f"Also {title(f)} at {place(f)}: {cost(f)}." for f in findings[1:4] if f.share]
     else:
-        text = _without_findings(explanation)
+        opening, points = _without_findings(explanation)
     metrics: dict[str, float] = {"findings": len(findings)}
     metrics |= {f"share_{kind}": share for kind, share in explanation.get("kinds", {}).items()}
-    return Answer(f"{text} {overview(explanation)}", metrics)
+    return Answer.of(opening, [*points, overview(explanation)], metrics)
 
 
 def listings(explanation: Explanation) -> list[tuple[str, list[dict[str, Any]]]]:

@@ -1,6 +1,7 @@
 """Filling the templates. Whatever a user named stays text, in HTML and in Markdown."""
 
 import re
+from base64 import b64encode
 from collections.abc import Sequence
 from functools import cache, cached_property
 from typing import Any
@@ -32,7 +33,11 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"md": _markdown, "fenced": _fenced}
+    environment.filters |= {
+        "md": _markdown,
+        "fenced": _fenced,
+        "base64": lambda b: b64encode(b).decode(),
+    }
     environment.globals |= {"units": units, "findings": findings, "zip": zip}
     return environment
 
@@ -52,6 +57,11 @@ class Page:
         self.columns, self.remarks = table.columns(view), table.remarks(view)
         self.machine = "; ".join(f"{k} {v}" for k, v in changes.circumstances(view).items())
         self.explanation = view.explanation
+
+    @cached_property
+    def alone(self) -> str:
+        """As one file of HTML."""
+        return fill("report.html", pages=[self], changes=[], linked=False)
 
     @cached_property
     def figures(self) -> list[dict[str, Any]]:
@@ -78,5 +88,5 @@ def single_file(runs: Sequence[Run]) -> str:
 
 
 def fragment(runs: Sequence[Run]) -> str:
-    """For a notebook: the answer and the table."""
+    """For a notebook: the answer, the table and the plots."""
     return fill("notebook.html", pages=list(map(Page, View.of(runs))))

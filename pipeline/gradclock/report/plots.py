@@ -2,6 +2,7 @@
 
 import math
 import re
+import textwrap
 from collections.abc import Callable, Sequence
 from itertools import combinations, pairwise
 from typing import Any
@@ -23,13 +24,29 @@ def slug(text: str) -> str:
     return re.sub(r"[^a-z0-9_]+", "-", text.lower()).strip("-")[-60:] or "result"
 
 
-def _short(text: str, most: int = 44) -> str:
-    return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-most // 2 :]}"
+def _wrapped(text: str, width: int = 40) -> str:
+    return textwrap.fill(text, width, break_on_hyphens=False)
 
 
 def _names(rows: Sequence[Row], *without: str) -> list[str]:
     axes = [a for a in varying(rows) if a not in (*without, "quantity")] or ["method"]
-    return [_short(label(row, axes)) for row in rows]
+    names = [label(row, axes) for row in rows]
+    if len(set(names)) < len(names) and len({row.quantity for row in rows}) > 1:
+        return [label(row, [*axes, "quantity"]) for row in rows]
+    return names
+
+
+def _lines(names: Sequence[str]) -> int:
+    """Of a list of labels, each with as much room as the longest."""
+    return len(names) * max((_wrapped(name).count("\n") + 1 for name in names), default=1)
+
+
+def curves(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    """The rows that differ only in their batch size, in its order, by name."""
+    alike = grouped(rows, *(axis for axis in AXES if axis != "batch_size")).values()
+    lines = [sorted({r.batch_size: r for r in reversed(s)}.items()) for s in alike]
+    names = _names([line[0][1] for line in lines], "batch_size")
+    return {name: [row for _, row in line] for name, line in zip(names, lines, strict=True)}
 
 
 def _colour(view: View, row: Row) -> str:
@@ -64,14 +81,14 @@ def _bars(estimates: Sequence[Estimate]) -> list[list[float]]:
 
 
 def _legend(figure: Any, axes: Any) -> None:
-    names = axes.get_legend_handles_labels()[1]
-    figure.legend(
-        loc="outside lower center", ncols=max(1, min(len(names), 88 // (max(map(len, names)) + 7)))
-    )
+    handles, names = axes.get_legend_handles_labels()
+    columns = max(1, min(len(names), 88 // (max(map(len, names)) + 7)))
+    wrapped = [_wrapped(name, 80) for name in names]
+    figure.legend(handles, wrapped, loc="outside lower center", ncols=columns)
 
 
 def _rows_axis(axes: Any, names: Sequence[str]) -> None:
-    axes.set_yticks(range(len(names)), names)
+    axes.set_yticks(range(len(names)), list(map(_wrapped, names)))
     axes.set_ylim(len(names) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)
 
@@ -95,11 +112,7 @@ def crossovers(view: View, a: Sequence[Row], b: Sequence[Row]) -> list[tuple[flo
 
 def scaling(view: View, rows: Sequence[Row], over: str = "") -> Plot:
     """Time against batch size, or with `over` the ratio to that method."""
-    keys = [a for a in AXES if a != "batch_size"]
-    every = [
-        list({r.batch_size: r for r in reversed(s)}.values()) for s in grouped(rows, *keys).values()
-    ]
-    series = [sorted(s, key=lambda row: row.batch_size) for s in every[:_MOST_SERIES]]
+    series = list(curves(rows).values())[:_MOST_SERIES]
     base = {row.batch_size: row for row in rows if row.method == over}
     if over:
         series = [
@@ -113,9 +126,7 @@ def scaling(view: View, rows: Sequence[Row], over: str = "") -> Plot:
         for i, (line, name) in enumerate(
             zip(series, _names([s[0] for s in series], "batch_size"), strict=True)
         ):
-            points = [
-                view.ratio(r, base[r.batch_size]) if over else view.timings.time(r) for r in line
-            ]
+            points = [view.ratio(r, base[r.batch_size]) if over else view.time(r) for r in line]
             earlier = sum(_colour(view, s[0]) == _colour(view, line[0]) for s in series[:i])
             axes.errorbar(
                 [row.batch_size for row in line], [p.value for p in points], _bars(points),
@@ -144,7 +155,7 @@ def scaling(view: View, rows: Sequence[Row], over: str = "") -> Plot:
                 ticks.remove(size)
         axes.set_xticks(ticks, [f"{size:,}" for size in ticks])
         axes.minorticks_off()
-        axes.set_title(_short(where, 60), loc="left")
+        axes.set_title(_wrapped(where, 60), loc="left")
         axes.set(xlabel="batch size", ylabel=f"time over {over}'s" if over else "time per call")
         _legend(figure, axes)
 
@@ -184,7 +195,7 @@ def paired(
         axes.set_xlabel(unit)
 
     caption = _capped(f"{caption} Less is faster; bars are 95% intervals.", len(pairs))
-    return Plot(name, caption, draw, 0.9 + 0.24 * len(shown))
+    return Plot(name, caption, draw, 0.9 + 0.24 * _lines(_names([row for row, _ in shown])))
 
 
 def ratios(view: View, rows: Sequence[Row]) -> Plot:
@@ -258,7 +269,7 @@ def phases(view: View, rows: Sequence[Row]) -> Plot:
         caption += (
             " The pale bars are the wrong way: the same phases from a timer that does not wait."
         )
-    return Plot("phases", caption, draw, 1.5 + 0.27 * len(bars))
+    return Plot("phases", caption, draw, 1.5 + 0.27 * _lines([name for name, _, _ in bars]))
 
 
 def grid(view: View, rows: Sequence[Row]) -> Plot:
@@ -277,9 +288,7 @@ def grid(view: View, rows: Sequence[Row]) -> Plot:
                     strength = min(0.6, 0.12 + 0.5 * abs(math.log2(row.ratio or 1)))
                     tint = style.SKY if row.verdict == Verdict.FASTER else style.ORANGE
                     axes.barh(y, 0.96, 0.92, x - 0.48, color=tint, alpha=strength)
-        _rows_axis(
-            axes, [f"{_short(workload, 24)}\non {device}" for (workload, device), _ in lines]
-        )
+        _rows_axis(axes, [f"{workload} on {device}" for (workload, device), _ in lines])
         axes.set_xticks(range(len(layouts)), layouts)
         axes.set_xlim(-0.5, len(layouts) - 0.5)
         axes.tick_params(length=0, labeltop=True, labelbottom=False)
@@ -299,11 +308,17 @@ def distributions(view: View, rows: Sequence[Row]) -> Plot:
             times = np.sort(view.timings.seconds(row))
             times = times[np.linspace(0, len(times) - 1, min(len(times), 40)).round().astype(int)]
             axes.plot(
-                times / row.median_s, [i] * len(times), "|", color=_colour(view, row), alpha=0.7
+                times / view.timings.median(row),
+                [i] * len(times),
+                "|",
+                color=_colour(view, row),
+                alpha=0.7,
             )
         _log_axis(axes, "x", _times)
         _rows_axis(axes, _names(shown))
         axes.set_xlabel("a block's time over its case's median")
 
     caption = "The timed blocks of each case: up to 40, evenly by rank, from fastest to slowest."
-    return Plot("distributions", _capped(caption, len(rows)), draw, 0.9 + 0.21 * len(shown))
+    return Plot(
+        "distributions", _capped(caption, len(rows)), draw, 0.9 + 0.21 * _lines(_names(shown))
+    )

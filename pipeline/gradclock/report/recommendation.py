@@ -1,14 +1,16 @@
 """The answer for a user's own model, and for a sweep."""
 
+import re
 from collections.abc import Iterator
 
 from gradclock.core.outcomes import Role, Status, Verdict
 from gradclock.report import units
 from gradclock.report.snippet import snippet
-from gradclock.report.view import Answer, View, axis_text, grouped, label, varying
+from gradclock.report.view import Answer, Part, View, axis_text, grouped, label, varying
 from gradclock.results.records import UNCHECKED, Row
 
 _CHOICES = ("method", "layout", "precision", "threads", "args")
+_SCOPE = ("workload", "quantity", "device", "batch_size")
 _TOO_INEXACT = 0.1
 _MOST_SHOWN = 8
 _STANDINGS = {
@@ -64,79 +66,81 @@ def _how_variants_stand(view: View, rows: list[Row]) -> Iterator[str]:
     for (outcome, evidence), alike in list(names.items())[:_MOST_SHOWN]:
         more = f" and {len(alike) - 3:,} more" * (len(alike) > 3)
         opening = _STANDINGS[outcome].format("; ".join(alike[:3]) + more, _arguments(first))
-        yield from (opening, evidence)
+        yield f"{opening} {evidence}".strip()
 
 
 def _arguments(row: Row) -> str:
     return axis_text("args", row.args) or "the default"
 
 
-def _one(view: View, rows: list[Row]) -> tuple[str, Row, float]:
+def _standing(view: View, rows: list[Row], usable: list[Row], best: Row) -> tuple[str, list[str]]:
+    """What to do, and how that compares."""
+    baseline, axes = view.baselines[best.group], ["method", *varying(rows, _CHOICES[1:])]
+    name, first = label(best, axes), label(baseline, axes)
+    if not (rivals := [row for row in usable if label(row, axes) != name]):
+        if any(_variant(view, row, rows[0])[0] != "same" for row in rows):
+            return f"keep {name}", []
+        others = len(usable) < len(rows) or len(view.ok) < len(view.rows)
+        return f"only {name} ran{' correctly' * others}", []
+    rival = view.fastest(rivals)
+    against = f"It is {view.versus(best, rival, label(rival, axes))}."
+    if best is baseline:
+        is_close = rival.verdict == Verdict.UNCLEAR and (rival.ratio or 1) < 0.9
+        return f"keep {name}", [against + " More workers= or seconds= may settle that." * is_close]
+    points = [f"It is {view.versus(best, baseline, first)}."]
+    return f"use {name}", points + [against] * (label(rival, axes) != first)
+
+
+def _one(view: View, rows: list[Row]) -> tuple[Part, Row]:
     alike = [row for row in rows if _variant(view, row, rows[0])[0] == "same"]
     usable = [row for row in alike if (row.rel_error or 0) <= _TOO_INEXACT] or alike
     best = view.fastest(usable)
-    baseline = view.baselines[best.group]
-    axes = ["method", *varying(rows, _CHOICES[1:])]
-    if best is not baseline and best.verdict != Verdict.FASTER and baseline in usable:
+    if best.verdict != Verdict.FASTER and (baseline := view.baselines[best.group]) in usable:
         best = baseline
-    name, first = label(best, axes), label(baseline, axes)
+    advice, points = _standing(view, rows, usable, best)
     figures = units.seconds(best.median_s), units.size(best.peak_bytes)
-    cost = f"{' and '.join(filter(None, figures))} a call"
-    where = f"{best.quantity} of {best.workload} on {best.device} at batch {best.batch_size:,}"
-    where += "".join(f", {k}={v}" for k, v in view.meta.get("settings", {}).items())
-    rivals = [row for row in usable if label(row, axes) != name]
-    if not rivals and len(alike) < len(rows):
-        text = f"keep {name}, at {cost}."
-    elif not rivals:
-        others = len(usable) < len(rows) or len(view.ok) < len(view.rows)
-        text = f"only {name} ran{' correctly' * others}, at {cost}."
-    elif best is baseline:
-        rival = view.fastest(rivals)
-        text = f"keep {name}, at {cost}. It is {view.versus(best, rival, label(rival, axes))}."
-        if rival.verdict == Verdict.UNCLEAR and (rival.ratio or 1) < 0.9:
-            text += " More workers= or seconds= may settle that."
-    else:
-        text = f"use {name}, at {cost}. It is {view.versus(best, baseline, first)}"
-        if label(rival := view.fastest(rivals), axes) != first:
-            text += f", and {view.versus(best, rival, label(rival, axes))}"
-        text += "."
-    sentences = [f"For the {where} ({best.mode} mode): {text}"]
+    given = "".join(f", with {k}={v}" for k, v in view.meta.get("settings", {}).items())
+    points.append(
+        f"A call takes {' and '.join(filter(None, figures))}, in {best.mode} mode{given}."
+    )
     if best.precision not in ("as_built", "fp32"):
-        sentences.append(
-            f"That gradient is {100 * (best.rel_error or 0):.2g}% off the one in full float32."
+        off = 100 * (best.rel_error or 0)
+        points.append(f"That gradient is {off:.2g}% off the one in full float32.")
+    if whole := view.one(role=Role.YARDSTICK, quantity="gradient", group=best.group):
+        points.append(f"That is {view.as_long_as(best, whole, 'one batch gradient')}.")
+    points += [payoff_sentence(view, usable), *_what_each_change_buys(view, rows, best)]
+    points += _how_variants_stand(view, rows)
+    where = f"{best.quantity} of {best.workload} on {best.device} at batch {best.batch_size:,}"
+    return Part(f"For the {where}, {advice}.", list(filter(None, points))), best
+
+
+def _metrics(winners: list[Row]) -> dict[str, float]:
+    """The first scope's have plain names. Those of the others say what sets them apart."""
+    metrics: dict[str, float] = {}
+    for best in winners:
+        apart = (axis_text(axis, best[axis]) for axis in varying(winners, _SCOPE))
+        prefix = re.sub(r"\W+", "_", "".join(f"{text}_" for text in apart)) * (
+            best is not winners[0]
         )
-    whole = view.one(role=Role.YARDSTICK, quantity="gradient", group=best.group)
-    if whole:
-        sentences.append(
-            f"That is {units.ratio(view.ratio(best, whole))} the batch gradient's time."
-        )
-    sentences += [payoff_sentence(view, usable), *_what_each_change_buys(view, rows, best)]
-    sentences += _how_variants_stand(view, rows)
-    return " ".join(filter(None, sentences)), best, 1 / (best.ratio or 1)
+        figures = {"best_median_s": best.median_s or 0, "best_speedup": 1 / (best.ratio or 1)}
+        metrics |= {prefix + k: v for k, v in (figures | {"batch_size": best.batch_size}).items()}
+    return metrics
 
 
 def recommend(view: View) -> Answer:
     cases = [row for row in view.ok if row.role != Role.YARDSTICK]
-    scopes = list(grouped(cases, "workload", "quantity", "device", "batch_size").values())
-    paragraphs, metrics, code = [], {}, ""
-    for rows in scopes[:_MOST_SHOWN]:
-        text, best, lead = _one(view, rows)
-        paragraphs.append(text)
-        if not code:
-            metrics, code = (
-                {"best_median_s": best.median_s or 0, "best_speedup": lead},
-                snippet(view, best),
-            )
-    if len(scopes) > _MOST_SHOWN:
-        paragraphs.append(f"The table holds {len(scopes) - _MOST_SHOWN:,} more such comparisons.")
-    if wrong := sorted({row.method for row in view.rows if row.status == Status.WRONG}):
-        paragraphs.append(f"Wrong, and so not timed: {', '.join(wrong)}.")
-    if unchecked := [row for row in view.rows if row.reason.startswith(UNCHECKED)]:
-        names = "; ".join(map(view.label, unchecked[:3])) + " and others" * (len(unchecked) > 3)
-        paragraphs += [f"{names}: {unchecked[0].reason}"] * bool(scopes)
+    scopes = list(grouped(cases, *_SCOPE).values())
+    found = [_one(view, rows) for rows in scopes[:_MOST_SHOWN]]
+    parts, winners = [part for part, _ in found], [best for _, best in found]
     if not scopes:
-        first = next((row for row in view.rows if not row.ok), None)
-        paragraphs.insert(
-            0, "No case ran correctly." + (f" {first.method}: {first.reason}" if first else "")
-        )
-    return Answer("\n\n".join(paragraphs), metrics, code)
+        failed = [f"{row.method}: {row.reason}" for row in view.rows if not row.ok]
+        parts.append(Part("No case ran correctly.", failed[:1]))
+    last = parts[-1].points
+    if len(scopes) > _MOST_SHOWN:
+        last.append(f"The table holds {len(scopes) - _MOST_SHOWN:,} more such comparisons.")
+    if wrong := sorted({row.method for row in view.rows if row.status == Status.WRONG}):
+        last.append(f"Wrong, and so not timed: {', '.join(wrong)}.")
+    if scopes and (unchecked := [row for row in view.rows if row.reason.startswith(UNCHECKED)]):
+        names = "; ".join(map(view.label, unchecked[:3])) + " and others" * (len(unchecked) > 3)
+        last.append(f"{names}: {unchecked[0].reason}")
+    return Answer(parts, _metrics(winners), snippet(view, winners[0]) if winners else "")

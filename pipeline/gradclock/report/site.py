@@ -24,7 +24,7 @@ def _written_before(out: Path) -> set[str]:
     return {name for name in names if (out / name).resolve().is_relative_to(out.resolve())}
 
 
-def write(runs: Sequence[Run], out: Path) -> dict[str, str]:
+def write(runs: Sequence[Run], out: Path) -> dict[str, Page]:
     """Returns each run's page, by the run's id."""
     files.require_writable(out)
     order = {name: index for index, name in enumerate(STUDIES)}
@@ -36,17 +36,13 @@ def write(runs: Sequence[Run], out: Path) -> dict[str, str]:
         page.slug += f"-{uses[page.slug]}" * (uses[page.slug] > 1)
     changed = changes(views)
     contents: dict[str, str | bytes] = {}
-    by_run: dict[str, str] = {}
     for page in pages:
         contents[f"{page.slug}.html"] = fill("report.html", pages=[page], changes=[], linked=True)
         contents[f"{page.slug}.md"] = fill("page.md", page=page)
         contents |= {
             f"{f['name']}.{kind}": data for f in page.figures for kind, data in f["files"].items()
         }
-        alone = fill("report.html", pages=[page], changes=[], linked=False)
-        by_run |= {run.meta["id"]: alone for run in page.view.runs}
-    several = len({page.meta["machine"]["id"] for page in pages}) > 1 or bool(changed)
-    front = {"pages": pages, "changes": changed, "several": several}
+    front = {"pages": pages, "changes": changed}
     contents["index.html"] = (
         fill("index.html", **front) if len(pages) > 1 else contents[f"{pages[0].slug}.html"]
     )
@@ -63,4 +59,4 @@ def write(runs: Sequence[Run], out: Path) -> dict[str, str]:
     listing = {_MANIFEST: files.to_json(sorted(contents))}
     stale = [out / name for name in ours - contents.keys()]
     files.write_files({out / name: text for name, text in (listing | contents).items()}, stale)
-    return by_run
+    return {run.meta["id"]: page for page in pages for run in page.view.runs}

@@ -30,6 +30,8 @@ def _computing(view: View, row: Row, arrange: str) -> tuple[str, str]:
     if method["usage"] and lone_input is not None and (lone_input or not by_input):
         text = method["usage"].strip().replace("{leaves}", "inputs" if by_input else _WEIGHTS)
         text = text.replace("{item}", workload.get("item") or "inputs, targets")
+        if "{arrange}" in text and (parts := workload.get("parts")):
+            arrange = arrange.replace("inputs, targets", parts)
         return "inputs.requires_grad_()\n" * by_input + text.replace("{arrange}", arrange), loss
     if row.quantity not in gradclock.__all__:  # it has no function
         return "", ""
@@ -52,7 +54,7 @@ def snippet(view: View, row: Row) -> str:
     layout = f', layout="{row.layout}"' * (row.layout != "as_built")
     arrange = f"gradclock.arrange(model, inputs, targets{layout})"
     template, running = _computing(view, row, arrange)
-    if layout and template and arrange not in template:
+    if layout and template and "gradclock.arrange(" not in template:
         lines.append(f"inputs, targets = {arrange}")
     if row.precision == "bf16":
         kind = row.device.partition(":")[0]

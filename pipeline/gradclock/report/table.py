@@ -57,7 +57,7 @@ def columns(view: View) -> list[Column]:
     found = [
         *([figure("job", "job", str, True)] if len(view.runs) > 1 else []),
         *(_axis(view, axis) for axis in view.axes),
-        figure("median", "median_s", units.seconds, True),
+        figure("time", "median_s", units.seconds, True),
         Column("spread", list(map(spread, view.rows)), True, False),
         Column("ratio (95%)", list(map(_ratio, view.rows)), True),
         Column("verdict", [Cell(row.verdict or row.status) for row in view.rows]),
@@ -92,7 +92,7 @@ def remarks(view: View) -> list[str]:
     said = _warnings(view)
     cases: dict[str, list[str]] = {}
     for row in view.rows:
-        if text := f"{row.status}. {row.reason}" if not row.ok else row.note:
+        if text := f"{row.status}. {row.reason}\n{row.note}".strip() if not row.ok else row.note:
             cases.setdefault(text, []).append(view.label(row))
     for text, names in cases.items():
         more = f" and {len(names) - 2:,} more" * (len(names) > 2)

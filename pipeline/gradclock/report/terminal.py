@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gradclock.core.findings import Explanation
+from gradclock.errors import without_controls
 from gradclock.report import answers, findings, table, units
 from gradclock.report.view import View
 from gradclock.results.records import Run
@@ -21,7 +22,7 @@ _MOST_ROWS = 100
 
 def _plain(text: str, style: str = "") -> Text:
     """Neither markup nor control codes in a user's text are acted on."""
-    return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", text), style)
+    return Text(without_controls(text), style)
 
 
 def _print_table(console: Console, columns: Sequence[table.Column]) -> None:
@@ -87,16 +88,20 @@ def _print(console: Console, runs: Sequence[Run]) -> None:
         if view.explanation:
             _print_explanation(console, view.explanation)
         answer = answers.answer(view)
-        console.print(_plain("\n" * bool(remarks) + answer.text, "bold"), soft_wrap=True)
+        for number, (opening, points) in enumerate(answer.parts):
+            console.print(_plain("\n" * bool(remarks or number) + opening, "bold"), soft_wrap=True)
+            for point in points:
+                console.print(_plain(f"- {point}"), soft_wrap=True)
         if answer.code:
             console.print(_plain("\n" + re.sub("(?m)^", "    ", answer.code)), soft_wrap=True)
 
 
-def show(runs: Sequence[Run], out: Path) -> None:
+def show(runs: Sequence[Run], out: Path | None) -> None:
     console = Console(highlight=False, width=None if sys.stdout.isatty() else 200)
     _print(console, runs)
-    report = out / "report.html"
-    console.print(_plain(f"\nResults: {report if report.exists() else out}"), soft_wrap=True)
+    if out:
+        report = out / "report.html"
+        console.print(_plain(f"\nResults: {report if report.exists() else out}"), soft_wrap=True)
 
 
 def _captured(write: Callable[[Console], None]) -> str:

@@ -23,18 +23,21 @@ def _pasted(change: Change) -> str:
     return f"# {comment}\n{change.code}"
 
 
-def _headline(view: View, label: str, speedup: float | None, chosen: list[Change]) -> str:
+def _headline(view: View, label: str, speedup: float | None, chosen: list[Change]) -> list[str]:
     if not speedup:
-        return f"No change that keeps the result made {label} surely faster."
+        return [f"No change that keeps the result made {label} surely faster."]
     afresh = (row for row in view.ok if row.group)
     row = min(afresh, key=lambda row: abs((row.ratio or 0) * speedup - 1))
     original = view.baselines[row.group]
-    return (
-        f"With {' and '.join(change.name for change in chosen)}, a step of {label} is "
-        f"{units.ratio(view.ratio(original, row))} faster: {units.seconds(row.median_s)} against "
-        f"{units.seconds(original.median_s)}, measured afresh. The first 3 steps' losses, "
-        f"gradients and updates agree, the first gradient to {units.error(row.rel_error)}."
-    )
+    ratio, names = view.ratio(original, row), " and ".join(change.name for change in chosen)
+    return [
+        f"With {names}, a step of {label} is {units.number(ratio.value)}× faster.",
+        f"Measured afresh, it takes {units.seconds(row.median_s)} against "
+        f"{units.seconds(original.median_s)}. The speed-up has a 95% interval of "
+        f"{units.interval(ratio)}.",
+        "The first 3 steps' losses, gradients and updates agree. The first gradients "
+        f"{units.agreement(row.rel_error)}.",
+    ]
 
 
 def advise(view: View) -> Answer:
@@ -43,11 +46,11 @@ def advise(view: View) -> Answer:
     chosen = [change for change in changes if change.recommended]
     faster = [c for c in changes if c.outcome == "faster" and not c.recommended]
     apart = [change for change in faster if not change.keeps_result]
-    paragraphs = [_headline(view, view.explanation["workload"], speedup, chosen)]
+    lines = _headline(view, view.explanation["workload"], speedup, chosen)
     if not any(change.speedup for change in changes):
-        paragraphs = [f"No change to {view.explanation['workload']} was timed."]
-    paragraphs += [f"Use {change.name}: alone it gave {_gain(change)}." for change in chosen]
-    paragraphs += [
+        lines = [f"No change to {view.explanation['workload']} was timed."]
+    lines += [f"Use {change.name}: alone it gave {_gain(change)}." for change in chosen]
+    lines += [
         f"Your choice, {c.name}: {_gain(c)}, but it changes the result: "
         + (c["difference"] or f"the first gradient is {units.error(c['error'])} off")
         + "."
@@ -56,15 +59,15 @@ def advise(view: View) -> Answer:
     for change in (change for change in changes if change not in chosen + apart):
         if change in faster:
             why = "a rival did better" if chosen else "measuring it afresh did not confirm that"
-            paragraphs.append(f"Left out, {change.name}: {_gain(change)}, but {why}.")
+            lines.append(f"Left out, {change.name}: {_gain(change)}, but {why}.")
         elif change.speedup:
             stance = "Slower" if max(change.interval or [1]) < 1 else "No clear gain"
-            paragraphs.append(f"{stance}, {change.name}: {_gain(change)}.")
+            lines.append(f"{stance}, {change.name}: {_gain(change)}.")
         else:
-            paragraphs.append(f"Not timed, {change.name}: {change.outcome}")
+            lines.append(f"Not timed, {change.name}: {change.outcome}")
     if view.explanation["findings"] and not chosen:
-        paragraphs.append("The findings name what needs an edit.")
+        lines.append("The findings name what needs an edit.")
     code = [_pasted(change) for change in chosen]
     code += [re.sub("(?m)^(?!#)", "# ", _pasted(change)) for change in apart]
     metrics = {"combined_speedup": speedup} if speedup else {}
-    return Answer("\n\n".join(paragraphs), metrics, "\n\n".join(code))
+    return Answer.of(lines[0], lines[1:], metrics, "\n\n".join(code))

@@ -44,9 +44,18 @@ def interval(estimate: Estimate) -> str:
     return f"{number(estimate.low)} to {number(estimate.high)}"
 
 
-def ratio(estimate: Estimate) -> str:
+def doubt(estimate: Estimate) -> str:
     unpaired = ", unpaired" * (isinstance(estimate, Ratio) and not estimate.paired)
-    return f"{number(estimate.value)}× (95% interval {interval(estimate)}{unpaired})"
+    return f"95% interval {interval(estimate)}{unpaired}"
+
+
+def ratio(estimate: Estimate, of_what: str = "") -> str:
+    return f"{number(estimate.value)}×{of_what} ({doubt(estimate)})"
+
+
+def agreement(rel_error: float | None) -> str:
+    """Of two gradients."""
+    return f"differ by {error(rel_error)} of their size" if rel_error else "are identical"
 
 
 def span(estimate: Estimate) -> str:

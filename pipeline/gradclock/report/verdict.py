@@ -14,25 +14,23 @@ def verdict(view: View) -> Answer:
     ]
     not_ok = [row for row in view.rows if not row.ok]
     if failed := min(not_ok, key=lambda row: row.status == Status.SKIPPED, default=None):
-        return Answer(
-            "\n\n".join(
-                [f"Failed: {failed.workload} is {failed.status}. {failed.reason}", *origins]
-            )
-        )
+        opening = f"Failed: {failed.workload} is {failed.status}."
+        return Answer.of(opening, [failed.reason, *origins])
     ratio, limit = view.ratio(after, before), view.meta["max_slowdown"]
-    caveat = " ".join(view.meta.get("caveats", [_ONCE]))  # the first release stored none
-    sentences = (
-        f"The gradient is the same{' as far as it was compared' * bool(caveat)}, to "
-        f"{units.error(after.rel_error)}.",
-        caveat,
-        f"{after.workload} is {view.versus(after, before, before.workload)}: "
-        f"{units.seconds(after.median_s)} against {units.seconds(before.median_s)}.",
-    )
-    text = " ".join(filter(None, sentences))
+    caveats = view.meta.get("caveats", [_ONCE])  # the first release stored none
+    same = f"the gradient is the same{' as far as it was compared' * bool(caveats)}"
+    points = [
+        f"{after.workload} is {view.versus(after, before, before.workload)}.",
+        f"A call takes {units.seconds(after.median_s)} against {units.seconds(before.median_s)}.",
+        f"The two gradients {units.agreement(after.rel_error)}.",
+        *caveats,
+    ]
     if not view.meta.get("passed", True):
-        text = f"Failed: surely slower by more than {100 * limit:g}%. {text}"
-    elif ratio.verdict in (Verdict.UNCLEAR, Verdict.SLOWER) and ratio.high > 1.0005:
-        text = f"Passed. {text} A slowdown of up to {ratio.high - 1:.1%} could not be ruled out."
+        opening = f"Failed: {same}, but it is surely slower by more than {100 * limit:g}%."
+    elif ratio.verdict == Verdict.FASTER:
+        opening = f"Passed: {same}, and it is {units.number(1 / ratio.value)}× faster."
     else:
-        text = f"Passed. {text}"
-    return Answer("\n\n".join([text, *origins]), {"ratio": ratio.value})
+        opening = f"Passed: {same}."
+        if ratio.verdict != Verdict.SAME and ratio.high > 1.0005:
+            points.insert(1, f"A slowdown of up to {ratio.high - 1:.1%} could not be ruled out.")
+    return Answer.of(opening, points + origins, {"ratio": ratio.value})

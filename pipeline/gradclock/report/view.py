@@ -3,22 +3,42 @@
 import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradclock.core.cases import AXES
 from gradclock.core.outcomes import Role, Verdict
 from gradclock.report import units
 from gradclock.results.records import Row, Run
-from gradclock.results.stats import Ratio, Timings
+from gradclock.results.stats import Estimate, Ratio, Timings
 
 _STRIDE = 10**9  # keeps each job's cases, groups and workers apart
 
 
+class Part(NamedTuple):
+    """One sentence with at most one figure, and its evidence."""
+
+    opening: str
+    points: list[str]
+
+
 @dataclass(frozen=True)
 class Answer:
-    text: str
+    parts: list[Part]
     metrics: dict[str, float] = field(default_factory=dict)
     code: str = ""
+
+    @staticmethod
+    def of(
+        opening: str,
+        points: Iterable[str] = (),
+        metrics: dict[str, float] | None = None,
+        code: str = "",
+    ) -> "Answer":
+        return Answer([Part(opening, list(filter(None, points)))], metrics or {}, code)
+
+    @property
+    def text(self) -> str:
+        return "\n\n".join("\n- ".join([part.opening, *part.points]) for part in self.parts)
 
 
 @dataclass(frozen=True)
@@ -77,9 +97,27 @@ class View:
         self.timings = Timings(self.rows, samples)
         self.ok = [row for row in self.rows if row.ok]
         self.baselines = {row.group: row for row in self.ok if row.verdict == Verdict.BASELINE}
+        self._agree_with_the_ratios()
         self.methods = {name: m for run in runs for name, m in run.meta["methods"].items()}
         self.axes = [a for a in AXES if a == "method" or a in varying(self.rows)]
         self.explanation = next((run.explanation for run in runs if run.explanation), None)
+
+    def _agree_with_the_ratios(self) -> None:
+        """A median drifts with the machine, and a ratio does not. So times follow from ratios."""
+        firsts: dict[tuple[int, int], Row] = {}
+        for row in sorted(self.ok, key=lambda row: row.verdict != Verdict.BASELINE):
+            first = firsts.setdefault((row.case // _STRIDE, row.comparison), row)
+            if row.verdict != Verdict.BASELINE:
+                row.median_s = (self.baselines[row.group].median_s or 0) * (row.ratio or 0)
+            elif row is not first and (ratio := self.ratio(row, first)).paired:
+                row.median_s = (first.median_s or 0) * ratio.value
+            if row.samples_per_call and row.median_s:
+                row.samples_per_s = row.samples_per_call / row.median_s
+
+    def time(self, row: Row) -> Estimate:
+        """The row's time as it is shown, with its interval."""
+        found = self.timings.time(row)
+        return found.apply(lambda seconds: seconds * (row.median_s or 0) / found.value)
 
     @staticmethod
     def of(runs: Iterable[Run]) -> list["View"]:
@@ -118,11 +156,16 @@ class View:
         """How `row` stands to `other`, as words that follow "is"."""
         ratio = self.ratio(row, other)
         if ratio.verdict == Verdict.FASTER:
-            return f"{units.ratio(self.ratio(other, row))} faster than {name}"
+            return units.ratio(self.ratio(other, row), f" faster than {name}")
         if ratio.verdict == Verdict.SLOWER:
-            return f"{units.ratio(ratio)} slower than {name}"
+            return units.ratio(ratio, f" slower than {name}")
         stance = "as fast as" if ratio.verdict == Verdict.SAME else "not clearly different from"
-        return f"{stance} {name}, at {units.ratio(ratio)} its time"
+        return f"{stance} {name}, at {units.ratio(ratio, ' its time')}"
+
+    def as_long_as(self, row: Row, other: Row, name: str) -> str:
+        """Words that follow "takes"."""
+        ratio = self.ratio(row, other)
+        return f"{units.number(ratio.value)} times as long as {name} ({units.doubt(ratio)})"
 
     def payoff(self, row: Row, eager: Row) -> int | None:
         """The calls after which `row` has made up for its first, if it is clearly faster."""

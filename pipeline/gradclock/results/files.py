@@ -15,6 +15,7 @@ from gradclock.results.records import FORMAT, Row, Run, Sample
 from gradclock.results.tables import from_csv, read_text, to_csv
 
 NAMES = ("run.json", "cases.csv", "samples.csv", "findings.json", "report.html")
+SUMMARY = "summary.md"  # left unwritten where somebody else's is, as no run needs it
 
 
 def write_files(files: Mapping[Path, str | bytes], stale: Sequence[Path] = ()) -> None:
@@ -101,13 +102,15 @@ def _contents(run: Run) -> dict[str, dict[str, int]]:
     return {name: {"rows": len(t), "checksum": _checksum(t)} for name, t in tables.items()}
 
 
-def save(run: Run, folder: Path, report: str | None = None) -> None:
+def save(run: Run, folder: Path, report: str | None = None, summary: str | None = None) -> None:
     """Write a run over any earlier one in a folder that `claim` has accepted."""
     files = {"samples.csv": to_csv(Sample, run.samples), "cases.csv": to_csv(Row, run.rows)}
     if run.explanation is not None:
         files["findings.json"] = to_json({"format": FORMAT, **run.explanation})
     if report is not None:
         files["report.html"] = report
+    if summary is not None and (not (folder / SUMMARY).exists() or _is_ours(folder / SUMMARY)):
+        files[SUMMARY] = summary
     meta = {"format": FORMAT, **run.meta, "contents": _contents(run)}
     _replace(folder, files, meta)
 
@@ -123,7 +126,7 @@ def save_sweep(folder: Path, runs: Sequence[Run], jobs: int, report: str | None 
 
 def _replace(folder: Path, files: dict[str, str], meta: Mapping[str, object]) -> None:
     _refuse_others(folder, [*files, "run.json"])  # one may have come since `claim`
-    stale = [folder / n for n in NAMES[1:] if n not in files and _is_ours(folder / n)]
+    stale = [folder / n for n in (*NAMES[1:], SUMMARY) if n not in files and _is_ours(folder / n)]
     # The listing goes first, so that a kill leaves no file that `claim` takes for another's.
     listing = {"run.json": to_json({**meta, "files": sorted([*files, "run.json"])})}
     write_files({folder / name: text for name, text in (listing | files).items()}, stale)

@@ -14,6 +14,8 @@ PHASES = ("data", "transfer", "forward", "backward", "optimizer")
 SUSTAINED = "sustained"  # the phase of blocks in a row, kept where a case's calls are uneven
 UNSCREENED = "Its calls are too long to look for a cost paid only every few. Raise seconds=."
 WORKS_AHEAD = "Its loader would work ahead between turns, so its steps were timed in a row."
+DEBUG = "debug"  # the kind of a run that was not timed, and is not stored
+UNTIMED = "It ran, and agrees with plain autograd."
 UNCHECKED = "Not checked, and so not timed"
 
 

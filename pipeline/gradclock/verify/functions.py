@@ -34,7 +34,7 @@ class VerifiedMethod(Method):
         self,
         problem: Problem,
         offer: Callable[[], Sequence[tuple[str, Builder]]],
-        follows: Callable[[Any], object] = lambda inputs: None,
+        follows: Callable[[Any], object] | None = None,
     ) -> None:
         """`follows` gives whatever else of the inputs the offer depends on."""
         self.follows = follows
@@ -55,10 +55,11 @@ class VerifiedMethod(Method):
         return self._call.held_bytes() if self._call else 0
 
     def notes(self) -> list[str]:
-        if len(dict(self.candidates)) == 1:
-            return []
+        own = self._call.notes() if self._call else []
+        if len(dict(self.candidates)) == 1 and self.follows is None:
+            return own
         faults = (reason for reason in self.refusals.values() if OURS in reason)
-        return [f"auto chose {self.method}.", *faults, *(self._call.notes() if self._call else ())]
+        return [f"auto chose {self.method}.", *faults, *own]
 
     def is_current(self) -> bool:
         return self._lasts and all(_stamp(t) == stamp for t, stamp in self._neutral)
@@ -126,7 +127,7 @@ class VerifiedMethod(Method):
         self._rows = rows if size > 1 else self._rows  # one sample cannot show which have rows
         # A flag may open a branch.
         kinds = [(t.dim(), t.dtype) for t in tensors]
-        kind = self._rows, kinds, list(map(_gist, others)), self.follows(inputs)
+        kind = self._rows, kinds, list(map(_gist, others)), self.follows and self.follows(inputs)
         self._call = None  # an exception may leave it in any state
         if call is None or kind != self._kind or self.watch.changed() or not self.is_current():
             call, self._traits = None, set()

@@ -14,18 +14,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import cast
 
 import psutil
 
 from gradclock import host
 from gradclock.core.cases import Sampling
 from gradclock.core.outcomes import Status
-from gradclock.errors import BadInput, unknown
-from gradclock.workers.requests import Beat, Failure, Reply, Request
+from gradclock.errors import YOUR_FRAMES, BadInput, unknown, without_controls
+from gradclock.workers.requests import Beat, Failure, Preload, Reply, Request
 from gradclock.workers.serving import Surroundings
 
 # Fixed where a long-running program ends up, so that one case's allocations cannot move them.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
+_MOST_LINES = 40
 _SPARE_BYTES = 200 << 20
 _PACKAGE = re.escape(str(Path(__file__).parents[1]))
 _NOT_THEIRS = re.compile(rf"^<|/lib/python|^{_PACKAGE}/(?!workloads/models/)")
@@ -44,21 +46,13 @@ def _start_method() -> str:
     return chosen
 
 
-class Zygote:
-    def __init__(self) -> None:
-        self.control, theirs = socket.socketpair()
-        home = str(Path(__file__).parents[2])
-        code = (
-            f"import sys; sys.path.append({home!r}); import gradclock.workers.zygote as z; z.main()"
-        )
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", code, _start_method(), str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                env=worker_environment(),
-                process_group=0,  # Ctrl-C is for the coordinator alone
-            )
+class Parent:
+    """A process that starts and ends workers."""
+
+    printed = ""  # by the user's code, where its workers come with that loaded
+
+    def __init__(self, control: socket.socket, is_loaded: bool) -> None:
+        self.control, self.is_loaded = control, is_loaded
         self.used, self.lock = False, threading.Lock()
 
     def request(self, message: bytes, descriptors: list[int]) -> int:
@@ -76,6 +70,62 @@ class Zygote:
 
     def close(self) -> None:
         self.control.close()
+
+
+class Zygote(Parent):
+    """It has imported torch. Below it, a parent for each factory has imported what that needs."""
+
+    def __init__(self) -> None:
+        control, theirs = socket.socketpair()
+        super().__init__(control, is_loaded=False)
+        self.forks = _start_method() == "fork"
+        self.loaded: dict[object, tuple[Parent, Worker]] = {}
+        home = str(Path(__file__).parents[2])
+        code = (
+            f"import sys; sys.path.append({home!r}); import gradclock.workers.zygote as z; z.main()"
+        )
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", code, _start_method(), str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                env=worker_environment(),
+                process_group=0,  # Ctrl-C is for the coordinator alone
+            )
+
+    def for_factory(self, request: Preload, sampling: Sampling) -> Parent:
+        """Raises `Failure` if the factory does."""
+        source = request.source
+        if source.is_ours or source.argv is not None or not self.forks:
+            return self
+        key = source.location, source.attribute, source.pickled, source.tree, request.args
+        if key not in self.loaded:
+            self.unload(
+                keep=1
+            )  # each holds its libraries in memory, and a comparison has two sides
+            worker, parent = Worker(self, sampling), cast(Parent, self)
+            try:
+                if worker.ask(request):
+                    control = socket.socket(fileno=os.dup(worker.connection.fileno()))
+                    parent = Parent(control, is_loaded=True)
+                    parent.printed = worker.printed()
+            finally:
+                if parent is self:
+                    worker.__exit__()
+            self.loaded[key] = parent, worker
+        self.loaded[key] = self.loaded.pop(key)  # the latest comes last
+        return self.loaded[key][0]
+
+    def unload(self, keep: int = 0) -> None:
+        """The user's files may change before the next job."""
+        while len(self.loaded) > keep:
+            parent, worker = self.loaded.pop(next(iter(self.loaded)))
+            if parent is not self:
+                parent.close()
+                worker.__exit__()
+
+    def close(self) -> None:
+        super().close()
         if not self.used:
             self.process.kill()
         self.process.wait()
@@ -88,17 +138,20 @@ _running: list[Zygote] = []
 def zygote() -> Iterator[Zygote]:
     """Start importing torch now, in the background. Nested uses share the outer one's process."""
     if _running and _running[-1].process.poll() is None:
-        yield _running[-1]
-        return
-    _running.append(Zygote())
+        running, is_new = _running[-1], False
+    else:
+        _running.append(running := Zygote())
+        is_new = True
     try:
-        yield _running[-1]
+        yield running
     finally:
-        _running.pop().close()
+        running.unload()
+        if is_new:
+            _running.pop().close()
 
 
 class Worker:
-    def __init__(self, parent: Zygote, sampling: Sampling) -> None:
+    def __init__(self, parent: Parent, sampling: Sampling) -> None:
         self.parent, self.sampling = parent, sampling
         ours, theirs = socket.socketpair()
         with theirs:
@@ -109,7 +162,8 @@ class Worker:
         self.exit_code: int | None = None
         self.deadline = math.inf  # of the whole job
         path = [folder or os.getcwd() for folder in sys.path] + [os.getcwd()]
-        self.connection.send(Surroundings(os.getcwd(), path, worker_environment(), self.log.name))
+        given = None if parent.is_loaded else Surroundings(os.getcwd(), path, worker_environment())
+        self.connection.send((self.log.name, given))
 
     def __enter__(self) -> "Worker":
         return self
@@ -135,15 +189,26 @@ class Worker:
             with suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGSTOP if paused else signal.SIGCONT)
 
-    def with_output(self, failure: Failure) -> str:
-        """The reason, and the last lines that the user's code printed."""
-        text = Path(self.log.name).read_bytes()[-4000:].decode(errors="replace")
-        lines = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", " ", text.replace("\r", "\n")).splitlines()
-        output = "\n".join([f"  {line}" for line in lines if line.strip()][-20:])
-        return failure.reason + f"\n\nIts last output:\n{output}" * bool(output)
+    def printed(self) -> str:
+        with open(self.log.name, "rb") as file:
+            file.seek(max(0, os.path.getsize(self.log.name) - 20_000))
+            return file.read().decode(errors="replace")
+
+    def _last_output(self) -> str:
+        own = self.printed().partition("Fatal Python error")[0]  # `_death` has read the rest
+        lines = without_controls((self.parent.printed + own).replace("\r", "\n")).splitlines()
+        output = [f"  {line[:300]}" for line in lines if line.strip()][-_MOST_LINES:]
+        return "\n".join(["Its last output:", *output]) if output else ""
 
     def ask(self, request: Request[Reply], extra_s: float = 0) -> Reply:
         """Raises `Failure`."""
+        try:
+            return self._ask(request, extra_s)
+        except Failure as failure:
+            failure.details = f"{failure.details}\n\n{self._last_output()}".strip()
+            raise
+
+    def _ask(self, request: Request[Reply], extra_s: float) -> Reply:
         limit, setting = self.sampling.timeout, "timeout"
         try:
             self.connection.send(request)
@@ -186,20 +251,26 @@ class Worker:
             )
         name = {known.value: known.name for known in signal.Signals}.get(-code, f"signal {-code}")
         how = f"was killed by {name}" if code < 0 else f"exited with {code}"
-        output = Path(self.log.name).read_text(errors="replace")[-20_000:]
-        frames = re.findall(r'File "(.+)", line (\d+) in', output)
+        frames = re.findall(r'File "(.+)", line (\d+) in', self.printed())
         theirs = [f"{file}:{line}" for file, line in frames if not _NOT_THEIRS.search(file)]
         where = f" at {theirs[0]}" if theirs else ""
-        return Failure(
-            Status.CRASHED, f"The worker {how}{where}. Run that code alone to debug it.", True
-        )
+        stack = [f"  {place}" for place in dict.fromkeys(reversed(theirs))]
+        details = "\n".join([YOUR_FRAMES, *stack]) * (len(stack) > 1)
+        reason = f"The worker {how}{where}. Run that code alone to debug it."
+        return Failure(Status.CRASHED, reason, True, details)
 
 
-def ask_once(parent: Zygote, sampling: Sampling, about: str, request: Request[Reply]) -> Reply:
+def ask_once(
+    zygote: Zygote,
+    sampling: Sampling,
+    about: str,
+    request: Request[Reply],
+    load: Preload | None = None,
+) -> Reply:
     """One request to a fresh worker, before any timing: a failure here is bad input."""
-    with Worker(parent, sampling) as worker:
-        try:
+    try:
+        with Worker(zygote.for_factory(load, sampling) if load else zygote, sampling) as worker:
             return worker.ask(request)
-        except Failure as failure:
-            unplaced = failure.fatal or failure.status != Status.CRASHED
-            raise BadInput(f"{about}: {failure.reason}" if unplaced else failure.reason) from None
+    except Failure as failure:
+        unplaced = failure.fatal or failure.status != Status.CRASHED
+        raise BadInput(f"{about}: " * unplaced + failure.in_full()) from None

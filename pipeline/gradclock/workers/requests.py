@@ -24,9 +24,13 @@ class Request(Generic[Reply]):
 class Failure(Exception):
     """A request that did not finish, with the status and reason that its case gets."""
 
-    def __init__(self, status: Status, reason: str, fatal: bool = False) -> None:
-        super().__init__(status, reason, fatal)
-        self.status, self.reason, self.fatal = status, reason, fatal
+    def __init__(self, status: Status, reason: str, fatal: bool = False, details: str = "") -> None:
+        """`details` are the user's frames, and what their code printed."""
+        super().__init__(status, reason, fatal, details)
+        self.status, self.reason, self.fatal, self.details = status, reason, fatal, details
+
+    def in_full(self) -> str:
+        return f"{self.reason}\n\n{self.details}".strip()
 
 
 class Beat(NamedTuple):
@@ -74,6 +78,18 @@ class Diagnosis(NamedTuple):
 
 class TakeInventory(Request[Inventory]):
     pass
+
+
+class Preload(Request[bool]):
+    """Call a factory once. A worker that can then fork safely says so, and starts the others."""
+
+    source: Source
+    batch_size: int | None
+    args: str
+
+    @staticmethod
+    def of(planned: PlannedCase) -> "Preload":
+        return Preload(planned.source, planned.case.batch_size, planned.case.args)
 
 
 class InspectWorkload(Request[WorkloadInfo]):

@@ -5,33 +5,39 @@ import sys
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from io import TextIOWrapper
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from gradclock import heartbeat
-from gradclock.workers.requests import Beat, Request
+from gradclock.workers.requests import Beat, Preload, Request
 
 
 class Surroundings(NamedTuple):
     cwd: str
     path: list[str]
     environment: dict[str, str]
-    log: str
 
 
-def serve(connection: Connection, answer: Callable[[Request[Any]], object]) -> None:
+def serve(connection: Connection, answer: Callable[[Request[Any]], object]) -> bool:
+    """Returns true if this process is now to start workers of its own."""
     with suppress(OSError):  # when memory runs out, the kernel should pick this process
         Path("/proc/self/oom_score_adj").write_text("1000")
-    given: Surroundings = connection.recv()
-    os.chdir(given.cwd)
-    os.environ.update(given.environment)
-    sys.path[:], sys.argv[1:], sys.dont_write_bytecode = given.path, [], True
-    with open(given.log, "ab") as file:
+    log, given = connection.recv()
+    if given:  # otherwise they are its parent's, as the user's code left them
+        os.chdir(given.cwd)
+        os.environ.update(given.environment)
+        sys.path[:], sys.argv[1:], sys.dont_write_bytecode = given.path, [], True
+    with open(log, "ab") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
+    cast(TextIOWrapper, sys.__stdout__).reconfigure(line_buffering=True)  # a crash would lose it
     warnings.simplefilter("ignore")
-    heartbeat.listeners.append(lambda compiling: connection.send(Beat(compiling)))
+    heartbeat.listeners[:] = [lambda compiling: connection.send(Beat(compiling))]
     with suppress(EOFError):
         while True:
-            connection.send(answer(connection.recv()))
+            connection.send(reply := answer(request := connection.recv()))
+            if isinstance(request, Preload) and reply is True:
+                return True
+    return False

@@ -12,6 +12,7 @@ import socket
 import sys
 import traceback
 from contextlib import suppress
+from functools import cache
 from multiprocessing.connection import Connection
 from pkgutil import resolve_name
 from typing import Any
@@ -31,6 +32,7 @@ def _kill(pid: int) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
+@cache
 def _load() -> Any:
     # While torch loads, asking CUDA itself whether it is there would spoil it for a forked worker.
     # Afterwards it must be asked, as the other way counts GPUs that cannot be used.
@@ -57,7 +59,11 @@ def _become_worker(descriptor: int) -> None:
         faulthandler.enable()
         gc.collect = heap.collect_in_full
         os.set_inheritable(descriptor, False)
-        serve(Connection(descriptor), _load())
+        if serve(connection := Connection(descriptor), _load()):
+            gc.freeze()
+            control = socket.socket(fileno=os.dup(descriptor))
+            connection.close()
+            _start_workers("fork", control)
     except BaseException:
         traceback.print_exc()
     finally:
@@ -72,7 +78,10 @@ def main() -> None:
         _load()
         gc.freeze()
     os.set_inheritable(descriptor, False)
-    control = socket.socket(fileno=descriptor)
+    _start_workers(mode, socket.socket(fileno=descriptor))
+
+
+def _start_workers(mode: str, control: socket.socket) -> None:
     workers: set[int] = set()
     try:
         while True:

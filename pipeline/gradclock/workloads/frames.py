@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from gradclock.errors import summary
+from gradclock.errors import YOUR_FRAMES, BadInput, Unsupported, summary
 
 Line = tuple[str, int]
 HIDDEN, LIBRARY, USER = 0, 1, 2
@@ -88,6 +88,25 @@ def located(error: BaseException, otherwise: str = "") -> str:
     frames = [f for f in traceback.extract_tb(error.__traceback__) if rank(f.filename) == USER]
     where = f"{shown(frames[-1].filename)}:{frames[-1].lineno}" if frames else otherwise
     return f"{where}: {summary(error)}" if where else summary(error)
+
+
+def origin(error: BaseException) -> BaseException:
+    """The error that one of ours only puts into words."""
+    while isinstance(error, BadInput | Unsupported) and error.__context__:
+        error = error.__context__
+    return error
+
+
+def user_frames(error: BaseException) -> str:
+    """The user's part of the traceback, if it is more than the line that `located` names."""
+    frames = traceback.extract_tb(origin(error).__traceback__)
+    lines = [
+        f"  {shown(f.filename)}:{f.lineno}, in {f.name}\n    {f.line}".rstrip()
+        for f in frames
+        if rank(f.filename) == USER
+    ]
+    distinct = list(dict.fromkeys(reversed(lines)))[::-1]  # a recursion shows once
+    return "\n".join([YOUR_FRAMES, *distinct]) * (len(distinct) > 1)
 
 
 def first_line(function: object) -> Line | None:

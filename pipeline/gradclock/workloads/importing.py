@@ -13,6 +13,7 @@ from typing import Any
 
 from gradclock.core.cases import Source
 from gradclock.errors import BadInput, unknown
+from gradclock.workloads import trees
 from gradclock.workloads.frames import USER, located, rank
 
 
@@ -70,6 +71,8 @@ def _import_file(path: Path) -> ModuleType:
 
 def find_factory(source: Source) -> Callable[..., Any]:
     is_file = source.location.endswith(".py")
+    if source.tree:
+        trees.enter(*source.tree)
     try:
         if source.pickled:
             return pickle.loads(source.pickled)

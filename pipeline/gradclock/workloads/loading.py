@@ -125,6 +125,11 @@ def build(source: Source, batch_size: int | None, args: str = "", seed: int = 0)
     return work
 
 
+def take_back() -> None:
+    """What was built and never used may be handed out again."""
+    _handed_out.clear()
+
+
 def move(work: Workload, device: torch.device, float64: bool = False) -> tuple[Any, Any]:
     """Move the model and a loss module, and return the batch there."""
     for module in (work.model, work.loss_fn):

@@ -14,6 +14,7 @@ import torch
 from gradclock import guard
 from gradclock.core.cases import Source
 from gradclock.errors import BadInput
+from gradclock.workloads import trees
 from gradclock.workloads.frames import PACKAGE, calling_line, shown
 from gradclock.workloads.loading import seed_all
 from gradclock.workloads.steps import Ended, Steps
@@ -84,6 +85,8 @@ def _main(source: Source) -> Exception:
 
 def start(source: Source, steps: Steps, scratch: Path, seed: int) -> list[str]:
     """`steps.advance` then runs it. This process is the script's for good. Returns any warnings."""
+    if source.tree:
+        trees.enter(*source.tree)
     is_enforced = guard.protect(scratch, [Path.cwd(), Path(source.location)])
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]

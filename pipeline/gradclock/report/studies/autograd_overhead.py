@@ -19,8 +19,11 @@ def answer(view: View, device: str) -> Answer | None:
         return None
     row, manual = min(pairs, key=lambda pair: abs(pair[0].batch_size - _ASKED_AT))
     metrics = {"ratio": view.ratio(row, manual).value}
-    stance = view.versus(row, manual, "the hand-written gradient")
-    text = f"On {device} at batch {row.batch_size:,}, autograd is {stance}."
+    by_hand = "the hand-written gradient"
+    opening = (
+        f"On {device}, autograd takes {units.number(metrics['ratio'])} times as long as {by_hand}."
+    )
+    points = [f"At batch {row.batch_size:,} it is {view.versus(row, manual, by_hand)}."]
     fits = [view.timings.line([pair[side] for pair in pairs]) for side in (0, 1)]
     if fits[0] and fits[1]:
         costs = [
@@ -28,21 +31,24 @@ def answer(view: View, device: str) -> Answer | None:
             for f in fits
             if f
         ]
-        text += f" A straight line gives it {costs[0]}, against {costs[1]}."
+        points.append(f"A straight line through all sizes gives it {costs[0]}, against {costs[1]}.")
         metrics["fixed_overhead_s"] = fits[0][0].value - fits[1][0].value
     small = [view.ratio(*pair).high < _SMALL for pair in pairs]
     if sizes := [pair[0].batch_size for i, pair in enumerate(pairs) if all(small[i:])]:
-        text += f" Of the sizes tried, its overhead is surely under 10% from batch {sizes[0]:,}."
+        points.append(
+            f"Of the sizes tried, its overhead is surely under 10% from batch {sizes[0]:,}."
+        )
         metrics["under_10_percent_from"] = sizes[0]
     else:
-        text += f" Its overhead is not surely under 10% even at batch {pairs[-1][0].batch_size:,}."
+        largest = pairs[-1][0].batch_size
+        points.append(f"Its overhead is not surely under 10% even at batch {largest:,}.")
     at_size = view.find(device=device, batch_size=row.batch_size)
     if wrapped := [
         r for r in at_size if view.methods[r.method]["base"] == "autograd" and r is not row
     ]:
         best = view.fastest(wrapped)
-        text += f" {best.method} is {view.versus(best, manual, 'the hand-written one')}."
-    return Answer(text, metrics)
+        points.append(f"{best.method} is {view.versus(best, manual, by_hand)}.")
+    return Answer.of(opening, points, metrics)
 
 
 def figures(view: View) -> list[Plot]:

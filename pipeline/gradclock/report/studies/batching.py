@@ -30,16 +30,20 @@ def answer(view: View, device: str) -> Answer | None:
     cause = _cause(ratio, view.ratio(sliced, full))
     updates = [math.ceil((row.samples_per_call or 0) / row.batch_size) for row in (small, full)]
     whole = f"batches of {full.batch_size:,}" if updates[1] > 1 else "one full batch"
-    text = (
-        f"{cause}, on {device}: an epoch in batches of {small.batch_size:,} from a DataLoader is "
-        f"{view.versus(small, full, f'{whole} on the device')}, at "
-        f"{units.count(small.samples_per_s)} against {units.count(full.samples_per_s)} samples a "
-        f"second, and the loader takes {share:.0%} of it. Without the loader the same batches are "
-        f"{view.versus(sliced, full, whole)}, and end on the same weights. The work is not equal: "
-        f"the small batches make {updates[0]:,} updates against {updates[1]:,}."
-    )
+    points = [
+        f"Batches of {small.batch_size:,} from a DataLoader are "
+        f"{view.versus(small, full, f'{whole} on the device')}.",
+        f"The loader takes {share:.0%} of that epoch, which gets through "
+        f"{units.count(small.samples_per_s)} samples a second against "
+        f"{units.count(full.samples_per_s)}.",
+        f"The same batches, already in memory, are {view.versus(sliced, full, whole)}. They end on "
+        "the same weights.",
+        f"The work is not equal: the small batches make {updates[0]:,} updates against "
+        f"{updates[1]:,}.",
+    ]
     metrics = {"slowdown": ratio.value, "loader_share": share}
-    return Answer(text, metrics | {"resident_slowdown": view.ratio(sliced, full).value})
+    metrics["resident_slowdown"] = view.ratio(sliced, full).value
+    return Answer.of(f"{cause}, on {device}.", points, metrics)
 
 
 def figures(view: View) -> list[Plot]:

@@ -1,5 +1,6 @@
 """What is the fastest gradient for the input image of a frozen CNN?"""
 
+from gradclock.core.outcomes import Verdict
 from gradclock.report import plots, units
 from gradclock.report.recommendation import payoff_sentence
 from gradclock.report.view import Answer, Plot, View, label
@@ -13,17 +14,22 @@ def answer(view: View, device: str) -> Answer | None:
     baseline = view.baselines[rows[0].group]
     best = view.fastest(row for row in rows if row is not baseline)
     axes = ("method", "layout", "args")
-    text = (
-        f"On {device} at batch {size:,}, the best alternative is {label(best, axes)}, at "
-        f"{units.seconds(best.median_s)}: {view.versus(best, baseline, label(baseline, axes))}."
+    name, first = label(best, axes), label(baseline, axes)
+    wins = view.ratio(best, baseline).verdict == Verdict.FASTER
+    opening = f"On {device}, " + (
+        f"use {name}." if wins else f"nothing is clearly faster than {first}."
     )
+    points = [
+        f"At batch {size:,}, {name} takes {units.seconds(best.median_s)}.",
+        f"That is {view.versus(best, baseline, first)}.",
+    ]
     metrics = {"best_speedup": view.ratio(baseline, best).value}
     same = [r for r in rows if (r.method, r.layout) == (baseline.method, baseline.layout)]
     if len(same) > 1 and same[-1] is not best:
         stance = view.versus(same[-1], baseline, "leaving them trainable")
-        text += f" Freezing the weights alone is {stance}."
+        points.append(f"Freezing the weights alone is {stance}.")
         metrics["freezing_speedup"] = view.ratio(baseline, same[-1]).value
-    return Answer(f"{text} {payoff_sentence(view, rows)}".strip(), metrics)
+    return Answer.of(opening, [*points, payoff_sentence(view, rows)], metrics)
 
 
 def figures(view: View) -> list[Plot]:

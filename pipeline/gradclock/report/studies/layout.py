@@ -4,20 +4,20 @@ from gradclock.report import plots, units
 from gradclock.report.view import Answer, Plot, View
 from gradclock.results.records import Row
 
-_CLIFF = 2.0
+_SLIGHT, _CLIFF = 1.25, 2.0
 
 
-def _against_the_cpu(view: View, device: str, worst: Row, reader: Row | None) -> str:
+def _against_the_cpu(view: View, device: str, worst: Row, reader: Row | None) -> list[str]:
     if device == "cpu":
         alone = view.values("device") == ["cpu"]
-        return " No GPU took part, so this run cannot set one against the CPU." * alone
+        return ["No GPU took part, so this run cannot set one against the CPU."] * alone
     healthy = view.one(device="cpu", workload="pointnet", layout="contiguous")
     cases = {"Its worst layout": worst, "With element-wise reads it": reader}
-    return "".join(
-        f" {name} is {view.versus(row, healthy, 'the healthy model on the CPU')}."
+    return [
+        f"{name} is {view.versus(row, healthy, 'the healthy model on the CPU')}."
         for name, row in cases.items()
         if row and healthy
-    )
+    ]
 
 
 def answer(view: View, device: str) -> Answer | None:
@@ -31,18 +31,18 @@ def answer(view: View, device: str) -> Answer | None:
         return None
     worst = max(views, key=lambda row: view.ratio(row, plain).value)
     ratio = view.ratio(worst, plain)
-    kind = (
-        "a cliff" if ratio.low > _CLIFF else "no cliff" if ratio.high < _CLIFF else "no clear cliff"
-    )
-    text = (
-        f"On {device}, a view alone is {kind}: for PointNet, {worst.layout} input is "
-        f"{view.versus(worst, plain, 'contiguous input')}."
-    )
+    effect = "may or may not double the time"
+    if not ratio.low <= _CLIFF <= ratio.high:
+        effect = "more than doubles the time" if ratio.low > _CLIFF else "does not double the time"
+    effect = "costs little or nothing extra" if ratio.high < _SLIGHT else effect
+    points = [
+        f"For PointNet, {worst.layout} input is {view.versus(worst, plain, 'contiguous input')}."
+    ]
     metrics = {"worst_view_ratio": ratio.value}
     if reader := view.one(device=device, workload="pointnet_elementwise"):
         metrics["elementwise_ratio"] = view.ratio(reader, plain).value
-        text += (
-            f" A backward that makes {reader.scalar_reads or 0:,} element-wise reads is "
+        points.append(
+            f"A backward that reads {reader.scalar_reads or 0:,} elements one at a time is "
             f"{view.versus(reader, plain, 'the healthy one')}."
         )
     first, last = (
@@ -50,11 +50,12 @@ def answer(view: View, device: str) -> Answer | None:
     )
     if first and last:
         metrics["channels_last_ratio"] = view.ratio(last, first).value
-        text += (
-            f" For the CNN, channels_last is {view.versus(last, first, 'contiguous')}, and "
-            f"converting a batch takes {units.seconds(last.convert_s, 2)}."
+        points.append(
+            f"For the CNN, channels_last is {view.versus(last, first, 'contiguous')}. "
+            f"Converting a batch takes {units.seconds(last.convert_s, 2)}."
         )
-    return Answer(text + _against_the_cpu(view, device, worst, reader), metrics)
+    points += _against_the_cpu(view, device, worst, reader)
+    return Answer.of(f"On {device}, a permuted or strided view {effect}.", points, metrics)
 
 
 def figures(view: View) -> list[Plot]:

@@ -36,41 +36,35 @@ def answer(view: View, device: str) -> Answer | None:
         if ratio.verdict == Verdict.SLOWER and ratio.high < 1.5
         else _OPENING[ratio.verdict]
     )
-    text = (
-        f"{opening}, for {whole.workload} on {device}: at batch {whole.batch_size:,}, "
-        f"{best.method} "
-        f"gives every sample's gradient in {units.ratio(ratio)} the time of the batch's."
-    )
-    metrics = {"best_cost": ratio.value}
+    metrics, batch = {"best_cost": ratio.value}, "one batch gradient"
+    points = [
+        f"With {best.method}, all {whole.batch_size:,} samples' gradients take "
+        f"{view.as_long_as(best, whole, batch)}."
+    ]
     loop = next((row for row in cases if row.method == "loop"), None)
     if loop and loop is not best:
         metrics["loop_cost"] = view.ratio(loop, whole).value
-        text += f" The loop takes {units.number(metrics['loop_cost'])}×"
-        if loop.allocations:
-            text += (
-                f", with {loop.allocations:,} allocations against the batch's {whole.allocations:,}"
-            )
-        text += "."
+        counts = f", with {loop.allocations or 0:,} allocations against {whole.allocations or 0:,}"
+        cost = f"A loop takes {units.number(metrics['loop_cost'])} times as long"
+        points.append(f"{cost}{counts * bool(loop.allocations)}.")
     where = {"workload": whole.workload, "device": device, "batch_size": whole.batch_size}
     if parts := view.one(**where, method="microbatch"):
-        text += (
-            f" Between the two, microbatch takes {units.number(view.ratio(parts, whole).value)}×."
-        )
-    rest = []
+        cost = units.number(view.ratio(parts, whole).value)
+        points.append(f"Between the two, a few parts (microbatch) take {cost} times as long.")
+    opening = f"{opening}, for {whole.workload} on {device}."
     for whole, cases in others:
         best = _cheapest(view, cases, whole)
-        cost = metrics[f"{whole.workload}_best_cost"] = view.ratio(best, whole).value
-        rest.append(
-            f"{units.number(cost)}× on {whole.workload} ({label(best, ('method', 'layout'))})"
-        )
-    text += f" Elsewhere the least cost is {', '.join(rest)}." if rest else ""
+        metrics[f"{whole.workload}_best_cost"] = view.ratio(best, whole).value
+        name = label(best, ("method", "layout"))
+        points.append(f"On {whole.workload}, {name} takes {view.as_long_as(best, whole, batch)}.")
     for whole, cases in _costs(view, device, "clipped_sum")[:1]:
-        ratio = view.ratio(best := _cheapest(view, cases, whole), whole)
-        metrics["clipped_sum_cost"] = ratio.value
-        text += (
-            f" Their clipped sum costs {units.ratio(ratio)} on {whole.workload} ({best.method})."
+        best = _cheapest(view, cases, whole)
+        metrics["clipped_sum_cost"] = view.ratio(best, whole).value
+        points.append(
+            f"A clipped sum on {whole.workload}, with {best.method}, takes "
+            f"{view.as_long_as(best, whole, batch)}."
         )
-    return Answer(text, metrics)
+    return Answer.of(opening, points, metrics)
 
 
 def figures(view: View) -> list[Plot]:

@@ -10,7 +10,7 @@ _NOTABLE = 0.2  # growth over the batch sizes tried, as a share of the phase's t
 
 def answer(view: View, device: str) -> Answer | None:
     rows = view.find(device=device, quantity="step", method="dataloader")
-    growing, flat, unclear, metrics = [], list[str](), list[str](), {}
+    growing, flat, unclear, metrics = dict[str, str](), list[str](), list[str](), {}
     for phase in PHASES:
         if not (fit := view.timings.line(rows, phase)):
             return None
@@ -22,27 +22,25 @@ def answer(view: View, device: str) -> Answer | None:
         )
         metrics[f"{phase}_s_per_sample"] = slope.value
         if slope.low > 0 and slope.value > notable:
-            growing.append(f"{phase} by {units.span(slope)}")
+            growing[phase] = f"Each added sample lengthens {phase} by {units.span(slope)}."
         else:
             (flat if max(-slope.low, slope.high) <= notable else unclear).append(phase)
-    text = f"On {device}, " + (
-        f"each added sample lengthens {', '.join(growing)}."
-        if growing
-        else "no phase clearly grows."
-    )
-    text += f" Flat: {', '.join(flat)}." if flat else ""
-    text += f" No clear growth: {', '.join(unclear)}." if unclear else ""
+    *most, final = [*growing] or ["no phase clearly"]
+    subject = f"{', '.join(most)} and {final} grow" if most else f"{final} grows"
+    points = [*growing.values()]
+    points += [f"Flat: {', '.join(flat)}."] * bool(flat)
+    points += [f"No clear growth: {', '.join(unclear)}."] * bool(unclear)
     last = rows[-1]
     misread = view.timings.ratio(last, last, "unwaited_backward", "backward")
     times = [units.seconds(view.timings.median(last, p)) for p in ("unwaited_backward", "backward")]
     if misread.verdict == Verdict.FASTER and misread.high < 0.9:
-        text += f" A timer that does not wait wrongly reads backward as {times[0]}, not {times[1]}."
+        reading = f"wrongly reads backward as {times[0]}, not {times[1]}"
     else:
         alike = misread.low > 0.9 and misread.high < 1.1
         reading = "reads much the same" if alike else "is not clearly misled"
-        text += f" A timer that does not wait {reading} here: "
-        text += f"{times[0]} for backward, against {times[1]}."
-    return Answer(text, metrics)
+        reading += f" here: {times[0]} for backward, against {times[1]}"
+    points.append(f"A timer that does not wait for the device {reading}.")
+    return Answer.of(f"On {device}, {subject} with the batch.", points, metrics)
 
 
 def figures(view: View) -> list[Plot]:

@@ -9,7 +9,7 @@ from gradclock.report.recommendation import payoff_sentence
 from gradclock.report.view import Answer, Plot, View, grouped
 from gradclock.results.records import Row
 
-Part = Iterator[tuple[str, dict[str, float]]]
+Points = Iterator[tuple[str, dict[str, float]]]
 
 
 def _with_gradient(view: View, **axes: str) -> list[tuple[Row, Row]]:
@@ -18,16 +18,19 @@ def _with_gradient(view: View, **axes: str) -> list[tuple[Row, Row]]:
     return [(r, wholes[r.group]) for r in view.find(quantity="hvp", **axes) if r.group in wholes]
 
 
-def _products(view: View, device: str) -> Part:
+def _products(view: View, device: str) -> Points:
     pairs = _with_gradient(view, device=device)
     for (workload,), rows in grouped((row for row, _ in pairs), "workload").items():
         rows = [row for row in rows if row.group == rows[-1].group]
         whole = next(whole for row, whole in pairs if row is rows[0])
         if fresh := [row for row in rows if row.role == Role.CASE]:
             cost = view.ratio(best := view.fastest(fresh), whole)
-            text = f"On {workload}, {best.method} takes {units.ratio(cost)} a gradient's time"
+            text = (
+                f"On {workload}, {best.method} takes {view.as_long_as(best, whole, 'a gradient')}"
+            )
             for row in (row for row in rows if row.role == Role.YARDSTICK):
-                text += f", and a repeat on the same batch {units.ratio(view.ratio(row, whole))}"
+                times = units.number(view.ratio(row, whole).value)
+                text += f". A repeat on the same batch takes {times} times as long"
             yield f"{text}.", {f"{workload}_hvp_in_gradients": cost.value}
 
 
@@ -46,7 +49,7 @@ def _modes(view: View, device: str) -> list[tuple[Row, Row]]:
     return sorted(pairs, key=lambda pair: _shape(pair[0])[1] / _shape(pair[0])[0])
 
 
-def _crossover(view: View, device: str) -> Part:
+def _crossover(view: View, device: str) -> Points:
     if not (pairs := _modes(view, device)):
         return
     wins = [view.ratio(*pair).verdict == Verdict.FASTER for pair in pairs]
@@ -62,15 +65,16 @@ def _crossover(view: View, device: str) -> Part:
         yield f"For a Jacobian, forward mode does not clearly win even at {shape}: {stance}.", {}
 
 
-def _compiling(view: View, device: str) -> Part:
+def _compiling(view: View, device: str) -> Points:
     rows = view.find(device=device, quantity="gradient", role=Role.CASE)
     rows = [row for row in rows if row.group == rows[-1].group]
     if payoff := payoff_sentence(view, rows):
         best, eager = (
             view.fastest(r for r in rows if view.is_compiled(r) is c) for c in (True, False)
         )
-        text = f"Compiled, a loss with a Laplacian is {view.versus(best, eager, 'eager')}. {payoff}"
+        text = f"Compiled, a loss with a Laplacian is {view.versus(best, eager, 'eager')}."
         yield text, {"compiling_speedup": view.ratio(eager, best).value}
+        yield payoff, {}
 
 
 def answer(view: View, device: str) -> Answer | None:
@@ -78,7 +82,13 @@ def answer(view: View, device: str) -> Answer | None:
     if not parts:
         return None
     metrics = {name: value for _, found in parts for name, value in found.items()}
-    return Answer(f"On {device}: " + " ".join(text for text, _ in parts), metrics)
+    costs = [value for name, value in metrics.items() if name.endswith("in_gradients")]
+    opening = f"On {device}, no Hessian-vector product was timed."
+    if costs:
+        opening = (
+            f"On {device}, a Hessian-vector product costs as little as {min(costs):.1f} gradients."
+        )
+    return Answer.of(opening, (text for text, _ in parts), metrics)
 
 
 def figures(view: View) -> list[Plot]:

@@ -30,7 +30,7 @@ class Laplacian(nn.Module):
         self.network = network
 
     def forward(self, points: Tensor) -> Tensor:
-        points = points.detach().requires_grad_()
+        points = points if points.requires_grad else points.detach().requires_grad_()
         (slopes,) = torch.autograd.grad(self.network(points).sum(), points, create_graph=True)
         curvatures = [
             torch.autograd.grad(slopes[:, axis].sum(), points, create_graph=True)[0][:, axis]

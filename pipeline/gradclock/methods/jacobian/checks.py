@@ -1,0 +1,61 @@
+"""Testing that samples keep apart, and a whole Jacobian with one backward pass."""
+
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from gradclock import torch_private
+from gradclock.errors import Unsupported
+from gradclock.methods.problem import Problem
+
+MIXED = "makes samples affect each other, so that no sample has a Jacobian of its own"
+
+
+def pulled_back(output: Tensor, point: Tensor, weights: Tensor) -> Tensor:
+    if not output.requires_grad:
+        return torch.zeros_like(point)
+    return torch.autograd.grad(output, point, weights, retain_graph=True, materialize_grads=True)[0]
+
+
+def scattered(like: Tensor) -> Tensor:
+    """Weights of no pattern, the same on each call."""
+    return (
+        torch.arange(like.numel(), device=like.device)
+        .float()
+        .mul(2.4)
+        .cos()
+        .view(like.shape)
+        .to(like.dtype)
+    )
+
+
+def mixes(output: Tensor, point: Tensor) -> bool:
+    """Whether a sample's output depends on another's input. Two numbers differ in some bit."""
+    places = torch.arange(len(point), device=point.device)
+    for bit, on in product(range((len(point) - 1).bit_length()), (0, 1)):
+        chosen = places >> bit & 1 == on
+        weights = scattered(output) * chosen.view(-1, *[1] * (output.dim() - 1))
+        found = pulled_back(output, point, weights).reshape(len(point), -1)
+        if found[~chosen].nan_to_num(0, 0, 0).any():
+            return True
+    return False
+
+
+def agrees_with_backward(problem: Problem, result: Tensor, output: Tensor, point: Tensor) -> Tensor:
+    """One backward pass, with other weights for each sample, tests a whole result."""
+    weights, size = scattered(output), len(point)
+    expected = pulled_back(output, point, weights).reshape(size, -1)
+    rows = result.reshape(size, weights[0].numel(), -1)
+    found = (weights.reshape(size, 1, -1).to(rows.dtype) @ rows)[:, 0]
+    rounding = torch.finfo(problem.autocast_dtype if problem.autocast else output.dtype).eps
+    norms = rows.flatten(1).norm(dim=1).nan_to_num(0, 0, 0)
+    allowed = max(1e-4, 8 * rounding) * (norms + norms.max() / 10)
+    return (((found - expected).norm(dim=1) <= allowed) | ~expected.isfinite().all(1)).all()
+
+
+def require(condition: Tensor, message: str) -> None:
+    if torch_private.is_tracing():
+        torch_private.require_later(condition, message)
+    elif not condition:
+        raise Unsupported(message)

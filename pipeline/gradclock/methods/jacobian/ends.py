@@ -1,0 +1,56 @@
+"""Which input a Jacobian is by, and which output it is of."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from gradclock.errors import Unsupported
+from gradclock.methods.problem import Problem
+from gradclock.workloads import batch
+
+
+def subject(inputs: Any) -> Tensor:
+    """The input to differentiate by."""
+    if isinstance(inputs, Tensor) and inputs.dim() and inputs.is_floating_point():
+        return inputs
+    found = batch.tensors(inputs)
+    chosen = batch.distinct([found[i] for i in batch.differentiable(inputs)])
+    if len(chosen) != 1 or not chosen[0].dim() or chosen[0].is_complex():
+        shapes = ", ".join(str(tuple(t.shape)) for t in chosen) or "none"
+        raise Unsupported(
+            f"A Jacobian is by one real input with a row for each sample. The batch has: {shapes}. "
+            "Of several, call requires_grad_() on the one that you want. For token ids, pass their "
+            "embeddings."
+        )
+    return chosen[0]
+
+
+def rows_of(output: Any, size: int | None) -> Tensor:
+    """The output to differentiate: its one tensor of floats, or its `logits`."""
+    if isinstance(output, Mapping) and "logits" in output:
+        output = output["logits"]
+    found = [t for t in batch.distinct(output) if t.is_floating_point()]
+    found = [t for t in found if t.dim()] or found
+    if len(found) != 1:
+        raise Unsupported(
+            f"The model returns {len(found)} tensors of floats, and a Jacobian is of one. Wrap it "
+            "in a module that returns the one that you want."
+        )
+    if 0 in found[0].shape[1:]:
+        raise Unsupported(f"The output has shape {tuple(found[0].shape)}, which holds no number.")
+    if size is None or found[0].shape[:1] == (size,):
+        return found[0]
+    if size == 1:  # the model squeezes
+        return found[0][None]
+    raise Unsupported(
+        f"The output has shape {tuple(found[0].shape)}, not a row for each of the {size} samples. "
+        "Put the batch first in the input and in the output."
+    )
+
+
+def output_at(problem: Problem, inputs: Any, point: Tensor) -> Tensor:
+    """With `point` for the subject. The model gets a copy, which it may change."""
+    return rows_of(
+        problem.forward(batch.replaced(inputs, [subject(inputs)], [point.clone()])), len(point)
+    )
