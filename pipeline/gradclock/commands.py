@@ -30,7 +30,8 @@ def _direct(arguments: Arguments) -> dict[str, Any]:
         text.lstrip("+").startswith("workload=") for text in arguments.overrides
     ):
         raise BadInput(f"Both {arguments.paths[0]} and workload= name a workload. Keep one.")
-    direct = arguments.direct | ({"workload": arguments.paths} if arguments.paths else {})
+    direct: dict[str, Any] = {"workload": arguments.paths} if arguments.paths else {}
+    direct |= arguments.direct
     if "dvc" in direct:
         raise BadInput("dvc= is for `gradclock report`. Leave it out.")
     from_file = params.settings(direct.pop("params")) if "params" in direct else {}

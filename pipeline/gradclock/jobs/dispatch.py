@@ -1,7 +1,10 @@
 """The way in for a single job of any kind, shared by the command line and the Python API."""
 
 import time
-from contextlib import nullcontext
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from importlib import import_module
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -18,7 +21,17 @@ from gradclock.measure import locks
 from gradclock.report.progress import say
 from gradclock.results import files
 from gradclock.results.records import Run
+from gradclock.tracking import store
 from gradclock.workers.processes import zygote
+
+
+@contextmanager
+def _importing_meanwhile(tracks: bool, draws: bool) -> Iterator[None]:
+    """Planning mostly waits for torch to load. This ends before anything is timed."""
+    modules = ["matplotlib.figure"] * draws + ["mlflow.store.tracking.sqlalchemy_store"] * tracks
+    with store.environment() if tracks else nullcontext(), ThreadPoolExecutor(1) as pool:
+        pool.map(import_module, modules)  # a failure shows where the module is used
+        yield
 
 
 def execute(kind: str, settings: Settings, command: str, out: Path | None) -> Run:
@@ -38,13 +51,15 @@ def _execute(
         if out:
             files.claim(out)
         planner, began, count = Planner(parent), time.monotonic(), 1 + (kind == "compare")
-        if kind == "run":
-            plan = planner.plan(settings)
-            planner.require_a_device([plan])
-            return run_study(Job(plan, parent, command, out))
         is_script = any(w.source.argv is not None for grid in settings.grids for w in grid.workload)
-        plan = (plan_scripts if is_script else plan_single)(planner, settings, kind, count)
+        with _importing_meanwhile(settings.tracking, bool(out) and settings.report):
+            if kind == "run":
+                planner.require_a_device([plan := planner.plan(settings)])
+            else:
+                plan = (plan_scripts if is_script else plan_single)(planner, settings, kind, count)
         job = Job(plan, parent, command, out, commits=commits)
+        if kind == "run":
+            return run_study(job)
         if kind == "tune":
             return run_tune(job, began)
         if is_script:

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from gradclock.core.cases import Sampling
@@ -14,7 +15,7 @@ from gradclock.workers.requests import Calibrate, Series, Slot, Turn
 BLOCK_S = 0.002  # short, so that most blocks escape any one disturbance
 WARM_BELOW_S = 0.02  # a shorter call feels the caches that its neighbour left cold
 RETAKE_BELOW_S = 0.008
-SLOW_S = 0.2
+SLOW_S = 0.05
 MOST_ROUNDS = 200
 BURSTS = 12  # a loader's workers deliver together, and this is whole bursts of 2, 3, 4 or 6
 DETAILED_ROUNDS = 2  # this many of a worker's rounds also time phases and conversions
@@ -104,15 +105,18 @@ class Schedule:
 
         So too if one has a loader that works ahead: a turn would find its batch waiting.
         """
-        series, groups, ahead = {}, set(), set()
-        for pace in paces:
+        series, groups, ahead, even = {}, set(), set(), set()
+        for pace in sorted(paces, key=lambda pace: pace.slot.planned.id):
             planned, role = pace.slot
             code = planned.source.location, planned.method.target
+            # A method of ours adds no such cost, so a model that was even under one is so under all.
+            is_ours = planned.method.target.startswith("gradclock.") and not planned.method.compiles
+            model = replace(planned.case, method="" if is_ours else planned.case.method)
             if role != Role.CASE:
                 continue
             if WORKS_AHEAD in crew.roster.rows[planned.id].note:
                 ahead.add(planned.group)
-            elif all(name.startswith("gradclock.") for name in code):
+            elif all(name.startswith("gradclock.") for name in code) or model in even:
                 continue
             elif (blocks := self.uneven.pop(planned.id, 0)) or first:
                 times = self._screen(crew, pace) if first else self._series(crew, pace, blocks)
@@ -120,6 +124,8 @@ class Schedule:
                     self.uneven[planned.id] = len(times)
                     series[pace.slot.key] = periodic.whole_periods(times)
                     groups.add(planned.group)
+                elif first and len(times) >= periodic.LEAST_BLOCKS:
+                    even.add(model)
         for pace in (pace for pace in paces if pace.slot.planned.group in groups | ahead):
             if (key := pace.slot.key) not in series:
                 blocks = self.uneven.get(pace.slot.planned.id, 0)  # a control does as its baseline
