@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from gradclock.methods.kernels import PlainKernels
 from gradclock.methods.problem import Call, Problem, substituted
 
 
@@ -23,7 +24,7 @@ def functional_hvp(problem: Problem) -> Call:
     return call
 
 
-def curvlinops(problem: Problem, compile: bool = False) -> Call:
+def curvlinops(problem: Problem, compile: bool = False, plain_norms: bool = False) -> Call:
     """Its operator is built once, and without its check of determinism."""
     from curvlinops import HessianLinearOperator
 
@@ -40,7 +41,7 @@ def curvlinops(problem: Problem, compile: bool = False) -> Call:
 
     def call(inputs: Any, targets: Any) -> Any:
         data[0] = inputs, targets
-        with sdpa_kernel(SDPBackend.MATH):
+        with PlainKernels(norms=True) if plain_norms else sdpa_kernel(SDPBackend.MATH):
             return product()
 
     return call

@@ -23,7 +23,7 @@ EAGER_PEERS = {"vmap", "opacus_hooks", "opacus_expanded", "backpack"}
 OPACUS = ["opacus_ghost", "opacus_hooks"]
 TRANSFORMERS = {"gpt2", "llama", "llama_lora", "bert_classifier", "t5", "vit"}
 PRODUCT_PEERS = "functional_hvp", "curvlinops"
-SECOND_ORDER = ["products", "jacobians", "physics"]
+SECOND_ORDER = ["products", "plain_norms", "jacobians", "physics"]
 ON_A_GPU = ["gpu", "full_size"]
 TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**33)}
 
@@ -172,9 +172,9 @@ def products(view: View) -> Iterator[str]:
         ours = [name for name in alike if not name.startswith(PRODUCT_PEERS)]
         for peer in PRODUCT_PEERS:
             theirs = [name for name in alike if name.startswith(peer)]
-            lines[f"**lead over `{peer}`, {title}**"] = [
-                spread(view, best(view, model, theirs), best(view, model, ours)) for model in models
-            ]
+            pairs = [(best(view, model, theirs), best(view, model, ours)) for model in models]
+            if any(cells := [spread(view, *pair) if all(pair) else "" for pair in pairs]):
+                lines[f"**lead over `{peer}`, {title}**"] = cells
     yield table("A product, in gradients", [f"`{model[0].workload}`" for model in models], lines)
 
 
@@ -212,6 +212,7 @@ PARTS = {
     "real": ("study=real workers=5 device=cpu", real),
     "growth": ("study=growth workers=5 device=cpu", growth),
     "products": ("study=products seconds=2 device=cpu", products),
+    "plain_norms": ("study=plain_norms seconds=1 workers=5 device=cpu", products),
     "jacobians": ("study=jacobians seconds=1 device=cpu", jacobians),
     "physics": ("study=physics seconds=2 device=cpu", physics),
     "full_size": ("study=full_size seconds=2 device=cuda", clipped),

@@ -1,0 +1,2 @@
+base: curvlinops
+options: {plain_norms: true}

@@ -1,0 +1,3 @@
+base: curvlinops
+options: {plain_norms: true}
+compile: true
