@@ -123,8 +123,8 @@ def _metrics(winners: list[Row]) -> dict[str, float]:
             best is not winners[0]
         )
         figures = {"best_median_s": best.median_s or 0, "best_speedup": 1 / (best.ratio or 1)}
-        metrics |= {prefix + k: v for k, v in (figures | {"batch_size": best.batch_size}).items()}
-    return metrics
+        metrics |= {prefix + k: v for k, v in figures.items()}
+    return metrics | {"batch_size": best.batch_size for best in winners[:1]}
 
 
 def recommend(view: View) -> Answer:

@@ -1,4 +1,4 @@
-"""What someone sees who opens an experiment or a run: a description, and two saved views."""
+"""What someone sees who opens an experiment or a run: a description, and saved views."""
 
 import json
 import re
@@ -15,6 +15,11 @@ NOTE = "mlflow.note.content"
 _OURS = "mlflow.gradclock.note"  # the UI hides tags that begin so
 _MOST_ROWS, _MOST_CHARACTERS = 30, 7500
 _COLUMNS = ["tags.`verdict`", "metrics.`median_s`", "metrics.`ratio`", "metrics.`peak_bytes`"]
+# A view cannot unfold a parent, but grouped runs are not nested.
+_UNFOLDED = {
+    "aggregateFunction": "min",
+    "groupByKeys": [{"mode": "param", "groupByData": "batch_size"}],
+}
 
 
 def _text(text: str) -> str:
@@ -46,10 +51,12 @@ def _blocks(page: Page, run_id: str, links: str, figures: bool) -> Iterator[str]
 
 def note(page: Page, experiment: str, run_id: str, figures: bool) -> str:
     """The experiment's page shows only the first line until it is opened, so that has the links."""
-    place = f"#/experiments/{experiment}/runs"
-    view = f"{place}?workflowType=machine_learning&viewStateShareKey=gradclock"
-    links = f"[Cases]({view}-cases) · [Curves]({view}-curves&compareRunsMode=CHART)"
-    links += f" · [Plots and table]({place}/{run_id}?workflowType=machine_learning)"
+    place, mode = f"#/experiments/{experiment}/runs", "workflowType=machine_learning"
+    view = f"{place}?{mode}&viewStateShareKey=gradclock"
+    links = f"[Headlines]({view}-headlines) · [Cases]({view}-cases)"
+    links += f" · [Curves]({view}-curves&compareRunsMode=CHART)"
+    artifact = "report.html" if figures else "cases.json"
+    links += f" · [Plots and table]({place}/{run_id}/artifacts/{artifact}?{mode})"
     kept = ""
     for block in filter(None, _blocks(page, run_id, links, figures)):
         kept += f"{block}\n\n" * (len(kept) + len(block) < _MOST_CHARACTERS)
@@ -75,7 +82,7 @@ def _charts(curves: Sequence[str]) -> dict[str, Any]:
         | shared
         for name, keys in panels.items()
     ]
-    sections = [section | {"display": True, "isReordered": True, "columns": 2, "cardHeight": 460}]
+    sections = [section | {"display": True, "isReordered": True, "columns": 1, "cardHeight": 460}]
     return {
         "compareRunCharts": charts,
         "compareRunSections": sections,
@@ -90,14 +97,14 @@ def show(
     started, _, digest = experiment.tags.get(_OURS, " ").partition(" ")
     if page.meta["started"] < started:
         return
-    columns = _COLUMNS + [f"metrics.`{name}`" for name in list(page.answer.metrics)[:6]]
-    only_this = {"runsHiddenMode": "HIDE_ALL", "runsVisibilityMap": {run_id: True}}
-    tags = {
-        "mlflow.sharedViewState.gradclock-cases": _view(
-            "Cases", {"selectedColumns": columns, "runsExpanded": {run_id: True}}
-        ),
-        "mlflow.sharedViewState.gradclock-curves": _view("Curves", _charts(curves) | only_this),
+    headlines = [f"metrics.`{name}`" for name in list(page.answer.metrics)[:12]]
+    children = f"tags.`mlflow.parentRunId` = '{run_id}'"
+    views = {
+        "Headlines": {"selectedColumns": headlines},
+        "Cases": {"selectedColumns": _COLUMNS, "searchFilter": children, "groupBy": _UNFOLDED},
+        "Curves": _charts(curves) | {"searchFilter": f"attributes.run_id = '{run_id}'"},
     }
+    tags = {f"mlflow.sharedViewState.gradclock-{k.lower()}": _view(k, v) for k, v in views.items()}
     if not (old := experiment.tags.get(NOTE)) or str(zlib.crc32(old.encode())) == digest:
         tags |= {NOTE: text, _OURS: f"{page.meta['started']} {zlib.crc32(text.encode())}"}
     for key, value in tags.items():
