@@ -86,4 +86,6 @@ def run(kind: str, settings: Settings, command: str) -> Run:
         else:
             plan = plan_single(planner, settings, kind, 1 + (kind == "compare"))
         rows = [_checked(planned, settings.sampling, Path(scratch)) for planned in plan.cases]
-    return Run(provenance.describe(plan, DEBUG, 0, command), rows)
+    meta = provenance.describe(plan, DEBUG, 0, command)
+    meta["complete"] = True
+    return Run(meta, rows)

@@ -1,6 +1,7 @@
 """What a worker does for each request, and what each failure there means for a case."""
 
 import re
+from bdb import BdbQuit
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from gradclock.methods.reasons import fault, is_fault, why_not
 from gradclock.verify import compare, variants
 from gradclock.workers import heap, requests
 from gradclock.workers.requests import Failure
-from gradclock.workloads.frames import located, user_frames
+from gradclock.workloads.frames import located, origin, user_frames
 
 _cases: dict[tuple[int, Role], TimedCase] = {}
 _loops: list[Stepping] = []  # at most one, as a script keeps its process
@@ -30,7 +31,8 @@ def answer(request: requests.Request[Any]) -> object:
         planned = request.slot.planned if isinstance(request, requests.CaseRequest) else None
         failure = failure_of(error, planned)
         frames = "" if "Traceback" in failure.reason else user_frames(error)
-        return Failure(failure.status, failure.reason, details=frames)
+        hint = " To stop at a breakpoint, add debug=true." * isinstance(origin(error), BdbQuit)
+        return Failure(failure.status, failure.reason + hint, details=frames)
 
 
 def handle(request: requests.Request[Any]) -> object:

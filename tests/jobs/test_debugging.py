@@ -73,6 +73,16 @@ def test_a_factory_is_imported_once_unless_a_fork_would_lose_what_it_holds(holdi
     assert len(Path("imports").read_text()) == imports
 
 
+def test_what_a_factory_keeps_from_one_batch_size_does_not_reach_the_next():
+    keeping = "from functools import cache\nonce = cache(lambda: [])\n"
+    keeping += (
+        "def kept(batch_size=4):\n    once().append(batch_size)\n    return build(once()[0])\n"
+    )
+    Path("m.py").write_text(f"{TINY_MODEL}\n{keeping}")
+    result = gradclock.run("m.py:kept", method="backward", batch_size=[6, 64], **QUICK)
+    assert list(result.cases.samples_per_call) == [6, 64]
+
+
 def test_one_sides_import_and_factory_leave_the_other_alone():
     patching = (
         "def patched(batch_size=4):\n    nn.Tanh.forward = lambda _, x: x\n    return build()\n"

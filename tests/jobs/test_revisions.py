@@ -77,6 +77,17 @@ def test_the_old_side_sees_only_old_files(name, text):
     assert not result.passed and result.cases.status[1] == "wrong"
 
 
+def test_source_that_is_not_yet_added_stays_out_and_data_in_a_new_folder_is_shared():
+    Path("lib/layers.py").unlink()
+    Path("lib/layers").mkdir()
+    Path("lib/layers/__init__.py").write_text("POWER = 4\n")
+    Path("data/.keep").touch()
+    Path(".gitignore").write_text("/data/one\n")
+    git("add", "data/.keep")
+    result = gradclock.compare("model.py:build", rev="main", **LENIENT)
+    assert result.cases.status[1] == "wrong"
+
+
 def test_two_revisions_of_a_script():
     Path("lib/layers.py").write_text("POWER = 4\n")
     git("commit", "-qam", "Second")

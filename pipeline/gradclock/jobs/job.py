@@ -43,11 +43,13 @@ class Job:
         used = (self.plan.inventory.device(c.case.device) for c in cases if not c.skip)
         return locks.exclusive({d.lock for d in used if d and d.lock}, self.command, say)
 
-    def ask(self, planned: PlannedCase, request: Request[Reply]) -> Reply:
+    def ask(self, planned: PlannedCase, request: Request[Reply], preload: bool = True) -> Reply:
         """One request about a case, in a fresh worker that has the case's device to itself."""
         with self.exclusive([planned]):
             sampling, label = self.plan.settings.sampling, planned.source.label
-            return ask_once(self.zygote, sampling, label, request, Preload.of(planned))
+            return ask_once(
+                self.zygote, sampling, label, request, Preload.of(planned) if preload else None
+            )
 
     def compare(self, comparison: Comparison, progress: Progress) -> Measured:
         settings = self.plan.settings

@@ -4,7 +4,7 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -54,11 +54,20 @@ def _export(root: Path, commit: str, copy: Path, index: Path) -> None:
         if facts.startswith(_SUBMODULE) and (root / name / ".git").exists():
             _export(root / name, facts.split()[2], copy / name, index)
     (copy / ".git").mkdir()  # it marks the root for imports
-    # Git holds no version of what it does not track, such as data, so both sides share that.
-    for name in filter(None, _git(root, "ls-files", "-z", "--others", "--directory").split("\0")):
+    _share_untracked(root, copy)
+
+
+def _share_untracked(root: Path, copy: Path) -> None:
+    """Git has no version of data, or of what is built. Source that is not yet added stays out."""
+    listing = "ls-files", "-z", "--others", "--exclude-standard"
+    ignored = _git(root, *listing, "--ignored", "--directory").split("\0")
+    others = [name for name in _git(root, *listing).split("\0") if not name.endswith(".py")]
+    for name in filter(None, ignored + others):
         link = copy / name
-        if "__pycache__" not in name and not os.path.lexists(link) and link.parent.is_dir():
-            link.symlink_to(root / name)
+        if "__pycache__" not in name and link.parent.resolve().is_relative_to(copy):
+            with suppress(FileExistsError, NotADirectoryError):  # the revision has its own
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(root / name)
 
 
 def _at(source: Source, name: str, folder: Path) -> tuple[Source, str]:

@@ -40,7 +40,7 @@ def plan_scripts(planner: Planner, settings: Settings, command: str, count: int)
     for axis in (axis for axis in AXES[1:] if settings.config[axis]):
         raise BadInput(
             f"{axis}= is for a factory. A script takes its own arguments, after --, as in: "
-            f"gradclock {command} {sources[0]} -- --batch-size 32"
+            f"gradclock {command} train.py -- --batch-size 32"
         )
     cases = tuple(
         PlannedCase(i, Case(s.label, "step", SCRIPT), s, MethodSpec(SCRIPT), seed=settings.seed)

@@ -33,7 +33,7 @@ def compare_variants(job: Job, run: Run) -> list[VariantRecord]:
             model.changed(args=args, layout="as_built") for args in (firsts[workload], *by_args)
         )
         try:
-            outcomes = job.ask(model, CompareVariants(first, variants))
+            outcomes = job.ask(model, CompareVariants(first, variants), preload=False)
         except BadInput as error:
             outcomes = [("not compared", str(error))] * len(variants)
         scope = partial(

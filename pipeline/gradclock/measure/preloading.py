@@ -1,6 +1,7 @@
 """Importing a factory's libraries once, in a process that the workers then fork from."""
 
 import gc
+import operator
 import os
 from dataclasses import replace
 
@@ -9,7 +10,8 @@ import torch
 
 from gradclock.built import after_import
 from gradclock.workers.requests import Preload
-from gradclock.workloads import loading
+from gradclock.workloads import batch, loading
+from gradclock.workloads.importing import find_factory
 
 
 def _holdings() -> tuple[int, int, int]:
@@ -21,15 +23,18 @@ def _holdings() -> tuple[int, int, int]:
     return process.num_threads(), process.num_fds(), len(process.children())
 
 
-def preload(request: Preload) -> bool:
-    """A factory may import as it runs, so it is called. Returns whether forking is still safe.
+def preload(request: Preload) -> int | None:
+    """A factory may import as it runs, so it is called. Returns the batch size, or None.
 
-    It is not if the user's code left a thread, an open file or a child process, as a GPU does.
+    None means that it left a thread, an open file or a child process, as using a GPU does.
     """
     torch.set_num_threads(1)  # no thread pool survives a fork
     before = _holdings()
     after_import(request.source)
-    loading.build(replace(request.source, fix=()), request.batch_size, request.args)
+    work = loading.build(replace(request.source, fix=()), request.batch_size, request.args)
+    size = request.batch_size or loading.default_batch_size(find_factory(request.source))
+    size = size or batch.batch_size(work.inputs, work.targets)
+    del work
     loading.take_back()
     gc.collect(1)
-    return all(now <= then for now, then in zip(_holdings(), before, strict=True))
+    return size if all(map(operator.le, _holdings(), before)) else None

@@ -105,13 +105,13 @@ class Schedule:
 
         So too if one has a loader that works ahead: a turn would find its batch waiting.
         """
-        series, groups, ahead, even = {}, set(), set(), set()
+        series, groups, ahead, even = {}, set(), set(), set[object]()
         for pace in sorted(paces, key=lambda pace: pace.slot.planned.id):
             planned, role = pace.slot
             code = planned.source.location, planned.method.target
-            # A method of ours adds no such cost, so a model that was even under one is so under all.
+            # Our methods add no such cost, so a model that is even under one is so under all.
             is_ours = planned.method.target.startswith("gradclock.") and not planned.method.compiles
-            model = replace(planned.case, method="" if is_ours else planned.case.method)
+            model = replace(planned.case, method="") if is_ours else planned.id
             if role != Role.CASE:
                 continue
             if WORKS_AHEAD in crew.roster.rows[planned.id].note:

@@ -124,7 +124,7 @@ def _metrics(winners: list[Row]) -> dict[str, float]:
         )
         figures = {"best_median_s": best.median_s or 0, "best_speedup": 1 / (best.ratio or 1)}
         metrics |= {prefix + k: v for k, v in figures.items()}
-    return metrics | {"batch_size": best.batch_size for best in winners[:1]}
+    return metrics | ({"batch_size": winners[0].batch_size} if winners else {})
 
 
 def recommend(view: View) -> Answer:

@@ -99,7 +99,7 @@ def show(
         return
     headlines = [f"metrics.`{name}`" for name in list(page.answer.metrics)[:12]]
     children = f"tags.`mlflow.parentRunId` = '{run_id}'"
-    views = {
+    views: dict[str, dict[str, Any]] = {
         "Headlines": {"selectedColumns": headlines},
         "Cases": {"selectedColumns": _COLUMNS, "searchFilter": children, "groupBy": _UNFOLDED},
         "Curves": _charts(curves) | {"searchFilter": f"attributes.run_id = '{run_id}'"},

@@ -11,10 +11,9 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import cast
 
 import psutil
 
@@ -80,6 +79,7 @@ class Zygote(Parent):
         super().__init__(control, is_loaded=False)
         self.forks = _start_method() == "fork"
         self.loaded: dict[object, tuple[Parent, Worker]] = {}
+        self.unsafe, self.default_sizes = set[object](), dict[object, int]()
         home = str(Path(__file__).parents[2])
         code = (
             f"import sys; sys.path.append({home!r}); import gradclock.workers.zygote as z; z.main()"
@@ -98,31 +98,34 @@ class Zygote(Parent):
         source = request.source
         if source.is_ours or source.argv is not None or not self.forks:
             return self
-        key = source.location, source.attribute, source.pickled, source.tree, request.args
-        if key not in self.loaded:
-            self.unload(
-                keep=1
-            )  # each holds its libraries in memory, and a comparison has two sides
-            worker, parent = Worker(self, sampling), cast(Parent, self)
-            try:
-                if worker.ask(request):
-                    control = socket.socket(fileno=os.dup(worker.connection.fileno()))
-                    parent = Parent(control, is_loaded=True)
-                    parent.printed = worker.printed()
-            finally:
-                if parent is self:
-                    worker.__exit__()
-            self.loaded[key] = parent, worker
-        self.loaded[key] = self.loaded.pop(key)  # the latest comes last
-        return self.loaded[key][0]
+        factory = source.location, source.attribute, source.pickled, source.tree, request.args
+        size = request.batch_size or self.default_sizes.get(factory)
+        if factory not in self.unsafe and (factory, size) not in self.loaded:
+            self.unload(keep=1)  # each holds its libraries, and a comparison has two sides
+            with ExitStack() as ending:
+                worker = ending.enter_context(Worker(self, sampling))
+                if (size := worker.ask(request)) is None:
+                    self.unsafe.add(factory)
+                    return self
+                ending.pop_all()
+            parent = Parent(socket.socket(fileno=os.dup(worker.connection.fileno())), True)
+            parent.printed, self.loaded[factory, size] = worker.printed(), (parent, worker)
+            if request.batch_size is None:
+                self.default_sizes[factory] = size
+        if factory in self.unsafe:
+            return self
+        self.loaded[factory, size] = self.loaded.pop((factory, size))  # the latest comes last
+        return self.loaded[factory, size][0]
 
     def unload(self, keep: int = 0) -> None:
         """The user's files may change before the next job."""
         while len(self.loaded) > keep:
             parent, worker = self.loaded.pop(next(iter(self.loaded)))
-            if parent is not self:
-                parent.close()
-                worker.__exit__()
+            parent.close()
+            worker.__exit__()
+        if not keep:
+            self.unsafe.clear()
+            self.default_sizes.clear()
 
     def close(self) -> None:
         super().close()
@@ -273,4 +276,5 @@ def ask_once(
             return worker.ask(request)
     except Failure as failure:
         unplaced = failure.fatal or failure.status != Status.CRASHED
+        unplaced |= bool(load and load.source.tree)  # the lines are that revision's
         raise BadInput(f"{about}: " * unplaced + failure.in_full()) from None

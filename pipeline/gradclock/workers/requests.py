@@ -80,8 +80,11 @@ class TakeInventory(Request[Inventory]):
     pass
 
 
-class Preload(Request[bool]):
-    """Call a factory once. A worker that can then fork safely says so, and starts the others."""
+class Preload(Request[int | None]):
+    """Call a factory once. A worker that can then fork safely replies with the batch size.
+
+    It then starts the workers for just these arguments, as a factory may keep state between calls.
+    """
 
     source: Source
     batch_size: int | None

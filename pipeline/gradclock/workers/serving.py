@@ -38,6 +38,6 @@ def serve(connection: Connection, answer: Callable[[Request[Any]], object]) -> b
     with suppress(EOFError):
         while True:
             connection.send(reply := answer(request := connection.recv()))
-            if isinstance(request, Preload) and reply is True:
+            if isinstance(request, Preload) and isinstance(reply, int):
                 return True
     return False
