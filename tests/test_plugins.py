@@ -93,9 +93,9 @@ def test_a_sweep_answers_for_each_value_of_a_setting():
         main(["run", "-m", "m.py:build", "quantity=power", "exponent=2,3", "out=o", *QUICK_WORDS])
         == 0
     )
-    two, three = gradclock.load("o").answer.split("exponent=3")
+    two, three = gradclock.load("o").answer.split("\n\n")
     assert ("exponent=2" in two, "Wrong" in two) == (True, False)
-    assert "only raised ran correctly" in three
+    assert "only raised ran correctly" in three and "exponent=3" in three
 
 
 def test_explain_follows_a_new_quantitys_baseline():

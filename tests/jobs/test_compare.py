@@ -99,5 +99,6 @@ def test_dropout_that_is_switched_off_is_named_beside_the_verdict():
 
     result = gradclock.compare(before, lambda: before(training=False), **QUICK)
     text = gradclock.load(result.save("diff")).answer
-    assert "the same as far as it was compared, to 0. The first is in train mode" in text
+    assert "the same as far as it was compared" in text
+    assert "are identical.\n- The first is in train mode" in text
     assert "dropout at 0.5 against none" in text

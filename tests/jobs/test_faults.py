@@ -120,7 +120,7 @@ def interrupt(words, how, victim=lambda process: process):
 
 
 def builds(size):
-    """One is the trial call before anything is timed."""
+    """Two are the trial calls before anything is timed."""
     return Path("built.log").read_text().split().count(str(size))
 
 
@@ -140,7 +140,7 @@ def test_an_interrupted_run_keeps_its_cases_leaves_no_worker_and_resumes(how, si
     assert ("With out=out," in Path("output.log").read_text()) == (how == signal.SIGINT)
     shell(*RUN, *sizes)
     rows = table("out/cases.csv")
-    assert (rows[0], rows[1]["status"], builds(2)) == (finished, "ok", 1)
+    assert (rows[0], rows[1]["status"], builds(2)) == (finished, "ok", 2)
     assert not list(Path("out").glob(".*"))
 
 
@@ -201,7 +201,7 @@ def test_it_resumes_under_dvc_which_deletes_the_outputs():
 
     interrupt(["dvc", "repro"], signal.SIGKILL, the_stage)
     shell("dvc", "repro")
-    assert (len(table("out/cases.csv")), builds(2)) == (2, 1)
+    assert (len(table("out/cases.csv")), builds(2)) == (2, 2)
 
 
 def test_a_full_disk_leaves_earlier_results_whole():
@@ -230,7 +230,7 @@ def test_a_second_process_waits_and_says_for_what():
     with locks.exclusive([], "the first job", print):
         process = start(*RUN)
         wait_until(lambda: "the first job" in Path("output.log").read_text())
-        assert builds(2) == 1
+        assert builds(2) == 2
     assert process.wait(120) == 0
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from gradclock.core.cases import Comparison, Sampling
+from gradclock.core.cases import Comparison, Sampling, Source
 from gradclock.core.outcomes import Status
 from gradclock.measure import coordinator, crew
 from gradclock.results.records import WORKS_AHEAD, Row
@@ -24,6 +24,7 @@ def measure(
     held_up=lambda: 1,
     extra=None,
     note="",
+    method="mine",
 ):
     class FakeWorker:
         pid = -1
@@ -54,7 +55,9 @@ def measure(
             return {"prepare": row, "turn": {"total": time}}.get(action)
 
     monkeypatch.setattr(crew, "Worker", FakeWorker)
-    case = entry("small_mlp", "mine" if extra else "backward", threads=threads)
+    monkeypatch.setattr(crew.Crew, "_parent_for", lambda *_: None)
+    case = entry("small_mlp", method if extra else "backward", threads=threads)
+    case = replace(case, source=Source("theirs", "model.py", "build")) if extra else case
     entries = tuple(replace(case, id=i) for i in range(len(seconds)))
     comparison = Comparison(0, entries)
     measured = coordinator.Coordinator(None, comparison, Sampling(0.5, 5), lambda: None).run()
@@ -182,6 +185,18 @@ def test_low_peaks_count_if_they_come_at_a_steady_beat(monkeypatch):
         monkeypatch, [0.002], extra=lambda _, call: 0.0015 * (call % 3 == 0) + r.uniform(0, 0.0004)
     )
     assert measured.rows[0].median_s == pytest.approx(0.0027, rel=0.02)
+
+
+@pytest.mark.parametrize(("spike", "screened"), [(0, {0}), (0.05, {0, 1})])
+def test_a_model_that_is_even_is_screened_under_one_of_our_methods(monkeypatch, spike, screened):
+    seen = set()
+
+    def extra(case, block):
+        seen.add(case)
+        return spike * (block % 5 == 0)
+
+    measure(monkeypatch, [0.003, 0.002], extra=extra, method="backward")
+    assert seen == screened
 
 
 def test_calls_too_long_for_a_series_say_so(monkeypatch):

@@ -127,7 +127,7 @@ def test_a_mistyped_command(words, said, capsys):
 @pytest.mark.parametrize(
     ("old", "new", "status", "said"),
     [
-        ("teacher(x)", "teacher(x).detach()", 0, "The gradient is the same"),
+        ("teacher(x)", "teacher(x).detach()", 0, "the gradient is the same"),
         (".mean()", ".sum()", 1, "in step 1, the gradient of the"),
         ("lr=0.01", "lr=0.02", 1, "in step 1, the update is"),
         ("lr=0.01", "lr=0.01, betas=(0.9, 0.995)", 1, "its betas is (0.9, 0.995)"),
