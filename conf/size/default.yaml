@@ -1,3 +1,3 @@
-# Sized so that all the studies fit in ten minutes on two cores.
+# Sized so that the studies take minutes on two cores.
 name: default
 seconds: 0.5

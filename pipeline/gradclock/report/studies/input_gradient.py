@@ -3,7 +3,15 @@
 from gradclock.core.outcomes import Verdict
 from gradclock.report import plots, units
 from gradclock.report.recommendation import payoff_sentence
-from gradclock.report.view import Answer, Plot, View, label
+from gradclock.report.view import Answer, Plot, View, axis_text
+from gradclock.results.records import Row
+
+
+def _in_words(row: Row) -> str:
+    weights = {"frozen=true": "frozen weights", "frozen=false": "trainable weights"}
+    args = axis_text("args", row.args)
+    parts = [weights.get(args, args), row.layout * (row.layout != "as_built")]
+    return " with ".join(filter(None, (row.method, " and ".join(filter(None, parts)))))
 
 
 def answer(view: View, device: str) -> Answer | None:
@@ -13,8 +21,7 @@ def answer(view: View, device: str) -> Answer | None:
         return None
     baseline = view.baselines[rows[0].group]
     best = view.fastest(row for row in rows if row is not baseline)
-    axes = ("method", "layout", "args")
-    name, first = label(best, axes), label(baseline, axes)
+    name, first = _in_words(best), _in_words(baseline)
     wins = view.ratio(best, baseline).verdict == Verdict.FASTER
     opening = f"On {device}, " + (
         f"use {name}." if wins else f"nothing is clearly faster than {first}."
