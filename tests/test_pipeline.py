@@ -61,6 +61,7 @@ def test_dvc_repro_runs_every_study_and_then_only_what_changed():
     assert stages() == ["machine", "measure@autograd_overhead", "report"]
 
 
+@pytest.mark.slow
 def test_dvc_experiments_in_a_new_project():
     shell("gradclock", "init", ".")
     Path("model.py").write_text(TINY_MODEL)

@@ -44,7 +44,9 @@ def test_a_setting_explains_a_slow_kernel_only_once_its_trial_is_faster(speedup,
     assert [finding.cause for finding in settle(suspects, [])[0]] == [cause]
 
 
-@pytest.mark.parametrize(("near", "words"), [(0.9, "Nothing stands out: 90%"), (0.3, "is unknown")])
+@pytest.mark.parametrize(
+    ("near", "words"), [(0.9, "Nothing stands out.\n- 90%"), (0.3, "is unknown")]
+)
 def test_nothing_stands_out_only_near_the_floor(near, words):
     explanation = {"findings": [], "lines": [], "phases": {}, "on_gpu": False, "call_s": 1}
     explanation |= {"near_floor": near, "kinds": {"floor": 0.3, "unexplained": 0.7}}

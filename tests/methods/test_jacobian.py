@@ -178,6 +178,7 @@ def test_a_run_skips_what_would_take_hours_and_refuses_mixing():
     assert row.status == "unsupported" and "affect each other" in row.reason
 
 
+@pytest.mark.slow
 def test_explain_and_compare_follow_a_jacobian():
     def build(batch_size=4, power=2):
         return Apply(lambda x, f: f(x) ** power, nn.Linear(3, 5)), torch.randn(4, 3), None, None

@@ -56,6 +56,7 @@ def test_a_physics_informed_loss_compiles_our_way_and_not_torchs():
     assert row.status == "unsupported" and "autograd_compiled" in row.reason
 
 
+@pytest.mark.slow
 def test_a_loss_that_holds_its_points_compiles_and_keeps_them_apart_from_others():
     model, points = nn.Sequential(nn.Linear(2, 1), nn.Tanh()), torch.rand(4, 2, requires_grad=True)
 

@@ -30,7 +30,7 @@ def _products(view: View, device: str) -> Points:
             )
             for row in (row for row in rows if row.role == Role.YARDSTICK):
                 times = units.number(view.ratio(row, whole).value)
-                text += f". A repeat on the same batch takes {times} times as long"
+                text += f". Uncompiled, a repeat on that batch takes {times} times as long"
             yield f"{text}.", {f"{workload}_hvp_in_gradients": cost.value}
 
 
