@@ -191,6 +191,7 @@ def made_up_run(cases, name="made-up", study="", noise=0.002, machine="test-2c",
         "libraries": {"gradclock": "0.1.0"},
         "git": None,
         "complete": True,
+        "joint_ratios": True,
         "workloads": {
             row.workload: {"loss": "loss_fn(model(inputs), targets)", "lone_input": True}
             for row in rows

@@ -124,8 +124,8 @@ def test_cublas_workspaces_can_be_cleared():
 def test_a_gradient_hook_is_seen():
     weight = torch.ones(1, requires_grad=True)
     with weight.register_hook(print):
-        assert private.has_gradient_hooks(weight)
-    assert not private.has_gradient_hooks(weight)
+        assert private.gradient_hooks([weight])
+    assert not private.gradient_hooks([weight])
 
 
 def test_a_mode_sees_packing_with_its_lengths():
@@ -171,6 +171,73 @@ def test_a_trace_holds_backward_and_compiles():
     assert not private.is_tracing()
     assert private.has_cpp_compiler()
     assert private.compile_graph(graph, [torch.ones(3)])(torch.arange(3.0))[0].tolist() == [0, 2, 4]
+
+
+def test_a_graph_is_cached_apart_from_one_whose_inputs_share_memory():
+    def compiled(*tensors):
+        graph = private.trace(lambda a, b: [a.add_(1) + b], torch.zeros(3), torch.zeros(3))
+        return private.compile_graph(graph, list(tensors))(*tensors)[0].tolist()
+
+    assert compiled(torch.zeros(3), torch.zeros(3)) == [1, 1, 1]
+    shared = torch.zeros(3)
+    assert compiled(shared, shared.detach()) == [2, 2, 2]
+    hits = (counts := torch._dynamo.utils.counters["aot_autograd"])["autograd_cache_hit"]
+    assert compiled(torch.zeros(3), torch.zeros(3)) == [1, 1, 1]
+    assert counts["autograd_cache_hit"] == hits + 1
+
+
+def test_the_compiler_works_beside_a_mode_and_after_many_versions():
+    class Beside(private.BesideCompiler):
+        def handle(self, name, op, args, kwargs):
+            return op(*args, **kwargs)
+
+    graphs, limit = [], torch._dynamo.config.recompile_limit
+    function = torch.compile(
+        lambda x: x + 1, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=False
+    )
+    with torch._dynamo.config.patch(recompile_limit=limit), Beside() as mode:
+        assert private.active_modes() == [mode]
+        private.make_room_to_compile()
+        for size in range(limit + 2):
+            function(torch.ones(size))
+    assert len(graphs) == limit + 2
+
+
+def test_a_graph_break_is_logged_with_its_line():
+    def broken(x):
+        print(end="")
+        return x + 1
+
+    with private.graph_breaks() as breaks:
+        torch.compile(broken, backend="eager")(torch.ones(1))
+    assert breaks[0][0][-1] == (__file__, broken.__code__.co_firstlineno + 1)
+
+
+def test_a_mode_is_given_zeros_that_have_memory():
+    class Watch(private.OperatorMode):
+        def handle(self, name, op, args, kwargs):
+            assert name != "cos" or args[0].data_ptr()
+            return op(*args, **kwargs)
+
+    zeros = torch._efficientzerotensor(3)
+    with Watch():
+        found = zeros.cos()
+    assert found.tolist() == [1, 1, 1]
+
+
+def test_a_mode_sees_weight_norm_with_its_direction_first():
+    seen = {}
+
+    class Mode(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen[func] = args
+            return func(*args, **kwargs or {})
+
+    layer = nn.utils.parametrizations.weight_norm(nn.Linear(3, 2))
+    with Mode():
+        layer(torch.ones(3))
+    direction, length, axis = seen[private.weight_norm()]
+    assert (direction.shape, length.shape, axis) == ((2, 3), (2, 1), 0)
 
 
 def test_compilations_are_counted():

@@ -1,6 +1,6 @@
 name: second_order
 question: What do second derivatives and Jacobians cost?
-compare_by: [workload]
+compare_by: [workload, args]  # each shape of Jacobian has its own baseline
 grids:
   - workload: wide_mlp
     quantity: hvp

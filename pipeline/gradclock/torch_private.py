@@ -212,11 +212,6 @@ def tensor_facts(tensors: list[Tensor]) -> list[Any]:
 
 
 @_serves("Noticing changes")
-def has_gradient_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks)
-
-
-@_serves("A Hessian-vector product")
 def gradient_hooks(tensors: Iterable[Tensor]) -> list[Any]:
     """Each dict, if not empty, of the hooks that see a gradient and may change it."""
     return [hooks for t in tensors if (hooks := t._backward_hooks)]
@@ -301,11 +296,23 @@ def is_tracing() -> bool:
 
 
 @_serves("Compiling")
-def compile_graph(graph: Any, tensors: list[Any]) -> Callable[..., Any]:
-    """Inductor, the backend of `torch.compile`, without Dynamo's guards or eager fallback."""
-    import torch._inductor
+def compile_graph(graph: Any, tensors: list[Any]) -> Any:
+    """Inductor, the backend of `torch.compile`, without Dynamo's guards or eager fallback.
 
-    return torch._inductor.compile(graph, tensors)
+    Its cache of whole graphs needs a tracing context, and overlooks which inputs share memory.
+    """
+    from torch._inductor.compile_fx import compile_fx
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    homes = [t.untyped_storage().data_ptr() for t in tensors]
+    sharing = [(homes.index(at), t.storage_offset()) for at, t in zip(homes, tensors, strict=True)]
+    config: Any = torch.compiler.config
+    context = torch._guards.TracingContext(torch._subclasses.FakeTensorMode(shape_env=ShapeEnv()))
+    with (
+        torch._guards.tracing(context),
+        config.patch(cache_key_tag=f"{config.cache_key_tag}{sharing}"),
+    ):
+        return compile_fx(graph, tensors, ignore_shape_env=True)
 
 
 @_serves("Compiling")

@@ -154,6 +154,14 @@ def test_a_comparison_is_one_workload_and_batch_size():
     assert [entry.group for entry in made.cases] == [0] * 4 + [1] * 4
 
 
+def test_a_study_may_give_each_set_of_arguments_its_own_baseline():
+    made = plan("study=second_order", "device=cpu")
+    jacobians = [entry for entry in made.cases if entry.case.quantity == "jacobian"]
+    shapes = {entry.case.args for entry in jacobians}
+    assert len({(entry.case.args, entry.group) for entry in jacobians}) == len(shapes) == 5
+    assert len({entry.group for entry in jacobians}) == 5
+
+
 def write(name, text):
     Path(name).parent.mkdir(parents=True, exist_ok=True)
     Path(name).write_bytes(codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode())

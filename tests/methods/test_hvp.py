@@ -245,6 +245,39 @@ def test_so_is_one_that_only_a_later_and_larger_batch_reaches():
         product(*data(9, 4), vector_for(model))
 
 
+class HiddenTangent(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return x**3
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.slope = 3 * inputs[0].detach() ** 2
+
+    backward = jvp = staticmethod(lambda ctx, g: ctx.slope * g)
+
+
+@pytest.mark.parametrize("method", WAYS)
+def test_and_one_whose_tangent_hides_it_too(method):
+    hidden = mlp(Apply(HiddenTangent.apply))
+    model = Apply(lambda x, a, b: a(x) if len(x) > 5 else b(x), hidden, mlp())
+    hold(product := gradclock.hvp(model, MSE, method), model, *data())
+    with pytest.raises(gradclock.Unsupported, match="backward: HiddenTangent"):
+        product(*data(9, 4), vector_for(model))
+
+
+def test_a_loss_may_begin_to_differentiate_in_a_later_batch():
+    def penalised(x, net):
+        if len(x) <= 5:
+            return net(x)
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(net(x).sum(), x, create_graph=True)[0]
+
+    product = gradclock.hvp(model := Apply(penalised, mlp(nn.LayerNorm(6))), MSE)
+    for size in (5, 9, 5, 9):
+        hold(product, model, *data(size, 4))
+
+
 def test_a_run_refuses_it_too():
     row = attempt(
         lambda: (cube(lambda ctx, g: ctx.slope * g), *data(), MSE), WAYS[0], quantity="hvp"

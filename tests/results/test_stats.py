@@ -52,6 +52,35 @@ def test_pairing_cancels_a_drift_and_the_drift_is_reported():
     assert "drifted to 3.00×" in warnings[0]
 
 
+def fast_and_slow(noise):
+    """Three slow cases play only the three rounds in which the machine runs at half its speed."""
+    run, generator = made_up_run([(1, {"method": name}) for name in "abcde"]), random.Random(0)
+    samples = [
+        Sample(
+            0, case, "total", worker, turn, 1, speed * generator.lognormvariate(0, noise), "case"
+        )
+        for worker in range(5)
+        for case, seconds in enumerate((50, 40, 30, 2, 1))
+        for turn in range(3 if seconds > 2 else 40)
+        for speed in [seconds * (2 if turn < 3 else 1)]
+    ]
+    return run.rows, samples
+
+
+def test_slow_cases_that_meet_a_slow_spell_keep_their_ratio_to_a_fast_one():
+    rows, samples = fast_and_slow(noise=1e-6)
+    found = [Timings(rows, samples).ratio(row, rows[-1]).value for row in rows[:-1]]
+    assert found == pytest.approx([50, 40, 30, 2], rel=1e-4)
+
+
+@pytest.mark.parametrize("joint", [True, False])
+def test_the_ratio_of_two_cases_is_that_of_their_ratios_unless_stored_pair_by_pair(joint):
+    rows, samples = fast_and_slow(noise=0.1)
+    (first, *_, fourth, fifth), ratio = rows, Timings(rows, samples, joint).ratio
+    quotient = ratio(fourth, first).value / ratio(fifth, first).value
+    assert (ratio(fourth, fifth).value == pytest.approx(quotient)) == joint
+
+
 def test_identical_work_is_rarely_called_different():
     generator = random.Random(0)
     rows = [judged([math.exp(generator.gauss(0, 0.1)) for _ in range(5)])[0] for _ in range(400)]

@@ -157,7 +157,9 @@ def test_a_script_that_differs_from_itself_is_refused():
 
 def test_tune_checks_each_change_and_measures_the_winners_together(clock, capsys):
     clock.update(freeze=0.5, whole_batches=0.5, with_workers=0.8, bf16=0.1)
-    assert main(["tune", written(), *QUICK, "budget=3000"]) == 0
+    # On a busy machine threads wait for each other, which would dwarf the loader's share.
+    script = written("train.py", "import torch\n", "import torch; torch.set_num_threads(1)\n")
+    assert main(["tune", script, *QUICK, "budget=3000"]) == 0
     result = gradclock.load("out")
     changes = {change.name: change for change in result.changes}
     assert [name for name in changes if changes[name].recommended] == ["freeze", "whole_batches"]
@@ -166,7 +168,7 @@ def test_tune_checks_each_change_and_measures_the_winners_together(clock, capsys
     assert changes["bf16"].outcome == changes["workers"].outcome == "faster"
     assert "teacher.requires_grad_(False)" in capsys.readouterr().out
 
-    lines = SCRIPT.splitlines()
+    lines = Path(script).read_text().splitlines()
     for change in (changes["whole_batches"], changes["freeze"]):
         lines.insert(int(change.where.rpartition(":")[2]), change.code)
     Path("pasted.py").write_text("\n".join(lines))

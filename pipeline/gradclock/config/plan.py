@@ -208,7 +208,7 @@ class Planner:
             raise BadInput("The study has no case for this device. Choose another device=.")
         return list(cases.values())
 
-    def _with_references(self, cases: list[PlannedCase]) -> list[PlannedCase]:
+    def _with_references(self, cases: list[PlannedCase], by_args: bool) -> list[PlannedCase]:
         """Add the defaults beside a lone case, and its yardstick beside a quantity that has one."""
 
         def reference(planned: PlannedCase, quantity: str, role: Role, **axes: Any) -> PlannedCase:
@@ -225,7 +225,7 @@ class Planner:
         grouped = []
         for planned in list(known.values()):
             case = planned.case
-            key = case.workload, case.quantity, case.device, case.batch_size
+            key = case.workload, case.quantity, case.device, case.batch_size, by_args and case.args
             is_first = key not in groups
             grouped.append(planned := replace(planned, group=groups.setdefault(key, len(groups))))
             beside = self.inventory.quantities[case.quantity].yardstick
@@ -242,7 +242,7 @@ class Planner:
             parts = [cases]
         else:
             by_key: dict[Any, list[PlannedCase]] = {}
-            for planned in self._with_references(cases):
+            for planned in self._with_references(cases, "args" in settings.compare_by):
                 key = tuple(vars(planned.case)[axis] for axis in settings.compare_by)
                 by_key.setdefault(key, []).append(planned)
             parts = list(by_key.values())

@@ -154,7 +154,7 @@ def read(config: Mapping[str, Any]) -> Settings:
         name=str(config["name"] or study.get("name") or label.rpartition(":")[0] or label),
         grids=tuple(grids),
         compare_by=tuple(
-            values.choice(("workload", "batch_size", "device"))("compare_by", a) for a in by
+            values.choice(("workload", "batch_size", "device", "args"))("compare_by", a) for a in by
         ),
         explain=study.get("explain", ""),
         sampling=Sampling(

@@ -71,6 +71,7 @@ class RunRecord(TypedDict):
     methods: dict[str, MethodRecord]
     warnings: list[str]
     complete: bool
+    joint_ratios: NotRequired[bool]  # whether its ratios come from one fit, or pair by pair
     settings: NotRequired[dict[str, object]]  # those given to the quantities
     sweep: NotRequired[str]
     lost_jobs: NotRequired[str]

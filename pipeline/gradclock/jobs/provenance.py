@@ -99,4 +99,5 @@ def describe(plan: Plan, kind: str, job: int, command: str) -> RunRecord:
         methods={planned.method.name: method_record(planned.method) for planned in plan.cases},
         warnings=[],
         complete=False,
+        joint_ratios=True,
     )

@@ -19,6 +19,8 @@ def first_arguments(cases: Iterable[PlannedCase]) -> dict[str, str]:
 
 def compare_variants(job: Job, run: Run) -> list[VariantRecord]:
     """Each variant once, at the smallest batch at which it ran."""
+    if "args" in job.plan.settings.compare_by:  # each has a baseline of its own
+        return []
     firsts = job.first_args or first_arguments(job.plan.cases)
     ran = {row.case for row in run.rows if row.ok and row.role != Role.YARDSTICK}
     scopes: dict[tuple[str, str], dict[str, PlannedCase]] = {}

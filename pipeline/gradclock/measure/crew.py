@@ -40,7 +40,7 @@ class Crew(ExitStack):
     def _parent_for(self, slot: Slot) -> Parent:
         sharing = [slot.planned] if self.isolated else self.roster.comparison.cases
         calls = {(c.source, c.case.batch_size, c.case.args) for c in sharing}
-        if len(calls) == 1 and not slot.planned.source.is_ours:
+        if len(calls) == 1:
             with suppress(Failure):  # it will be that case's own
                 return self.parent.for_factory(Preload.of(sharing[0]), self.sampling)
         return self.parent

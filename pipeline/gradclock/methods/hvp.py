@@ -25,6 +25,8 @@ from gradclock.methods.reverse import (
 )
 from gradclock.workloads import batch
 
+_DIFFERENTIATES = "the loss differentiates"
+
 
 def _filled(weights: Gradients, vector: Gradients, found: Any) -> Gradients:
     """Each a tensor of its own, which the caller may change."""
@@ -87,15 +89,20 @@ class DoubleBackward(_Product):
     """Backward through the gradient. With `reuse`, as in a function, a repeat skips to that."""
 
     def __init__(self, problem: Problem, reuse: bool | None = None) -> None:
-        super().__init__(problem, PlainKernels(norms=differentiates(problem, *problem.data)))
+        inside = _DIFFERENTIATES in problem.learnt or differentiates(problem, *problem.data)
+        super().__init__(problem, PlainKernels(norms=inside))
         self.reuse = problem.varying if reuse is None else reuse
         self.snapshot: Snapshot | None = None
         self.gradients: Gradients | None = None  # with their graph
         self.loss: Tensor | None = None
 
     def _forward(self, inputs: Any, targets: Any) -> Tensor:
+        self.kernels.saw_derivatives = False
         with self.kernels:
-            return self.noted(self.problem.loss(inputs, targets))
+            loss = self.problem.loss(inputs, targets)
+        if self.kernels.saw_derivatives:  # if that is new, the method is built and checked again
+            self.problem.learnt[_DIFFERENTIATES] = None
+        return self.noted(loss)
 
     def _gradients(self, loss: Tensor) -> Gradients:
         with self.kernels:
@@ -204,7 +211,7 @@ class ReverseOverForward(_Product):
             with forward_ad.dual_level():
                 duals = _duals(point, vector)
                 with self.kernels:
-                    loss = self.loss(duals, buffers, *data)
+                    loss = self.noted(self.loss(duals, buffers, *data))
                 slope = _tangent(loss)
                 return torch.zeros_like(loss) if slope is None else slope
 

@@ -12,7 +12,7 @@ from torch.autograd.function import BackwardCFunction
 from gradclock.errors import Unsupported
 from gradclock.methods.base import Method
 from gradclock.methods.problem import Call, Gradients, Problem, substituted
-from gradclock.torch_private import accumulation_hooks, has_gradient_hooks
+from gradclock.torch_private import accumulation_hooks, gradient_hooks
 from gradclock.workloads import batch
 from gradclock.workloads.samples import few_samples
 
@@ -102,7 +102,7 @@ def hand_written(tensor: Tensor) -> set[str]:
 
 def _refuse_hidden_uses(loss: Tensor) -> None:
     """Only `backward` reaches the weights inside a reentrant checkpoint."""
-    if any(node.name() == "CheckpointFunctionBackward" for node in nodes_behind(loss)):
+    if "CheckpointFunction" in hand_written(loss):
         raise Unsupported(
             "autograd.grad cannot see into a reentrant checkpoint. Pass "
             "use_reentrant=False to checkpoint, or use method=backward."
@@ -155,7 +155,7 @@ def holds_weights(problem: Problem, inputs: Any, targets: Any) -> bool:
 def on_aliases(problem: Problem, call: Call, inputs: Any, targets: Any) -> Call | None:
     """For a capture. A loss that the caller holds ties each weight to its stream, but no alias."""
     weights = problem.trainable()
-    if not weights or any(map(has_gradient_hooks, weights.values())):
+    if not weights or gradient_hooks(weights.values()):
         return None
     return None if holds_weights(problem, inputs, targets) else partial(_aliased, problem, call)
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from gradclock import torch_private
-from gradclock.errors import Skipped
 from gradclock.methods.base import Method
 from gradclock.methods.problem import Gradients, Problem
 from gradclock.methods.reverse import Backward
+from gradclock.methods.wrappers import require_a_compiler
 from gradclock.workloads import batch
 from gradclock.workloads.frames import rank, shown
 from gradclock.workloads.randomness import Frozen
@@ -33,11 +33,7 @@ def _without_randomness(graph: Any, examples: list[Any]) -> Any:
 
 class TorchCompile(Method):
     def __init__(self, problem: Problem) -> None:
-        if (
-            all(p.is_cpu for p in problem.model.parameters())
-            and not torch_private.has_cpp_compiler()
-        ):
-            raise Skipped("No C++ compiler was found. Install g++ or clang, or set CXX.")
+        require_a_compiler(problem.model.parameters())
         self.problem = problem
         if not problem.varying:  # a worker's cases share one cache, where each user has their own
             torch_private.make_room_to_compile()

@@ -1,7 +1,7 @@
 """Compiling, and CUDA graph capture. Either wraps any method, and neither falls back to eager."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -101,12 +101,16 @@ def _lift_constants(graph: Any) -> list[Tensor]:
     return lifted
 
 
+def require_a_compiler(tensors: Iterable[Tensor]) -> None:
+    if all(t.is_cpu for t in tensors) and not torch_private.has_cpp_compiler():
+        raise Skipped("No C++ compiler was found. Install g++ or clang, or set CXX.")
+
+
 class Compiled(_Recorded):
     """Traces forward and backward into one graph, and compiles that with Inductor."""
 
     def require_means(self, tensors: list[Tensor]) -> None:
-        if all(t.is_cpu for t in tensors) and not torch_private.has_cpp_compiler():
-            raise Skipped("No C++ compiler was found. Install g++ or clang, or set CXX.")
+        require_a_compiler(tensors)
 
     def record(self, method: Method, inputs: Any, targets: Any) -> tuple[Call, Recording]:
         example, shape, recording = batch.distinct((inputs, targets)), None, Recording(self.problem)

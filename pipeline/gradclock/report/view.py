@@ -94,7 +94,7 @@ class View:
             samples += [
                 s._replace(case=s.case + shift, worker=s.worker + shift) for s in run.samples
             ]
-        self.timings = Timings(self.rows, samples)
+        self.timings = Timings(self.rows, samples, self.meta.get("joint_ratios", False))
         self.ok = [row for row in self.rows if row.ok]
         self.baselines = {row.group: row for row in self.ok if row.verdict == Verdict.BASELINE}
         self._agree_with_the_ratios()

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean, median, variance
 
 import numpy as np
@@ -79,6 +80,20 @@ def _paired_logs(top: Blocks, bottom: Blocks) -> list[float]:
     return logs
 
 
+def _levels(series: Sequence[dict[int, float]]) -> list[float]:
+    """The log times of cases that took turns in one worker, less each round's own speed.
+
+    It is a median polish. That starts from ratios to the case with the most rounds, or the slow
+    cases would outvote it on the speed of the few rounds that they play.
+    """
+    rounds = sorted(set[int]().union(*series))
+    logs = np.log([[times.get(r, math.nan) for r in rounds] for times in series])
+    levels = np.nanmedian(logs - logs[np.isfinite(logs).sum(1).argmax()], axis=1)
+    for _ in range(2):
+        levels = np.nanmedian(logs - np.nanmedian(logs - levels[:, None], axis=0), axis=1)
+    return levels.tolist()
+
+
 def _worker_logs(blocks: Blocks) -> list[float]:
     return [math.log(median(rounds.values())) for rounds in blocks.values()]
 
@@ -93,9 +108,14 @@ def unpaired_ratio(top: Blocks, bottom: Blocks, noise: float = 0.0) -> Ratio:
 
 
 class Timings:
-    """The statistics of one job's samples."""
+    """The statistics of one job's samples.
 
-    def __init__(self, rows: Iterable[Row], samples: Iterable[Sample]) -> None:
+    With `joint`, ratios come from one fit for each worker, so that they agree with each other.
+    Without, each is the median for its own pair, as in results that were stored that way.
+    """
+
+    def __init__(self, rows: Iterable[Row], samples: Iterable[Sample], joint: bool = True) -> None:
+        self._joint = joint
         self._blocks: dict[tuple[int, str, Role], Blocks] = defaultdict(lambda: defaultdict(dict))
         for s in samples:
             self._blocks[s.case, s.phase, s.role][s.worker][s.round] = s.seconds
@@ -107,6 +127,20 @@ class Timings:
             logs = _paired_logs(self.blocks(row, role=Role.CONTROL), self.blocks(row))
             if len(logs) > 1:
                 self._noise[row.group] = max(self._noise.get(row.group, 0), abs(fmean(logs)))
+
+    @cached_property
+    def _fits(self) -> dict[int, dict[tuple[int, bool], float]]:
+        """Each case's level, by worker. Calls in a row, which are round -1, are fitted apart."""
+        together: dict[tuple[int, bool], dict[tuple[int, Role], dict[int, float]]] = {}
+        for (case, phase, role), blocks in self._blocks.items():
+            for worker, times in blocks.items() if phase == "total" else ():
+                together.setdefault((worker, -1 in times), {})[case, role] = times
+        fits: dict[int, dict[tuple[int, bool], float]] = defaultdict(dict)
+        for place, series in together.items():
+            for (case, role), level in zip(series, _levels(list(series.values())), strict=True):
+                if role == Role.CASE:
+                    fits[case][place] = level
+        return fits
 
     def blocks(self, row: Row, phase: str = "total", role: Role = Role.CASE) -> Blocks:
         return self._blocks.get((row.case, phase, role), {})
@@ -135,7 +169,11 @@ class Timings:
         """`top`'s time in `phase` over `bottom`'s (in the phase `over`, if that is given)."""
         ours, theirs = self.blocks(top, phase), self.blocks(bottom, over or phase)
         noise = max(self.noise(top), self.noise(bottom))
-        logs = _paired_logs(ours, theirs)
+        if self._joint and phase == (over or phase) == "total":
+            upper, lower = self._fits[top.case], self._fits[bottom.case]
+            logs = [upper[place] - lower[place] for place in upper if place in lower]
+        else:
+            logs = _paired_logs(ours, theirs)
         if len(logs) < 2:
             return unpaired_ratio(ours, theirs, noise)
         error = math.sqrt(variance(logs) / len(logs))

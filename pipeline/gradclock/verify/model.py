@@ -14,7 +14,7 @@ from gradclock.methods.layerwise.losses import SampleLosses
 from gradclock.methods.loop import each_sample
 from gradclock.methods.problem import Builder, Problem
 from gradclock.methods.reverse import few_that_run, holds_weights
-from gradclock.torch_private import has_gradient_hooks
+from gradclock.torch_private import gradient_hooks
 from gradclock.verify.difference import Difference, difference_of
 from gradclock.verify.independence import require_independent
 from gradclock.verify.rule import judge, rounding_of
@@ -101,7 +101,7 @@ class ModelVerifier:
         `news` is what the method has to learn of this batch, which a few samples may not show.
         """
         assert self.few is not None
-        hooked = any(map(has_gradient_hooks, self.problem.trainable().values()))  # it may clamp
+        hooked = gradient_hooks(self.problem.trainable().values())  # it may clamp
         with _awake(self.problem):
             if hooked or not once or not self._agrees(build, *self.few):
                 return self._agrees(build, *self.data) and once and not hooked

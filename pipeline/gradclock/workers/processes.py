@@ -71,6 +71,18 @@ class Parent:
         self.control.close()
 
 
+class _Preloaded(Parent):
+    """A worker that has called a factory, and now starts workers of its own."""
+
+    def __init__(self, worker: "Worker", serves: set[object]) -> None:
+        super().__init__(socket.socket(fileno=os.dup(worker.connection.fileno())), is_loaded=True)
+        self.worker, self.serves, self.printed = worker, serves, worker.printed()
+
+    def close(self) -> None:
+        super().close()
+        self.worker.__exit__()
+
+
 class Zygote(Parent):
     """It has imported torch. Below it, a parent for each factory has imported what that needs."""
 
@@ -78,8 +90,8 @@ class Zygote(Parent):
         control, theirs = socket.socketpair()
         super().__init__(control, is_loaded=False)
         self.forks = _start_method() == "fork"
-        self.loaded: dict[object, tuple[Parent, Worker]] = {}
-        self.unsafe, self.default_sizes = set[object](), dict[object, int]()
+        self.loaded: list[_Preloaded] = []  # the latest to be used comes last
+        self.unsafe = set[object]()
         home = str(Path(__file__).parents[2])
         code = (
             f"import sys; sys.path.append({home!r}); import gradclock.workers.zygote as z; z.main()"
@@ -99,8 +111,12 @@ class Zygote(Parent):
         if source.is_ours or source.argv is not None or not self.forks:
             return self
         factory = source.location, source.attribute, source.pickled, source.tree, request.args
-        size = request.batch_size or self.default_sizes.get(factory)
-        if factory not in self.unsafe and (factory, size) not in self.loaded:
+        if factory in self.unsafe:
+            return self
+        wanted = factory, request.batch_size
+        if parent := next((parent for parent in self.loaded if wanted in parent.serves), None):
+            self.loaded.remove(parent)
+        else:
             self.unload(keep=1)  # each holds its libraries, and a comparison has two sides
             with ExitStack() as ending:
                 worker = ending.enter_context(Worker(self, sampling))
@@ -108,24 +124,16 @@ class Zygote(Parent):
                     self.unsafe.add(factory)
                     return self
                 ending.pop_all()
-            parent = Parent(socket.socket(fileno=os.dup(worker.connection.fileno())), True)
-            parent.printed, self.loaded[factory, size] = worker.printed(), (parent, worker)
-            if request.batch_size is None:
-                self.default_sizes[factory] = size
-        if factory in self.unsafe:
-            return self
-        self.loaded[factory, size] = self.loaded.pop((factory, size))  # the latest comes last
-        return self.loaded[factory, size][0]
+            parent = _Preloaded(worker, {wanted, (factory, size)})
+        self.loaded.append(parent)
+        return parent
 
     def unload(self, keep: int = 0) -> None:
         """The user's files may change before the next job."""
         while len(self.loaded) > keep:
-            parent, worker = self.loaded.pop(next(iter(self.loaded)))
-            parent.close()
-            worker.__exit__()
+            self.loaded.pop(0).close()
         if not keep:
             self.unsafe.clear()
-            self.default_sizes.clear()
 
     def close(self) -> None:
         super().close()

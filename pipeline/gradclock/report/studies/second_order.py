@@ -43,7 +43,7 @@ def _modes(view: View, device: str) -> list[tuple[Row, Row]]:
     """For each shape, flattest first: forward mode, and the better way in reverse."""
     rows = [row for row in view.find(device=device, quantity="jacobian") if "shape" in row.args]
     pairs = []
-    for same in grouped((r for r in rows if r.group == rows[-1].group), "args").values():
+    for same in grouped((r for r in rows if r.batch_size == rows[-1].batch_size), "args").values():
         reverse = [row for row in same if row.method in ("loop", "jacrev")]
         pairs += [(r, view.fastest(reverse)) for r in same if r.method == "jacfwd" and reverse]
     return sorted(pairs, key=lambda pair: _shape(pair[0])[1] / _shape(pair[0])[0])
