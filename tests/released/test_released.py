@@ -14,7 +14,7 @@ from support import mlflow_runs, shell
 
 HERE = Path(__file__).parent
 ANSWERS = {
-    "run": "For the per_sample of model.py:build on cpu at batch 3",
+    "run": "For the per-sample gradients of model.py:build on cpu at batch 3",
     "sweep": "For the gradient of model.py:build on cpu at batch 3",
     "explain": "select_in_loop",
     "compare": "They were compared once",

@@ -133,6 +133,20 @@ def test_the_recommendation():
     assert "torch.autograd.grad(loss," in result.code
 
 
+def test_each_winner_gets_its_own_lines():
+    larger = {"batch_size": 8, "group": 1}
+    cases = [
+        (1, {}),
+        (2, {"method": "autograd"}),
+        (2, larger),
+        (1, larger | {"method": "autograd"}),
+    ]
+    first, second = said(cases).code.split("\n\n")
+    assert first.startswith("# For the gradient of model on cpu at batch 1\n")
+    assert second.startswith("# For the gradient of model on cpu at batch 8\n")
+    assert "loss.backward()" in first and "torch.autograd.grad(loss," in second
+
+
 def test_neither_an_unclear_lead_nor_the_yardstick_nor_a_large_error_wins():
     assert "keep backward" in said([(1, {}), (0.99, {"method": "func"})], noise=0.2).text
     assert (

@@ -18,8 +18,9 @@ _TIMES = "gradclock_times"
 
 
 def _points(view: View) -> Iterator[dict[str, object]]:
-    for (workload, device), rows in grouped(view.ok, "workload", "device").items():
-        panel = f"{view.meta['name']}: {workload} on {device} of {view.meta['machine']['id']}"
+    machine, scope = view.meta["machine"]["id"], ("quantity", "workload", "device")
+    for (quantity, workload, device), rows in grouped(view.ok, *scope).items():
+        panel = f"{view.meta['name']}: {quantity} of {workload} on {device} of {machine}"
         for name, line in plots.curves(rows).items():
             for row in line:
                 time = float(f"{1000 * (row.median_s or 0):.4g}")

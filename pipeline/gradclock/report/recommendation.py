@@ -13,6 +13,14 @@ _CHOICES = ("method", "layout", "precision", "threads", "args")
 _SCOPE = ("workload", "quantity", "device", "batch_size")
 _TOO_INEXACT = 0.1
 _MOST_SHOWN = 8
+_NOUNS = {
+    "input_gradient": "input gradient",
+    "per_sample": "per-sample gradients",
+    "per_sample_norm": "per-sample norms",
+    "clipped_sum": "clipped sum",
+    "hvp": "Hessian-vector product",
+    "jacobian": "Jacobian",
+}
 _STANDINGS = {
     "same": "With {}, the gradient is the same as with {}.",
     "differs": "With {}, the gradient differs from that with {}, so it is not recommended.",
@@ -110,8 +118,21 @@ def _one(view: View, rows: list[Row]) -> tuple[Part, Row]:
         points.append(f"That is {view.as_long_as(best, whole, 'one batch gradient')}.")
     points += [payoff_sentence(view, usable), *_what_each_change_buys(view, rows, best)]
     points += _how_variants_stand(view, rows)
-    where = f"{best.quantity} of {best.workload} on {best.device} at batch {best.batch_size:,}"
-    return Part(f"For the {where}, {advice}.", list(filter(None, points))), best
+    return Part(f"For {_subject(best)}, {advice}.", list(filter(None, points))), best
+
+
+def _subject(row: Row) -> str:
+    noun = _NOUNS.get(row.quantity, row.quantity)
+    return f"the {noun} of {row.workload} on {row.device} at batch {row.batch_size:,}"
+
+
+def _code(view: View, winners: list[Row]) -> str:
+    """Where the winners need different lines, each set says what it is for."""
+    uses: dict[str, str] = {}
+    for best in winners:
+        code = snippet(view, best)
+        uses[code] = uses.get(code, "") + f"# For {_subject(best)}\n"
+    return "\n\n".join(heading * (len(uses) > 1) + code for code, heading in uses.items() if code)
 
 
 def _metrics(winners: list[Row]) -> dict[str, float]:
@@ -143,4 +164,4 @@ def recommend(view: View) -> Answer:
     if scopes and (unchecked := [row for row in view.rows if row.reason.startswith(UNCHECKED)]):
         names = "; ".join(map(view.label, unchecked[:3])) + " and others" * (len(unchecked) > 3)
         last.append(f"{names}: {unchecked[0].reason}")
-    return Answer(parts, _metrics(winners), snippet(view, winners[0]) if winners else "")
+    return Answer(parts, _metrics(winners), _code(view, winners))
