@@ -237,6 +237,22 @@ def test_a_backward_that_hides_its_derivative_is_refused(backward):
         gradclock.hvp(model, MSE)(x, y, vector_for(model))
 
 
+@pytest.mark.parametrize("gate", [torch.zeros(()), torch.zeros(4), torch.full((4,), 1e-6)])
+def test_so_is_one_behind_a_gate_that_training_will_open(gate):
+    class Gated(nn.Module):
+        def __init__(self, backward):
+            super().__init__()
+            self.plain, self.gate, self.rest = mlp(), nn.Parameter(gate.double()), cube(backward)
+
+        def forward(self, x):
+            return self.plain(x) + self.gate * self.rest(x)
+
+    hold(gradclock.hvp(model := Gated(honest), MSE), model, *data())
+    model = Gated(lambda ctx, g: ctx.slope * g)
+    with pytest.raises(gradclock.Unsupported, match="backward: Cube"):
+        gradclock.hvp(model, MSE)(*data(), vector_for(model))
+
+
 def test_so_is_one_that_only_a_later_and_larger_batch_reaches():
     hidden = cube(lambda ctx, g: ctx.slope * g)
     model = Apply(lambda x, a, b: a(x) if len(x) > 5 else b(x), hidden, mlp())

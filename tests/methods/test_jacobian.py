@@ -125,6 +125,14 @@ def test_mixing_that_begins_on_a_later_batch_is_refused(method):
         compute(100 + torch.randn(6, 3))
 
 
+def test_so_is_mixing_behind_a_gate_that_starts_at_zero():
+    model = Apply(lambda x: x + model.gate * torch.tanh(x / x.detach().std()))
+    model.gate = nn.Parameter(torch.zeros(()))
+    with pytest.raises(gradclock.Unsupported, match="affect each other|disagrees"):
+        gradclock.jacobian(model)(torch.randn(8, 3))
+    assert model.gate == 0
+
+
 @pytest.mark.parametrize("method", WAYS[:2])
 def test_so_is_one_later_sample_that_borrows_from_its_neighbour(method):
     compute = gradclock.jacobian(Apply(lambda x: x.where(x < 50, x.roll(1, 0)).sin()), method)

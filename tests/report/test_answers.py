@@ -159,6 +159,12 @@ def test_neither_an_unclear_lead_nor_the_yardstick_nor_a_large_error_wins():
     assert "only loop ran" in said(cases).text
 
 
+def test_a_slowdown_that_passes_names_the_limit():
+    cases = [(1, {}), (1.04, {"method": "func"})]
+    run = made_up_run(cases, kind="compare", imports={}, max_slowdown=0.05)
+    assert "only if surely slower by more than 5%" in answer(View([run])).text
+
+
 def test_an_unclear_comparison_states_what_it_could_not_rule_out():
     run = made_up_run(
         [(1, {}), (1, {"method": "func"})], noise=0.2, kind="compare", imports={}, max_slowdown=0.05

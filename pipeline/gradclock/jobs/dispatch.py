@@ -36,8 +36,12 @@ def _importing_meanwhile(tracks: bool, draws: bool) -> Iterator[None]:
 
 def execute(kind: str, settings: Settings, command: str, out: Path | None) -> Run:
     """`kind` is the command. Nothing is written until all input has been checked."""
-    if settings.revisions and (kind != "compare" or settings.debug):
-        raise BadInput("rev= is for `gradclock compare`, without debug=true. Leave it out.")
+    if settings.revisions and kind != "compare":
+        raise BadInput("rev= is for `gradclock compare`. Leave it out.")
+    if settings.revisions and settings.debug:
+        raise BadInput(
+            "debug=true cannot be used with rev=. To debug your working tree, use `gradclock run`."
+        )
     if settings.debug:
         return resolve_name("gradclock.debugging:run")(kind, settings, command)  # it needs torch
     with revisions.checked_out(settings) as (settings, commits):

@@ -24,6 +24,7 @@ from gradclock.workloads.randomness import Frozen
 # A step, and how far its finite difference may be off. The small ones slip between a ReLU's kinks;
 # the large ones are for a model that rounds to float32 on the way.
 _STEPS = (1e-7, 1e-4), (1e-9, 1e-3), (1e-3, 5e-3), (1e-4, 1e-2), (1e-2, 1e-2)
+_LEAST_HIDDEN = 1e-6  # of the product: a term that a small gate hides now will grow in training
 
 
 def _random(weights: Gradients, seed: int) -> Gradients:
@@ -123,7 +124,8 @@ class Hvp(Quantity):
         if custom and _survey(problem, *few)[0] != custom:
             few = inputs, targets
         try:
-            first, second = problem.in_float64(self._matches_differences, *few)
+            matches = partial(self._matches_differences, strict=bool(custom))
+            first, second = problem.in_float64(matches, *few)
         except Unsupported:
             raise
         except (RuntimeError, TypeError):  # it has no float64, and so a miss proves little
@@ -148,9 +150,12 @@ class Hvp(Quantity):
         ]
 
     def _matches_differences(
-        self, problem: Problem, inputs: Any, targets: Any
+        self, problem: Problem, inputs: Any, targets: Any, strict: bool = False
     ) -> tuple[bool, bool]:
-        """Whether autograd's first derivative does, and its second."""
+        """Whether autograd's first derivative does, and its second.
+
+        With `strict` a small miss counts too, if two steps agree on it.
+        """
         weights, [vector] = problem.trainable(), problem.arguments()
         nudge, run = _random(weights, 1), substituted(problem.model)  # off any exact kink
 
@@ -170,14 +175,22 @@ class Hvp(Quantity):
         def gradient(*data: Any) -> Tensor:
             return flat(Backward(problem)(*data))
 
+        def difference(step: float, of: Call) -> Tensor:
+            return (at(step, of) - at(-step, of)) / (2 * step)
+
         def matches(derivative: Tensor, of: Call) -> bool:
             return any(
-                ((at(step, of) - at(-step, of)) / (2 * step) - derivative).norm()
-                <= allowed * derivative.norm()
+                (difference(step, of) - derivative).norm() <= allowed * derivative.norm()
                 for step, allowed in _STEPS
             )
 
-        if matches(at(0, lambda *data: flat(next(self.reference(problem, *data)))), gradient):
-            return True, True
+        def surely_misses(product: Tensor) -> bool:
+            one, other = difference(1e-6, gradient), difference(1e-7, gradient)
+            doubt = 10 * (one - other).norm() + _LEAST_HIDDEN * product.norm()
+            return bool((one - product).norm() > doubt)
+
+        product = at(0, lambda *data: flat(next(self.reference(problem, *data))))
+        if matches(product, gradient):
+            return True, not (strict and surely_misses(product))
         slope = at(0, gradient) @ flat(vector)
         return matches(slope, lambda *data: problem.loss(*data).detach().cpu()), False

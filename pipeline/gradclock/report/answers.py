@@ -11,7 +11,10 @@ _MOST_PLOTS = 6  # of each kind
 
 def answer(view: View) -> Answer:
     if view.meta["kind"] == DEBUG:
-        return Answer.of("Nothing was timed or stored, and there is no verdict, as debug is on.")
+        return Answer.of(
+            "Nothing was timed or stored, and there is no verdict, as debug is on.",
+            ["No case was compared with another." * (len(view.rows) > 1)],
+        )
     if view.meta["kind"] == "explain" and view.explanation:
         return findings.summarise(view.explanation)
     if view.meta["kind"] == "tune":

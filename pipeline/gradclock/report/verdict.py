@@ -31,6 +31,8 @@ def verdict(view: View) -> Answer:
         opening = f"Passed: {same}, and it is {units.number(1 / ratio.value)}× faster."
     else:
         opening = f"Passed: {same}."
-        if ratio.verdict != Verdict.SAME and ratio.high > 1.0005:
+        if ratio.verdict == Verdict.SLOWER:
+            points.insert(1, f"It fails only if surely slower by more than {100 * limit:g}%.")
+        elif ratio.verdict != Verdict.SAME and ratio.high > 1.0005:
             points.insert(1, f"A slowdown of up to {ratio.high - 1:.1%} could not be ruled out.")
     return Answer.of(opening, points + origins, {"ratio": ratio.value})

@@ -15,7 +15,7 @@ SUSTAINED = "sustained"  # the phase of blocks in a row, kept where a case's cal
 UNSCREENED = "Its calls are too long to look for a cost paid only every few. Raise seconds=."
 WORKS_AHEAD = "Its loader would work ahead between turns, so its steps were timed in a row."
 DEBUG = "debug"  # the kind of a run that was not timed, and is not stored
-UNTIMED = "It ran, and agrees with plain autograd."
+UNTIMED = "Only its timing was left out. It agrees with plain autograd on its own model."
 UNCHECKED = "Not checked, and so not timed"
 
 

@@ -26,7 +26,7 @@ from gradclock.workloads.samples import all_alike, few_samples, padded
 @contextmanager
 def _awake(problem: Problem) -> Iterator[None]:
     """Give values to the weights that are all zero, as they hide the layers before them."""
-    asleep = [p for p in problem.trainable().values() if p.dim() and not p.any()]
+    asleep = [p for p in problem.trainable().values() if not p.any()]
     generator = torch.Generator().manual_seed(0)
     try:
         for p in asleep:
