@@ -2,6 +2,7 @@
 
 import pytest
 
+from gradclock.core.outcomes import Verdict
 from gradclock.report import units
 from gradclock.report.answers import answer
 from gradclock.report.view import View
@@ -145,6 +146,12 @@ def test_each_winner_gets_its_own_lines():
     assert first.startswith("# For the gradient of model on cpu at batch 1\n")
     assert second.startswith("# For the gradient of model on cpu at batch 8\n")
     assert "loss.backward()" in first and "torch.autograd.grad(loss," in second
+
+
+def test_a_sure_gain_is_not_lost_behind_a_larger_and_unclear_one():
+    run = made_up_run([(1, {}), (0.5, {"method": "func"}), (0.2, {"method": "autograd"})])
+    run.rows[2].verdict = Verdict.UNCLEAR
+    assert "use func" in answer(View([run])).text
 
 
 def test_neither_an_unclear_lead_nor_the_yardstick_nor_a_large_error_wins():

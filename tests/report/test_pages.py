@@ -159,6 +159,15 @@ def test_times_agree_with_ratios_when_the_machine_drifts():
     assert [row.median_s for row in View([run]).rows] == [3, 6]
 
 
+def test_a_time_does_not_follow_from_a_ratio_that_is_unsure():
+    run = made_up_run([(1, {}), (2, {"method": "func"}), (20, {"group": 1})], noise=0)
+    run.samples = [
+        s._replace(seconds=100) if s.case == 0 and s.worker < 2 else s for s in run.samples
+    ]
+    summarise(run.rows, run.samples)
+    assert [row.median_s for row in View([run]).rows] == [1, 2, 20]
+
+
 def test_no_plot_cuts_a_label_and_the_index_gives_each_results_threads():
     name = "a_method_with_a_very_long_name " * 3
     runs = [

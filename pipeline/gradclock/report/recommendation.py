@@ -102,7 +102,7 @@ def _standing(view: View, rows: list[Row], usable: list[Row], best: Row) -> tupl
 def _one(view: View, rows: list[Row]) -> tuple[Part, Row]:
     alike = [row for row in rows if _variant(view, row, rows[0])[0] == "same"]
     usable = [row for row in alike if (row.rel_error or 0) <= _TOO_INEXACT] or alike
-    best = view.fastest(usable)
+    best = view.fastest([row for row in usable if row.verdict == Verdict.FASTER] or usable)
     if best.verdict != Verdict.FASTER and (baseline := view.baselines[best.group]) in usable:
         best = baseline
     advice, points = _standing(view, rows, usable, best)

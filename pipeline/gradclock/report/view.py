@@ -83,6 +83,10 @@ def grouped(rows: Iterable[Row], *axes: str) -> dict[tuple[Any, ...], list[Row]]
     return groups
 
 
+def _is_tight(low: float, high: float) -> bool:
+    return high <= 2 * low
+
+
 class View:
     def __init__(self, runs: Sequence[Run]) -> None:
         self.runs, self.meta = list(runs), runs[0].meta
@@ -103,13 +107,17 @@ class View:
         self.explanation = next((run.explanation for run in runs if run.explanation), None)
 
     def _agree_with_the_ratios(self) -> None:
-        """A median drifts with the machine, and a ratio does not. So times follow from ratios."""
+        """A median drifts with the machine, and a ratio does not. So times follow from ratios.
+
+        Where a ratio is itself unsure, the case keeps the median that was measured.
+        """
         firsts: dict[tuple[int, int], Row] = {}
         for row in sorted(self.ok, key=lambda row: row.verdict != Verdict.BASELINE):
             first = firsts.setdefault((row.case // _STRIDE, row.comparison), row)
             if row.verdict != Verdict.BASELINE:
-                row.median_s = (self.baselines[row.group].median_s or 0) * (row.ratio or 0)
-            elif row is not first and (ratio := self.ratio(row, first)).paired:
+                if _is_tight(row.ratio_low or 0, row.ratio_high or 0):
+                    row.median_s = (self.baselines[row.group].median_s or 0) * (row.ratio or 0)
+            elif (ratio := self.ratio(row, first)).paired and _is_tight(ratio.low, ratio.high):
                 row.median_s = (first.median_s or 0) * ratio.value
             if row.samples_per_call and row.median_s:
                 row.samples_per_s = row.samples_per_call / row.median_s
