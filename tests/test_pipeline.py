@@ -26,9 +26,8 @@ def test_dvc_repro_runs_every_study_and_then_only_what_changed():
     shutil.copytree(ROOT / ".dvc/plots", ".dvc/plots")
     for name in ("dvc.yaml", ".dvcignore", ".gitignore", ".dvc/config", ".dvc/.gitignore"):
         shutil.copy(ROOT / name, name)
-    Path("params.yaml").write_text(
-        (ROOT / "params.yaml").read_text().replace("size: default", "size: smoke")
-    )
+    settings = (ROOT / "params.yaml").read_text().replace("size: default", "size: smoke")
+    Path("params.yaml").write_text(settings.replace("threads: null", "threads: 1"))
     shell("git", "init", "-q")
     shell("git", "add", ".")
 

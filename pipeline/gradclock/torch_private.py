@@ -342,6 +342,11 @@ def make_room_to_compile() -> None:
     config.accumulated_recompile_limit += 8
 
 
+@_serves("Counting graph breaks")
+def _graph_break_log() -> logging.Logger:
+    return torch._logging.getArtifactLogger("torch._dynamo.symbolic_convert", "graph_breaks")
+
+
 @contextmanager
 def graph_breaks() -> Iterator[list[tuple[list[tuple[str, int]], str]]]:
     """Fill the list with each break's stack and reason. All that was compiled is forgotten."""
@@ -358,7 +363,7 @@ def graph_breaks() -> Iterator[list[tuple[list[tuple[str, int]], str]]]:
             found.append((frames, reason[1].rpartition("Reason: ")[2] if reason else "unsupported"))
         return False
 
-    log = torch._logging.getArtifactLogger("torch._dynamo.symbolic_convert", "graph_breaks")
+    log = _graph_break_log()
     level = log.level
     torch.compiler.reset()
     log.setLevel(logging.DEBUG)

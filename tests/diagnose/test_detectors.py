@@ -109,6 +109,24 @@ def test_a_cost_outside_torch_is_charged_to_its_line_as_often_as_the_method_pays
     assert any(s.site.line == line + 1 and s.node == "AddmmBackward0" for s in seconds)
 
 
+@pytest.mark.parametrize(
+    ("threads", "is_crowded", "timed_on", "warnings"),
+    [(2, False, 2, []), (2, True, 1, [observe.ONE_THREAD]), (1, True, 1, [observe.CROWDED])],
+)
+def test_threads_that_fight_for_cores_are_not_blamed_on_a_line(
+    monkeypatch, threads, is_crowded, timed_on, warnings
+):
+    def timed(*_):
+        return {Spot(observer.default, "forward", ""): torch.get_num_threads()}
+
+    monkeypatch.setattr(observe.host, "was_crowded", lambda *_: is_crowded)
+    monkeypatch.setattr(timeline.Timeline, "seconds", timed)
+    observer = Observer(entry(waiting, batch_size=4, threads=threads))
+    seen = observer.observe()
+    assert sum(seen.wall.values()) == sum(seen.cost.values()) == timed_on
+    assert observer.warnings == warnings
+
+
 def test_a_line_is_charged_the_memory_of_its_backward():
     lines = {line["line"]: line for line in diagnose(waiting)["lines"]}
     assert lines[Waiting.forward.__code__.co_firstlineno + 2]["backward_bytes"] >= 4 * (9 + 3)

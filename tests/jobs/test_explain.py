@@ -9,6 +9,7 @@ from torch import nn
 import gradclock
 from gradclock.cli import main
 from gradclock.jobs import explain
+from gradclock.results import files
 from gradclock.results.journal import Measured
 from support import CASES, QUICK, QUICK_WORDS, made_up_run
 
@@ -60,6 +61,14 @@ def test_a_collection_that_the_model_asks_for_sees_every_object():
         return nn.Linear(3, 2), torch.randn(4, 3), None, loss
 
     assert any(line.calls == 1 for line in gradclock.explain(build).lines)
+
+
+def test_a_study_keeps_the_warnings_of_its_explanation(monkeypatch):
+    monkeypatch.setattr(explain, "explanation", lambda *_: (None, Measured(warnings=["Crowded."])))
+    words = "study=layout", "size=smoke", "tracking=off", "out=o"
+    assert main(["run", *words, *QUICK_WORDS]) == 0
+    [run] = files.load(Path("o"))
+    assert "Explaining pointnet_elementwise: Crowded." in run.meta["warnings"]
 
 
 def test_a_step_without_a_loader_waits_for_none_of_ours():

@@ -1,6 +1,7 @@
 import os
 import re
 import shutil
+from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
 
@@ -223,3 +224,15 @@ def test_no_label_overlaps_another_or_leaves_its_figure(results):
                 plot.name
             )
             assert all(box.x0 >= 0 and box.x1 <= figure.bbox.x1 for _, box in boxes), plot.name
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "words"),
+    [(1.4, 7, "perhaps slower"), (0.2, 0.9, "perhaps faster"), (0.8, 2, "not clearly different")],
+)
+def test_an_unclear_ratio_is_worded_as_its_interval_reads(monkeypatch, low, high, words):
+    [view] = View.of([made_up_run([(1, {}), (2, {"method": "func"})])])
+    found = view.ratio(*view.rows)
+    unclear = replace(found, value=(low * high) ** 0.5, low=low, high=high, verdict="unclear")
+    monkeypatch.setattr(View, "ratio", lambda *_: unclear)
+    assert view.versus(*view.rows, "it").startswith(words)

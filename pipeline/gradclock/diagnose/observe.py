@@ -45,6 +45,10 @@ CROWDED = (
     "It had to fight for cores, which can make any operator look slow. Stop other work, and run "
     "it again."
 )
+ONE_THREAD = (
+    "Its threads had to fight for cores, so the lines were timed on one thread. Stop other work "
+    "to time them on all."
+)
 COMPILED = (
     "torch.compile runs kernels of its own, so no operator was held to its floor. "
     "Explain the model without it to see those."
@@ -141,8 +145,10 @@ class Observer:
             if call and torch_private.compilations() > before:
                 self.evidence.recompiling_s.append(seconds)
 
-    def _time(self) -> None:
+    def _time(self) -> bool:
+        """Returns whether it had to fight for cores."""
         passes: list[dict[Spot, float]] = []
+        self.evidence.graph_sizes = []
         waits = self.evidence.on_gpu and not self.evidence.has_kernels
         if waits:
             self.warnings.append(
@@ -156,9 +162,9 @@ class Observer:
             passes.append(timeline.seconds(untraced_s))
             self.evidence.graph_sizes.append(timeline.graph_size)
             self.evidence.old_nodes = dict(timeline.old_nodes)
-        self.warnings += [CROWDED] * host.was_crowded(os.getpid(), cores)
         self.evidence.wall = medians(passes)
         self.evidence.cost = self.evidence.cost or self.evidence.wall
+        return host.was_crowded(os.getpid(), cores)
 
     def _profile(self) -> None:
         with self.built.device.profiled() as events:
@@ -241,7 +247,15 @@ class Observer:
         with self._optional("Recompilation"):
             self._watch_compiler()
         self._profile()
-        self._time()
+        seen, is_crowded = self.evidence, self._time()
+        if is_crowded and torch.get_num_threads() > 1 and not (seen.on_gpu or seen.compiled):
+            # Every parallel operator waits for its last thread, which would pass for a slow kernel.
+            torch.set_num_threads(1)
+            self._profile()
+            self._time()
+            self.warnings.append(ONE_THREAD)
+        elif is_crowded:
+            self.warnings.append(CROWDED)
         with self._optional("A loop inside vmap"):
             self.find_vmap_fallbacks()
         return self.trace_only(again=2)

@@ -117,7 +117,8 @@ def run_study(job: Job) -> Run:
             )
         say(f"Explaining {wanted}")
         try:
-            run.explanation = explanation(job, planned)[0]
+            run.explanation, measured = explanation(job, planned)
+            run.meta["warnings"] += [f"Explaining {wanted}: {text}" for text in measured.warnings]
         except BadInput as error:
             run.meta["warnings"].append(f"{wanted} could not be explained: {error}")
     return job.finish(run)

@@ -168,6 +168,8 @@ class View:
         if ratio.verdict == Verdict.SLOWER:
             return units.ratio(ratio, f" slower than {name}")
         stance = "as fast as" if ratio.verdict == Verdict.SAME else "not clearly different from"
+        if ratio.verdict == Verdict.UNCLEAR and (ratio.low > 1 or ratio.high < 1):
+            stance = "perhaps slower than" if ratio.low > 1 else "perhaps faster than"
         return f"{stance} {name}, at {units.ratio(ratio, ' its time')}"
 
     def as_long_as(self, row: Row, other: Row, name: str) -> str:
