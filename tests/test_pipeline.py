@@ -145,4 +145,5 @@ def test_the_wheel_runs_a_study_a_file_and_a_new_project():
     assert "exists" in shell("gradclock", "init", "my project", "m.py:build", code=2, **site).stderr
     Path("my project/conf/gradclock.yaml").write_text("seconds: 0.01\n")
     shell("dvc", "repro", cwd="my project", **site)
-    assert "per_sample of model.py:build" in Path("my project/reports/local/index.html").read_text()
+    page = Path("my project/reports/local/index.html").read_text()
+    assert "per-sample gradients of model.py:build" in page
