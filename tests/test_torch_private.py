@@ -128,17 +128,20 @@ def test_a_gradient_hook_is_seen():
     assert not private.gradient_hooks([weight])
 
 
+class Recorder(torch.overrides.TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = {}
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.seen[func] = args
+        return func(*args, **kwargs or {})
+
+
 def test_a_mode_sees_packing_with_its_lengths():
-    seen = {}
-
-    class Mode(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            seen[func] = args
-            return func(*args, **kwargs or {})
-
-    with Mode():
+    with Recorder() as mode:
         nn.utils.rnn.pack_padded_sequence(torch.ones(3, 2), [3, 1])
-    assert seen[private.packing()][1].tolist() == [3, 1]
+    assert mode.seen[private.packing()][1].tolist() == [3, 1]
 
 
 def test_hooks_on_accumulation_are_live():
@@ -226,17 +229,10 @@ def test_a_mode_is_given_zeros_that_have_memory():
 
 
 def test_a_mode_sees_weight_norm_with_its_direction_first():
-    seen = {}
-
-    class Mode(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            seen[func] = args
-            return func(*args, **kwargs or {})
-
     layer = nn.utils.parametrizations.weight_norm(nn.Linear(3, 2))
-    with Mode():
+    with Recorder() as mode:
         layer(torch.ones(3))
-    direction, length, axis = seen[private.weight_norm()]
+    direction, length, axis = mode.seen[private.weight_norm()]
     assert (direction.shape, length.shape, axis) == ((2, 3), (2, 1), 0)
 
 
