@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -34,7 +35,21 @@ def ours(words: Sequence[str]) -> Sequence[str]:
     return words[: words.index("--")] if "--" in words else words
 
 
+def _refuse_interpreter(words: Sequence[str]) -> None:
+    """Refuse a pasted `python train.py ...`, and show the command that is meant."""
+    start = len(ours(words)) + 1
+    has_script = any(word.endswith(".py") for word in ours(words))
+    for i, word in enumerate(words[: start if has_script else start + 1]):
+        script, *theirs = [*words[i + 1 :]] or [""]
+        if re.fullmatch(r"python[\d.]*", os.path.basename(word)) and script.endswith(".py"):
+            meant = ["gradclock", *ours(words[:i]), script]
+            if theirs := [word for word in theirs if word != "--"]:
+                meant += ["--", *theirs]
+            raise BadInput(f"Name the script without {word}, as in: {shlex.join(meant)}")
+
+
 def parse(words: Sequence[str]) -> Arguments:
+    _refuse_interpreter(words)
     arguments = Arguments(list(words))
     if "--" in words:
         words, arguments.direct["argv"] = ours(words), list(words[words.index("--") + 1 :])

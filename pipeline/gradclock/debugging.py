@@ -2,7 +2,6 @@
 
 import os
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,6 +19,7 @@ from gradclock.jobs.compare import plan_single
 from gradclock.measure.timed import TimedCase
 from gradclock.report.progress import say
 from gradclock.results.records import DEBUG, UNTIMED, Row, Run
+from gradclock.scratch import scratch_folder
 from gradclock.switches import Switches
 from gradclock.workers.requests import Preload, Prepare, Reply, Request, Slot
 from gradclock.workloads.frames import origin
@@ -79,13 +79,13 @@ def run(kind: str, settings: Settings, command: str) -> Run:
             raise BadInput(
                 f"debug=true is for a factory. For a script, run: python -m pdb {source}"
             )
-    with _leaving_no_trace(), tempfile.TemporaryDirectory(prefix="gradclock-") as scratch:
+    with _leaving_no_trace(), scratch_folder() as scratch:
         planner = _Here(cast(Any, None))
         if kind == "run":
             planner.require_a_device([plan := planner.plan(settings)])
         else:
             plan = plan_single(planner, settings, kind, 1 + (kind == "compare"))
-        rows = [_checked(planned, settings.sampling, Path(scratch)) for planned in plan.cases]
+        rows = [_checked(planned, settings.sampling, scratch) for planned in plan.cases]
     meta = provenance.describe(plan, DEBUG, 0, command)
     meta["complete"] = True
     return Run(meta, rows)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gradclock import devices, quantities
+from gradclock import devices, guard, quantities
 from gradclock.core.cases import PlannedCase
 from gradclock.core.outcomes import Role, Status
 from gradclock.diagnose import diagnosis, survey
@@ -26,7 +26,10 @@ _loops: list[Stepping] = []  # at most one, as a script keeps its process
 
 def answer(request: requests.Request[Any]) -> object:
     try:
-        return handle(request)
+        try:
+            return handle(request)
+        finally:
+            guard.require_nothing_refused()
     except (Exception, SystemExit, KeyboardInterrupt) as error:
         planned = request.slot.planned if isinstance(request, requests.CaseRequest) else None
         failure = failure_of(error, planned)

@@ -115,6 +115,8 @@ def test_a_script_that_cannot_be_followed(old, new, said, capsys):
         ("explain small_mlp -- -h", "is for a script"),
         ("init project train.py", "names no factory"),
         ("compare train.py", "takes 2 scripts"),
+        ("explain python train.py --lr 1", "gradclock explain train.py -- --lr 1"),
+        ("explain seed=1 -- python3 train.py", "gradclock explain seed=1 train.py"),
         ("tune trian.py", "no file trian.py"),
     ],
 )

@@ -24,7 +24,8 @@ from gradclock.workloads.steps import Ended, Steps
 
 def survey(request: SurveyLoop) -> Survey:
     planned, steps, began = request.planned, Steps(), time.monotonic()
-    source, warnings = planned.source, stepping.start(planned, steps, request.scratch)
+    source = planned.source
+    stepping.start(planned, steps, request.scratch / "survey")
     is_factory = source.argv is None
     names = Names("model" if is_factory else "")
     line = first_line(find_factory(source)) if is_factory else None
@@ -51,6 +52,5 @@ def survey(request: SurveyLoop) -> Survey:
         follow_workers(seen, loader, Rounds({}, observer.default, ()), seen.loader.site)
     os.chdir(folder)  # which the script may have left
     diagnosis, suspected = unedited.diagnose(observer, source.label)
-    diagnosis.warnings.extend(warnings)
     candidates = list(Candidates(observer, names, suspected)) if request.for_tuning else []
     return Survey(diagnosis, candidates, start_s, psutil.Process().memory_info().rss)

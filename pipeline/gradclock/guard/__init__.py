@@ -1,53 +1,138 @@
-"""Keeping a user's script from changing any file that exists, or reporting to a tracker."""
+"""Keeping a user's script from changing any file that exists, or reporting to a tracker.
+
+Where the system allows a mount namespace, the kernel overlays the files (`mounts`). Elsewhere
+Python's file functions are redirected (`redirect`), and the kernel refuses what goes round them.
+"""
 
 import os
+import shlex
+import sys
 import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
-from gradclock.guard import landlock, libraries, redirect
+from gradclock.errors import BadInput, unknown
+from gradclock.guard import (
+    landlock,
+    libraries,
+    macos,
+    mounts,
+    overlayfs,
+    redirect,
+    variables,
+    watcher,
+)
 from gradclock.guard.overlay import Overlay
 
-_CACHE_VARIABLES = "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME"
+CHOICE = "GRADCLOCK_SANDBOX"
+_FOLDER = "GRADCLOCK_SANDBOX_FOLDER"  # how a script's children find its sandbox
+_CHILDREN = Path(__file__).with_name("children")
+_MKDIR = str(_CHILDREN / "mkdir.py")
 _OFFLINE = {
     "WANDB_MODE": "disabled",
     "NEPTUNE_MODE": "debug",
     "COMET_MODE": "offline",
     "COMET_START_ONLINE": "0",
+    "COMET_AUTO_LOG_DISABLE": "1",
     "CLEARML_OFFLINE_MODE": "1",
     "SWANLAB_MODE": "disabled",
 }
+_NO_NAMESPACE = (
+    "Without a mount namespace, only Python's own file functions and some libraries can be "
+    "redirected. Do that step in Python, do it beforehand, or allow user namespaces (in Docker: "
+    "--security-opt seccomp=unconfined --security-opt apparmor=unconfined)."
+)
 
 
-def _caches(project: list[Path]) -> list[Path]:
-    """Where libraries keep downloads, which their native code must find again."""
-    usual = [Path.home() / name for name in (".cache/huggingface", ".cache/torch", ".nv")]
-    named = [Path(os.environ[name]) for name in _CACHE_VARIABLES if os.environ.get(name)]
-    if shared := os.environ.get("XDG_CACHE_HOME"):
-        named += [Path(shared, name) for name in ("huggingface", "torch")]
-    folders = [folder.resolve() for folder in usual + named if folder.is_dir()]
-    return [f for f in folders if not any(path.resolve().is_relative_to(f) for path in project)]
+def _overlay(folder: Path) -> Overlay:
+    return Overlay(folder, [folder.parent])
 
 
-def protect(scratch: Path, project: list[Path]) -> bool:
-    """For the rest of this process. Returns whether the kernel holds native code to it too.
+def patch_python() -> None:
+    """The part of the sandbox that each of the script's Python processes needs for itself."""
+    folder = Path(os.environ[_FOLDER])
+    tracking = f"sqlite:///{folder}/mlflow.db"
+    variables.pin(_OFFLINE | {"MLFLOW_TRACKING_URI": tracking, "MLFLOW_REGISTRY_URI": tracking})
+    libraries.install(libraries.trackers(tracking))
+    if (folder / "mounts").exists():
+        overlayfs.install(since=(folder / "mounts" / "root").stat().st_ctime)
+    else:
+        libraries.install(libraries.native_files(redirect.install(_overlay(folder))))
 
-    `scratch` is shared by a job's processes, so that they compile a kernel only once.
+
+def _likely_places(words: Iterable[str]) -> list[Path]:
+    """The folders that the script's arguments and environment name."""
+    given = [os.getcwd(), tempfile.gettempdir(), *words, *os.environ.values()]
+    places = []
+    for text in (word.rpartition("=")[2] for word in given):
+        path = Path(os.path.realpath(text))
+        places.append(next(folder for folder in (path, *path.parents) if os.path.isdir(folder)))
+    return list(dict.fromkeys(places))
+
+
+def _confine(folder: Path, script_folder: str) -> None:
+    """Have the kernel refuse what the redirection misses. Raises OSError if it cannot."""
+    writable = [folder.parent, Path("/dev")]
+    if sys.platform == "darwin":
+        macos.allow_writing_only(writable)
+        return
+
+    def refuse(what: str) -> None:
+        with suppress(FileExistsError), (folder / "refused").open("x", errors="replace") as file:
+            file.write(what)
+
+    watcher.start(_overlay(folder), [*map(os.path.realpath, sys.path), script_folder], refuse)
+    with suppress(OSError):  # a second barrier, where there is one
+        landlock.allow_writing_only([*writable, Path("/proc")])
+
+
+def _redirect(folder: Path, script_folder: str) -> None:
+    os.environ.update(TMPDIR=str(folder), PYTHONDONTWRITEBYTECODE="1", GIT_OPTIONAL_LOCKS="0")
+    tempfile.tempdir = None
+    (programs := folder / "bin").mkdir()
+    (programs / "mkdir").write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, _MKDIR])} "$@"')
+    (programs / "mkdir").chmod(0o755)
+    os.environ["PATH"] = os.pathsep.join([str(programs), *os.get_exec_path()])
+    try:
+        _confine(folder, script_folder)
+    except OSError as error:
+        raise BadInput(
+            "gradclock cannot keep a script from changing your files here: this system allows "
+            f"neither a mount namespace nor a watch on system calls ({error}). Use Linux 5.5 or "
+            "later, or time a factory."
+        ) from None
+
+
+def protect(folder: Path, script: str, argv: Iterable[str]) -> None:
+    """Keep this process's changes, and its children's, in `folder` from now on.
+
+    Its parent is the job's scratch folder, where the job's processes share compiled kernels.
     """
-    scratch, caches = scratch.resolve(), _caches(project)
-    own = Path(tempfile.mkdtemp(dir=scratch, prefix=""))
-    tracking = f"sqlite:///{own}/mlflow.db"
+    if (way := os.environ.get(CHOICE) or "auto") not in ("auto", "redirect"):
+        raise unknown(CHOICE, way, ("auto", "redirect"))
+    scratch = folder.parent
+    folder.mkdir()
+    may_mount = way == "auto" and sys.platform == "linux"
+    if not (may_mount and mounts.enter(folder, scratch, _likely_places([script, *argv]))):
+        _redirect(folder, os.path.realpath(os.path.dirname(script)))
     os.environ.update(
-        _OFFLINE,
-        TMPDIR=str(own),
-        MLFLOW_TRACKING_URI=tracking,
-        MLFLOW_REGISTRY_URI=tracking,
-        TORCHINDUCTOR_CACHE_DIR=str(scratch / "inductor"),
+        {_FOLDER: str(folder)},
+        PYTHONPATH=os.pathsep.join(filter(None, [str(_CHILDREN), os.environ.get("PYTHONPATH")])),
+        TORCHINDUCTOR_CACHE_DIR=str(scratch / "torchinductor"),
         TORCH_EXTENSIONS_DIR=str(scratch / "extensions"),
         TRITON_CACHE_DIR=str(scratch / "triton"),
+        CUDA_CACHE_PATH=str(scratch / "cuda"),
     )
     for name in ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID"):
         os.environ.pop(name, None)
-    tempfile.tempdir = None
-    is_enforced = landlock.allow_writing_only([scratch, *caches, Path("/dev"), Path("/proc")])
-    libraries.install(redirect.install(Overlay(own / "files", [scratch, *caches])), tracking)
-    return is_enforced
+    patch_python()
+
+
+def require_nothing_refused() -> None:
+    """Raise BadInput if the watcher stopped something, as the script may not have noticed."""
+    if _FOLDER in os.environ and (note := Path(os.environ[_FOLDER], "refused")).exists():
+        raise BadInput(
+            f"The script cannot be run safely here: {note.read_text()}, and was stopped. "
+            + _NO_NAMESPACE
+        )

@@ -2,7 +2,6 @@
 
 import inspect
 import sys
-from collections.abc import Callable
 from functools import partial, wraps
 from importlib.machinery import ModuleSpec, PathFinder
 from operator import attrgetter
@@ -12,17 +11,41 @@ from typing import Any
 from gradclock.guard.redirect import Function, Redirect, for_real, replace_everywhere
 
 # By module: a function, the position and name of an argument, and what to make of its value.
-Edits = dict[str, list[tuple[str, int, str, Callable[[Any], Any]]]]
+Edits = dict[str, list[tuple[str, int, str, Function]]]
 
 
-def _edits(files: Redirect, tracking: str) -> Edits:
+class _WithMode(partial):
+    """An edit that also takes the mode, which is the argument after the path."""
+
+
+def trackers(tracking: str) -> Edits:
+    """Keep trackers from their servers, whatever address the script gives them."""
+    return {
+        "mlflow": [
+            ("set_tracking_uri", 0, "uri", lambda _: tracking),
+            ("set_registry_uri", 0, "uri", lambda _: tracking),
+            ("MlflowClient.__init__", 1, "tracking_uri", lambda _: tracking),
+        ],
+        "wandb": [("init", 99, "mode", lambda _: "disabled")],
+    }
+
+
+def native_files(files: Redirect) -> Edits:
+    """Give native code the redirected path of each file."""
     read, write = files.reading, partial(files.writing, keep=False)
 
     def database(given: Any) -> Any:
         path, _, options = str(given).removeprefix("file:").partition("?")
-        if path in ("", ":memory:") or "mode=ro" in options or "mode=memory" in options:
+        if path in ("", ":memory:") or "mode=memory" in options:
             return given
+        if "mode=ro" in options:
+            return f"file:{read(path)}?{options}"
         return files.writing(path, keep=True)
+
+    def by_mode(given: Any, mode: str) -> Any:
+        if mode in ("r", "rb"):
+            return read(given)
+        return files.writing(given, keep=mode not in ("w", "wb"))
 
     return {
         "torch": [("save", 1, "f", write), ("load", 0, "f", read)],
@@ -35,23 +58,27 @@ def _edits(files: Redirect, tracking: str) -> Edits:
             ("safe_open", 0, "filename", read),
         ],
         "sqlite3": [("connect", 0, "database", database)],
-        "cv2": [("imwrite", 0, "filename", write)],
-        "mlflow": [
-            ("set_tracking_uri", 0, "uri", lambda _: tracking),
-            ("MlflowClient.__init__", 1, "tracking_uri", lambda _: tracking),
+        "cv2": [("imwrite", 0, "filename", write), ("imread", 0, "filename", read)],
+        "h5py": [("File.__init__", 1, "name", _WithMode(by_mode))],
+        "pyarrow": [(name, 0, "path", _WithMode(by_mode)) for name in ("memory_map", "OSFile")],
+        "pyarrow.parquet": [
+            ("ParquetWriter.__init__", 1, "where", write),
+            ("ParquetFile.__init__", 1, "source", read),
+            ("ParquetDataset.__init__", 1, "path_or_paths", read),
         ],
-        "wandb": [("init", 99, "mode", lambda _: "disabled")],
     }
 
 
-def _editing(plain: Function, position: int, name: str, edit: Callable[[Any], Any]) -> Function:
+def _editing(plain: Function, position: int, name: str, edit: Function) -> Function:
     @wraps(plain, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
+        mode = (*args[position + 1 :], kwargs.get("mode", "r"))[0]
+        change = partial(edit, mode=mode) if isinstance(edit, _WithMode) else edit
         with for_real():
             if name in kwargs:
-                kwargs[name] = edit(kwargs[name])
+                kwargs[name] = change(kwargs[name])
             elif position < len(args):
-                args = (*args[:position], edit(args[position]), *args[position + 1 :])
+                args = (*args[:position], change(args[position]), *args[position + 1 :])
         return plain(*args, **kwargs)
 
     return call
@@ -84,8 +111,8 @@ class _OnImport:
         return spec
 
 
-def install(files: Redirect, tracking: str) -> None:
-    edits = _edits(files, tracking)
+def install(edits: Edits) -> None:
+    """Patch these libraries now, or when they are imported."""
     for name in edits.keys() & sys.modules.keys():
         _patch(sys.modules[name], edits)
     sys.meta_path.insert(0, _OnImport(edits))

@@ -1,34 +1,73 @@
 """A view of the files in which every change lands in a scratch folder, and is read back from it."""
 
 import errno
+import hashlib
+import mmap
 import os
 import shutil
+import uuid
+import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 MOST_COPIED_BYTES = 1 << 30
+WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+KNOWINGLY = "/./."  # put before a path, it tells the watcher that the real file is meant
+_SLOTS = 1 << 20
 
 
 def _error(code: int, path: str) -> OSError:
     return OSError(code, os.strerror(code), path)
 
 
+def too_large(path: object) -> OSError:
+    reason = "gradclock would have to copy over 1 GiB to keep it safe. Open it read-only"
+    return PermissionError(errno.EACCES, reason, path)
+
+
 class Overlay:
     """Paths are absolute, with no link in their folders. Nothing under `free` is redirected.
 
-    A path's **twin** is the same path under `root`. A removed path is only noted as `gone`.
+    A path's **twin** is the same path under `root`. A removed path is only marked as gone. All of
+    this is kept in `folder`, so processes that share it see each other's changes.
     """
 
-    def __init__(self, root: Path, free: Sequence[Path]) -> None:
-        self.root, self.free = str(root), tuple(f"{folder}/" for folder in free)
-        self.gone: set[str] = set()
-        self.names: set[str] = set()  # the last parts of all paths that were changed
-        root.mkdir()
+    def __init__(self, folder: Path, free: Sequence[Path]) -> None:
+        self.root, self.free = str(folder / "files"), tuple(f"{each}/" for each in free)
+        self.gone = folder / "gone"
+        os.makedirs(self.root, exist_ok=True)
+        self.gone.mkdir(exist_ok=True)
+        with (folder / "names").open("a+b") as file:
+            file.truncate(_SLOTS)
+            # A Bloom filter of the last parts of all the paths that were changed.
+            self.names = mmap.mmap(file.fileno(), _SLOTS)
+
+    def _note(self, path: str) -> None:
+        self.names[zlib.crc32(os.fsencode(os.path.basename(path))) % _SLOTS] = 1
+
+    def _is_noted(self, name: str) -> bool:
+        return bool(self.names[zlib.crc32(os.fsencode(name)) % _SLOTS])
+
+    def _mark_of(self, path: str) -> Path:
+        return self.gone / hashlib.sha256(os.fsencode(path)).hexdigest()
+
+    def _is_gone(self, path: str) -> bool:
+        return self._is_noted(os.path.basename(path)) and self._mark_of(path).exists()
 
     def may_differ(self, path: str) -> bool:
         """A quick test, so that reading a dataset costs what it did."""
-        is_named = ".." in path or not self.names.isdisjoint(path.split("/"))
-        return bool(self.names) and (is_named or os.path.islink(path))
+        return ".." in path or any(map(self._is_noted, path.split("/"))) or os.path.islink(path)
+
+    def is_changed(self, path: str) -> bool:
+        """Whether the real file, or the real folder's list of entries, is out of date."""
+        if self.is_free(path) or not os.path.isdir(self.shown(path)):
+            return self.shown(path) != path and (
+                os.path.lexists(path) or os.path.lexists(self.shown(path))
+            )
+        if self.shown(path) != path:
+            return True
+        return {entry.name for entry in self.entries(path)} != set(os.listdir(path))
 
     def resolved(self, path: str, follow: bool) -> str:
         """With `follow`, a link in the last part is followed too."""
@@ -52,7 +91,7 @@ class Overlay:
         return is_stream or is_device or f"{path}/".startswith(self.free)
 
     def _is_real(self, path: str) -> bool:
-        is_gone = self.gone and not self.gone.isdisjoint([path, *map(str, Path(path).parents)])
+        is_gone = any(map(self._is_gone, [path, *map(str, Path(path).parents)]))
         return not is_gone and os.path.lexists(path)
 
     def shown(self, path: str) -> str:
@@ -69,19 +108,24 @@ class Overlay:
         if not os.path.isdir(self.shown(os.path.dirname(path))):
             raise _error(errno.ENOENT, path)
         os.makedirs(os.path.dirname(twin), exist_ok=True)
-        self.names.add(os.path.basename(path))
+        self._note(path)
         if self.shown(path) == path and os.path.isdir(path):
             os.makedirs(twin, exist_ok=True)
         elif self.shown(path) == path and keep:
             if os.path.getsize(path) > MOST_COPIED_BYTES:
-                reason = (
-                    "gradclock would have to copy over 1 GiB to keep it safe. Open it read-only"
-                )
-                raise PermissionError(errno.EACCES, reason, path)
-            shutil.copy(path, twin)
+                raise too_large(path)
+            self._copy(path, twin)
         elif self.shown(path) == path:
             Path(twin).touch()
         return twin
+
+    def _copy(self, path: str, twin: str) -> None:
+        """The twin appears whole, and another process's copy is not replaced."""
+        draft = self.gone.with_name(f"draft-{uuid.uuid4().hex}")
+        shutil.copy2(KNOWINGLY + path, draft)
+        with suppress(FileExistsError):
+            os.link(draft, twin)
+        draft.unlink()
 
     def new(self, path: str) -> str:
         """Where to make what must not exist yet."""
@@ -90,13 +134,13 @@ class Overlay:
         return self.writable(path, keep=False)
 
     def entries(self, path: str) -> list[os.DirEntry[str]]:
-        found = {entry.name: entry for entry in os.scandir(self.shown(path))}
+        found = {entry.name: entry for entry in os.scandir(KNOWINGLY + self.shown(path))}
         if not self.is_free(path) and os.path.isdir(self.root + path):
             found = {entry.name: entry for entry in os.scandir(self.root + path)} | found
         return [
             entry
             for name, entry in found.items()
-            if name not in self.names or os.path.lexists(self.shown(f"{path}/{name}"))
+            if not self._is_noted(name) or os.path.lexists(self.shown(f"{path}/{name}"))
         ]
 
     def remove(self, path: str) -> None:
@@ -108,8 +152,8 @@ class Overlay:
             shutil.rmtree(ours)
         elif os.path.lexists(ours):
             os.remove(ours)
-        self.gone.add(path)
-        self.names.add(os.path.basename(path))
+        self._mark_of(path).touch()
+        self._note(path)
 
     def move(self, source: str, target: str) -> None:
         """What exists for real is copied, so that the script finds it under its new name."""
@@ -128,7 +172,7 @@ class Overlay:
             for entry in self.entries(source):
                 self.move(f"{source}/{entry.name}", f"{target}/{entry.name}")
         elif shown == source and not self.is_free(source):
-            shutil.copy(source, self.new(target))
+            shutil.copy2(source, self.new(target))
         else:
             shutil.move(shown, self.new(target))
         if os.path.lexists(self.shown(source)):

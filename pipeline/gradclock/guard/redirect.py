@@ -2,6 +2,8 @@
 
 import builtins
 import errno
+import gc
+import io
 import os
 import shutil
 import sys
@@ -9,13 +11,12 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from gradclock.guard.overlay import Overlay
+from gradclock.guard.overlay import KNOWINGLY, WRITES, Overlay
 
 Function = Callable[..., Any]
-_WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _BENEATH_US = "posix", "_io"  # importing and `open` itself are built on these
 
 
@@ -44,12 +45,23 @@ def replace_everywhere(replacements: dict[Function, Function]) -> None:
             names.update({k: by_id[id(v)] for k, v in list(names.items()) if id(v) in by_id})
 
 
+def _replace_in_tables(replacements: dict[Function, Function]) -> None:
+    """Also in any other dict, such as NumPy's table of functions that open a file."""
+    by_id = {id(old): new for old, new in replacements.items()}
+    gc.unfreeze()
+    for table in gc.get_referrers(*replacements):
+        if type(table) is dict and table.get("__name__") not in _BENEATH_US:
+            table.update({k: by_id[id(v)] for k, v in list(table.items()) if id(v) in by_id})
+    gc.freeze()
+
+
 class _Entry:
     """A folder's entry, under the path that the script asked for."""
 
     def __init__(self, entry: os.DirEntry[str], folder: Any) -> None:
         self.entry, self.name = entry, entry.name
-        self.path = os.path.join(os.fsdecode(folder), entry.name)
+        start = "" if isinstance(folder, int) else os.fsdecode(folder or ".")
+        self.path = os.path.join(start, entry.name)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.entry, name)
@@ -78,7 +90,7 @@ class Redirect:
     """Each method takes the plain function, and then its arguments."""
 
     def __init__(self, overlay: Overlay) -> None:
-        self.overlay, self.has_moved_in = overlay, False
+        self.overlay, self.has_moved_in = overlay, overlay.may_differ(os.getcwd())
 
     def path(self, given: Any, folder: int | None = None, follow: bool = True) -> str:
         base = "" if folder is None else os.readlink(f"/proc/self/fd/{folder}")
@@ -97,7 +109,7 @@ class Redirect:
         return self.overlay.writable(self.path(given, folder), keep)
 
     def _opening(self, given: Any, flags: int, folder: int | None = None) -> Any:
-        if isinstance(given, int) or not flags & _WRITES:
+        if isinstance(given, int) or not flags & WRITES:
             return self.reading(given, folder)
         if flags & os.O_EXCL and flags & os.O_CREAT:
             return self.overlay.new(self.path(given, folder, follow=False))
@@ -112,7 +124,10 @@ class Redirect:
         return plain(self._opening(file, flags), mode, *more, **named)
 
     def os_open(self, plain: Function, path: Any, flags: int, *more: Any, **named: Any) -> Any:
-        return plain(self._opening(path, flags, named.pop("dir_fd", None)), flags, *more, **named)
+        place = self._opening(path, flags, named.pop("dir_fd", None))
+        if not flags & WRITES and os.path.isdir(place):
+            place = KNOWINGLY + os.path.abspath(os.fsdecode(place))
+        return plain(place, flags, *more, **named)
 
     def look(self, follow: bool, plain: Function, path: Any, *more: Any, **named: Any) -> Any:
         follow = named.get("follow_symlinks", follow)
@@ -160,15 +175,16 @@ class Redirect:
         else:
             self.overlay.move(source, target)
 
+    def _entries(self, folder: Any) -> list[os.DirEntry[str]]:
+        place = self.path(".", folder) if isinstance(folder, int) else self.path(folder or ".")
+        return self.overlay.entries(place)
+
     def scandir(self, plain: Function, path: Any = ".") -> Any:
-        if not isinstance(path, str | os.PathLike) or not self.overlay.names:
-            return plain(path)
-        return _Listing([_Entry(entry, path) for entry in self.overlay.entries(self.path(path))])
+        return _Listing([_Entry(entry, path) for entry in self._entries(path)])
 
     def listdir(self, plain: Function, path: Any = ".") -> Any:
-        if not isinstance(path, str | os.PathLike) or not self.overlay.names:
-            return plain(path)
-        return [entry.name for entry in self.overlay.entries(self.path(path))]
+        names = [entry.name for entry in self._entries(path)]
+        return [os.fsencode(name) for name in names] if isinstance(path, bytes) else names
 
     def chdir(self, plain: Function, path: Any) -> None:
         """Relative paths then say nothing of whether they were changed."""
@@ -187,11 +203,27 @@ def through(handler: Function, plain: Function) -> Function:
     return partial(call)  # like a built-in function, it is no method when a class holds it
 
 
+def _redirect_imports(overlay: Overlay) -> None:
+    """Let the script import code that it wrote. Python lists a folder again if its date changes."""
+
+    def status(path: str) -> os.stat_result:
+        twin = overlay.root + os.path.abspath(path)
+        with for_real():
+            if os.path.isdir(twin) and os.path.isdir(path):
+                return os.stat(twin)
+        return os.stat(path)
+
+    importer = vars(sys.modules["importlib._bootstrap_external"])
+    files = SimpleNamespace(**vars(importer["_io"]) | vars(io))
+    importer.update(_os=os, _io=files, _path_stat=status)
+
+
 def install(overlay: Overlay) -> Redirect:
     redirect = Redirect(overlay)
     handlers: dict[tuple[Function, ...], Function] = {
         (builtins.open,): redirect.open,
         (os.open,): redirect.os_open,
+        (io.open_code,): partial(redirect.look, True),
         (os.stat, os.access): partial(redirect.look, True),
         (os.lstat, os.readlink): partial(redirect.look, False),
         (os.truncate, os.chmod, os.chown, os.utime): redirect.alter,
@@ -209,7 +241,8 @@ def install(overlay: Overlay) -> Redirect:
         handlers[os.listxattr, os.getxattr] = partial(redirect.look, True)
         handlers[os.setxattr, os.removexattr] = redirect.alter
     replacements = {f: through(handler, f) for some, handler in handlers.items() for f in some}
-    replace_everywhere(replacements)
+    _replace_in_tables(replacements)
+    _redirect_imports(overlay)
     for able in (os.supports_follow_symlinks, os.supports_dir_fd, os.supports_effective_ids):
         able.update(new for old, new in replacements.items() if old in set(able))
     return redirect

@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -12,6 +11,7 @@ from gradclock.config.catalogue import Listed
 from gradclock.config.settings import Settings
 from gradclock.core.cases import Source
 from gradclock.errors import BadInput
+from gradclock.scratch import scratch_folder
 from gradclock.workloads.trees import moved
 
 _SUBMODULE = "160000"
@@ -96,8 +96,8 @@ def checked_out(settings: Settings) -> Iterator[tuple[Settings, dict[str, str]]]
         return
     grid, commits = settings.grids[0], {}
     sides: list[Listed] = [*grid.workload] * (2 if len(grid.workload) == 1 else 1)
-    with tempfile.TemporaryDirectory(prefix="gradclock-") as scratch:
+    with scratch_folder() as scratch:
         for i, name in enumerate(settings.revisions):
-            source, commit = _at(sides[i].source, name, Path(scratch, str(i)).resolve())
+            source, commit = _at(sides[i].source, name, scratch / str(i))
             sides[i], commits[source.label] = replace(sides[i], source=source), commit
         yield replace(settings, grids=(replace(grid, workload=tuple(sides)),)), commits

@@ -2,7 +2,6 @@
 
 import math
 import shlex
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +18,7 @@ from gradclock.measure.race import Entry, Race
 from gradclock.report.progress import say
 from gradclock.results.records import Run
 from gradclock.results.stats import summarise
+from gradclock.scratch import scratch_folder
 from gradclock.workers.processes import Worker
 from gradclock.workers.requests import Failure, Survey, SurveyLoop
 from gradclock.workloads.code import digests, module_files, require_unchanged, with_imports
@@ -62,9 +62,9 @@ def scratch_of(job: Job) -> Iterator[Path]:
     gpus = {device.lock for device in job.plan.inventory.devices.values() if device.lock}
     with (
         locks.exclusive(gpus, job.command, say),
-        tempfile.TemporaryDirectory(prefix="gradclock-", ignore_cleanup_errors=True) as scratch,
+        scratch_folder() as scratch,
     ):
-        yield Path(scratch)
+        yield scratch
 
 
 def survey(job: Job, run: Run, request: SurveyLoop, deadline: float = math.inf) -> Survey:

@@ -1,10 +1,8 @@
 """Timing a comparison, crew after crew. No user code runs here, so any failure has a known case."""
 
-import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from gradclock.core.cases import Comparison, Sampling
 from gradclock.core.outcomes import Role
@@ -13,6 +11,7 @@ from gradclock.measure.recovery import Again, Died, Roster
 from gradclock.measure.schedule import Schedule
 from gradclock.results.journal import Measured
 from gradclock.results.records import SUSTAINED, WORKS_AHEAD, Sample
+from gradclock.scratch import scratch_folder
 from gradclock.workers.processes import Zygote
 from gradclock.workers.requests import Finish
 
@@ -31,8 +30,8 @@ class Coordinator:
     def run(self) -> Measured:
         roster, samples = self.roster, []
         number = 1000 * self.comparison.id  # unique in the job, as a ratio pairs on it
-        with tempfile.TemporaryDirectory(prefix="gradclock-") as scratch:
-            self.scratch = Path(scratch)
+        with scratch_folder() as scratch:
+            self.scratch = scratch
             while roster.next_part():
                 samples += self._one_part(number)
                 number += self.sampling.workers

@@ -21,10 +21,11 @@ from gradclock.workloads.steps import Ended, Steps
 LEAST_STEPS = training.STEPS + 3  # the checked ones and one more, one to warm up, and one to time
 
 
-def start(planned: PlannedCase, steps: Steps, scratch: Path) -> list[str]:
-    """Returns any warnings."""
+def start(planned: PlannedCase, steps: Steps, sandbox: Path) -> None:
+    """Make `steps` run the case's loop. A script's writes go to the new folder `sandbox`."""
     if planned.source.argv is not None:
-        return scripts.start(planned.source, steps, scratch, planned.seed)
+        scripts.start(planned.source, steps, sandbox, planned.seed)
+        return
 
     def train() -> Exception:
         try:
@@ -35,7 +36,6 @@ def start(planned: PlannedCase, steps: Steps, scratch: Path) -> list[str]:
             return error
 
     steps.run(train)
-    return []
 
 
 def follow_thread_variable() -> edits.OnRoot:
@@ -60,7 +60,7 @@ class Stepping:
 
     def begin(self) -> requests.Begun:
         request, steps, began = self.request, self.steps, list[float]()
-        warnings = start(request.planned, steps, request.scratch)
+        start(request.planned, steps, request.scratch / str(os.getpid()))
         changes = follow_thread_variable(), edits.apply(request.edits)
 
         def on_root(number: int, root: nn.Module) -> None:
@@ -82,7 +82,7 @@ class Stepping:
         device = steps.device.kind + f":{steps.device.index}" * bool(steps.device.index)
         samples = dict(step.shape).get("samples", 0)
         threads = torch.get_num_threads()
-        return requests.Begun(device, threads, samples, first_s, step.seconds, warnings)
+        return requests.Begun(device, threads, samples, first_s, step.seconds, [])
 
     def likeness(self) -> Likeness:
         return training.likeness(self.record, torch.load(self.file, weights_only=False))

@@ -1,11 +1,11 @@
 """Whether a factory gives the same gradient with other arguments."""
 
-import tempfile
 from pathlib import Path
 
 from gradclock.core.cases import PlannedCase
 from gradclock.core.run_record import Standing
 from gradclock.errors import Wrong
+from gradclock.scratch import scratch_folder
 from gradclock.verify import compare
 from gradclock.workloads.frames import located
 
@@ -28,6 +28,6 @@ def _outcome(first: PlannedCase, variant: PlannedCase, folder: Path) -> tuple[St
 
 def outcomes(first: PlannedCase, variants: list[PlannedCase]) -> list[tuple[Standing, str]]:
     """Each with its evidence."""
-    with tempfile.TemporaryDirectory(prefix="gradclock-") as scratch:
-        compare.export(first, Path(scratch), False)
-        return [_outcome(first, variant, Path(scratch)) for variant in variants]
+    with scratch_folder() as scratch:
+        compare.export(first, scratch, False)
+        return [_outcome(first, variant, scratch) for variant in variants]

@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import send_handle
 from pathlib import Path
 
 import psutil
@@ -26,7 +27,7 @@ from gradclock.workers.serving import Surroundings
 
 # Fixed where a long-running program ends up, so that one case's allocations cannot move them.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
-_MOST_LINES = 40
+_MOST_LINES, _MOST_BYTES = 40, 20_000  # of a worker's output
 _SPARE_BYTES = 200 << 20
 _PACKAGE = re.escape(str(Path(__file__).parents[1]))
 _NOT_THEIRS = re.compile(rf"^<|/lib/python|^{_PACKAGE}/(?!workloads/models/)")
@@ -168,13 +169,14 @@ class Worker:
         with theirs:
             self.pid = parent.request(b"start", [theirs.fileno()])
         self.connection = Connection(ours.detach())
-        self.log = tempfile.NamedTemporaryFile(prefix="gradclock-", suffix=".log")  # noqa: SIM115
+        self.log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         self.oom_kills = host.oom_kills()
         self.exit_code: int | None = None
         self.deadline = math.inf  # of the whole job
         path = [folder or os.getcwd() for folder in sys.path] + [os.getcwd()]
         given = None if parent.is_loaded else Surroundings(os.getcwd(), path, worker_environment())
-        self.connection.send((self.log.name, given))
+        send_handle(self.connection, self.log.fileno(), self.pid)
+        self.connection.send(given)
 
     def __enter__(self) -> "Worker":
         return self
@@ -201,9 +203,8 @@ class Worker:
                 os.killpg(self.pid, signal.SIGSTOP if paused else signal.SIGCONT)
 
     def printed(self) -> str:
-        with open(self.log.name, "rb") as file:
-            file.seek(max(0, os.path.getsize(self.log.name) - 20_000))
-            return file.read().decode(errors="replace")
+        start = max(0, os.fstat(self.log.fileno()).st_size - _MOST_BYTES)
+        return os.pread(self.log.fileno(), _MOST_BYTES, start).decode(errors="replace")
 
     def _last_output(self) -> str:
         own = self.printed().partition("Fatal Python error")[0]  # `_death` has read the rest

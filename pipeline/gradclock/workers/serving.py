@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from io import TextIOWrapper
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -24,7 +25,7 @@ def serve(connection: Connection, answer: Callable[[Request[Any]], object]) -> b
     """Returns true if this process is now to start workers of its own."""
     with suppress(OSError):  # when memory runs out, the kernel should pick this process
         Path("/proc/self/oom_score_adj").write_text("1000")
-    log, given = connection.recv()
+    log, given = recv_handle(connection), connection.recv()
     if given:  # otherwise they are its parent's, as the user's code left them
         os.chdir(given.cwd)
         os.environ.update(given.environment)

@@ -19,14 +19,18 @@ from gradclock.workloads.frames import PACKAGE, calling_line, shown
 from gradclock.workloads.loading import seed_all
 from gradclock.workloads.steps import Ended, Steps
 
-UNGUARDED = (
-    "This system has no Landlock, so only what the script writes through Python was redirected. "
-    "Its native code and the programs that it starts could change files."
+# What the sandbox's errors look like in a traceback, and what to do about each.
+_NO_OVERLAY = (
+    " The kernel could not put an overlay over that path, as happens when it belongs to another "
+    f"user or group. Write to a folder of your own, or set {guard.CHOICE}=redirect."
 )
-_BLOCKED = (
-    " gradclock lets no native code or other program change files. Point that output into the "
-    "temporary folder ($TMPDIR), or turn it off for this run."
-)
+_ADVICE = {
+    "Value too large for defined data type": _NO_OVERLAY,
+    "Read-only file system": _NO_OVERLAY,
+    "EOF when reading a line": (
+        " It waits for input, and gets none here. Give it an argument after -- instead."
+    ),
+}
 
 
 def _failure(label: str, error: BaseException) -> Exception:
@@ -45,10 +49,7 @@ def _failure(label: str, error: BaseException) -> Exception:
         if not Path(frame.filename).is_relative_to(PACKAGE) and "runpy" not in frame.filename
     ]
     text = "".join(trace.format()).rstrip()
-    if isinstance(error, EOFError) and "reading a line" in str(error):
-        advice = " It waits for input, and gets none here. Give it an argument after -- instead."
-    else:
-        advice = _BLOCKED if "permission denied" in text.lower() else ""
+    advice = next((advice for sign, advice in _ADVICE.items() if sign in text), "")
     return BadInput(f"{label} failed.{advice}\n\n{text}")
 
 
@@ -83,17 +84,16 @@ def _main(source: Source) -> Exception:
     return Ended()
 
 
-def start(source: Source, steps: Steps, scratch: Path, seed: int) -> list[str]:
-    """`steps.advance` then runs it. This process is the script's for good. Returns any warnings."""
+def start(source: Source, steps: Steps, sandbox: Path, seed: int) -> None:
+    """`steps.advance` then runs it. This process is the script's for good."""
     if source.tree:
         trees.enter(*source.tree)
-    is_enforced = guard.protect(scratch, [Path.cwd(), Path(source.location)])
+    guard.protect(sandbox, source.location, source.argv or ())
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     _refuse_distributed(steps, source.label)
     seed_all(seed)
     steps.run(partial(_main, source))
-    return [] if is_enforced else [UNGUARDED]
 
 
 def too_few(label: str, taken: int, needed: int) -> BadInput:
