@@ -21,6 +21,7 @@ from gradclock.report import for_dvc, site, terminal
 from gradclock.report.progress import say
 from gradclock.report.view import View
 from gradclock.results import files
+from gradclock.results.journal import journal_folder
 from gradclock.results.records import DEBUG, Run
 from gradclock.workers.processes import zygote
 
@@ -54,7 +55,9 @@ def _one_job(kind: str, arguments: Arguments) -> Run:
     try:
         run = execute(kind, settings.read(config), command_line(*arguments.words), out)
     except KeyboardInterrupt:
-        raise KeyboardInterrupt(out) from None
+        if journal_folder(out).exists():
+            raise KeyboardInterrupt(out) from None
+        raise
     terminal.show([run], None if run.meta["kind"] == DEBUG else out)
     return run
 
@@ -87,6 +90,8 @@ def tune(arguments: Arguments) -> int:
 
 def compare(arguments: Arguments) -> int:
     run = _one_job("compare", arguments)
+    if run.meta.get("unchecked"):
+        return 3
     return 0 if run.meta.get("passed", found_something([run])) else 1
 
 

@@ -12,7 +12,7 @@ from gradclock.core.outcomes import Role, Status
 from gradclock.diagnose import diagnosis, survey
 from gradclock.errors import BadInput, Skipped, Unsupported, Wrong, summary
 from gradclock.measure import inspection, preloading
-from gradclock.measure.stepping import Stepping
+from gradclock.measure.stepping import Checking, Stepping
 from gradclock.measure.timed import TimedCase
 from gradclock.methods.reasons import fault, is_fault, why_not
 from gradclock.verify import compare, variants
@@ -21,7 +21,8 @@ from gradclock.workers.requests import Failure
 from gradclock.workloads.frames import located, origin, user_frames
 
 _cases: dict[tuple[int, Role], TimedCase] = {}
-_loops: list[Stepping] = []  # at most one, as a script keeps its process
+_timed: list[Stepping] = []  # at most one of these two, as a script keeps its process
+_checked: list[Checking] = []
 
 
 def answer(request: requests.Request[Any]) -> object:
@@ -54,13 +55,18 @@ def handle(request: requests.Request[Any]) -> object:
             return diagnosis.loops_in_vmap(planned)
         case requests.SurveyLoop():
             return survey.survey(request)
+        case requests.BeginCheck():
+            _checked.append(Checking(request))
+            return _checked[0].begin()
+        case requests.Lead():
+            return _checked[0].lead(request)
+        case requests.Follow(file):
+            return _checked[0].follow(file)
         case requests.BeginLoop():
-            _loops.append(Stepping(request))
-            return _loops[0].begin()
-        case requests.MatchLoop():
-            return _loops[0].likeness()
+            _timed.append(Stepping(request))
+            return _timed[0].begin()
         case requests.TakeSteps(count):
-            return _loops[0].take(count)
+            return _timed[0].take(count)
         case requests.Prepare(slot):
             _cases[slot.key] = TimedCase(request)
     assert isinstance(request, requests.CaseRequest)

@@ -94,10 +94,14 @@ class Candidate(NamedTuple):
     code: str
     keeps_result: bool = True
     rivals: str = ""  # of those that share this, only one can be made
+    condition: str = ""  # what later training must not do, if its code suggests that it might
 
 
 class Change(_Record):
-    """What came of one. A timed one also has `error` and `difference`, and compiling its cost."""
+    """What came of one. A timed one also has `error` and `difference`, and compiling its cost.
+
+    One that is safe only if something holds that could not be shown has that `condition`.
+    """
 
     name: str
     where: str

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
-from typing import NamedTuple
 
 
 class Status(StrEnum):
@@ -40,12 +39,3 @@ class Agreement:
     notes: list[str] = field(default_factory=list)
     differences: list[str] = field(default_factory=list)  # of two workloads, in mode or randomness
     gaps: list[str] = field(default_factory=list)  # what could not be compared
-
-
-class Likeness(NamedTuple):
-    """How a loop's first steps stand to another's."""
-
-    error: float  # of the first gradient, on the whole
-    tolerance: float
-    why_not: str  # empty if they train alike
-    is_near: bool = False  # whether rounding could explain it

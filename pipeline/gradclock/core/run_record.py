@@ -2,6 +2,8 @@
 
 from typing import Literal, NotRequired, TypedDict
 
+from gradclock.core.training import Likeness
+
 Standing = Literal["same", "differs", "not compared"]
 
 
@@ -52,6 +54,13 @@ class VariantRecord(TypedDict):
     evidence: str
 
 
+class Span(TypedDict):
+    """The steps of a script that each repeat timed."""
+
+    steps: int
+    period: int  # the length of the epochs or rounds that they make up, or 0 if they do not
+
+
 class RunRecord(TypedDict):
     id: str
     kind: str  # run, compare, explain or tune
@@ -80,4 +89,7 @@ class RunRecord(TypedDict):
     imports: NotRequired[dict[str, list[str]]]
     caveats: NotRequired[list[str]]
     passed: NotRequired[bool]
+    unchecked: NotRequired[bool]  # whether only the lack of a check kept it from passing
+    check: NotRequired[Likeness]  # of two scripts, or of the changes that `tune` recommends
+    timed: NotRequired[Span]
     revisions: NotRequired[dict[str, str]]  # the commit of each side that was not the working tree

@@ -67,5 +67,5 @@ def _execute(
         if kind == "tune":
             return run_tune(job, began)
         if is_script:
-            return (compare_scripts if kind == "compare" else explain_script)(job)
+            return compare_scripts(job, began) if kind == "compare" else explain_script(job)
         return (run_compare if kind == "compare" else run_explain)(job)

@@ -78,13 +78,17 @@ class Job:
             meta["settings"] = given
         return Run(meta)
 
+    def open_journal(self, run: Run) -> Journal | None:
+        """Where the run's finished parts are kept, if it has a folder."""
+        if not self.out:
+            return None
+        folder = self.journal or journal_folder(self.out)
+        journal = Journal(folder, provenance.fingerprint(self.plan))
+        run.meta["id"] = journal.run_id
+        return journal
+
     def measure(self, run: Run) -> Run:
-        plan, journal = self.plan, None
-        if self.out:
-            journal = Journal(
-                self.journal or journal_folder(self.out), provenance.fingerprint(plan)
-            )
-            run.meta["id"] = journal.run_id
+        plan, journal = self.plan, self.open_journal(run)
         todo = []
         for comparison in plan.comparisons:
             if journal and (earlier := journal.read(comparison.id)):

@@ -62,7 +62,10 @@ def fingerprint(plan: Plan) -> str:
         libraries(),
         _variables(),
     )
-    digest = hashlib.sha256(repr(facts).encode())
+    text = repr(facts)
+    for _, copy in filter(None, (planned.source.tree for planned in plan.cases)):
+        text = text.replace(copy, "")  # a revision is copied to a new folder each time
+    digest = hashlib.sha256(text.encode())
     package = Path(gradclock.__file__).parent
     ours = [p for p in sorted(package.rglob("*.py")) if not p.is_relative_to(package / "report")]
     added = [*plugins.files("quantities").values(), *plugins.files("devices").values()]

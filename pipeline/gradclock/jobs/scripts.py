@@ -10,12 +10,17 @@ from gradclock.config.plan import Plan, Planner
 from gradclock.config.settings import Settings
 from gradclock.core.cases import AXES, SCRIPT, Case, Comparison, MethodSpec, PlannedCase, Sampling
 from gradclock.core.charges import settle
+from gradclock.core.outcomes import Role, Status
 from gradclock.errors import BadInput
 from gradclock.jobs.compare import passes, sides
 from gradclock.jobs.job import Job
 from gradclock.measure import locks
-from gradclock.measure.race import Entry, Race
+from gradclock.measure.copies import Entry
+from gradclock.measure.lockstep import Lockstep
+from gradclock.measure.race import Race
+from gradclock.report import reach
 from gradclock.report.progress import say
+from gradclock.results.journal import Journal, Measured
 from gradclock.results.records import Run
 from gradclock.results.stats import summarise
 from gradclock.scratch import scratch_folder
@@ -23,10 +28,8 @@ from gradclock.workers.processes import Worker
 from gradclock.workers.requests import Failure, Survey, SurveyLoop
 from gradclock.workloads.code import digests, module_files, require_unchanged, with_imports
 
-COMPARED = (
-    "Their losses, gradients, updates and optimizers' settings were compared for 3 steps, from the "
-    "same seed. What comes later or lies beside these, such as an average of the weights, was not."
-)
+_CHECK_SHARE = 0.06  # of the budget
+_EPOCH_SHARE = 1 / 200  # an epoch that takes less of the budget is timed whole
 
 
 def plan_scripts(planner: Planner, settings: Settings, command: str, count: int) -> Plan:
@@ -81,20 +84,67 @@ def survey(job: Job, run: Run, request: SurveyLoop, deadline: float = math.inf) 
     return found
 
 
-def race(
-    job: Job, run: Run, entries: Sequence[Entry], sampling: Sampling, scratch: Path, *limits: float
-) -> Race:
-    """Also enter its rows and samples in the run. `limits` are its aim and its deadline."""
-    contest = Race(job.zygote, entries, sampling, scratch, say, *limits)
-    measured = contest.run()
+def check(
+    job: Job, entries: Sequence[Entry], scratch: Path, deadline: float = math.inf
+) -> Measured:
+    """A row for each entry, and how each one after the first trains beside that."""
+    settings = job.plan.settings
+    seconds = _CHECK_SHARE * settings.budget
+    contest = Lockstep(job.zygote, entries, settings.sampling, scratch, seconds, deadline)
+    rows, likeness = contest.run()
     require_unchanged(job.plan.code)
-    for row in measured.rows:
+    for row in rows:
         row.machine, row.comparison = job.plan.inventory.machine["id"], row.group
-    warnings = measured.warnings + summarise(measured.rows, measured.samples)
-    run.rows += measured.rows
-    run.samples += measured.samples
+        if like := likeness.get(row.case):
+            is_choice = like["only_precision"] and entries[-1].edits  # tune times it, to list it
+            if like["difference"] and not is_choice:
+                row.status, row.reason = Status.WRONG, reach.outcome(like)
+            elif not like["unchecked"]:
+                row.rel_error = like["error"]
+    return Measured(rows, likeness=likeness)
+
+
+def race(
+    job: Job,
+    run: Run,
+    entries: Sequence[Entry],
+    checked: Measured,
+    sampling: Sampling,
+    scratch: Path,
+    aim: float,
+    deadline: float = math.inf,
+    journal: Journal | None = None,
+) -> None:
+    """Time the entries that were `checked`, and enter their rows and samples in the run."""
+    rows, longest_s = (
+        {row.case: row for row in checked.rows},
+        _EPOCH_SHARE * job.plan.settings.budget,
+    )
+    contest = Race(
+        job.zygote,
+        entries,
+        rows,
+        checked.likeness,
+        sampling,
+        scratch,
+        say,
+        longest_s,
+        aim,
+        deadline,
+    )
+    for samples in contest.repeats(list(checked.samples)):
+        require_unchanged(job.plan.code)
+        checked.samples += samples
+        if journal:
+            journal.write(0, checked)
+    samples = contest.settle(checked.samples)
+    warnings = summarise(checked.rows, samples)
+    run.rows += checked.rows
+    run.samples += samples
     run.meta["warnings"] = list(dict.fromkeys(run.meta["warnings"] + warnings))
-    return contest
+    own = [s.calls for s in samples if s.worker == samples[0].worker and s.role == Role.CONTROL]
+    is_whole = sum(own) == sum(contest.blocks)
+    run.meta["timed"] = {"steps": sum(own), "period": contest.period if is_whole else 0}
 
 
 def explain_script(job: Job) -> Run:
@@ -112,10 +162,25 @@ def explain_script(job: Job) -> Run:
     return job.finish(run)
 
 
-def compare_scripts(job: Job) -> Run:
-    run, limit = job.begin("compare"), job.plan.settings.max_slowdown
-    run.meta.update({"max_slowdown": limit, "imports": {}, "caveats": [COMPARED]})
+def compare_scripts(job: Job, began: float) -> Run:
+    run, settings = job.begin("compare"), job.plan.settings
+    run.meta.update({"max_slowdown": settings.max_slowdown, "imports": {}})
+    entries, journal = list(map(Entry, job.plan.cases)), job.open_journal(run)
     with scratch_of(job) as scratch:
-        race(job, run, list(map(Entry, job.plan.cases)), job.plan.settings.sampling, scratch)
-    run.meta["passed"] = passes(run, limit)
+        if checked := journal.read(0) if journal else None:
+            done = len({sample.worker for sample in checked.samples})
+            say(f"Resuming: the check and {done} of the repeats are already done.")
+        else:
+            say("Checking that they train alike")
+            checked = check(job, entries, scratch)
+            if journal:
+                journal.write(0, checked)
+        [like] = checked.likeness.values()
+        say(reach.outcome(like))
+        aim = began + settings.budget
+        race(job, run, entries, checked, settings.sampling, scratch, aim, journal=journal)
+    run.meta["check"] = like
+    run.meta["passed"] = passes(run, settings.max_slowdown) and not like["unchecked"]
+    if like["unchecked"] and passes(run, settings.max_slowdown):
+        run.meta["unchecked"] = True
     return job.finish(run)

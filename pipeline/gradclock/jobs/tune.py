@@ -8,12 +8,14 @@ from pathlib import Path
 from gradclock import host
 from gradclock.core.cases import MethodSpec, PlannedCase
 from gradclock.core.findings import Candidate, Change
-from gradclock.core.outcomes import Likeness, Verdict
+from gradclock.core.outcomes import Verdict
+from gradclock.core.training import Likeness
 from gradclock.errors import BadInput
 from gradclock.jobs import provenance, scripts
 from gradclock.jobs.explain import by_default
 from gradclock.jobs.job import Job
-from gradclock.measure.race import LEAST_REPEATS, OUT_OF_BUDGET, Entry
+from gradclock.measure.copies import OUT_OF_BUDGET, Entry
+from gradclock.measure.race import LEAST_REPEATS
 from gradclock.report.progress import say
 from gradclock.results.records import Row, Run
 from gradclock.workers.requests import Survey, SurveyLoop
@@ -39,7 +41,7 @@ def _room(job: Job, found: Survey, seconds: float) -> tuple[int, str]:
     step_s, sampling = found.diagnosis.explanation["call_s"], job.plan.settings.sampling
     each_s = (found.start_s + 5 * step_s) / host.usable_cores() ** 0.5
     each_s += max(1.1 * sampling.seconds, 2 * step_s)
-    by_time = int(seconds / LEAST_REPEATS / each_s)
+    by_time = int(seconds / (LEAST_REPEATS + 1) / each_s)  # one more for the check
     by_memory = int(0.8 * host.free_memory() / found.bytes_held)
     limit = OUT_OF_BUDGET if by_time <= by_memory else "There was no memory for another copy."
     return max(0, min(by_time, by_memory) - 2), limit
@@ -51,12 +53,25 @@ def _wins(row: Row) -> bool:
     )
 
 
+def _is_alike(like: Likeness) -> bool:
+    return not (like["difference"] or like["unchecked"])
+
+
+def _condition(candidate: Candidate, like: Likeness) -> str:
+    """What must hold for the change to be safe, where the check could not show it."""
+    if like["unchecked"]:
+        return f"it keeps the result, which could not be checked, as {like['unchecked']}"
+    saw_everything = like["has_ended"] and not like["has_skipped"]
+    return "" if saw_everything else candidate.condition
+
+
 def _change(candidate: Candidate, row: Row, original: Row, like: Likeness | None) -> Change:
+    difference = like["difference"] if like else ""
     change = Change(
         name=candidate.name,
         where=candidate.where,
         code=candidate.code,
-        keeps_result=candidate.keeps_result and not (like and like.why_not),
+        keeps_result=candidate.keeps_result and not difference,
         recommended=False,
         speedup=None,
         interval=None,
@@ -65,7 +80,9 @@ def _change(candidate: Candidate, row: Row, original: Row, like: Likeness | None
     if row.ratio and row.ratio_low and row.ratio_high and original.median_s:
         change.update(speedup=1 / row.ratio, interval=[1 / row.ratio_high, 1 / row.ratio_low])
         change["outcome"] = "faster" if _wins(row) else "no clear gain"
-        change.update(error=row.rel_error, difference=like.why_not if like else "")
+        change.update(error=row.rel_error, difference=difference)
+        if like and (condition := _condition(candidate, like)):
+            change["condition"] = condition
         if candidate.name == "compile":
             cost_s = max(0, (row.first_call_s or 0) - (original.first_call_s or 0))
             change["cost_s"] = cost_s
@@ -84,10 +101,10 @@ def _try_each(
     changes = []
     if len(entries) > 1:
         say(f"Trying {', '.join(c.name for c in found.candidates[:count])}")
-        sampling = job.plan.settings.sampling
-        likeness = scripts.race(job, run, entries, sampling, scratch, aim, end).likeness
+        checked = scripts.check(job, entries, scratch, end)
+        scripts.race(job, run, entries, checked, job.plan.settings.sampling, scratch, aim, end)
         for candidate, row in zip(found.candidates, run.rows[1:], strict=False):
-            changes.append(_change(candidate, row, run.rows[0], likeness.get(row.case)))
+            changes.append(_change(candidate, row, run.rows[0], checked.likeness.get(row.case)))
     untried = replace(Row.of(planned), reason=limit)
     return changes + [_change(c, untried, untried, None) for c in found.candidates[count:]]
 
@@ -97,7 +114,7 @@ def _winners(candidates: Sequence[Candidate], changes: Sequence[Change]) -> list
     best: dict[str, Candidate] = {}
     pairs = sorted(zip(candidates, changes, strict=True), key=lambda pair: -(pair[1].speedup or 0))
     for candidate, change in pairs:
-        if change.outcome == "faster" and change.keeps_result:
+        if change.outcome == "faster" and change.keeps_result and "condition" not in change:
             best.setdefault(candidate.rivals or candidate.name, candidate)
     return list(best.values())
 
@@ -112,16 +129,20 @@ def _confirm(
     say(f"Measuring afresh: {', '.join(winner.name for winner in winners)}")
     given = job.plan.settings.sampling  # it decides, so it gets more than each trial did
     longer = replace(given, seconds=3 * given.seconds, workers=given.workers + 2)
-    likeness = scripts.race(job, run, entries, longer, scratch, end, end).likeness
-    rows = dict(zip(sets, run.rows[-len(sets) :], strict=True))
+    checked = scripts.check(job, entries, scratch, end)
+    scripts.race(job, run, entries, checked, longer, scratch, end, end)
     sure = [
-        (name, row.ratio or 1)
-        for name, row in rows.items()
-        if _wins(row) and row.verdict == Verdict.FASTER and not likeness[row.case].why_not
+        (name, row)
+        for name, row in zip(sets, checked.rows[1:], strict=True)
+        if _wins(row) and row.verdict == Verdict.FASTER and _is_alike(checked.likeness[row.case])
     ]
-    if len(sure) > 1 and sure[1][1] < sure[0][1] / 1.2:
+    if len(sure) > 1 and (sure[1][1].ratio or 1) < (sure[0][1].ratio or 1) / 1.2:
         del sure[0]
-    return (sets[sure[0][0]], 1 / sure[0][1]) if sure else ([], None)
+    if not sure:
+        return [], None
+    name, row = sure[0]
+    run.meta["check"] = checked.likeness[row.case]
+    return sets[name], 1 / (row.ratio or 1)
 
 
 def run_tune(job: Job, began: float) -> Run:

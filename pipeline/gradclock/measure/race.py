@@ -1,45 +1,34 @@
-"""Timing loops against each other, each in a process that is frozen between its turns."""
+"""Timing loops against each other, over the same steps of their training."""
 
 import math
 import random
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from statistics import fmean, median
-from typing import NamedTuple
 
-from gradclock import host
-from gradclock.core.cases import Edit, PlannedCase, Sampling
-from gradclock.core.outcomes import Likeness, Role, Status
+from gradclock.core.cases import Sampling
+from gradclock.core.outcomes import Role, Status
+from gradclock.core.training import Likeness
 from gradclock.errors import BadInput
-from gradclock.results.journal import Measured
+from gradclock.measure.copies import (
+    OUT_OF_BUDGET,
+    Copy,
+    Entry,
+    begin_together,
+    copies_of,
+    note_failure,
+)
 from gradclock.results.records import SUSTAINED, Row, Sample
-from gradclock.workers.processes import Worker, Zygote
-from gradclock.workers.requests import BeginLoop, Begun, Failure, MatchLoop, TakeSteps
+from gradclock.workers.processes import Zygote
+from gradclock.workers.requests import BeginLoop, Failure, TakeSteps
 
 BLOCK_S = 0.06  # long enough to warm the caches that its neighbour left cold
-_UNEVEN = 1.1
 LEAST_REPEATS = 3
-OUT_OF_BUDGET = "It did not fit in the budget. Raise budget=."
-
-
-class Entry(NamedTuple):
-    planned: PlannedCase
-    edits: tuple[Edit, ...] = ()
-
-    @property
-    def compiles(self) -> bool:
-        return any(edit[0] == "compiled" for edit in self.edits)
-
-
-class _Runner(NamedTuple):
-    entry: Entry
-    role: Role
-    worker: Worker
+_UNEVEN = 1.1
 
 
 def is_uneven(samples: Sequence[Sample]) -> bool:
@@ -51,170 +40,131 @@ def is_uneven(samples: Sequence[Sample]) -> bool:
     return any(fmean(r.values()) > _UNEVEN * median(r.values()) for r in fastest.values())
 
 
+def blocks_for(step_s: float, seconds: float, periods: Sequence[int], most_s: float) -> list[int]:
+    """The steps in each block of a repeat: about `seconds` in all.
+
+    They add up to whole epochs if one takes at most `most_s`, so that its end weighs as it does in
+    training. `periods` are the lengths of the script's loops.
+    """
+    size = max(1, round(min(BLOCK_S, seconds) / step_s))
+    total = max(2 * size, round(seconds / step_s))
+    period = max((p for p in periods if p * step_s <= max(most_s, seconds)), default=1)
+    if period <= size:
+        size = round(size / period) * period
+        return [size] * max(2, round(total / size))
+    total = max(1, round(total / period)) * period
+    rounds = max(2, round(total / size))
+    return [total * (i + 1) // rounds - total * i // rounds for i in range(rounds)]
+
+
 @dataclass
 class Race:
-    """The first entry is the baseline, and runs twice. A block is a mean over steps in a row.
-
-    A loop that trains nearly alike is timed too if it has edits, and `likeness` tells it apart.
-    """
+    """The first entry is the baseline, and runs twice. A block is a mean over steps in a row."""
 
     parent: Zygote
     entries: Sequence[Entry]
+    rows: Mapping[int, Row]
+    likeness: Mapping[int, Likeness]
     sampling: Sampling
     scratch: Path
     say: Callable[[str], None]
-    aim: float = math.inf  # when to end, unless that leaves fewer than two repeats
+    longest_epoch_s: float  # that is still timed whole
+    aim: float = math.inf  # when to end, unless that leaves too few repeats
     deadline: float = math.inf
 
     def __post_init__(self) -> None:
-        self.rows = {entry.planned.id: Row.of(entry.planned) for entry in self.entries}
-        self.likeness: dict[int, Likeness] = {}
-        self.warnings: dict[str, None] = {}
-        self.step_s = self.compiling_s = 0.0
+        self.blocks: list[int] = []
+        self.periods = sorted({p for like in self.likeness.values() for p in like["periods"]})
 
-    def run(self) -> Measured:
-        samples, repeats, done = list[Sample](), self.sampling.workers, 0
-        while done < repeats and sum(row.ok for row in self.rows.values()) > 1:
+    def _alive(self) -> list[Entry]:
+        return [entry for entry in self.entries if self.rows[entry.planned.id].ok]
+
+    def repeats(self, earlier: Sequence[Sample] = ()) -> Iterator[list[Sample]]:
+        """Each repeat's samples, going on from those of an interrupted run."""
+        first, wanted = len({sample.worker for sample in earlier}), self.sampling.workers
+        own = [s for s in earlier if s.worker == earlier[0].worker and s.role == Role.CONTROL]
+        self.blocks = [sample.calls for sample in own if sample.round >= 0]
+        for number in count(first):
+            if number >= wanted or len(self._alive()) < 2:
+                return
             began = time.monotonic()
-            samples += self._repeat(1000 * self.entries[0].planned.group + done, first=not done)
-            done, now = done + 1, time.monotonic()
-            if done == 1 and self.aim < math.inf:  # fixed before any ratio is looked at
-                fit = (self.aim - now) / self._later_repeat_s(now - began)
-                repeats = min(repeats, max(2, 1 + int(fit)))
-            self.say(f"  {done} of {repeats} repeats")
+            try:
+                yield self._repeat(1000 * self.entries[0].planned.group + number)
+            except TimeoutError:
+                return
+            if number == first and self.aim < math.inf:  # fixed before any ratio is looked at
+                fit = (self.aim - time.monotonic()) / (1.1 * (time.monotonic() - began))
+                wanted = min(wanted, max(LEAST_REPEATS, number + 1 + int(fit)))
+            self.say(f"  {number + 1} of {wanted} repeats")
+
+    def settle(self, samples: Sequence[Sample]) -> list[Sample]:
+        """Skip the rows that have too few repeats, and return the samples of the others."""
         alive = [row for row in self.rows.values() if row.ok]
         reason = OUT_OF_BUDGET if len(alive) > 1 else "There was nothing to time it against."
         for row in alive:
             if len({s.worker for s in samples if s.case == row.case}) < 2:
                 row.status, row.reason = Status.SKIPPED, reason
-        first, *others = self.rows.values()
-        for row in (row for row in others if row.case not in self.likeness):  # it never began
-            row.device, row.threads, row.batch_size = first.device, first.threads, first.batch_size
-        samples = [sample for sample in samples if self.rows[sample.case].ok]
-        if not is_uneven(samples):
-            samples = [sample._replace(phase="total") for sample in samples]
-        return Measured(list(self.rows.values()), samples, list(self.warnings))
+        kept = [sample for sample in samples if self.rows[sample.case].ok]
+        ends_in_some_blocks = self.period > max(self.blocks, default=math.inf)
+        if ends_in_some_blocks or is_uneven(kept):
+            return kept
+        return [sample._replace(phase="total") for sample in kept]
 
-    def _later_repeat_s(self, first_s: float) -> float:
-        """Some have dropped out, and a second compilation finds the first one's kernels."""
-        left = [entry for entry in self.entries if self.rows[entry.planned.id].ok]
-        again_s = self.compiling_s / 3 * any(entry.compiles for entry in left)
-        return 1.1 * (first_s - self.compiling_s) * (len(left) + 1) / (len(self.rows) + 1) + again_s
+    @property
+    def period(self) -> int:
+        """The longest of the script's loops of which a repeat times whole runs, or 0."""
+        return max((p for p in self.periods if p and sum(self.blocks) % p == 0), default=0)
 
-    def _fail(self, runner: _Runner, failure: Failure) -> None:
-        row = self.rows[runner.entry.planned.id]
-        if time.monotonic() >= runner.worker.deadline:
+    def _fail(self, copy: Copy, failure: Failure) -> None:
+        if time.monotonic() >= copy.worker.deadline:
             raise TimeoutError
-        if not runner.entry.edits:
+        if not copy.entry.edits:
             raise BadInput(failure.in_full())
-        last = failure.reason.strip().splitlines()[-1]
-        is_refusal = failure.status == Status.CRASHED and not failure.fatal
-        row.status, row.reason = Status.UNSUPPORTED if is_refusal else failure.status, last[:300]
+        note_failure(self.rows[copy.entry.planned.id], failure)
 
-    def _begin(self, runner: _Runner, first: bool) -> Begun | Failure:
-        entry, role, worker = runner
-        leads = first and role == Role.CASE and entry is self.entries[0]
-        extra_s = self.sampling.compile_timeout * entry.compiles
-        try:
-            return worker.ask(BeginLoop(entry.planned, entry.edits, self.scratch, leads), extra_s)
-        except Failure as failure:
-            return failure
-        finally:
-            worker.pause(True)
-
-    def _begin_all(self, runners: list[_Runner], first: bool) -> list[Begun | Failure]:
-        """Side by side, but for a first compilation: its time is a result."""
-        alone = [runner for runner in runners if first and runner.entry.compiles]
-        pool = ThreadPoolExecutor(host.usable_cores())
-        try:
-            started = {
-                r.worker: pool.submit(self._begin, r, first) for r in runners if r not in alone
-            }
-            begun = {worker: future.result() for worker, future in started.items()}
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-        began = time.monotonic()
-        for runner in alone:  # what follows must still have time
-            runner.worker.deadline = began + (self.aim - began) * 0.6
-            begun[runner.worker] = self._begin(runner, first)
-            if time.monotonic() >= runner.worker.deadline:
-                begun[runner.worker] = Failure(Status.SKIPPED, OUT_OF_BUDGET)
-            runner.worker.deadline = self.deadline
-        self.compiling_s += time.monotonic() - began
-        return [begun[runner.worker] for runner in runners]
-
-    def _check(self, runner: _Runner, begun: Begun) -> None:
-        row = self.rows[runner.entry.planned.id]
-        runner.worker.pause(False)
-        like = runner.worker.ask(MatchLoop())
-        runner.worker.pause(True)
-        if runner.entry is self.entries[0] and like.why_not:
-            twice = "differs from one run to the next" * (runner.role == Role.CONTROL)
-            advice = " Seed each generator that it makes, such as NumPy's default_rng()."
-            raise BadInput(
-                f"{row.workload} {twice or 'cannot be compared'}: {like.why_not}."
-                + advice * bool(twice)
+    def _repeat(self, number: int) -> list[Sample]:
+        entries = self._alive()
+        with copies_of(entries, self.parent, self.sampling, self.scratch, self.deadline) as copies:
+            random.Random().shuffle(copies)
+            started = begin_together(
+                copies, lambda copy: BeginLoop(copy.entry.planned, copy.entry.edits, copy.sandbox)
             )
-        if runner.role == Role.CASE:
-            self.likeness[row.case], self.step_s = like, self.step_s or begun.step_s
-            self.warnings |= dict.fromkeys(begun.warnings)
-            row.device, row.threads, row.first_call_s = begun.device, begun.threads, begun.first_s
-            row.batch_size, row.samples_per_call = (
-                begun.samples or row.batch_size,
-                begun.samples or None,
-            )
-            if like.why_not and not (like.is_near and runner.entry.edits):
-                row.status, row.reason = Status.WRONG, f"It trains differently: {like.why_not}."
-            else:
-                row.rel_error, row.tolerance = like.error, like.tolerance
+            step_s = math.inf
+            for copy, begun in zip(copies, started, strict=True):
+                if isinstance(begun, Failure):
+                    self._fail(copy, begun)
+                elif copy.entry is entries[0]:
+                    step_s = min(step_s, begun.step_s)
+            size = max(1, round(min(BLOCK_S, self.sampling.seconds) / step_s / 2))
+            warm_up = self._turn(copies, number, -1, size)
+            if not self.blocks:
+                own = [s.seconds for s in warm_up if s.case == entries[0].planned.id]
+                step_s = min(own, default=step_s)
+                self.blocks = blocks_for(
+                    step_s, self.sampling.seconds, self.periods, self.longest_epoch_s
+                )
+            samples: list[Sample] = []
+            for turn, size in enumerate(self.blocks):
+                samples += self._turn(copies, number, turn, size)
+            return samples or warm_up  # unless the loop ended in it
 
-    def _repeat(self, number: int, first: bool) -> list[Sample]:
-        alive = [entry for entry in self.entries if self.rows[entry.planned.id].ok]
-        with ExitStack() as stack, suppress(TimeoutError):
-            runners = [
-                _Runner(entry, role, stack.enter_context(Worker(self.parent, self.sampling)))
-                for entry, role in [*((e, Role.CASE) for e in alive), (alive[0], Role.CONTROL)]
-            ]
-            for runner in runners:
-                runner.worker.deadline = self.deadline
-            if not first:
-                random.Random().shuffle(runners)
-            for runner, begun in zip(runners, self._begin_all(runners, first), strict=True):
-                try:
-                    if isinstance(begun, Failure):
-                        raise begun
-                    if first:
-                        self._check(runner, begun)
-                except Failure as failure:
-                    self._fail(runner, failure)
-            return self._take_turns(runners, number)
-        return []
-
-    def _take_turns(self, runners: list[_Runner], number: int) -> list[Sample]:
-        """The first round only warms up, unless the loop ends in it."""
-        count = max(1, round(min(BLOCK_S, self.sampling.seconds) / self.step_s))
-        rounds = max(2, round(self.sampling.seconds / (count * self.step_s)))
+    def _turn(self, copies: list[Copy], number: int, turn: int, size: int) -> list[Sample]:
+        """A block of each copy, in random order."""
         samples = []
-        for turn in range(-(count > 1), rounds):
-            size, ended = max(1, count // 2) if turn < 0 else count, False
-            for runner in random.Random().sample(runners, len(runners)):
-                if not (row := self.rows[runner.entry.planned.id]).ok:
-                    continue
-                runner.worker.pause(False)
-                try:
-                    extra_s = self.sampling.compile_timeout * runner.entry.compiles
-                    taken = runner.worker.ask(TakeSteps(size), extra_s)
-                except Failure as failure:
-                    self._fail(runner, failure)
-                    continue
-                runner.worker.pause(True)
-                ended |= taken.ended
-                if number % 1000 == 0:
-                    row.first_call_s = (row.first_call_s or 0) + taken.compiling_s
-                if taken.seconds:
-                    mean = float(f"{fmean(taken.seconds):.6g}")
-                    block = Sample(0, row.case, SUSTAINED, number, turn, len(taken.seconds), mean)
-                    samples.append(block._replace(role=runner.role))
-            if ended:
-                break
-        return [sample for sample in samples if sample.round >= 0] or samples
+        for copy in random.Random().sample(copies, len(copies)):
+            if not (row := self.rows[copy.entry.planned.id]).ok:
+                continue
+            like = self.likeness.get(row.case)
+            ratio = like["step_ratio"] if like else 1.0
+            try:
+                taken = copy.ask(TakeSteps(max(1, round(size * ratio))))
+            except Failure as failure:
+                self._fail(copy, failure)
+                continue
+            if number % 1000 == 0:
+                row.first_call_s = (row.first_call_s or 0) + taken.compiling_s
+            if taken.seconds:
+                mean = float(f"{fmean(taken.seconds) * ratio:.6g}")
+                calls = max(1, round(len(taken.seconds) / ratio))
+                samples.append(Sample(0, row.case, SUSTAINED, number, turn, calls, mean, copy.role))
+        return samples

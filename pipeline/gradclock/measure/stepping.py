@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -11,14 +12,17 @@ from torch import nn
 from gradclock import torch_private
 from gradclock.built import BuiltCase
 from gradclock.core.cases import PlannedCase
-from gradclock.core.outcomes import Likeness
-from gradclock.verify import training
+from gradclock.core.outcomes import Role
+from gradclock.core.training import Followed, Led
+from gradclock.verify.training.follower import Follower
+from gradclock.verify.training.leader import Leader
 from gradclock.workers import requests
 from gradclock.workloads import edits, scripts
 from gradclock.workloads.roots import watching_roots
 from gradclock.workloads.steps import Ended, Steps
 
-LEAST_STEPS = training.STEPS + 3  # the checked ones and one more, one to warm up, and one to time
+_FIRST_STEPS = 4  # which may compile or fill caches
+LEAST_STEPS = _FIRST_STEPS + 2  # one more to warm up, and one to time
 
 
 def start(planned: PlannedCase, steps: Steps, sandbox: Path) -> None:
@@ -53,39 +57,43 @@ def follow_thread_variable() -> edits.OnRoot:
     return follow
 
 
-class Stepping:
+class _Loop:
+    """A loop with `tune`'s changes made to it. This process is that loop's for good."""
+
     def __init__(self, request: requests.BeginLoop) -> None:
         self.request, self.steps, self.stack = request, Steps(), ExitStack()
-        self.file = request.scratch / "first-steps.pt"
+        self.first_calls: list[float] = []  # when each model was first called
+        start(request.planned, self.steps, request.sandbox)
+        self.changes = [follow_thread_variable(), edits.apply(request.edits)]
+
+    def _on_root(self, number: int, root: nn.Module) -> None:
+        self.first_calls.append(time.perf_counter())
+        for change in self.changes:
+            change(number, root)
+
+    def _too_few(self) -> Exception:
+        label = self.request.planned.source.label
+        return scripts.too_few(label, len(self.steps.history), LEAST_STEPS)
+
+    def _begin(self, first_steps: Callable[[], object]) -> requests.Begun:
+        try:
+            first_steps()
+        except Ended:
+            raise self._too_few() from None
+        now, steps = time.perf_counter(), self.steps
+        device = steps.device.kind + f":{steps.device.index}" * bool(steps.device.index)
+        step_s = min((step.seconds + step.validation_s for step in steps.history), default=0.0)
+        first_s = now - min(self.first_calls, default=now)
+        return requests.Begun(device, torch.get_num_threads(), steps.samples, first_s, step_s)
+
+
+class Stepping(_Loop):
+    """A loop that is timed."""
 
     def begin(self) -> requests.Begun:
-        request, steps, began = self.request, self.steps, list[float]()
-        start(request.planned, steps, request.scratch / str(os.getpid()))
-        changes = follow_thread_variable(), edits.apply(request.edits)
-
-        def on_root(number: int, root: nn.Module) -> None:
-            began.append(time.perf_counter())
-            for change in changes:
-                change(number, root)
-
-        self.stack.enter_context(steps.watching())
-        try:
-            with watching_roots(on_root):
-                self.record = training.record(steps)
-            first_s = time.perf_counter() - min(began, default=time.perf_counter())
-            step = steps.advance()
-        except Ended:
-            label = request.planned.source.label
-            raise scripts.too_few(label, len(steps.history), LEAST_STEPS) from None
-        if request.leads:
-            torch.save(self.record, self.file)
-        device = steps.device.kind + f":{steps.device.index}" * bool(steps.device.index)
-        samples = dict(step.shape).get("samples", 0)
-        threads = torch.get_num_threads()
-        return requests.Begun(device, threads, samples, first_s, step.seconds, [])
-
-    def likeness(self) -> Likeness:
-        return training.likeness(self.record, torch.load(self.file, weights_only=False))
+        self.stack.enter_context(self.steps.watching())
+        with watching_roots(self._on_root):
+            return self._begin(lambda: [self.steps.advance() for _ in range(_FIRST_STEPS)])
 
     def take(self, count: int) -> requests.Taken:
         """Where we had it compiled, a step that compiles again is part of that cost."""
@@ -98,7 +106,45 @@ class Stepping:
             except Ended:
                 break
             if is_ours and torch_private.compilations() > before:
-                compiling_s += step.seconds
+                compiling_s += step.seconds + step.validation_s
             else:
-                seconds.append(step.seconds)
-        return requests.Taken(seconds, compiling_s, bool(self.steps.ended))
+                seconds.append(step.seconds + step.validation_s)
+        return requests.Taken(seconds, compiling_s)
+
+
+class Checking(_Loop):
+    """A loop that leads or follows in the check."""
+
+    def __init__(self, request: requests.BeginCheck) -> None:
+        super().__init__(request)
+        self.recorder: Leader | Follower
+        if request.follows_as:
+            is_control = request.follows_as == Role.CONTROL
+            self.recorder = Follower(self.steps, request.strictness, is_control)
+        else:
+            self.recorder = Leader(self.steps, request.strictness)
+        self.changes.append(self.recorder.note_model)
+        self.roots = ExitStack()
+
+    def begin(self) -> requests.Begun:
+        """Run up to the first update."""
+        self.roots.enter_context(watching_roots(self._on_root))
+        return self._begin(self.recorder.run)
+
+    def _stop_changing(self) -> None:
+        """Only the models that a timed loop would have changed are changed."""
+        if len(self.steps.history) >= _FIRST_STEPS:
+            self.roots.close()
+
+    def lead(self, request: requests.Lead) -> Led:
+        assert isinstance(self.recorder, Leader)
+        self._stop_changing()
+        led = self.recorder.lead(request.file, request.pace, request.seconds, request.most)
+        if led.has_ended and led.steps < LEAST_STEPS:
+            raise self._too_few()
+        return led
+
+    def follow(self, file: Path) -> Followed:
+        assert isinstance(self.recorder, Follower)
+        self._stop_changing()
+        return self.recorder.follow(file)

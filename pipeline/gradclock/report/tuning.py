@@ -3,7 +3,7 @@
 import re
 
 from gradclock.core.findings import Change
-from gradclock.report import units
+from gradclock.report import reach, units
 from gradclock.report.view import Answer, View
 
 
@@ -18,6 +18,13 @@ def _gain(change: Change) -> str:
     return text
 
 
+def _catch(change: Change) -> str:
+    if change.keeps_result:
+        return f"it is safe only if {change['condition']}"
+    off = f"the gradient is {units.error(change['error'])} off" if change["error"] else ""
+    return f"it changes the result: {change['difference'] or off or 'it rounds more coarsely'}"
+
+
 def _pasted(change: Change) -> str:
     comment = re.sub(r"\s+", " ", f"{change.name}, {change.where}")
     return f"# {comment}\n{change.code}"
@@ -30,13 +37,15 @@ def _headline(view: View, label: str, speedup: float | None, chosen: list[Change
     row = min(afresh, key=lambda row: abs((row.ratio or 0) * speedup - 1))
     original = view.baselines[row.group]
     ratio, names = view.ratio(original, row), " and ".join(change.name for change in chosen)
+    checked = "The first 3 steps' losses, gradients and updates agree."  # in an older result
+    if like := view.meta.get("check"):
+        checked = reach.outcome(like)
     return [
         f"With {names}, a step of {label} is {units.number(ratio.value)}× faster.",
         f"Measured afresh, it takes {units.seconds(row.median_s)} against "
         f"{units.seconds(original.median_s)}. The speed-up has a 95% interval of "
         f"{units.interval(ratio)}.",
-        "The first 3 steps' losses, gradients and updates agree. The first gradients "
-        f"{units.agreement(row.rel_error)}.",
+        f"{checked} The gradients {units.agreement(row.rel_error)}.",
     ]
 
 
@@ -45,17 +54,12 @@ def advise(view: View) -> Answer:
     changes, speedup = view.explanation["changes"], view.explanation["combined_speedup"]
     chosen = [change for change in changes if change.recommended]
     faster = [c for c in changes if c.outcome == "faster" and not c.recommended]
-    apart = [change for change in faster if not change.keeps_result]
+    apart = [change for change in faster if not change.keeps_result or "condition" in change]
     lines = _headline(view, view.explanation["workload"], speedup, chosen)
     if not any(change.speedup for change in changes):
         lines = [f"No change to {view.explanation['workload']} was timed."]
     lines += [f"Use {change.name}: alone it gave {_gain(change)}." for change in chosen]
-    lines += [
-        f"Your choice, {c.name}: {_gain(c)}, but it changes the result: "
-        + (c["difference"] or f"the first gradient is {units.error(c['error'])} off")
-        + "."
-        for c in apart
-    ]
+    lines += [f"Your choice, {c.name}: {_gain(c)}, but {_catch(c)}." for c in apart]
     for change in (change for change in changes if change not in chosen + apart):
         if change in faster:
             why = "a rival did better" if chosen else "measuring it afresh did not confirm that"

@@ -1,10 +1,39 @@
 """The answer of `compare`."""
 
 from gradclock.core.outcomes import Status, Verdict
-from gradclock.report import units
+from gradclock.core.run_record import Span
+from gradclock.report import reach, units
 from gradclock.report.view import Answer, View
 
 _ONCE = "They were compared once, by the batch's gradient, as built and without randomness."
+
+
+def _span(timed: Span) -> str:
+    text = f"Each side was timed over the same {timed['steps']:,} steps"
+    if timed["period"]:
+        return f"{text}: whole epochs or rounds of {timed['period']:,}, with all that lies between."
+    return f"{text}. What happens less often, as at the end of a long epoch, is not in that time."
+
+
+def _evidence(view: View) -> tuple[str, list[str]]:
+    """What the check showed, as a clause and as points."""
+    error = view.rows[1].rel_error
+    if not (like := view.meta.get("check")):
+        caveats = view.meta.get("caveats", [_ONCE])  # the first release stored none
+        same = f"the gradient is the same{' as far as it was compared' * bool(caveats)}"
+        return same, [f"The two gradients {units.agreement(error)}.", *caveats]
+    if like["unchecked"]:
+        advice = "Seed what it draws, and keep the order of its batches fixed."
+        points = [
+            reach.outcome(like),
+            advice * like["unchecked"].startswith("the original differs"),
+        ]
+        return "it could not be checked", [*points, _span(view.meta["timed"])]
+    return "it trains alike as far as it was compared", [
+        f"Weights, buffers, averages and settings were compared over {reach.reach(like)}.",
+        f"In each step the gradient is the same, with a typical error of {units.error(error)}.",
+        _span(view.meta["timed"]),
+    ]
 
 
 def verdict(view: View) -> Answer:
@@ -17,15 +46,16 @@ def verdict(view: View) -> Answer:
         opening = f"Failed: {failed.workload} is {failed.status}."
         return Answer.of(opening, [failed.reason, *origins])
     ratio, limit = view.ratio(after, before), view.meta["max_slowdown"]
-    caveats = view.meta.get("caveats", [_ONCE])  # the first release stored none
-    same = f"the gradient is the same{' as far as it was compared' * bool(caveats)}"
+    same, evidence = _evidence(view)
+    unit = "step" if "check" in view.meta else "call"
     points = [
         f"{after.workload} is {view.versus(after, before, before.workload)}.",
-        f"A call takes {units.seconds(after.median_s)} against {units.seconds(before.median_s)}.",
-        f"The two gradients {units.agreement(after.rel_error)}.",
-        *caveats,
+        f"A {unit} takes {units.seconds(after.median_s)} against {units.seconds(before.median_s)}.",
+        *evidence,
     ]
-    if not view.meta.get("passed", True):
+    if view.meta.get("unchecked"):
+        opening = f"Unchecked: both were timed, but whether {after.workload} is right is not known."
+    elif not view.meta.get("passed", True):
         opening = f"Failed: {same}, but it is surely slower by more than {100 * limit:g}%."
     elif ratio.verdict == Verdict.FASTER:
         opening = f"Passed: {same}, and it is {units.number(1 / ratio.value)}× faster."

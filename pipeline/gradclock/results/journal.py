@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from gradclock.core.outcomes import Role, Status, Verdict
+from gradclock.core.training import Likeness
 from gradclock.results.files import write_files
 from gradclock.results.records import Row, Sample
 
@@ -22,6 +23,7 @@ class Measured:
     samples: list[Sample] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)  # on "the same gradient", between sides
+    likeness: dict[int, Likeness] = field(default_factory=dict)  # of loops, by case
 
 
 def journal_folder(out: Path) -> Path:
@@ -60,7 +62,8 @@ class Journal:
             Row(**row | {k: kind(row[k]) for k, kind in kinds.items()}) for row in entry["rows"]
         ]
         samples = [Sample(*sample)._replace(role=Role(sample[-1])) for sample in entry["samples"]]
-        return Measured(rows, samples, entry["warnings"], entry["caveats"])
+        likeness = {int(case): like for case, like in entry["likeness"].items()}
+        return Measured(rows, samples, entry["warnings"], entry["caveats"], likeness)
 
     def write(self, comparison: int, measured: Measured) -> None:
         entry = {"id": self.run_id, **asdict(measured)}

@@ -117,11 +117,14 @@ class Timings:
     def __init__(self, rows: Iterable[Row], samples: Iterable[Sample], joint: bool = True) -> None:
         self._joint = joint
         self._blocks: dict[tuple[int, str, Role], Blocks] = defaultdict(lambda: defaultdict(dict))
+        in_a_row: dict[tuple[int, Role, int], list[Sample]] = defaultdict(list)
         for s in samples:
             self._blocks[s.case, s.phase, s.role][s.worker][s.round] = s.seconds
-        for (case, phase, role), series in list(self._blocks.items()):
-            for worker, times in series.items() if phase == SUSTAINED else ():
-                self._blocks[case, "total", role][worker] = {-1: fmean(times.values())}
+            if s.phase == SUSTAINED:
+                in_a_row[s.case, s.role, s.worker].append(s)
+        for (case, role, worker), some in in_a_row.items():
+            mean = fmean([s.seconds for s in some], [s.calls for s in some])
+            self._blocks[case, "total", role][worker] = {-1: mean}
         self._noise: dict[int, float] = {}
         for row in rows:
             logs = _paired_logs(self.blocks(row, role=Role.CONTROL), self.blocks(row))

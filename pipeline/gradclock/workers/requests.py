@@ -7,8 +7,9 @@ from typing import Generic, NamedTuple, TypeVar, dataclass_transform
 from gradclock.core.cases import Edit, PlannedCase, Sampling, Source, WorkloadInfo
 from gradclock.core.charges import Charge, Suspect
 from gradclock.core.findings import Candidate, Explanation
-from gradclock.core.outcomes import Agreement, Likeness, Role, Status
+from gradclock.core.outcomes import Agreement, Role, Status
 from gradclock.core.run_record import Machine, Standing
+from gradclock.core.training import Followed, Led, Pace, Strictness
 from gradclock.results.records import Row
 
 Reply = TypeVar("Reply")
@@ -135,28 +136,41 @@ class Begun(NamedTuple):
     device: str
     threads: int
     samples: int  # in a step, or 0 with no loader
-    first_s: float  # the checked steps, with any compiling
+    first_s: float  # from the model's first call, with any compiling
     step_s: float
-    warnings: list[str]
 
 
 class BeginLoop(Request[Begun]):
-    """Start a loop, and record its first steps. The others are held to the one that `leads`."""
+    """Start a loop, and take its first steps."""
 
     planned: PlannedCase
     edits: tuple[Edit, ...]
-    scratch: Path
-    leads: bool
+    sandbox: Path
 
 
-class MatchLoop(Request[Likeness]):
-    pass
+class BeginCheck(BeginLoop):
+    """Start a loop for the check. Without a role to follow in, it leads."""
+
+    strictness: Strictness
+    follows_as: Role | None
+
+
+class Lead(Request[Led]):
+    """Record at most `most` updates, for about `seconds`."""
+
+    file: Path
+    pace: Pace
+    seconds: float
+    most: int
+
+
+class Follow(Request[Followed]):
+    file: Path
 
 
 class Taken(NamedTuple):
     seconds: list[float]
     compiling_s: float
-    ended: bool
 
 
 class TakeSteps(Request[Taken]):

@@ -17,6 +17,7 @@ from gradclock.errors import BadInput
 from gradclock.workloads import trees
 from gradclock.workloads.frames import PACKAGE, calling_line, shown
 from gradclock.workloads.loading import seed_all
+from gradclock.workloads.seeding import seed_new_generators
 from gradclock.workloads.steps import Ended, Steps
 
 # What the sandbox's errors look like in a traceback, and what to do about each.
@@ -40,7 +41,9 @@ def _failure(label: str, error: BaseException) -> Exception:
         said = f"status {error.code}" if isinstance(error.code, int) else repr(str(error.code))
         return BadInput(f"{label} exited with {said}. Its own arguments go after --.")
     trace = traceback.TracebackException.from_exception(error)
-    if Path(trace.stack[-1].filename).is_relative_to(PACKAGE / "diagnose"):
+    last = trace.stack[-1]
+    is_ours = any(Path(last.filename).is_relative_to(PACKAGE / f) for f in ("diagnose", "verify"))
+    if is_ours and last.name not in ("items", "_compiled"):  # the script's own loops and syntax
         text = "".join(trace.format(chain=False)).rstrip()
         return BadInput(f"gradclock failed as it followed {label}. Please report this.\n\n{text}")
     trace.stack[:] = [
@@ -93,6 +96,7 @@ def start(source: Source, steps: Steps, sandbox: Path, seed: int) -> None:
         stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     _refuse_distributed(steps, source.label)
     seed_all(seed)
+    seed_new_generators(seed)
     steps.run(partial(_main, source))
 
 

@@ -31,6 +31,7 @@ from gradclock import devices, torch_private
 from gradclock.heartbeat import beat
 from gradclock.workloads import batch
 from gradclock.workloads.frames import calling_line
+from gradclock.workloads.patching import around
 from gradclock.workloads.step_fixes import held_by, leaves_of
 
 Kind = TypeVar("Kind")
@@ -69,7 +70,11 @@ class Listener:
 
 class Backward(NamedTuple):
     roots: Sequence[Tensor]
-    is_aimed: bool  # whether the caller named the tensors whose gradients it wants
+    targets: tuple[Any, ...]  # the tensors whose gradients the caller wants, if it named them
+
+    @property
+    def is_aimed(self) -> bool:
+        return bool(self.targets)
 
 
 def alive(kind: type[Kind]) -> list[Kind]:
@@ -92,6 +97,7 @@ class Steps:
         self.history: list[Step] = []
         self.optimizers: list[Optimizer] = []  # those that stepped
         self.loaders: dict[int, DataLoader] = {}  # by the id of an iterator
+        self.has_closure = False  # whether the latest optimizer to step was given one
         self._inside: list[str] = []
         self._counts, self._shape = Counter[object](), Counter[str]()
         self._latest: dict[object, int] = {}
@@ -101,6 +107,11 @@ class Steps:
 
     def advance(self, listener: Listener | None = None) -> Step:
         """Let the loop take one step."""
+        self.resume(listener)
+        return self.history[-1]
+
+    def resume(self, listener: Listener | None) -> None:
+        """Let the loop run until its step ends, or until the listener calls `suspend`."""
         if time.monotonic() > self._next_beat:  # seldom, as it wakes the coordinator
             beat()
             self._next_beat = time.monotonic() + 1
@@ -109,7 +120,24 @@ class Steps:
             self.loop.switch()
         if self.ended:
             raise self.ended
-        return self.history[-1]
+
+    def suspend(self) -> None:
+        """From the loop, within a step."""
+        self.student.switch()
+
+    @property
+    def has_optimizer(self) -> bool:
+        """Whether an optimizer ends the steps, as opposed to a backward pass."""
+        return bool(self._waits)
+
+    @property
+    def is_between_phases(self) -> bool:
+        return threading.get_ident() == self.thread and not self._inside
+
+    @property
+    def samples(self) -> int:
+        """In the latest step, or 0 if it has no loader."""
+        return dict(self.history[-1].shape if self.history else self._shape).get("samples", 0)
 
     def is_usual(self, step: Step) -> bool:
         shapes = Counter(each.shape for each in self.history[1:][-24:])
@@ -159,14 +187,14 @@ class Steps:
 
     def _backward(self, plain: Any, outputs: Any, given: Any, *more: Any, **named: Any) -> Any:
         run = partial(plain, outputs, given, *more, **named)
-        is_forward, is_aimed = torch_private.backward_options(more, named)
+        is_forward, targets = torch_private.backward_options(more, named)
         roots = [root for root in outputs if isinstance(root, Tensor)]
         if is_forward or torch_private.is_tracing() or not (roots and self._is_watched()):
             return run()
         self.device, self._evaluated = devices.at(roots[0].device), None
         if self._waits is None:
             self._waits = not held_by_any().isdisjoint(leaves_of(roots))
-        result = self._within("backward", Backward(roots, is_aimed), run)
+        result = self._within("backward", Backward(roots, targets), run)
         self._shape["backward"] += 1
         if self._shape["backward"] >= MOST_ACCUMULATED and not self.optimizers:
             self._waits = False
@@ -181,6 +209,8 @@ class Steps:
             self._waits = self._waits and "backward" not in self._inside
             self._inside.append("")
             return None
+        self.has_closure = any(map(callable, [*args[1:2], named.get("closure")]))
+        self._waits = True
         self._enter("optimizer", optimizer)
 
         def followed(closure: Any) -> Any:
@@ -201,7 +231,6 @@ class Steps:
             self._counts.clear()
         if all(optimizer is not other for other in self.optimizers):
             self.optimizers.append(optimizer)
-        self._waits = True
         if not self._inside:
             self._stepped(id(optimizer))
 
@@ -246,10 +275,6 @@ class Steps:
 
     @contextmanager
     def watching(self) -> Iterator["Steps"]:
-        def around(holder: Any, name: str, handler: Any) -> Any:
-            plain = getattr(holder, name)
-            return mock.patch.object(holder, name, lambda *a, **k: handler(plain, *a, **k))
-
         with ExitStack() as stack:
             stack.enter_context(around(*torch_private.backward_engine(), self._backward))
             stack.enter_context(around(torch_private.loader_iterator(), "__next__", self._fetch))

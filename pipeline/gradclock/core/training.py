@@ -1,0 +1,95 @@
+"""What the processes of the check that two loops train alike tell each other."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum, auto
+from typing import NamedTuple, TypedDict
+
+
+class Strictness(IntEnum):
+    """How much the check may alter a script. The next is tried if a script cannot run so."""
+
+    FULL = auto()
+    WITH_AUTOCAST = auto()
+    WITHOUT_SKIPPING = auto()
+
+
+class Pace(IntEnum):
+    EVERY_STEP = auto()
+    SKIPPING = auto()  # the middle of each epoch
+    FINISHING = auto()  # and the epochs before the last
+
+
+class Part(IntEnum):
+    """What is measured at an update, causes before their effects."""
+
+    START = auto()  # a weight, when it is first trained
+    WEIGHT = auto()  # its change since the last update
+    STATE = auto()  # the change in a buffer, an average or a frozen weight
+    GRADIENT = auto()
+    LOSS = auto()
+    BATCH = auto()
+
+
+class Measure(NamedTuple):
+    update: int  # counted from 0
+    step: int
+    part: Part
+    name: str  # as the original's code has it
+    error: float  # relative
+    is_absent: bool
+
+
+class Difference(NamedTuple):
+    update: int
+    step: int
+    reason: str
+
+    def __str__(self) -> str:
+        return f"in step {self.step:,}, {self.reason}"
+
+
+class Clipping(NamedTuple):
+    is_called: bool = False
+    has_acted: bool = False
+
+
+class Led(NamedTuple):
+    """How far the leader has come."""
+
+    updates: int = 0
+    steps: int = 0
+    epochs: int = 0
+    skipped: int = 0
+    periods: tuple[int, ...] = ()  # the lengths, in steps, of the loops that ran whole
+    has_ended: bool = False
+    is_blind: bool = False  # whether its steps use no gradient in a way that can be seen
+    rounding: float = 0.0
+    clipping: Clipping = Clipping()
+
+
+@dataclass
+class Followed:
+    """What a follower found in one stretch of the leader's updates."""
+
+    measures: list[Measure] = field(default_factory=list)
+    difference: Difference | None = None  # in something that is exact, such as a setting
+    lost_at: int = 0  # the update from which it could not skip as the leader did
+    informative: int = 0  # updates whose gradient was finite and not zero
+    precision: str = ""  # how its own differs from the leader's
+    steps: int = 0
+    clipping: Clipping = Clipping()
+
+
+class Likeness(TypedDict):
+    """The outcome of the check for one loop."""
+
+    difference: str  # empty if none was found
+    only_precision: bool  # whether that is all of the difference
+    unchecked: str  # why nothing can be said, if so
+    error: float  # the typical one of a tensor's gradient
+    steps: int  # how many were compared
+    epochs: int  # how many ends of one were passed
+    has_skipped: bool
+    has_ended: bool  # whether the check came to the script's end
+    step_ratio: float  # its steps for each of the original's
+    periods: list[int]

@@ -1,0 +1,114 @@
+"""Random draws that do not depend on a tensor's layout, and a stand-in for dropout."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradclock import torch_private
+
+_KINDS = {
+    "dropout": "dropout",
+    "feature_dropout": "dropout of whole channels",
+    "alpha_dropout": "alpha dropout",
+    "feature_alpha_dropout": "alpha dropout of whole channels",
+}
+_FILLS = "uniform_", "normal_", "exponential_", "bernoulli_.float"
+_IN_BACKWARD = 0x6AD_C10C  # the generator's seed during a backward pass
+
+
+@dataclass
+class Count:
+    calls: int = 0
+    elements: int = 0
+
+    def add(self, elements: int) -> None:
+        self.calls, self.elements = self.calls + 1, self.elements + elements
+
+    def exceeds(self, other: "Count") -> bool:
+        """A right edit may change one of the two, by merging calls or by skipping zeros."""
+        return self.calls > other.calls and self.elements > other.elements
+
+
+@dataclass
+class Dropouts:
+    """Each kind and rate of dropout between two updates."""
+
+    applied: dict[str, Count]
+    differentiated: dict[str, Count]
+
+    def difference(self, original: "Dropouts") -> str:
+        for name, count in self.applied.items():
+            if count.exceeds(before := original.applied.get(name, Count())):
+                had = ", ".join(original.applied.keys() - self.applied.keys())
+                instead = f"has {had}" if had else f"has {before.calls}"
+                return f"it has {count.calls} calls of {name}, where the original {instead}"
+        for name, before in original.differentiated.items():
+            count = self.applied.get(name, Count())
+            is_less = original.applied.get(name, Count()).exceeds(count)
+            if is_less and before.exceeds(self.differentiated.get(name, Count())):
+                return (
+                    f"it has {count.calls} calls of {name}, where the original has {before.calls}"
+                )
+        return ""
+
+
+def _in_logical_order(draw: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if tensor.layout != torch.strided or tensor.is_contiguous():
+        return draw(tensor, *args, **kwargs)
+    dense = torch.empty_like(tensor, memory_format=torch.contiguous_format)
+    return tensor.detach().copy_(draw(dense, *args, **kwargs))
+
+
+class Draws:
+    """Replaces torch's kernels, for the rest of this process.
+
+    Dropout's mask becomes a smooth function of each element's value and of the rate. It is then
+    the same wherever an element lies and however many there are, and still tells one rate, kind or
+    place in the model from another.
+    """
+
+    def __init__(self) -> None:
+        self.count_anew()
+        self.libraries = [torch_private.wrap_kernel(name, _in_logical_order) for name in _FILLS]
+        for name in _KINDS:
+            for in_place in (False, True):
+                kernel = partial(self._dropout, name, in_place)
+                self.libraries.append(
+                    torch_private.replace_composite(name + "_" * in_place, kernel)
+                )
+
+    def count_anew(self) -> None:
+        self.counts = Dropouts(defaultdict(Count), defaultdict(Count))
+
+    def _dropout(self, kind: str, in_place: bool, input: Tensor, p: float, train: bool) -> Tensor:
+        if not (train and p):
+            return input
+        phase = 1 + list(_KINDS).index(kind)
+        if torch.initial_seed() == _IN_BACKWARD:  # a checkpoint that would not repeat its mask
+            phase += 2
+        wave = torch.sin(3 * torch.asinh(4 * input.detach()) + phase)
+        result = input.mul_(1 + p / 2 * wave) if in_place else input * (1 + p / 2 * wave)
+        if type(result) is Tensor:  # and no compiler's stand-in
+            name, size = f"{_KINDS[kind]} at rate {p:.4g}", input.numel()
+            if torch_private.running_node() is None:
+                self.counts.applied[name].add(size)
+            if result.requires_grad:
+                result.register_hook(lambda _: self.counts.differentiated[name].add(size))
+        return result
+
+
+@contextmanager
+def in_backward() -> Iterator[None]:
+    """Mark torch's random state, so that dropout can tell if a checkpoint has not restored it."""
+    state = torch.get_rng_state()
+    torch.default_generator.manual_seed(_IN_BACKWARD)
+    try:
+        yield
+    finally:
+        torch.set_rng_state(state)

@@ -1,0 +1,261 @@
+"""An edit's or a control's side of the check: it measures itself against the leader's updates."""
+
+import math
+import pickle
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from gradclock.core.training import Difference, Followed, Measure, Part, Strictness
+from gradclock.verify.training.loops import Skip
+from gradclock.verify.training.pairing import pair
+from gradclock.verify.training.precision import FLOAT32
+from gradclock.verify.training.recording import Recorder, Update, Use, Weight, filled
+from gradclock.verify.training.state import SAMPLED, Values, norm, shaped_like, values_of
+from gradclock.workloads.batch import is_writable
+from gradclock.workloads.steps import Ended, Steps
+
+_NUDGE = 8 * FLOAT32  # more than another kernel's rounding, so that a control errs more than it
+_SMALL = 1e-3  # of the whole gradient. A smaller tensor's error is measured against this.
+_ROUNDING_STEPS = 2.5e4  # a change is measured against this many of its tensor's rounding steps
+
+
+def _relative(error: float, size: float) -> float:
+    """NaN if the leader's values are not finite, as nothing can be said then."""
+    if not math.isfinite(size):
+        return math.nan
+    if not math.isfinite(error):
+        return math.inf
+    return error / size if size else math.inf if error else 0.0
+
+
+def _is_same(ours: object, theirs: object) -> bool:
+    if isinstance(ours, tuple) and isinstance(theirs, tuple) and len(ours) == len(theirs):
+        return all(map(_is_same, ours, theirs))
+    if isinstance(ours, int | float) and isinstance(theirs, int | float):
+        return math.isclose(ours, theirs, rel_tol=1e-6, abs_tol=1e-15)
+    return ours == theirs
+
+
+def _text(value: object) -> str:
+    return f"{value:.7g}" if isinstance(value, float) else str(value)
+
+
+class Follower(Recorder):
+    """A control also has its weights nudged, to show how far rounding alone moves each result."""
+
+    def __init__(self, steps: Steps, strictness: Strictness, is_control: bool) -> None:
+        super().__init__(steps, strictness)
+        self.is_control = is_control
+        self.coming: deque[Update] = deque()
+        self.leader_ends = False
+        self.update: Update | None = None  # the leader's, for the update in progress
+        self.index = 0  # of that update
+        self.found = Followed()
+        self.partners: dict[str, str] = {}  # the leader's name for each of ours
+        self.previous: dict[tuple[Part, str], tuple[Values | None, Values]] = {}  # ours, theirs
+        self.unused: set[str] = set()  # the leader's weights that this update has not yet met
+        self.skips: list[tuple[Skip, Skip, int]] = []  # ours, the leader's, and the step
+        self.nudges: dict[str, Values] = {}
+        self.largest_loss = self.whole = 0.0
+
+    @property
+    def step(self) -> int:
+        return self.update.step if self.update else 1
+
+    def _differ(self, reason: str) -> None:
+        if reason and not self.found.difference:
+            self.found.difference = Difference(self.index, self.step, reason)
+
+    def _measure(self, part: Part, name: str, error: float, is_absent: bool = False) -> None:
+        self.found.measures.append(Measure(self.index, self.step, part, name, error, is_absent))
+
+    def _compare_settings(
+        self, ours: Mapping[str, object], theirs: Mapping[str, object], of: str = ""
+    ) -> None:
+        for name in (name for name in ours if name in theirs):
+            if not _is_same(ours[name], theirs[name]):
+                what = f"the {name} of `{of}`" if of else name
+                self._differ(f"{what} is {_text(ours[name])}, and not {_text(theirs[name])}")
+
+    def _compare_change(self, part: Part, name: str, ours: Values | None, theirs: Values) -> None:
+        """Compare what each side did to a tensor since it was last seen."""
+        own_before, before = self.previous[part, name]
+        if len(before) != len(theirs):  # it grows, as a cache does
+            return
+        change = theirs - before
+        if ours is None or own_before is None or not len(ours) == len(own_before) == len(theirs):
+            if ours is None and np.nan_to_num(change).any():
+                self._measure(part, name, 1.0, is_absent=True)
+            return
+        assert self.update is not None
+        size = norm(change) + _ROUNDING_STEPS * self.update.rounding * norm(theirs)
+        self._measure(part, name, _relative(norm(ours - own_before, change), size))
+
+    def _compare_watched(self, update: Update) -> None:
+        tensors = self.state.tensors
+        if update.has_searched:
+            taken = set(self.partners.values())
+            free = {n: values_of(t, SAMPLED) for n, t in tensors.items() if n not in self.partners}
+            theirs = {n: v for n, v in update.watched.items() if n not in taken}
+            theirs |= {
+                name: values_of(torch.from_numpy(weight.values), SAMPLED)
+                for name, weight in update.weights.items()
+                if name not in taken
+            }
+            self.partners |= pair(free, theirs, by_order=False)
+        own_names = {other: own for own, other in self.partners.items() if own in tensors}
+        for name, values in update.watched.items():
+            ours = values_of(tensors[own_names[name]], SAMPLED) if name in own_names else None
+            if (Part.STATE, name) in self.previous and (
+                ours is not None or name not in update.lone
+            ):
+                self._compare_change(Part.STATE, name, ours, values)
+            self.previous[Part.STATE, name] = ours, values
+
+    def _compare_loss(self, ours: float, theirs: float) -> None:
+        """A GradScaler multiplies it by a power of two."""
+        if ours * theirs > 0 and math.isfinite(ours / theirs):
+            ours /= 2 ** round(math.log2(ours / theirs))
+        if math.isfinite(theirs):
+            self.largest_loss = max(self.largest_loss, abs(theirs))
+        size = max(abs(theirs), self.largest_loss / 100)
+        self._measure(Part.LOSS, "", _relative(abs(ours - theirs), size))
+
+    def _skip(self, theirs: Skip) -> None:
+        loop = self.loops.to_skip(theirs.is_outer)
+        if not loop:
+            self.found.lost_at = self.found.lost_at or self.count
+            return
+        count = theirs.count if theirs.taken is None else theirs.taken + theirs.reached_end
+        loop.skip = Skip(theirs.is_outer, self.loops.depth, count, is_timed=theirs.taken is None)
+        self.skips.append((loop.skip, theirs, self.count))
+
+    def _compare_skips(self) -> None:
+        for ours, theirs, count in [skip for skip in self.skips if skip[0].taken is not None]:
+            if theirs.taken is None or replace(ours, depth=0, count=0, is_timed=True) == replace(
+                theirs, depth=0, count=0
+            ):
+                continue
+            if ours.depth != theirs.depth:
+                self.found.lost_at = self.found.lost_at or count
+            else:
+                is_longer = (ours.taken or 0) >= theirs.taken and not ours.reached_end
+                what = "epochs or rounds" if ours.is_outer else "steps"
+                self._differ(f"its loop has {'more' if is_longer else 'fewer'} {what} to go")
+        self.skips = [skip for skip in self.skips if skip[0].taken is None]
+
+    def _end_update(self) -> None:
+        for name in self.unused if self.update else ():
+            assert self.update is not None
+            size = norm(self.update.weights[name].gradient)
+            error = _relative(size, max(size, _SMALL * self.whole))
+            self._measure(Part.GRADIENT, name, error, is_absent=True)
+        self.unused = set()
+        self._compare_skips()
+
+    def begin_update(self, update: Update, uses: list[Use]) -> None:
+        self._end_update()
+        while not self.coming:
+            if self.leader_ends:
+                self._differ("it goes on training after the original has ended")
+            self.wait()
+        self.update = theirs = self.coming.popleft()
+        self.index = self.count
+        self.unused = set(theirs.weights)
+        self.whole = math.hypot(*(norm(weight.gradient) for weight in theirs.weights.values()))
+        self.found.informative += math.isfinite(self.whole) and self.whole > 0
+        if theirs.has_searched:
+            self.state.find(use.tensor for use in uses)
+        self.state.refresh()
+        self._compare_settings(update.settings, theirs.settings)
+        if update.dropouts and theirs.dropouts:
+            self._differ(update.dropouts.difference(theirs.dropouts))
+        self.found.precision = _precision_change(update.precisions, theirs.precisions)
+        self._compare_watched(theirs)
+        self._compare_loss(update.loss, theirs.loss)
+        if update.batch is not None and theirs.batch is not None:
+            is_sized = len(update.batch) == len(theirs.batch)
+            error = (
+                _relative(norm(update.batch, theirs.batch), norm(theirs.batch)) if is_sized else 0
+            )
+            self._measure(Part.BATCH, "", error)
+        if theirs.skip:
+            self._skip(theirs.skip)
+
+    def _nudged(self, name: str, values: Values) -> Values:
+        assert self.update is not None
+        if len(self.nudges.get(name, ())) != len(values):
+            signs = np.random.default_rng(len(self.nudges)).choice([-1, 1], len(values))
+            self.nudges[name] = (1 + signs * max(_NUDGE, self.update.rounding)).astype(values.dtype)
+        return values * self.nudges[name]
+
+    def _follow(self, name: str, use: Use, theirs: Weight) -> None:
+        """Compare one weight and its gradient with the leader's, and then take the leader's."""
+        tensor, gradient, ours = use.tensor, use.gradient, values_of(use.tensor)
+        if use.settings.get("optimizer") == theirs.settings.get("optimizer"):
+            self._compare_settings(use.settings, theirs.settings, name)
+        if (Part.WEIGHT, name) in self.previous:
+            self._compare_change(Part.WEIGHT, name, ours, theirs.values)
+        else:
+            self._measure(
+                Part.START, name, _relative(norm(ours, theirs.values), norm(theirs.values))
+            )
+        error = norm(values_of(gradient) / use.scale, theirs.gradient)
+        size = max(norm(theirs.gradient), _SMALL * self.whole)
+        self._measure(Part.GRADIENT, name, _relative(error, size))
+        values = filled(len(ours)) if theirs.starts_at_zero else theirs.values
+        taken = self._nudged(name, values) if self.is_control else values
+        tensor.data.copy_(shaped_like(tensor, taken))
+        self.previous[Part.WEIGHT, name] = values_of(tensor), values
+        replayed = shaped_like(gradient, theirs.gradient * use.scale)
+        if gradient.is_sparse:
+            gradient.data = replayed.sparse_mask(gradient.coalesce())
+        elif is_writable(gradient):
+            gradient.data.copy_(replayed)
+
+    def use(self, uses: dict[str, Use]) -> None:
+        assert self.update is not None
+        weights = self.update.weights
+        if new := [name for name in uses if self.partners.get(name) not in weights]:
+            taken = {self.partners.get(name) for name in uses} | weights.keys() - self.unused
+            free = {name: weight.values for name, weight in weights.items() if name not in taken}
+            ours = {name: values_of(uses[name].tensor) for name in new if name not in self.partners}
+            self.partners |= pair(ours, free)
+        for own, use in uses.items():
+            name = self.partners.get(own)
+            if name in weights and len(weights[name].values) == use.tensor.numel() * (
+                1 + use.tensor.is_complex()
+            ):
+                self.unused.discard(name)
+                self._follow(name, use, weights[name])
+            elif norm(values_of(use.gradient)) / use.scale > 1e-6 * self.whole:
+                shape = "×".join(map(str, use.tensor.shape))
+                self._differ(f"it trains `{own}` ({shape}), which the original does not")
+
+    def follow(self, file: Path) -> Followed:
+        """Go through the updates that the leader left in `file`."""
+        with file.open("rb") as stream:
+            updates, self.leader_ends = pickle.load(stream)
+        self.coming.extend(updates)
+        try:
+            if not self.run() and self.coming:
+                self._differ("it updates no weight, where the original does")
+        except Ended:
+            self._end_update()
+            if self.coming or not self.leader_ends:
+                self._differ("it ends, and the original goes on training")
+        found, self.found = self.found, Followed(precision=self.found.precision)
+        found.steps, found.clipping = len(self.steps.history), self.clipping
+        return found
+
+
+def _precision_change(ours: frozenset[str], theirs: frozenset[str]) -> str:
+    if ours == theirs:
+        return ""
+    own, other = (" and ".join(sorted(some)) or "plain float32" for some in (ours, theirs))
+    return f"it computes with {own}, and the original with {other}"

@@ -1,0 +1,114 @@
+"""The tensors that training changes: weights, buffers, and averages of the weights."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
+
+from gradclock.verify.training.variables import Variable, search, user_scopes
+
+Values = NDArray[Any]  # a tensor's elements in their logical order, whatever its layout
+SAMPLED = 4096  # elements of a tensor that is watched and not trained
+_LEAST_COSINE = 0.9  # between a weight and what counts as its average
+
+
+def values_of(tensor: Tensor, most: int | None = None) -> Values:
+    """A flat copy on the host. With `most`, only about that many evenly spaced elements."""
+    flat = tensor.detach().to_dense()
+    flat = (torch.view_as_real(flat.resolve_conj()) if flat.is_complex() else flat).reshape(-1)
+    if most:
+        flat = flat[:: 1 + 2 * (len(flat) // (2 * most))]  # an odd step meets every column
+    kind = torch.float64 if flat.dtype == torch.float64 else torch.float32
+    return flat.to("cpu", kind, copy=True).numpy()
+
+
+def shaped_like(tensor: Tensor, values: Values) -> Tensor:
+    """The reverse of `values_of`, as a dense tensor."""
+    flat = torch.from_numpy(values)
+    flat = torch.view_as_complex(flat.view(-1, 2)) if tensor.is_complex() else flat
+    return flat.view(tensor.shape).to(tensor.dtype).to(tensor.device)
+
+
+def norm(values: Values, minus: Values | None = None) -> float:
+    difference = torch.from_numpy(values if minus is None else values - minus)
+    return float(torch.linalg.vector_norm(difference, dtype=torch.float64))
+
+
+def _has_values(tensor: Tensor) -> bool:
+    is_odd = nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_quantized
+    return (
+        not (is_odd or tensor.is_nested) and tensor.layout == torch.strided and tensor.numel() > 0
+    )
+
+
+def _resembles(tensor: Tensor, weights: list[Tensor]) -> bool:
+    """Whether it points the way of one of the weights, or of all of them laid end to end."""
+    others = [weight for weight in weights if weight.numel() == tensor.numel()]
+    if tensor.numel() == sum(weight.numel() for weight in weights):
+        others.append(torch.cat([weight.detach().reshape(-1).cpu() for weight in weights]))
+    own = values_of(tensor, SAMPLED)
+    for other in (values_of(other, SAMPLED) for other in others):
+        is_comparable = len(other) == len(own) >= 4
+        if is_comparable and (own * other).sum() > _LEAST_COSINE * norm(own) * norm(other):
+            return True
+    return False
+
+
+class State:
+    """Finds these tensors now and then, and looks them up at each update."""
+
+    def __init__(self) -> None:
+        self.models: dict[str, nn.Module] = {}  # for those that the user's code has no name for
+        self.variables: dict[str, Variable] = {}
+        self.unwatched: set[str] = set()  # of a weight's size, but like no weight
+        self.schedules: dict[str, object] = {}  # the schedulers' settings
+        self.tensors: dict[str, Tensor] = {}
+        self._names: dict[int, str] = {}
+
+    def note_model(self, number: int, model: nn.Module) -> None:
+        self.models[f"model{number + 1}" if number else "model"] = model
+
+    def _note_schedule(self, variable: Variable, scheduler: LRScheduler) -> None:
+        for key, value in vars(scheduler).items():
+            if not key.startswith("_") and key != "last_epoch":
+                is_table = isinstance(value, Mapping)  # as of milestones
+                setting = tuple(sorted(value)) if is_table else value
+                name = f"the {key} of `{variable.name}` ({type(scheduler).__name__})"
+                if is_table or isinstance(value, int | float | str):
+                    self.schedules.setdefault(name, setting)
+
+    def find(self, trained: Iterable[Tensor]) -> None:
+        """Search the user's variables. `trained` are the tensors that are being updated."""
+        found = search(user_scopes(self.models))
+        for variable, scheduler in (pair for pair in found if not isinstance(pair[1], Tensor)):
+            self._note_schedule(variable, scheduler)
+        tensors = [(v, t) for v, t in found if isinstance(t, Tensor) and _has_values(t)]
+        weights = [t for _, t in tensors if t.requires_grad and t.is_leaf] or list(trained)
+        sizes = {weight.numel() for weight in weights} | {sum(w.numel() for w in weights)}
+        known = {t.data_ptr() for v, t in tensors if v.is_registered or t.requires_grad}
+        for variable, tensor in tensors:
+            name = variable.name
+            if variable.is_registered or (tensor.requires_grad and tensor.is_leaf):
+                self.variables[name] = variable
+            elif tensor.numel() in sizes and tensor.data_ptr() not in known:
+                if name not in self.variables or name in self.unwatched:
+                    self.unwatched.add(name)
+                    if _resembles(tensor, weights):
+                        self.unwatched.remove(name)
+                self.variables[name] = variable
+
+    def refresh(self) -> None:
+        scopes = user_scopes(self.models)
+        found = ((name, variable.value(scopes)) for name, variable in self.variables.items())
+        self.tensors = {name: t for name, t in found if isinstance(t, Tensor) and _has_values(t)}
+        self._names = {id(tensor): name for name, tensor in reversed(self.tensors.items())}
+
+    def name_of(self, tensor: Tensor) -> str | None:
+        return self._names.get(id(tensor))
+
+    def is_lone(self, name: str) -> bool:
+        """Whether it is a plain variable, and so perhaps a temporary."""
+        return not self.variables[name].path

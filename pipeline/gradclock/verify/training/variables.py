@@ -1,0 +1,144 @@
+"""A running loop's tensors and schedulers, under the names that the user's code has for them."""
+
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader, Dataset
+
+from gradclock.workloads.frames import USER, rank, rank_of
+
+_DEEPEST = 5  # objects within objects. A model's own parts do not count.
+_LONGEST = 2000  # a longer container holds data
+_MOST_VISITED = 30_000
+_NOT_ENTERED = type, FunctionType, MethodType, Optimizer, DataLoader, Dataset
+_PLAIN = str, bytes, int, float, type(None)
+Scope = tuple[CodeType | None, bool]  # a running function, and whether its globals are meant
+
+
+class _Link(NamedTuple):
+    """One step of a path: an attribute, or else an item."""
+
+    key: Any
+    is_attribute: bool
+
+    def text(self) -> str:
+        if not self.is_attribute:
+            return f"[{self.key!r}]"
+        if self.key == "_orig_mod":  # torch.compile's wrapper
+            return ""
+        return f"[{self.key}]" if self.key.isdigit() else f".{self.key}"
+
+
+class Variable(NamedTuple):
+    """The way to an object, which still holds after the loop has put another in its place."""
+
+    scope: Scope
+    root: str
+    path: tuple[_Link, ...] = ()
+    is_registered: bool = False  # as a module's parameter or buffer
+
+    @property
+    def name(self) -> str:
+        return self.root + "".join(link.text() for link in self.path)
+
+    def then(self, key: Any, is_attribute: bool, is_registered: bool = False) -> "Variable":
+        path = (*self.path, _Link(key, is_attribute))
+        return Variable(self.scope, self.root, path, is_registered)
+
+    def value(self, scopes: Mapping[Scope, Mapping[str, Any]]) -> Any:
+        """None if the way no longer leads anywhere."""
+        try:
+            found = scopes[self.scope][self.root]
+            for key, is_attribute in self.path:
+                found = getattr(found, key) if is_attribute else found[key]
+        except (AttributeError, LookupError, TypeError):
+            return None
+        return found
+
+
+def user_scopes(models: Mapping[str, nn.Module]) -> dict[Scope, Mapping[str, Any]]:
+    """The variables of the user's running code, outermost first, and then these `models`."""
+    frames: list[FrameType] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if rank_of(frame) == USER:
+            frames.append(frame)
+        frame = frame.f_back
+    scopes: dict[Scope, Mapping[str, Any]] = {}
+    for frame in reversed(frames):
+        scopes[frame.f_code, True], scopes[frame.f_code, False] = frame.f_globals, frame.f_locals
+    scopes[None, False] = models
+    return scopes
+
+
+def _is(value: object, kinds: Any) -> bool:
+    """Unlike `isinstance`, it wakes no lazy object."""
+    return issubclass(type(value), kinds)
+
+
+def _parts(variable: Variable, value: Any) -> Iterator[tuple[Variable, Any]]:
+    if _is(value, dict | list | tuple | deque):
+        if len(value) <= _LONGEST:
+            items = list(value.items() if _is(value, dict) else enumerate(value))
+            yield from ((variable.then(k, False), item) for k, item in items if _is(k, _PLAIN))
+        return
+    try:
+        attributes = dict(object.__getattribute__(value, "__dict__"))
+    except (AttributeError, TypeError):
+        return
+    if _is(value, ModuleType) and rank(attributes.get("__file__") or "<frozen") != USER:
+        return
+    for key, item in attributes.items():
+        if _is(key, str) and not key.startswith("__"):
+            yield variable.then(key, True), item
+
+
+def _of_model(variable: Variable, model: nn.Module) -> Iterator[tuple[Variable, Any]]:
+    for path, module in model.named_modules():
+        place = variable
+        for key in filter(None, path.split(".")):
+            place = place.then(key, True)
+        yield place, module
+        for key, tensor in (*module.named_parameters("", False), *module.named_buffers("", False)):
+            yield place.then(key, True, is_registered=True), tensor
+
+
+def _size(value: object) -> int:
+    return len(list(value.modules())) if _is(value, nn.Module) else 0  # type: ignore[attr-defined]
+
+
+def search(scopes: Mapping[Scope, Mapping[str, Any]]) -> list[tuple[Variable, Any]]:
+    """Every tensor and scheduler in reach, once each, by the shortest way through a whole model."""
+    roots = [
+        (Variable(scope, name), value)
+        for scope, names in scopes.items()
+        for name, value in list(names.items())
+        if not name.startswith("__")
+    ]
+    roots.sort(key=lambda root: (root[0].scope[0] is None, -_size(root[1])))
+    # A lone tensor comes last, as it may only be what a loop over a container left behind.
+    lone = [root for root in roots if _is(root[1], Tensor)]
+    unnamed = [root for root in roots if root[0].scope[0] is None]
+    found, seen = [], dict[int, object]()
+    for some in ([r for r in roots if not _is(r[1], Tensor) and r[0].scope[0]], lone, unnamed):
+        waiting = deque((variable, value, 0) for variable, value in some)
+        while waiting:
+            variable, value, depth = waiting.popleft()
+            if id(value) in seen or _is(value, _PLAIN + _NOT_ENTERED):
+                continue
+            whole = _of_model(variable, value) if _is(value, nn.Module) else [(variable, value)]
+            for place, part in whole:
+                if id(part) in seen:
+                    continue
+                seen[id(part)] = part
+                if _is(part, Tensor | LRScheduler):
+                    found.append((place, part))
+                elif depth < _DEEPEST and len(seen) < _MOST_VISITED:
+                    waiting.extend((*inner, depth + 1) for inner in _parts(place, part))
+    return found
