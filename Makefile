@@ -5,7 +5,7 @@ RUN := PATH="$(BIN):$$PATH"
 export MLFLOW_DISABLE_TELEMETRY := true
 export DVC_NO_ANALYTICS := 1
 
-.PHONY: repro test test-all test-on lint ui bench calibrate explain-cases script-cases limits gpu publish reference lock
+.PHONY: repro test test-all test-on lint ui bench calibrate explain-cases script-cases mutations limits gpu publish reference lock
 
 repro: .venv/installed .git
 	$(RUN) dvc repro
@@ -47,6 +47,9 @@ explain-cases: .venv/installed
 
 script-cases: .venv/installed-dev
 	$(RUN) python benchmarks/script_cases.py $(ARGS)
+
+mutations: .venv/installed
+	$(RUN) python benchmarks/mutations.py $(ARGS)
 
 limits: .venv/installed
 	$(RUN) python benchmarks/limits.py

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DVC_NO_ANALYTICS="1", KINETO_LOG_LEVEL="5")
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # threads that spin would starve the other test process
 for name in ("MLFLOW_TRACKING_URI", "DVC_ROOT"):
     os.environ.pop(name, None)
 
@@ -26,6 +27,16 @@ def shared_zygote(tmp_path_factory):
     os.environ["GRADCLOCK_LOCKS"] = str(tmp_path_factory.mktemp("locks"))
     with zygote():
         yield
+
+
+@pytest.fixture(autouse=True)
+def short_check(monkeypatch):
+    """The check of a script ends after a few updates at each pace, however long they take."""
+    from gradclock.core.training import Pace
+    from gradclock.measure import lockstep
+
+    most = {Pace.EVERY_STEP: 16, Pace.SKIPPING: 32, Pace.FINISHING: 12}
+    monkeypatch.setattr(lockstep, "PACES", {pace: (10, most[pace]) for pace in Pace})
 
 
 @pytest.fixture(autouse=True)

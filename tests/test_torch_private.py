@@ -51,16 +51,33 @@ def test_backward_and_grad_both_go_through_the_engine_function(monkeypatch):
     x.sin().backward()
     torch.autograd.grad(x.sin(), x)
     torch.autograd.grad(x.sin(), x, create_graph=True)
-    assert seen == [(False, False), (False, True), (True, True)]
+    assert seen == [(False, ()), (False, (x,)), (True, (x,))]
     assert not private.is_hooked(x)
     x.register_post_accumulate_grad_hook(print)
     assert private.is_hooked(x)
 
 
-def test_a_loader_has_an_iterator_and_a_fetcher(monkeypatch):
-    monkeypatch.setattr(private.loader_fetcher(), "fetch", lambda self, indices: indices[::-1])
+def test_a_loader_takes_its_indices_from_a_known_method(monkeypatch):
+    monkeypatch.setattr(*private.loader_indices(), lambda _: [3, 0])
     batches = iter(torch.utils.data.DataLoader(range(4), 2))
-    assert private.loader_iterator().__next__(batches) == [1, 0]
+    assert private.loader_iterator().__next__(batches).tolist() == [3, 0]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loader_can_skip_batches(workers):
+    batches = iter(torch.utils.data.DataLoader(range(20), 2, num_workers=workers))
+    next(batches)
+    private.skip_batches(batches, 7)
+    progress = private.loader_progress(batches)
+    assert (progress.left, progress.has_workers) == (2, bool(workers))
+    assert [batch.tolist() for batch in batches] == [[16, 17], [18, 19]]
+
+
+def test_autocast_can_be_switched_off():
+    context = torch.autocast("cpu")
+    assert private.autocast_switch(context, False)
+    with context:
+        assert (torch.ones(1, 1) @ torch.ones(1, 1)).dtype == torch.float32
 
 
 def test_a_compiled_call_goes_through_a_known_function():

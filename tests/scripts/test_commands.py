@@ -10,6 +10,7 @@ from gradclock.cli import main
 from gradclock.jobs import tune
 from gradclock.measure import race
 from gradclock.results.records import Sample
+from gradclock.workers.processes import Worker
 from gradclock.workers.requests import Taken, TakeSteps
 
 SCRIPT = """\
@@ -44,7 +45,7 @@ def written(name="train.py", old="", new=""):
 @pytest.fixture
 def clock(monkeypatch):
     """A step takes a second, times the factor of each edit that its loop has."""
-    factors, ask = {}, race.Worker.ask
+    factors, ask = {}, Worker.ask
 
     def answer(worker, request, extra_s=0):
         worker.edits = getattr(request, "edits", None) or getattr(worker, "edits", ())
@@ -53,9 +54,9 @@ def clock(monkeypatch):
         seconds = 1 + worker.pid % 7 / 1000
         for edit in worker.edits:
             seconds *= next((factors[word] for word in edit if word in factors), 1)
-        return Taken([seconds], 0, False)
+        return Taken([seconds] * request.count, 0)
 
-    monkeypatch.setattr(race.Worker, "ask", answer)
+    monkeypatch.setattr(Worker, "ask", answer)
     return factors
 
 
@@ -129,11 +130,10 @@ def test_a_mistyped_command(words, said, capsys):
 @pytest.mark.parametrize(
     ("old", "new", "status", "said"),
     [
-        ("teacher(x)", "teacher(x).detach()", 0, "the gradient is the same"),
-        (".mean()", ".sum()", 1, "in step 1, the gradient of the"),
-        ("lr=0.01", "lr=0.02", 1, "in step 1, the update is"),
-        ("lr=0.01", "lr=0.01, betas=(0.9, 0.995)", 1, "its betas is (0.9, 0.995)"),
-        ("optimizer.zero_grad()", "pass", 1, "in step 2, the gradient is"),
+        ("teacher(x)", "teacher(x).detach()", 0, "steps and the ends of"),
+        (".mean()", ".sum()", 1, "in step 1, the gradient of `student."),
+        ("lr=0.01", "lr=0.02", 1, "in step 1, the lr of `student.weight` is 0.02, and not 0.01"),
+        ("optimizer.zero_grad()", "pass", 1, "in step 2, the gradient of `student."),
     ],
 )
 def test_compare_holds_two_scripts_to_each_other(old, new, status, said, clock, capsys):
@@ -151,10 +151,65 @@ def test_a_slow_round_counts_only_if_it_comes_in_every_repeat(slow_in, is_uneven
     assert race.is_uneven(samples) == is_uneven
 
 
-def test_a_script_that_differs_from_itself_is_refused():
-    written("train.py", "randn(2048, 4)", "randn(2048, 4) * random.SystemRandom().uniform(1, 1e3)")
-    with pytest.raises(gradclock.BadInput, match="from one run to the next"):
-        gradclock.compare("train.py", "train.py")
+@pytest.mark.parametrize(
+    ("periods", "steps"), [((), 48), ((4,), 48), ((20,), 40), ((150,), 150), ((20, 9000), 40)]
+)
+def test_the_timed_steps_make_up_whole_epochs_that_fit(periods, steps):
+    assert sum(race.blocks_for(0.01, 0.5, periods, most_s=2)) == steps
+
+
+def test_what_lies_between_the_updates_is_timed():
+    """The sleep is a least time, which no noise can shorten."""
+    validation = "    student.eval(); __import__('time').sleep(0.08); student.train()\n"
+    Path("new.py").write_text(SCRIPT.replace("10_000", "4") + validation)
+    Path("old.py").write_text(SCRIPT.replace("10_000", "4"))
+    result = gradclock.compare("old.py", "new.py", seconds=0.01, workers=5)
+    assert result.cases.median_s[1] >= 0.08 / 8
+    assert "whole epochs or rounds of 8" in result.answer
+
+
+def test_a_script_that_differs_from_itself_is_timed_and_unchecked(clock, capsys):
+    written("train.py", "randn(2048, 4)", "randn(2048, 4) * random.SystemRandom().uniform(1, 1e6)")
+    assert main(["compare", "train.py", "train.py", *QUICK]) == 3
+    assert "the original differs from itself" in capsys.readouterr().out
+    result = gradclock.load("out")
+    assert not result.passed
+    assert result.cases.median_s.notna().all()
+
+
+def test_compare_tells_its_check_at_once_and_resumes(clock, monkeypatch, capsys):
+    words, plain, repeats = ["compare", written(), "train.py", *QUICK], race.Race._repeat, []
+
+    def repeat(self, number):
+        repeats.append(number)
+        if len(repeats) == 3:
+            raise KeyboardInterrupt
+        return plain(self, number)
+
+    monkeypatch.setattr(race.Race, "_repeat", repeat)
+    assert main(words) == 130
+    assert "It trains alike over" in capsys.readouterr().err
+    monkeypatch.delattr(tune.scripts, "check")
+    assert main(words) == 0
+    assert repeats == [0, 1, 2, 2, 3, 4]
+    assert gradclock.load("out").samples.worker.nunique() == 5
+
+
+def test_a_small_budget_leaves_compare_its_least_repeats(clock):
+    result = gradclock.compare(written(), "train.py", workers=8, budget=0.5)
+    assert result.passed
+    assert result.samples.worker.nunique() == race.LEAST_REPEATS
+
+
+def test_a_change_that_later_code_could_undo_is_listed_apart(clock, monkeypatch):
+    clock.update(freeze=0.5)
+    monkeypatch.setattr(tune, "_room", lambda *_: (1, "No room."))
+    late = "    if epoch == 5000:\n        optimizer.add_param_group({'params': teacher.bias})\n"
+    Path("train.py").write_text(SCRIPT + late)
+    result = gradclock.tune("train.py", workers=5)
+    assert not result.changes[0].recommended
+    assert "safe only if nothing trains those weights later" in result.answer
+    assert "train.py:19" in result.changes[0]["condition"]
 
 
 def test_tune_checks_each_change_and_measures_the_winners_together(clock, capsys):

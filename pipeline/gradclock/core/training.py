@@ -30,9 +30,25 @@ class Part(IntEnum):
     BATCH = auto()
 
 
+class Place(NamedTuple):
+    """Where in the original's training an update lies."""
+
+    update: int = 0  # counted from 0
+    step: int = 1  # of those that ran
+    epochs: int = 0  # that had ended
+    has_skipped: bool = False
+
+    def __str__(self) -> str:
+        text = f"in step {self.step:,}"
+        if self.has_skipped:
+            text += " of those compared"
+        if self.epochs:
+            text += f", after {self.epochs:,} epoch{'s' * (self.epochs > 1)}"
+        return text
+
+
 class Measure(NamedTuple):
-    update: int  # counted from 0
-    step: int
+    place: Place
     part: Part
     name: str  # as the original's code has it
     error: float  # relative
@@ -40,12 +56,11 @@ class Measure(NamedTuple):
 
 
 class Difference(NamedTuple):
-    update: int
-    step: int
+    place: Place
     reason: str
 
     def __str__(self) -> str:
-        return f"in step {self.step:,}, {self.reason}"
+        return f"{self.place}, {self.reason}"
 
 
 class Clipping(NamedTuple):

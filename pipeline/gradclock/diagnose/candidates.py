@@ -11,6 +11,7 @@ from gradclock import host
 from gradclock.core.cases import Edit
 from gradclock.core.charges import Site
 from gradclock.core.findings import Candidate
+from gradclock.diagnose.later import Later
 from gradclock.diagnose.live import LiveObserver
 from gradclock.diagnose.observe import CROWDED
 from gradclock.diagnose.parts import loader_trials
@@ -43,7 +44,12 @@ class Names:
 
 
 class Candidates:
-    def __init__(self, observer: LiveObserver, names: Names, suspected: set[str]) -> None:
+    """`later` is None for a factory, whose every step is like the first."""
+
+    def __init__(
+        self, observer: LiveObserver, names: Names, suspected: set[str], later: Later | None
+    ) -> None:
+        self.later = later
         self.observer, self.seen, self.suspected = observer, observer.evidence, suspected
         self.roots, self.device = list(enumerate(names.roots)), observer.steps.device
 
@@ -91,7 +97,10 @@ class Candidates:
         if weights:
             parts = (part for _, named in self.roots for part in self._frozen_parts(*named))
             code = "\n".join(f"{part}.requires_grad_(False)" for part in parts)
-            yield Candidate("freeze", ("freeze", *weights), self._after(*weights.values()), code)
+            doubt = self.later.may_train(self.observer.unread) if self.later else ""
+            condition = doubt and f"nothing trains those weights later, and {doubt}"
+            where = self._after(*weights.values())
+            yield Candidate("freeze", ("freeze", *weights), where, code, condition=condition)
 
     def _loader(self) -> Iterator[Candidate]:
         loader = self.observer.loader
@@ -109,7 +118,12 @@ class Candidates:
             else:
                 code = _LOADER_CODE[name].format(self.observer.loader_name or "YOUR_LOADER")
             edit = "loader", name, str(length_of(loader)), *given
-            yield Candidate(name.removeprefix("with_"), edit, where, code, rivals="loader")
+            condition = ""
+            is_copied = name != "whole_batches"  # into tensors, or into workers that stay
+            if is_copied and self.later and (doubt := self.later.may_change(loader.dataset)):
+                condition = f"the dataset's items never change, and {doubt}"
+            name = name.removeprefix("with_")
+            yield Candidate(name, edit, where, code, rivals="loader", condition=condition)
 
     def _optimizer(self) -> Iterator[Candidate]:
         part, optimizers = self.seen.optimizer, self.observer.steps.optimizers

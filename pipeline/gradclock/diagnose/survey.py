@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 from gradclock.core.charges import Site
 from gradclock.diagnose import unedited
 from gradclock.diagnose.candidates import Candidates, Names
+from gradclock.diagnose.later import Later
 from gradclock.diagnose.live import LEAST_STEPS, LiveObserver
 from gradclock.diagnose.parts import follow_workers
 from gradclock.diagnose.rounds import Rounds
@@ -41,6 +42,7 @@ def survey(request: SurveyLoop) -> Survey:
             with watching_roots(on_root):
                 steps.advance()
                 start_s = time.monotonic() - began
+                later = None if is_factory else Later(steps.loop.gr_frame)
                 observer.warm_up()
             is_enough = observer.gather()
         except Ended:
@@ -52,5 +54,5 @@ def survey(request: SurveyLoop) -> Survey:
         follow_workers(seen, loader, Rounds({}, observer.default, ()), seen.loader.site)
     os.chdir(folder)  # which the script may have left
     diagnosis, suspected = unedited.diagnose(observer, source.label)
-    candidates = list(Candidates(observer, names, suspected)) if request.for_tuning else []
+    candidates = list(Candidates(observer, names, suspected, later)) if request.for_tuning else []
     return Survey(diagnosis, candidates, start_s, psutil.Process().memory_info().rss)

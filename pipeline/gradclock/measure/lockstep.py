@@ -139,7 +139,7 @@ class Lockstep:
 
     def _is_settled(self, followers: list[Copy]) -> bool:
         """The control goes on past a difference, as a script that races may agree by luck."""
-        found = [each.update for each in self.differences.values() if each]
+        found = [each.place.update for each in self.differences.values() if each]
         is_confirmed = self.led.updates > max(found, default=-CONFIRMING) + CONFIRMING
         is_over = self.led.has_ended or self.led.is_blind
         return is_over or (is_confirmed and not any(map(self._is_open, followers)))
@@ -178,7 +178,7 @@ class Lockstep:
     def _unchecked(self, copy: Copy, control: Copy, led: Led) -> str:
         trail, found = self.trails[copy], self.differences.get(copy)
         strays = verdict.straying(self.trails[control], led.rounding)
-        if found and strays and strays.update <= found.update + CONFIRMING:
+        if found and strays and strays.place.update <= found.place.update + CONFIRMING:
             return f"the original differs from itself: {strays}"
         if found:
             return ""

@@ -3,14 +3,13 @@
 from gradclock.core.training import Likeness
 
 
-def _counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def reach(like: Likeness) -> str:
     """Words that follow "compared over"."""
-    steps, epochs = _counted(like["steps"], "step"), _counted(like["epochs"], "epoch")
-    text = f"{steps} and the ends of {epochs}" if like["epochs"] else f"{steps} and no epoch's end"
+    text = f"{like['steps']:,} steps and "
+    if like["epochs"] > 1:
+        text += f"the ends of {like['epochs']:,} epochs"
+    else:
+        text += "one epoch's end" if like["epochs"] else "no epoch's end"
     if like["has_skipped"]:
         text += ", skipping the steps between"
     if like["has_ended"]:

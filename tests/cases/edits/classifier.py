@@ -40,7 +40,7 @@ def main():
     images, labels = torch.randn(48_000, 1, 10, 10), torch.randint(10, (48_000,))
     loader = DataLoader(TensorDataset(images, labels), 16, shuffle=True)
     model = Net()
-    optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
+    optimizer = torch.optim.SGD(model.parameters(), 0.005, momentum=0.9)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma=0.7)
     for _ in range(14):
         train(model, loader, optimizer)

@@ -43,19 +43,19 @@ class Dropouts:
     differentiated: dict[str, Count]
 
     def difference(self, original: "Dropouts") -> str:
-        for name, count in self.applied.items():
-            if count.exceeds(before := original.applied.get(name, Count())):
-                had = ", ".join(original.applied.keys() - self.applied.keys())
-                instead = f"has {had}" if had else f"has {before.calls}"
-                return f"it has {count.calls} calls of {name}, where the original {instead}"
-        for name, before in original.differentiated.items():
-            count = self.applied.get(name, Count())
-            is_less = original.applied.get(name, Count()).exceeds(count)
-            if is_less and before.exceeds(self.differentiated.get(name, Count())):
-                return (
-                    f"it has {count.calls} calls of {name}, where the original has {before.calls}"
-                )
+        for name in self.applied.keys() | original.differentiated.keys():
+            ours, theirs = self.applied.get(name, Count()), original.applied.get(name, Count())
+            trained = original.differentiated.get(name, Count())
+            is_less = theirs.exceeds(ours) and trained.exceeds(
+                self.differentiated.get(name, Count())
+            )
+            if ours.exceeds(theirs) or is_less:
+                return f"it has {self}, where the original has {original}"
         return ""
+
+    def __str__(self) -> str:
+        counts = [f"{name} ({count.calls}×)" for name, count in sorted(self.applied.items())]
+        return " and ".join(counts) or "no dropout"
 
 
 def _in_logical_order(draw: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:

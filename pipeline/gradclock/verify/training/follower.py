@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from gradclock.core.training import Difference, Followed, Measure, Part, Strictness
+from gradclock.core.training import Difference, Followed, Measure, Part, Place, Strictness
 from gradclock.verify.training.loops import Skip
 from gradclock.verify.training.pairing import pair
 from gradclock.verify.training.precision import FLOAT32
@@ -54,7 +54,6 @@ class Follower(Recorder):
         self.coming: deque[Update] = deque()
         self.leader_ends = False
         self.update: Update | None = None  # the leader's, for the update in progress
-        self.index = 0  # of that update
         self.found = Followed()
         self.partners: dict[str, str] = {}  # the leader's name for each of ours
         self.previous: dict[tuple[Part, str], tuple[Values | None, Values]] = {}  # ours, theirs
@@ -64,15 +63,15 @@ class Follower(Recorder):
         self.largest_loss = self.whole = 0.0
 
     @property
-    def step(self) -> int:
-        return self.update.step if self.update else 1
+    def place(self) -> Place:
+        return self.update.place if self.update else Place()
 
     def _differ(self, reason: str) -> None:
         if reason and not self.found.difference:
-            self.found.difference = Difference(self.index, self.step, reason)
+            self.found.difference = Difference(self.place, reason)
 
     def _measure(self, part: Part, name: str, error: float, is_absent: bool = False) -> None:
-        self.found.measures.append(Measure(self.index, self.step, part, name, error, is_absent))
+        self.found.measures.append(Measure(self.place, part, name, error, is_absent))
 
     def _compare_settings(
         self, ours: Mapping[str, object], theirs: Mapping[str, object], of: str = ""
@@ -96,18 +95,25 @@ class Follower(Recorder):
         size = norm(change) + _ROUNDING_STEPS * self.update.rounding * norm(theirs)
         self._measure(part, name, _relative(norm(ours - own_before, change), size))
 
+    def _pair_state(self, update: Update, uses: list[Use]) -> None:
+        """The trained tensors go first, as an average of them starts with the same values."""
+        trained = {self.state.name_of(use.tensor) for use in uses}
+        weights = {
+            name: values_of(torch.from_numpy(weight.values), SAMPLED)
+            for name, weight in update.weights.items()
+        }
+        for names, theirs in ((trained, weights), (self.state.tensors, update.watched | weights)):
+            taken = set(self.partners.values())
+            ours = {
+                name: values_of(tensor, SAMPLED)
+                for name, tensor in self.state.tensors.items()
+                if name in names and name not in self.partners
+            }
+            free = {name: values for name, values in theirs.items() if name not in taken}
+            self.partners |= pair(ours, free, by_order=False)
+
     def _compare_watched(self, update: Update) -> None:
         tensors = self.state.tensors
-        if update.has_searched:
-            taken = set(self.partners.values())
-            free = {n: values_of(t, SAMPLED) for n, t in tensors.items() if n not in self.partners}
-            theirs = {n: v for n, v in update.watched.items() if n not in taken}
-            theirs |= {
-                name: values_of(torch.from_numpy(weight.values), SAMPLED)
-                for name, weight in update.weights.items()
-                if name not in taken
-            }
-            self.partners |= pair(free, theirs, by_order=False)
         own_names = {other: own for own, other in self.partners.items() if own in tensors}
         for name, values in update.watched.items():
             ours = values_of(tensors[own_names[name]], SAMPLED) if name in own_names else None
@@ -150,7 +156,7 @@ class Follower(Recorder):
         self.skips = [skip for skip in self.skips if skip[0].taken is None]
 
     def _end_update(self) -> None:
-        for name in self.unused if self.update else ():
+        for name in sorted(self.unused) if self.update else ():
             assert self.update is not None
             size = norm(self.update.weights[name].gradient)
             error = _relative(size, max(size, _SMALL * self.whole))
@@ -165,13 +171,14 @@ class Follower(Recorder):
                 self._differ("it goes on training after the original has ended")
             self.wait()
         self.update = theirs = self.coming.popleft()
-        self.index = self.count
         self.unused = set(theirs.weights)
         self.whole = math.hypot(*(norm(weight.gradient) for weight in theirs.weights.values()))
         self.found.informative += math.isfinite(self.whole) and self.whole > 0
         if theirs.has_searched:
             self.state.find(use.tensor for use in uses)
         self.state.refresh()
+        if theirs.has_searched:
+            self._pair_state(theirs, uses)
         self._compare_settings(update.settings, theirs.settings)
         if update.dropouts and theirs.dropouts:
             self._differ(update.dropouts.difference(theirs.dropouts))
@@ -206,8 +213,8 @@ class Follower(Recorder):
                 Part.START, name, _relative(norm(ours, theirs.values), norm(theirs.values))
             )
         error = norm(values_of(gradient) / use.scale, theirs.gradient)
-        size = max(norm(theirs.gradient), _SMALL * self.whole)
-        self._measure(Part.GRADIENT, name, _relative(error, size))
+        if (size := norm(theirs.gradient)) or error:  # two zeros show nothing
+            self._measure(Part.GRADIENT, name, _relative(error, max(size, _SMALL * self.whole)))
         values = filled(len(ours)) if theirs.starts_at_zero else theirs.values
         taken = self._nudged(name, values) if self.is_control else values
         tensor.data.copy_(shaped_like(tensor, taken))
@@ -235,7 +242,9 @@ class Follower(Recorder):
                 self._follow(name, use, weights[name])
             elif norm(values_of(use.gradient)) / use.scale > 1e-6 * self.whole:
                 shape = "×".join(map(str, use.tensor.shape))
-                self._differ(f"it trains `{own}` ({shape}), which the original does not")
+                self._differ(
+                    f"it trains `{own}` ({shape}), which this update of the original does not"
+                )
 
     def follow(self, file: Path) -> Followed:
         """Go through the updates that the leader left in `file`."""

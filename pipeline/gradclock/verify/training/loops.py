@@ -109,6 +109,16 @@ class Loops:
             return next((loop for loop in outer if not loop.has_skipped), None)
         return next((loop for loop in reversed(self.running) if loop.in_a_row > 1), None)
 
+    def _note_skip(self, loop: Loop, count: int) -> None:
+        """A loop over a generator skips with the loop within that generator."""
+        for each in self.running:
+            if each is loop or (loop.in_a_row and each.in_a_row):
+                each.updates += count
+        for each in self.running:
+            each.in_a_row = 0
+        loop.has_skipped = True
+        self.skipped += count
+
     def _drain(self, loop: Loop, items: Iterator[Any]) -> list[Any]:
         """Carry out the loop's order. Returns the items of its last update, if it came to that."""
         skip, loop.skip = loop.skip, None
@@ -124,9 +134,7 @@ class Loops:
                 last, skip.taken = group, skip.taken + 1
         finally:
             self._skipping = None
-        skipped = skip.taken - (skip.reached_end and bool(last))
-        loop.updates, loop.in_a_row, loop.has_skipped = loop.updates + skipped, 0, True
-        self.skipped += skipped
+        self._note_skip(loop, skip.taken - (skip.reached_end and bool(last)))
         return last if skip.reached_end else []
 
     def items(self, iterable: Iterable[Any], line: Line) -> Iterator[Any]:
@@ -155,8 +163,7 @@ class Loops:
         skip.taken, skip.reached_end = min(groups, skip.count), groups < skip.count
         skipped = max(0, skip.taken - skip.reached_end)
         self._owed[batches] = skipped * loop.stride
-        loop.updates, loop.in_a_row, loop.has_skipped = loop.updates + skipped, 0, True
-        self.skipped += skipped
+        self._note_skip(loop, skipped)
 
     def fetch(self, plain: Any, batches: Any) -> Any:
         """In place of a loader's `__next__`. A batch that is skipped is not loaded."""

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from gradclock import devices, torch_private
-from gradclock.core.training import Clipping, Strictness
+from gradclock.core.training import Clipping, Place, Strictness
 from gradclock.guard.redirect import replace_everywhere
 from gradclock.verify.training import batches, draws, rewriting
 from gradclock.verify.training.loops import Loops, Skip
@@ -46,7 +46,7 @@ class Weight(NamedTuple):
 class Update:
     """What a loop did since its last update, and what it holds at this one."""
 
-    step: int
+    place: Place
     loss: float
     batch: Values | None  # a sample of what a loader last gave
     dropouts: draws.Dropouts | None  # compiled code does not show them
@@ -217,12 +217,11 @@ class Recorder(Listener):
         self.precision.turn_tf32_off(self.steps.device)
         self.loops.note_update()
         settings = self.limits | self.state.schedules
-        if self.loops.finished:
-            settings["the number of updates in an epoch or a round"] = self.loops.finished[
-                0
-            ].updates
+        if finished := self.loops.finished:
+            settings["the number of updates in an epoch or a round"] = finished[0].updates
+        step = len(self.steps.history) + self.steps.has_optimizer
         update = Update(
-            step=len(self.steps.history) + self.steps.has_optimizer,
+            place=Place(self.count, step, self.loops.epochs, bool(self.loops.skipped)),
             loss=sum(float(loss) for loss in self.losses),
             batch=self.batch,
             dropouts=None if torch_private.compilations() else self.draws.counts,

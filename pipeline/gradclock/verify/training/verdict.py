@@ -38,7 +38,7 @@ class Trail:
     def extend(self, followed: Followed) -> None:
         for measure in followed.measures:
             if not math.isnan(measure.error):
-                self.measures[measure.part, measure.name][measure.update] = measure
+                self.measures[measure.part, measure.name][measure.place.update] = measure
         self.last, self.difference = followed, self.difference or followed.difference
         self.lost_at = self.lost_at or followed.lost_at
         self.informative += followed.informative
@@ -70,11 +70,11 @@ def _described(measure: Measure, trail: Trail) -> Difference:
             reason = f"it has nothing like {name}, which the original keeps up to date"
     elif measure.is_absent:
         reason = f"{name} gets no gradient"
-    elif trail.error((Part.BATCH, ""), measure.update) > _OTHER_BATCH:
+    elif trail.error((Part.BATCH, ""), measure.place.update) > _OTHER_BATCH:
         reason = f"its loader gives another batch, and the gradient of {name} is {off}"
     else:
         reason = f"the gradient of {name} is {off}"
-    return Difference(measure.update, measure.step, reason)
+    return Difference(measure.place, reason)
 
 
 def straying(control: Trail, rounding: float) -> Difference | None:
@@ -83,13 +83,13 @@ def straying(control: Trail, rounding: float) -> Difference | None:
     for (part, _), series in control.measures.items():
         limit = {Part.START: 1e-3, Part.LOSS: max(_STRAYED, 30 * rounding)}.get(part, math.inf)
         for measure in (m for m in series.values() if m.error > limit):
-            other = Difference(measure.update, measure.step, f"the loss is {measure.error:.1%} off")
+            other = Difference(measure.place, f"the loss is {measure.error:.1%} off")
             signs.append(other if part == Part.LOSS else _described(measure, control))
             break
     worst = [m for (p, _), s in control.measures.items() if p == Part.GRADIENT for m in s.values()]
     gross = {u for u, errors in control.gradient_errors().items() if median(errors) > 0.3}
     if len(gross) > 1:  # one may be a flip
-        first = [measure for measure in worst if measure.update == min(gross)]
+        first = [measure for measure in worst if measure.place.update == min(gross)]
         signs.append(_described(max(first, key=lambda measure: measure.error), control))
     return min(signs, default=None)
 
@@ -124,15 +124,21 @@ def _failures(trail: Trail, control: Trail, until: float, rounding: float) -> It
             yield off[0]
         yield from (measure for measure in off if measure.error > gross or measure.is_absent)
         for measure in (series[update] for update in other_loss & series.keys() if is_gradient):
-            if measure.error > spread.allowed(measure.update, least):
+            if measure.error > spread.allowed(measure.place.update, least):
                 yield measure
+
+
+def _precedence(measure: Measure) -> tuple[int, bool, Part, float]:
+    """Causes come before their effects, and a missing gradient is the plainest."""
+    has_no_gradient = measure.is_absent and measure.part == Part.GRADIENT
+    return measure.place.update, not has_no_gradient, measure.part, -measure.error
 
 
 def difference(trail: Trail, control: Trail, rounding: float) -> Difference | None:
     """The follower's first difference from the leader. `rounding` is the coarsest type's."""
     strays = straying(control, rounding)
-    failures = _failures(trail, control, strays.update if strays else math.inf, rounding)
-    first = min(failures, key=lambda m: (m.update, m.part, -m.error), default=None)
+    failures = _failures(trail, control, strays.place.update if strays else math.inf, rounding)
+    first = min(failures, key=_precedence, default=None)
     found = [trail.difference, _described(first, trail) if first else None]
-    earliest = min(filter(None, found), key=lambda each: each.update, default=None)
-    return None if earliest and 0 < trail.lost_at <= earliest.update else earliest
+    earliest = min(filter(None, found), key=lambda each: each.place, default=None)
+    return None if earliest and 0 < trail.lost_at <= earliest.place.update else earliest
