@@ -29,10 +29,10 @@ def check(original, edited):
     [
         ("diffusion: detached behind the zero layer", "in step 2, `model.enter.bias` gets no"),
         ("diffusion: average's decay", "the change in `average."),
-        ("diffusion: scheduler dropped", "the lr of `model.time.weight` is 0.002"),
+        ("diffusion: scheduler dropped", "the last_epoch of `scheduler` (Cosine"),
         ("by_hand: momentum", "in step 3, the change in `weights["),
         ("by_hand: penalty off by 2%", "in step 1, the gradient of `weights[0]`"),
-        ("classifier: scheduler dropped", "after 1 epoch, the lr of `model.first.weight`"),
+        ("classifier: scheduler dropped", "after 1 epoch, the last_epoch of `scheduler`"),
         ("classifier: left in eval mode", "after 1 epoch, it has no dropout"),
         ("classifier: running statistics", "the change in `model.norm.running_mean`"),
         ("classifier: dropout rate", "it has dropout at rate 0.2 "),
@@ -71,3 +71,9 @@ def test_a_right_edit_passes(name):
     assert (found["difference"], found["unchecked"]) == ("", "")
     assert found["steps"] >= 16
     assert found["error"] < 1e-5
+
+
+def test_a_scheduler_that_is_gone_before_it_acted_leaves_the_edit_unchecked():
+    original = MUTANTS["classifier: scheduler dropped"].original.replace("zer, 1, ", "zer, 90, ")
+    edited = "\n".join(line for line in original.splitlines() if "scheduler" not in line[:20])
+    assert "only one side has `scheduler` (StepLR)" in check(original, edited)["unchecked"]

@@ -91,6 +91,7 @@ class Followed:
     lost_at: int = 0  # the update from which it could not skip as the leader did
     informative: int = 0  # updates whose gradient was finite and not zero
     precision: str = ""  # how its own differs from the leader's
+    lone_scheduler: str = ""  # that only one side has, while no rate has changed
     steps: int = 0
     clipping: Clipping = Clipping()
 

@@ -30,6 +30,7 @@ LEAST_EPOCHS = 2
 PACES = {Pace.EVERY_STEP: (0.4, 1100), Pace.SKIPPING: (0.85, 400), Pace.FINISHING: (1.0, 60)}
 _LEAST_HURRIED = 24  # updates at a skipping pace, which suffice for its stops and two epochs' ends
 _STRETCH_S = 0.5
+_OVERDUE = 1.25  # times its seconds, after which one epoch's end is enough
 
 
 class _Refused(Exception):
@@ -157,6 +158,8 @@ class Lockstep:
                 taken = self.led.updates - start.updates
                 has_epochs = self.led.epochs - start.epochs >= LEAST_EPOCHS
                 is_late = time.monotonic() > began + share * self.seconds
+                if self.led.epochs and time.monotonic() > began + _OVERDUE * self.seconds:
+                    return
                 if taken >= most or (is_late and (taken >= least or has_epochs)):
                     break
                 count = LEAST_UPDATES if is_late else max(LEAST_UPDATES, 2 * self.led.updates)
@@ -188,6 +191,9 @@ class Lockstep:
             return "the budget ran out. Raise budget="
         if not trail.informative:
             return "the original's gradients are all zero or not finite"
+        if trail.last.lone_scheduler:
+            name = trail.last.lone_scheduler
+            return f"only one side has {name}, which had not yet changed a rate"
         if trail.lost_at and not led.epochs:
             return "its loops are not nested as the original's, so no epoch's end could be reached"
         return ""

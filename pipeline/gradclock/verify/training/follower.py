@@ -3,7 +3,6 @@
 import math
 import pickle
 from collections import deque
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 
 from gradclock.core.training import Difference, Followed, Measure, Part, Place, Strictness
+from gradclock.verify.training import settings
 from gradclock.verify.training.loops import Skip
 from gradclock.verify.training.pairing import pair
 from gradclock.verify.training.precision import FLOAT32
@@ -33,18 +33,6 @@ def _relative(error: float, size: float) -> float:
     return error / size if size else math.inf if error else 0.0
 
 
-def _is_same(ours: object, theirs: object) -> bool:
-    if isinstance(ours, tuple) and isinstance(theirs, tuple) and len(ours) == len(theirs):
-        return all(map(_is_same, ours, theirs))
-    if isinstance(ours, int | float) and isinstance(theirs, int | float):
-        return math.isclose(ours, theirs, rel_tol=1e-6, abs_tol=1e-15)
-    return ours == theirs
-
-
-def _text(value: object) -> str:
-    return f"{value:.7g}" if isinstance(value, float) else str(value)
-
-
 class Follower(Recorder):
     """A control also has its weights nudged, to show how far rounding alone moves each result."""
 
@@ -60,6 +48,8 @@ class Follower(Recorder):
         self.unused: set[str] = set()  # the leader's weights that this update has not yet met
         self.skips: list[tuple[Skip, Skip, int]] = []  # ours, the leader's, and the step
         self.nudges: dict[str, Values] = {}
+        self.first_rates: dict[str, object] = {}
+        self.rates_change = False
         self.largest_loss = self.whole = 0.0
 
     @property
@@ -73,13 +63,15 @@ class Follower(Recorder):
     def _measure(self, part: Part, name: str, error: float, is_absent: bool = False) -> None:
         self.found.measures.append(Measure(self.place, part, name, error, is_absent))
 
-    def _compare_settings(
-        self, ours: Mapping[str, object], theirs: Mapping[str, object], of: str = ""
-    ) -> None:
-        for name in (name for name in ours if name in theirs):
-            if not _is_same(ours[name], theirs[name]):
-                what = f"the {name} of `{of}`" if of else name
-                self._differ(f"{what} is {_text(ours[name])}, and not {_text(theirs[name])}")
+    def _compare_settings(self, ours: Update, theirs: Update) -> None:
+        """A scheduler that only one side has is vouched for once the rates have changed alike."""
+        self._differ(settings.difference(ours.settings, theirs.settings))
+        difference, alone = settings.compare_schedules(ours.schedules, theirs.schedules)
+        self._differ(difference)
+        for name, weight in theirs.weights.items():
+            rate = weight.settings.get("lr")
+            self.rates_change |= self.first_rates.setdefault(name, rate) != rate
+        self.found.lone_scheduler = "" if self.rates_change else alone
 
     def _compare_change(self, part: Part, name: str, ours: Values | None, theirs: Values) -> None:
         """Compare what each side did to a tensor since it was last seen."""
@@ -174,12 +166,10 @@ class Follower(Recorder):
         self.unused = set(theirs.weights)
         self.whole = math.hypot(*(norm(weight.gradient) for weight in theirs.weights.values()))
         self.found.informative += math.isfinite(self.whole) and self.whole > 0
-        if theirs.has_searched:
-            self.state.find(use.tensor for use in uses)
-        self.state.refresh()
+        self.look(update, uses, theirs.has_searched)
         if theirs.has_searched:
             self._pair_state(theirs, uses)
-        self._compare_settings(update.settings, theirs.settings)
+        self._compare_settings(update, theirs)
         if update.dropouts and theirs.dropouts:
             self._differ(update.dropouts.difference(theirs.dropouts))
         self.found.precision = _precision_change(update.precisions, theirs.precisions)
@@ -205,7 +195,7 @@ class Follower(Recorder):
         """Compare one weight and its gradient with the leader's, and then take the leader's."""
         tensor, gradient, ours = use.tensor, use.gradient, values_of(use.tensor)
         if use.settings.get("optimizer") == theirs.settings.get("optimizer"):
-            self._compare_settings(use.settings, theirs.settings, name)
+            self._differ(settings.difference(use.settings, theirs.settings, f"`{name}`"))
         if (Part.WEIGHT, name) in self.previous:
             self._compare_change(Part.WEIGHT, name, ours, theirs.values)
         else:
@@ -258,7 +248,8 @@ class Follower(Recorder):
             self._end_update()
             if self.coming or not self.leader_ends:
                 self._differ("it ends, and the original goes on training")
-        found, self.found = self.found, Followed(precision=self.found.precision)
+        found = self.found
+        self.found = Followed(precision=found.precision, lone_scheduler=found.lone_scheduler)
         found.steps, found.clipping = len(self.steps.history), self.clipping
         return found
 

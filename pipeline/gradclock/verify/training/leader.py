@@ -26,11 +26,12 @@ class Leader(Recorder):
         self.updates: list[Update] = []
         self.trained: set[str] = set()
         self.pace, self.end, self.most, self.nbytes = Pace.EVERY_STEP, 0.0, 0, 0
+        self.least = 0  # the count of updates before which a stretch is not late
         self.loops_finished = 0
         self.stopped_in: dict[Line | None, object] = {}  # the one run of each loop that has stops
 
     def _is_full(self) -> bool:
-        is_late = bool(self.updates) and time.monotonic() > self.end
+        is_late = time.monotonic() > self.end and self.count >= self.least
         return is_late or len(self.updates) >= self.most or self.nbytes > _MOST_BYTES
 
     def _skip(self) -> Skip | None:
@@ -54,10 +55,10 @@ class Leader(Recorder):
         finished = len(self.loops.finished)
         is_new_epoch = finished > self.loops_finished and _is_power_of_two(self.loops.epochs)
         update.has_searched = _is_power_of_two(self.count) or is_new_epoch
+        if self.loops.epochs == 1 and is_new_epoch:  # its effects take some updates to show
+            self.least = self.count + _BETWEEN_SKIPS
         self.loops_finished = finished
-        if update.has_searched:
-            self.state.find(use.tensor for use in uses)
-        self.state.refresh()
+        self.look(update, uses, update.has_searched)
         left_out = {self.state.name_of(use.tensor) for use in uses}
         left_out.update(self.trained, self.state.unwatched)
         for name, tensor in self.state.tensors.items():
@@ -83,7 +84,7 @@ class Leader(Recorder):
     def lead(self, file: Path, pace: Pace, seconds: float, most: int) -> Led:
         """Record at most `most` updates, for about `seconds`, and leave them in `file`."""
         self.pace, self.end, self.most = pace, time.monotonic() + seconds, most
-        self.updates, self.nbytes = [], 0
+        self.updates, self.nbytes, self.least = [], 0, self.count + 1
         has_ended = is_blind = False
         try:
             is_blind = not self.run()

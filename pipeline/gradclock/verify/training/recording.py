@@ -1,6 +1,5 @@
 """Noticing each update of a loop, which is the moment when it first uses a new gradient."""
 
-from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,15 +12,15 @@ from torch.utils.data import DataLoader
 from gradclock import devices, torch_private
 from gradclock.core.training import Clipping, Place, Strictness
 from gradclock.guard.redirect import replace_everywhere
-from gradclock.verify.training import batches, draws, rewriting
+from gradclock.verify.training import batches, draws, rewriting, settings
 from gradclock.verify.training.loops import Loops, Skip
 from gradclock.verify.training.precision import Precision
+from gradclock.verify.training.settings import Schedule, Settings
 from gradclock.verify.training.state import State, Values, values_of
 from gradclock.workloads import batch
 from gradclock.workloads.patching import around
 from gradclock.workloads.steps import Backward, Listener, Steps, gradient_reads, held_by_any
 
-_HOW = "foreach", "fused", "capturable", "differentiable"  # these choose a kernel
 _MOST_UNSEEN = 300  # steps in a row without an update, as when gradients accumulate
 _TYPED_PASSES = 4  # the backward passes whose types are looked at
 
@@ -32,13 +31,13 @@ class Use(NamedTuple):
     tensor: Tensor
     gradient: Tensor
     scale: float = 1.0  # by which a GradScaler has left the gradient multiplied
-    settings: Mapping[str, object] = {}  # of its optimizer's group
+    settings: Settings = {}  # of its optimizer's group
 
 
 class Weight(NamedTuple):
     values: Values
     gradient: Values
-    settings: Mapping[str, object]
+    settings: Settings
     starts_at_zero: bool
 
 
@@ -52,24 +51,13 @@ class Update:
     dropouts: draws.Dropouts | None  # compiled code does not show them
     precisions: frozenset[str]
     rounding: float
-    settings: dict[str, object]  # beside the optimizers', by their descriptions
+    settings: Settings  # beside the optimizers', by their descriptions
+    schedules: list[Schedule] = field(default_factory=list)
     has_searched: bool = False
     weights: dict[str, Weight] = field(default_factory=dict)
     watched: dict[str, Values] = field(default_factory=dict)  # samples of the other state
     lone: frozenset[str] = frozenset()  # those of `watched` that are plain variables
     skip: Skip | None = None
-
-
-def _settings(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, object]:
-    settings: dict[str, object] = {"optimizer": type(optimizer).__name__}
-    for name, value in group.items():
-        if isinstance(value, Tensor) and value.numel() == 1:
-            settings[name] = value.item()
-        elif isinstance(value, int | float):
-            settings[name] = value
-        elif isinstance(value, tuple | list) and all(isinstance(v, int | float) for v in value):
-            settings[name] = tuple(value)
-    return {name: value for name, value in settings.items() if name not in _HOW}
 
 
 class Recorder(Listener):
@@ -174,10 +162,8 @@ class Recorder(Listener):
         factor, uses = 1.0 if scale is None else float(scale), []
         self._is_inside = True
         for group in optimizer.param_groups:
-            settings = _settings(optimizer, group)
-            uses += [
-                Use(p, p.grad, factor, settings) for p in group["params"] if p.grad is not None
-            ]
+            chosen = settings.of_group(optimizer, group)
+            uses += [Use(p, p.grad, factor, chosen) for p in group["params"] if p.grad is not None]
         self._use(uses)
 
     def _read(self, tensor: Tensor, gradient: Tensor) -> None:
@@ -199,6 +185,13 @@ class Recorder(Listener):
         finally:
             self._is_inside = False
 
+    def look(self, update: Update, uses: list[Use], searches: bool) -> None:
+        """Bring the state up to date, and note the schedulers in `update`."""
+        if searches:
+            self.state.find(use.tensor for use in uses)
+        self.state.refresh()
+        update.schedules = [settings.of_scheduler(n, s) for s, n in self.state.schedulers.items()]
+
     def _named(self, uses: list[Use]) -> dict[str, Use]:
         """A tensor that no variable leads to is named by its shape and its place in the update."""
         tensors = [use.tensor for use in uses]
@@ -216,9 +209,8 @@ class Recorder(Listener):
     def _update(self) -> Update:
         self.precision.turn_tf32_off(self.steps.device)
         self.loops.note_update()
-        settings = self.limits | self.state.schedules
         if finished := self.loops.finished:
-            settings["the number of updates in an epoch or a round"] = finished[0].updates
+            self.limits["the number of updates in an epoch or a round"] = finished[0].updates
         step = len(self.steps.history) + self.steps.has_optimizer
         update = Update(
             place=Place(self.count, step, self.loops.epochs, bool(self.loops.skipped)),
@@ -227,7 +219,7 @@ class Recorder(Listener):
             dropouts=None if torch_private.compilations() else self.draws.counts,
             precisions=frozenset(self.precision.asked),
             rounding=self.precision.rounding,
-            settings=settings,
+            settings=self.limits,
         )
         self.losses, self.batch, self.limits = [], None, {}
         self.draws.count_anew()

@@ -1,6 +1,6 @@
 """The tensors that training changes: weights, buffers, and averages of the weights."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -64,27 +64,18 @@ class State:
         self.models: dict[str, nn.Module] = {}  # for those that the user's code has no name for
         self.variables: dict[str, Variable] = {}
         self.unwatched: set[str] = set()  # of a weight's size, but like no weight
-        self.schedules: dict[str, object] = {}  # the schedulers' settings
+        self.schedulers: dict[LRScheduler, str] = {}  # each with its name
         self.tensors: dict[str, Tensor] = {}
         self._names: dict[int, str] = {}
 
     def note_model(self, number: int, model: nn.Module) -> None:
         self.models[f"model{number + 1}" if number else "model"] = model
 
-    def _note_schedule(self, variable: Variable, scheduler: LRScheduler) -> None:
-        for key, value in vars(scheduler).items():
-            if not key.startswith("_") and key != "last_epoch":
-                is_table = isinstance(value, Mapping)  # as of milestones
-                setting = tuple(sorted(value)) if is_table else value
-                name = f"the {key} of `{variable.name}` ({type(scheduler).__name__})"
-                if is_table or isinstance(value, int | float | str):
-                    self.schedules.setdefault(name, setting)
-
     def find(self, trained: Iterable[Tensor]) -> None:
         """Search the user's variables. `trained` are the tensors that are being updated."""
         found = search(user_scopes(self.models))
         for variable, scheduler in (pair for pair in found if not isinstance(pair[1], Tensor)):
-            self._note_schedule(variable, scheduler)
+            self.schedulers.setdefault(scheduler, variable.name)
         tensors = [(v, t) for v, t in found if isinstance(t, Tensor) and _has_values(t)]
         weights = [t for _, t in tensors if t.requires_grad and t.is_leaf] or list(trained)
         sizes = {weight.numel() for weight in weights} | {sum(w.numel() for w in weights)}
