@@ -41,6 +41,7 @@ bench: .venv/installed-dev
 
 calibrate: .venv/installed
 	$(RUN) python benchmarks/calibrate.py $(ARGS)
+	$(RUN) python benchmarks/calibrate_scripts.py $(ARGS)
 
 explain-cases: .venv/installed
 	$(RUN) python benchmarks/explain_cases.py $(ARGS)

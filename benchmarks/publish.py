@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import calibrate
+import calibrate_scripts
 import limits
+import mutations
 import speed
 
 ROOT = Path(__file__).parents[1]
@@ -15,6 +17,8 @@ STORED = ROOT / "reports/benchmarks"
 _FILES = {
     "calibration.json": ("method.md", calibrate.table),
     "calibration-cuda.json": ("method.md", calibrate.table),
+    "calibration-scripts.json": ("method.md", calibrate_scripts.table),
+    "mutations.json": ("trains-alike.md", mutations.table),
     "limits.json": ("architecture.md", limits.table),
 }
 

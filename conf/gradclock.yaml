@@ -27,7 +27,7 @@ phases: false             # also time forward and backward apart, and count elem
 max_slowdown: 5%          # for `compare`
 rev: null                 # for `compare`: a git revision, or two
 debug: false              # run in this process, for pdb, and time nothing
-budget: 300               # seconds for `tune`
+budget: 300               # seconds for `tune`, and for `compare` on scripts
 
 out: null       # Hydra's dated folder
 name: null      # the MLflow experiment: the study's name, or the workload's

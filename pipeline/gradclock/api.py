@@ -220,7 +220,7 @@ def tune(build: Factory, **settings: Any) -> Result:
 
 
 def compare(before: Factory, after: Factory | None = None, **settings: Any) -> Result:
-    """Whether two factories or scripts give the same gradient, and which is faster.
+    """Whether two factories or scripts compute the same, and which is faster: see `.passed`.
 
     Arguments and errors are those of `run`, with one value for each axis. With `rev="main"`, name
     one file: that git revision of it is compared with the working tree. `rev=["a", "b"]` takes two.

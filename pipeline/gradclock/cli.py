@@ -17,7 +17,7 @@ gradclock: which way of computing a PyTorch gradient is fastest, is it right, an
 
   gradclock explain train.py -- ITS ARGS    where the time goes, by source line, and what to change
   gradclock tune train.py -- ITS ARGS       the fastest changes that need no rewrite, each checked
-  gradclock compare old.py new.py -- ARGS   same gradient? faster? exits 1 if wrong or slower
+  gradclock compare old.py new.py -- ARGS   trains alike? faster? exits 1 if not, 3 if unchecked
   gradclock compare model.py:build rev=main that git revision against your working tree
   gradclock run model.py:build [SETTINGS]   time and check each way to your model's gradient
   gradclock run study=per_sample            run a study; -m makes a job of each a,b combination
