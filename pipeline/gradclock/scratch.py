@@ -8,12 +8,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+SHARED_MEMORY_NOTE = (
+    ".gradclock-shm-"  # in a sandbox, before the name of what its script made there
+)
 _PREFIX = "gradclock-"
 _LOCK = ".gradclock-scratch"  # marks the folder as ours, and is locked while it is in use
 
 
 def remove(folder: Path) -> None:
     """Delete a folder, including any parts that were made read-only. Links are not followed."""
+    for note in [*folder.glob(f"{SHARED_MEMORY_NOTE}*"), *folder.glob(f"*/{SHARED_MEMORY_NOTE}*")]:
+        Path("/dev/shm", note.name.removeprefix(SHARED_MEMORY_NOTE)).unlink(missing_ok=True)
     for parent, names, _ in os.walk(folder):
         for path in (Path(parent, name) for name in names):
             if not path.is_symlink():

@@ -79,17 +79,21 @@ with tempfile.NamedTemporaryFile("w", dir=".", delete=False) as draft: draft.wri
 os.replace(draft.name, "s"); assert read("s") == "draft"
 with tempfile.NamedTemporaryFile("w", delete=False) as draft: draft.write("moved")
 shutil.move(draft.name, "t"); assert read("t") == "moved"
-os.link("u", "hard"); open("hard", "w").close()
+os.link("u", "hard"); open("hard", "w").close(); assert read("u") == ""
 os.chmod("v", 0o600); atexit.register(os.remove, "w")
 Path("to_x").write_text("through"); assert read("x") == "through"
 with sqlite3.connect("data.db") as db: db.execute("drop table kept")
 
 os.makedirs("runs/3/deep"); Path("runs/3/deep/weights").write_text("3")
 assert sorted(glob.glob("runs/*")) == ["runs/1", "runs/2", "runs/3"]
-shutil.rmtree("runs/1"); os.rename("runs/2", "runs/best")
+log = open("runs/2/weights", "a", buffering=1)
+shutil.rmtree("runs/1"); os.rename(b"runs/2", b"runs/best")
+print(file=log); assert read("runs/best/weights") == "old\\n"
+assert [e.stat().st_size for e in os.scandir() if e.name == "b"] == [5]; shutil.disk_usage("runs/3")
 assert {str(p.parent) for p in Path("runs").rglob("weights")} == {"runs/3/deep", "runs/best"}
 os.mkdir("runs/1"); assert os.listdir("runs/1") == []
 os.symlink("3/deep", "runs/last"); assert read("runs/last/weights") == "3"
+os.symlink("3/deep", "runs/next"); os.replace("runs/next", "runs/last")
 shutil.copytree("runs", "copy", symlinks=True); assert read("copy/last/weights") == "3"
 os.chdir("runs/3"); Path("../../y").write_text("up"); assert read("../../z") == "old"
 os.chdir("../..")
@@ -146,6 +150,7 @@ NATIVE = {
     "os.system('chmod 0 e')": ("not os.stat('e').st_mode & 0o777", "chmod tried to write"),
     "ctypes.CDLL(None).fopen(b'link', b'w')": ("not open('a').read()", "tried to write"),
     "open('f', 'w').close()": ("not os.popen('cat f').read()", "cat tried to read"),
+    "os.remove('g')": ("os.system('test -f g')", "sh tried to read"),
     "os.remove('runs/1/weights')": ("not os.popen('ls runs/1').read()", "ls tried to read"),
 }
 
@@ -236,6 +241,25 @@ def test_a_file_in_shared_memory(way):
         print("old", file=file, flush=True)
         guarded(f"import os; os.system('echo new > {file.name}'); os.remove({file.name!r})")
         assert Path(file.name).read_text() == "old\n"
+
+
+def test_shared_memory_that_the_script_leaves_is_removed(way):
+    before = set(Path("/dev/shm").glob("psm_*"))
+    explain("from multiprocessing.shared_memory import SharedMemory as S; kept = S(None, True, 8)")
+    assert set(Path("/dev/shm").glob("psm_*")) <= before
+
+
+def test_what_was_put_in_the_temporary_folder_is_found(way, monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("TMPDIR", str(temporary := tmp_path_factory.mktemp("staged")))
+    (temporary / "rows").write_text("old")
+    code = "import os, pathlib; rows = pathlib.Path(os.environ['TMPDIR'], 'rows')\n"
+    assert guarded(code + "assert rows.read_text() == 'old'; rows.write_text('new')")[1] == ""
+    assert (temporary / "rows").read_text() == "old"
+
+
+def test_a_mapped_file_is_not_updated_behind_its_reader(way):
+    code = "import mmap; file = open('a'); seen = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)"
+    assert "open already" in guarded(code + "\nopen('a', 'r+')")[1]
 
 
 def test_a_finally_block_of_a_script_that_fails():

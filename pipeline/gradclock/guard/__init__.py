@@ -4,6 +4,7 @@ Where the system allows a mount namespace, the kernel overlays the files (`mount
 Python's file functions are redirected (`redirect`), and the kernel refuses what goes round them.
 """
 
+import multiprocessing.util
 import os
 import shlex
 import sys
@@ -40,8 +41,8 @@ _OFFLINE = {
 }
 _NO_NAMESPACE = (
     "Without a mount namespace, only Python's own file functions and some libraries can be "
-    "redirected. Do that step in Python, do it beforehand, or allow user namespaces (in Docker: "
-    "--security-opt seccomp=unconfined --security-opt apparmor=unconfined)."
+    "redirected. Do that step with open(), os or shutil, do it beforehand, or allow user "
+    "namespaces (in Docker: --security-opt seccomp=unconfined --security-opt apparmor=unconfined)."
 )
 
 
@@ -87,9 +88,19 @@ def _confine(folder: Path, script_folder: str) -> None:
         landlock.allow_writing_only([*writable, Path("/proc")])
 
 
+def _move_temporary_folder(folder: Path) -> None:
+    """Native code must be able to write there. What the old one holds stays in reach."""
+    folder.mkdir()
+    for entry in Path(tempfile.gettempdir()).iterdir():
+        (folder / entry.name).symlink_to(entry)
+    os.environ["TMPDIR"], tempfile.tempdir = str(folder.parents[1]), None
+    multiprocessing.util.get_temp_dir()  # for its sockets, whose paths must be short
+    os.environ["TMPDIR"], tempfile.tempdir = str(folder), None
+
+
 def _redirect(folder: Path, script_folder: str) -> None:
-    os.environ.update(TMPDIR=str(folder), PYTHONDONTWRITEBYTECODE="1", GIT_OPTIONAL_LOCKS="0")
-    tempfile.tempdir = None
+    _move_temporary_folder(folder / "t")
+    os.environ.update(PYTHONDONTWRITEBYTECODE="1", GIT_OPTIONAL_LOCKS="0")
     (programs := folder / "bin").mkdir()
     (programs / "mkdir").write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, _MKDIR])} "$@"')
     (programs / "mkdir").chmod(0o755)

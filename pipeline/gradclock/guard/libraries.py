@@ -57,6 +57,7 @@ def native_files(files: Redirect) -> Edits:
             ("serialize_file", 1, "filename", write),
             ("safe_open", 0, "filename", read),
         ],
+        "subprocess": [("Popen.__init__", 99, "cwd", read)],
         "sqlite3": [("connect", 0, "database", database)],
         "cv2": [("imwrite", 0, "filename", write), ("imread", 0, "filename", read)],
         "h5py": [("File.__init__", 1, "name", _WithMode(by_mode))],

@@ -5,6 +5,8 @@ import hashlib
 import mmap
 import os
 import shutil
+import stat
+import sys
 import uuid
 import zlib
 from collections.abc import Sequence
@@ -21,9 +23,29 @@ def _error(code: int, path: str) -> OSError:
     return OSError(code, os.strerror(code), path)
 
 
-def too_large(path: object) -> OSError:
-    reason = "gradclock would have to copy over 1 GiB to keep it safe. Open it read-only"
-    return PermissionError(errno.EACCES, reason, path)
+def absolute(given: str | bytes | os.PathLike, folder: int | None) -> str:
+    """A path that is relative to the working folder, or to the one with this descriptor."""
+    start = os.getcwd() if folder is None else os.readlink(f"/proc/self/fd/{folder}")
+    return os.path.normpath(os.path.join(start, os.fsdecode(given)))
+
+
+def _is_in_use(path: str, follows_open_files: bool) -> bool:
+    if sys.platform != "linux":
+        return False
+    is_open = any(os.path.realpath(link) == path for link in Path("/proc/self/fd").iterdir())
+    is_mapped = os.fsencode(f" {path}\n") in Path("/proc/self/maps").read_bytes()
+    return is_mapped or (is_open and not follows_open_files)
+
+
+def require_copyable(path: str, follows_open_files: bool) -> None:
+    """Refuse to update a copy that could fill the disk, or that a reader would not see."""
+    if os.path.getsize(path) > MOST_COPIED_BYTES:
+        reason = "gradclock would have to copy over 1 GiB to keep it safe. Open it read-only"
+    elif _is_in_use(path, follows_open_files):
+        reason = "gradclock would update a copy, but the file is open already. Close it first"
+    else:
+        return
+    raise PermissionError(errno.EACCES, reason, path)
 
 
 class Overlay:
@@ -112,8 +134,7 @@ class Overlay:
         if self.shown(path) == path and os.path.isdir(path):
             os.makedirs(twin, exist_ok=True)
         elif self.shown(path) == path and keep:
-            if os.path.getsize(path) > MOST_COPIED_BYTES:
-                raise too_large(path)
+            require_copyable(path, follows_open_files=False)
             self._copy(path, twin)
         elif self.shown(path) == path:
             Path(twin).touch()
@@ -162,7 +183,7 @@ class Overlay:
         shown = self.shown(source)
         os.lstat(shown)
         if os.path.lexists(self.shown(target)):
-            if os.path.isdir(self.shown(target)) and self.entries(target):
+            if stat.S_ISDIR(os.lstat(self.shown(target)).st_mode) and self.entries(target):
                 raise _error(errno.ENOTEMPTY, target)
             self.remove(target)
         if os.path.islink(shown):

@@ -9,33 +9,51 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from gradclock.guard.overlay import MOST_COPIED_BYTES, too_large
+from gradclock.guard.overlay import absolute, require_copyable
 from gradclock.guard.redirect import Function, replace_everywhere, through
 
 
-def _rename(plain: Function, src: Any, dst: Any, **named: Any) -> None:
-    """It cannot rename a real folder, or from one overlay to another, so those are copied."""
+def _move_folder(rename: Function, source: str, target: str) -> None:
+    """Entry by entry, so that a file that is open goes on being the same file."""
+    with suppress(FileNotFoundError):
+        os.rmdir(target)
+    os.mkdir(target)
+    for name in os.listdir(source):
+        _rename(rename, os.path.join(source, name), os.path.join(target, name))
+    shutil.copystat(source, target)
+    if os.path.samefile(source, os.curdir):
+        os.chdir(target)
+    os.rmdir(source)
+
+
+def _rename(
+    plain: Function, src: Any, dst: Any, src_dir_fd: Any = None, dst_dir_fd: Any = None
+) -> None:
+    """The kernel cannot rename a real folder, or from one overlay to another."""
     try:
-        plain(src, dst, **named)
+        plain(src, dst, src_dir_fd=src_dir_fd, dst_dir_fd=dst_dir_fd)
     except OSError as error:
-        if error.errno != errno.EXDEV or named:
+        if error.errno != errno.EXDEV:
             raise
-        remove = os.rmdir if stat.S_ISDIR(os.lstat(src).st_mode) else os.remove
-        with suppress(FileNotFoundError):
-            remove(dst)
-        shutil.move(src, dst)
+        source, target = absolute(src, src_dir_fd), absolute(dst, dst_dir_fd)
+        if stat.S_ISDIR(os.lstat(source).st_mode):
+            _move_folder(plain, source, target)
+        else:
+            with suppress(FileNotFoundError):
+                os.remove(target)
+            shutil.move(source, target)
 
 
 def _open(
     since: float, plain: Function, file: Any, mode: str = "r", *more: Any, **named: Any
 ) -> Any:
-    """To update a real file it first copies all of it, which could fill the disk."""
+    """To update a real file, the kernel first copies it."""
     is_update = "a" in mode or {"r", "+"} <= set(mode)
     if is_update and not isinstance(file, int) and os.path.exists(file):
         status = os.stat(file)
         is_real = stat.S_ISREG(status.st_mode) and status.st_ctime < since
-        if is_real and status.st_size > MOST_COPIED_BYTES:
-            raise too_large(file)
+        if is_real:
+            require_copyable(os.path.realpath(os.fsdecode(file)), follows_open_files=True)
     return plain(file, mode, *more, **named)
 
 

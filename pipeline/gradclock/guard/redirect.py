@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -56,15 +57,27 @@ def _replace_in_tables(replacements: dict[Function, Function]) -> None:
 
 
 class _Entry:
-    """A folder's entry, under the path that the script asked for."""
+    """A folder's entry, under the path that the script asked for. `place` is its whole path."""
 
-    def __init__(self, entry: os.DirEntry[str], folder: Any) -> None:
-        self.entry, self.name = entry, entry.name
+    def __init__(self, entry: os.DirEntry[str], folder: Any, place: str) -> None:
+        self.name, self.place, self.inode = entry.name, Path(place, entry.name), entry.inode
         start = "" if isinstance(folder, int) else os.fsdecode(folder or ".")
         self.path = os.path.join(start, entry.name)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.entry, name)
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        return os.stat(self.place, follow_symlinks=follow_symlinks)
+
+    def is_symlink(self) -> bool:
+        return self.place.is_symlink()
+
+    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        return self.place.is_dir() and (follow_symlinks or not self.is_symlink())
+
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        return self.place.is_file() and (follow_symlinks or not self.is_symlink())
+
+    def is_junction(self) -> bool:
+        return False
 
     def __fspath__(self) -> str:
         return self.path
@@ -147,8 +160,8 @@ class Redirect:
         plain(src, self.overlay.new(self.path(dst, named.get("dir_fd"), False)))
 
     def link(self, plain: Function, src: Any, dst: Any, **named: Any) -> None:
-        """A copy, as writing through a hard link would change the original."""
-        shutil.copy(self.reading(src), self.overlay.new(self.path(dst, follow=False)))
+        """To a copy, as writing through a hard link would change the original."""
+        plain(self.writing(src, keep=True), self.overlay.new(self.path(dst, follow=False)))
 
     def remove(self, plain: Function, path: Any, *, dir_fd: int | None = None) -> None:
         shown = self.overlay.shown(found := self.path(path, dir_fd, follow=False))
@@ -175,15 +188,15 @@ class Redirect:
         else:
             self.overlay.move(source, target)
 
-    def _entries(self, folder: Any) -> list[os.DirEntry[str]]:
-        place = self.path(".", folder) if isinstance(folder, int) else self.path(folder or ".")
-        return self.overlay.entries(place)
+    def _folder(self, given: Any) -> str:
+        return self.path(".", given) if isinstance(given, int) else self.path(given or ".")
 
     def scandir(self, plain: Function, path: Any = ".") -> Any:
-        return _Listing([_Entry(entry, path) for entry in self._entries(path)])
+        folder = self._folder(path)
+        return _Listing([_Entry(entry, path, folder) for entry in self.overlay.entries(folder)])
 
     def listdir(self, plain: Function, path: Any = ".") -> Any:
-        names = [entry.name for entry in self._entries(path)]
+        names = [entry.name for entry in self.overlay.entries(self._folder(path))]
         return [os.fsencode(name) for name in names] if isinstance(path, bytes) else names
 
     def chdir(self, plain: Function, path: Any) -> None:
@@ -224,7 +237,7 @@ def install(overlay: Overlay) -> Redirect:
         (builtins.open,): redirect.open,
         (os.open,): redirect.os_open,
         (io.open_code,): partial(redirect.look, True),
-        (os.stat, os.access): partial(redirect.look, True),
+        (os.stat, os.statvfs, os.access): partial(redirect.look, True),
         (os.lstat, os.readlink): partial(redirect.look, False),
         (os.truncate, os.chmod, os.chown, os.utime): redirect.alter,
         (os.mkdir,): redirect.mkdir,

@@ -16,10 +16,12 @@ import socket
 import struct
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from gradclock.guard import linux
 from gradclock.guard.overlay import KNOWINGLY, WRITES, Overlay
+from gradclock.scratch import SHARED_MEMORY_NOTE
 
 
 class _Call(NamedTuple):
@@ -30,12 +32,22 @@ class _Call(NamedTuple):
     follows_links: bool = True
     flags: int | None = None  # for one that opens, and so may only read
     creates: bool = False  # for one that does nothing if its path exists
+    looks: bool = False  # for one that only asks about its path
 
 
 _NAME, _AT, _DESCRIPTOR = ((None, 0),), ((0, 1),), ((0, None),)
 _CALLS = {
     "open": _Call((2, None), _NAME, flags=1),
     "openat": _Call((257, 56), _AT, flags=2),
+    "stat": _Call((4, None), _NAME, looks=True),
+    "lstat": _Call((6, None), _NAME, False, looks=True),
+    "newfstatat": _Call((262, 79), _AT, False, looks=True),
+    "statx": _Call((332, 291), _AT, False, looks=True),
+    "access": _Call((21, None), _NAME, looks=True),
+    "faccessat": _Call((269, 48), _AT, looks=True),
+    "faccessat2": _Call((439, 439), _AT, looks=True),
+    "readlink": _Call((89, None), _NAME, False, looks=True),
+    "readlinkat": _Call((267, 78), _AT, False, looks=True),
     "creat": _Call((85, None), _NAME),
     "truncate": _Call((76, 45), _NAME),
     "rename": _Call((82, None), ((None, 0), (None, 1)), False),
@@ -71,6 +83,7 @@ _CALLS = {
     "lremovexattr": _Call((198, 15), _NAME, False),
     "fremovexattr": _Call((199, 16), _DESCRIPTOR),
 }
+_TRACKED = "sem.mp-", "sem.loky-", "psm_"  # random names, which a process that we kill would remove
 _WITHHELD = 425, 437, 463, 466  # io_uring, openat2 and *xattrat: callers then use the calls above
 _MACHINES = {"x86_64": (0, 317), "aarch64": (1, 277)}  # the column of `numbers`, and seccomp's own
 _LOAD, _IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
@@ -101,15 +114,18 @@ def _text_at(thread: int, address: int) -> str:
 class _Judge:
     def __init__(self, overlay: Overlay, imported_from: list[str]) -> None:
         self.overlay, self.imported_from = overlay, imported_from
+        self.python = os.readlink("/proc/self/exe")
         self.shared_memory = set(os.listdir("/dev/shm"))  # what is made later may be changed
 
     def _may_change(self, path: str) -> bool:
         name = path.removeprefix("/dev/shm/").partition("/")[0]
         is_new_memory = path.startswith("/dev/shm/") and name not in self.shared_memory
+        if is_new_memory and name.startswith(_TRACKED):
+            (Path(self.overlay.root).parent / f"{SHARED_MEMORY_NOTE}{name}").touch()
         return is_new_memory or self.overlay.is_free(path)
 
     def _objection(self, call: _Call, flags: int, folder: str, name: str) -> str:
-        only_reads = call.flags is not None and not flags & WRITES
+        only_reads = call.looks or (call.flags is not None and not flags & WRITES)
         given = os.path.join(folder, name)
         may_be_stale = flags & os.O_DIRECTORY or self.overlay.may_differ(given)
         if only_reads and (name.startswith(KNOWINGLY) or not may_be_stale):
@@ -119,6 +135,8 @@ class _Judge:
         parent, last = os.path.split(given.rstrip("/"))
         path = os.path.join(os.path.realpath(parent), last)
         path = os.path.realpath(path) if call.follows_links else path
+        if call.looks and self.overlay.shown(path) == path:
+            return ""
         if only_reads:
             is_stale = path not in self.imported_from and self.overlay.is_changed(path)
             return f"read {path}, which the script had changed" if is_stale else ""
@@ -128,6 +146,8 @@ class _Judge:
 
     def objection(self, call: _Call, thread: int, arguments: list[int]) -> str:
         """What the call would do that cannot be allowed, or nothing."""
+        if call.looks and os.readlink(f"/proc/{thread}/exe") == self.python:
+            return ""  # the redirection itself must look at the real files
         flags = 0 if call.flags is None else arguments[call.flags]
         for at, position in call.paths:
             address = 0 if position is None else arguments[position]
