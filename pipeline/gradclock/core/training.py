@@ -37,8 +37,11 @@ class Place(NamedTuple):
     step: int = 1  # of those that ran
     epochs: int = 0  # that had ended
     has_skipped: bool = False
+    is_end: bool = False  # of the script, after its last update
 
     def __str__(self) -> str:
+        if self.is_end:
+            return "at the script's end"
         text = f"in step {self.step:,}"
         if self.has_skipped:
             text += " of those compared"
@@ -68,6 +71,13 @@ class Clipping(NamedTuple):
     has_acted: bool = False
 
 
+class Stops(NamedTuple):
+    """Where a script's own tests come out anew, so that a skip must stop there."""
+
+    updates: tuple[int, ...] = ()
+    rounds: tuple[int, ...] = ()  # of the outermost loop
+
+
 class Led(NamedTuple):
     """How far the leader has come."""
 
@@ -88,7 +98,10 @@ class Followed:
 
     measures: list[Measure] = field(default_factory=list)
     difference: Difference | None = None  # in something that is exact, such as a setting
+    doubt: Difference | None = None  # why a difference from there on would show nothing
     lost_at: int = 0  # the update from which it could not skip as the leader did
+    trial_at: int = 0  # the update after which both made a short skip
+    stops: Stops = Stops()
     informative: int = 0  # updates whose gradient was finite and not zero
     precision: str = ""  # how its own differs from the leader's
     lone_scheduler: str = ""  # that only one side has, while no rate has changed

@@ -28,6 +28,7 @@ _LOADER_CODE = {
         "{0} = DataLoader(TensorDataset(*items), batch_size=None, sampler={0}.batch_sampler)"
     ),
 }
+_BATCHING = "batch_size", "drop_last", "sampler", "batch_sampler"  # a new loader has others
 _AT_THE_START = "at the start"
 
 
@@ -102,6 +103,15 @@ class Candidates:
             where = self._after(*weights.values())
             yield Candidate("freeze", ("freeze", *weights), where, code, condition=condition)
 
+    def _loader_condition(self, name: str, loader: DataLoader) -> str:
+        is_copied = name != "whole_batches"  # into tensors, or into workers that stay
+        if self.later and is_copied and (doubt := self.later.may_change(loader.dataset)):
+            return f"the dataset's items never change, and {doubt}"
+        is_replaced = name in _LOADER_CODE
+        if self.later and is_replaced and (doubt := self.later.may_read(_BATCHING, of=loader)):
+            return f"nothing reads the loader's batch_size or samplers, and {doubt}"
+        return ""
+
     def _loader(self) -> Iterator[Candidate]:
         loader = self.observer.loader
         if not isinstance(loader, DataLoader) or self._share("data") < _LEAST_SHARE:
@@ -118,10 +128,7 @@ class Candidates:
             else:
                 code = _LOADER_CODE[name].format(self.observer.loader_name or "YOUR_LOADER")
             edit = "loader", name, str(length_of(loader)), *given
-            condition = ""
-            is_copied = name != "whole_batches"  # into tensors, or into workers that stay
-            if is_copied and self.later and (doubt := self.later.may_change(loader.dataset)):
-                condition = f"the dataset's items never change, and {doubt}"
+            condition = self._loader_condition(name, loader)
             name = name.removeprefix("with_")
             yield Candidate(name, edit, where, code, rivals="loader", condition=condition)
 

@@ -187,6 +187,18 @@ class Later:
 
         return self._first(filter(is_doubtful, self._mentions))
 
+    def may_read(self, attributes: Collection[str], of: object) -> str:
+        """Whether one of these attributes may be read from that object."""
+        others = {name for name, value in self.variables if value is not of}
+        others -= {name for name, value in self.variables if value is of}
+
+        def is_doubtful(mention: Mention) -> bool:
+            if not (isinstance(mention.node, ast.Attribute) and mention.word in attributes):
+                return False
+            return _word(mention.node.value) not in others
+
+        return str(next(filter(is_doubtful, self._mentions), ""))
+
     def _names_of(self, parts: Sequence[tuple[str, Any]]) -> dict[str, Any]:
         held = {id(part) for _, part in parts if not isinstance(part, (*_IMMUTABLE, ModuleType))}
         owners = [value for _, value in self.variables if _users_functions(value)]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gradclock.core.cases import Sampling
 from gradclock.core.outcomes import Role, Status
-from gradclock.core.training import Difference, Led, Likeness, Pace, Strictness
+from gradclock.core.training import Difference, Led, Likeness, Pace, Stops, Strictness
 from gradclock.errors import BadInput
 from gradclock.measure.copies import (
     OUT_OF_BUDGET,
@@ -27,7 +27,7 @@ from gradclock.workers.requests import BeginCheck, Begun, Failure, Follow, Lead
 LEAST_UPDATES = 8
 LEAST_EPOCHS = 2
 # For each pace: the share of the time by which it ends, and the most updates that it takes.
-PACES = {Pace.EVERY_STEP: (0.4, 1100), Pace.SKIPPING: (0.85, 400), Pace.FINISHING: (1.0, 60)}
+PACES = {Pace.EVERY_STEP: (0.4, 1100), Pace.SKIPPING: (0.75, 400), Pace.FINISHING: (1.0, 200)}
 _LEAST_HURRIED = 24  # updates at a skipping pace, which suffice for its stops and two epochs' ends
 _STRETCH_S = 0.5
 _OVERDUE = 1.25  # times its seconds, after which one epoch's end is enough
@@ -118,25 +118,31 @@ class Lockstep:
     def _stretch(self, copies: list[Copy], pace: Pace, most: int) -> None:
         leader, *followers, control = copies
         file = self.scratch / "updates"
+        following = [copy for copy in followers if self._is_open(copy)]
+        asked = [self.trails[copy].last.stops for copy in following]
+        stops = Stops(sum((s.updates for s in asked), ()), sum((s.rounds for s in asked), ()))
         try:
-            led = leader.ask(Lead(file, pace, _STRETCH_S, most))
+            led = leader.ask(Lead(file, pace, _STRETCH_S, most, stops))
         except Failure as failure:
             if pace != Pace.EVERY_STEP:  # it may count on the steps that were skipped
                 raise TimeoutError from None
             self._fail(leader, failure)
-        following = [copy for copy in followers if self._is_open(copy)]
         for copy in [control] * (not self.trails[control].difference) + following:
             try:
                 self.trails[copy].extend(copy.ask(Follow(file)))
             except Failure as failure:
                 self._fail(copy, failure)
         self.led = led
+        if not led.skipped:
+            self.unskipped = led
         for copy in following:
             self.differences[copy] = verdict.difference(
                 self.trails[copy], self.trails[control], led.rounding
             )
             if not self.trails[copy].lost_at:
                 self.reached[copy] = led
+            elif self.trails[copy].lost_at == self.trails[copy].trial_at:
+                self.reached[copy] = self.unskipped
 
     def _is_settled(self, followers: list[Copy]) -> bool:
         """The control goes on past a difference, as a script that races may agree by luck."""
@@ -169,7 +175,7 @@ class Lockstep:
         self.trails = {copy: Trail() for copy in copies[1:]}
         self.differences: dict[Copy, Difference | None] = {}
         self.reached: dict[Copy, Led] = {}
-        self.led = Led()
+        self.led = self.unskipped = Led()
         try:
             self._begin(copies, strictness)
             self._go_through(copies)
@@ -183,6 +189,8 @@ class Lockstep:
         strays = verdict.straying(self.trails[control], led.rounding)
         if found and strays and strays.place.update <= found.place.update + CONFIRMING:
             return f"the original differs from itself: {strays}"
+        if found and trail.doubt and trail.doubt.place <= found.place:
+            return trail.doubt.reason
         if found:
             return ""
         if self.led.is_blind:
@@ -195,7 +203,9 @@ class Lockstep:
             name = trail.last.lone_scheduler
             return f"only one side has {name}, which had not yet changed a rate"
         if trail.lost_at and not led.epochs:
-            return "its loops are not nested as the original's, so no epoch's end could be reached"
+            return (
+                "its loop cannot skip ahead as the original's does, so no epoch's end was reached"
+            )
         return ""
 
     def _likeness(self, copy: Copy, control: Copy) -> Likeness:

@@ -133,7 +133,11 @@ class Race:
             for copy, begun in zip(copies, started, strict=True):
                 if isinstance(begun, Failure):
                     self._fail(copy, begun)
-                elif copy.entry is entries[0]:
+                    continue
+                row = self.rows[copy.entry.planned.id]
+                if begun.samples:  # a first step may have fetched ahead
+                    row.batch_size = row.samples_per_call = begun.samples
+                if copy.entry is entries[0]:
                     step_s = min(step_s, begun.step_s)
             size = max(1, round(min(BLOCK_S, self.sampling.seconds) / step_s / 2))
             warm_up = self._turn(copies, number, -1, size)

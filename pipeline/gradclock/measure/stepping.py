@@ -79,7 +79,8 @@ class _Loop:
         try:
             first_steps()
         except Ended:
-            raise self._too_few() from None
+            if len(self.steps.history) < LEAST_STEPS:
+                raise self._too_few() from None
         now, steps = time.perf_counter(), self.steps
         device = steps.device.kind + f":{steps.device.index}" * bool(steps.device.index)
         step_s = min((step.seconds + step.validation_s for step in steps.history), default=0.0)
@@ -139,7 +140,9 @@ class Checking(_Loop):
     def lead(self, request: requests.Lead) -> Led:
         assert isinstance(self.recorder, Leader)
         self._stop_changing()
-        led = self.recorder.lead(request.file, request.pace, request.seconds, request.most)
+        led = self.recorder.lead(
+            request.file, request.pace, request.seconds, request.most, request.stops
+        )
         if led.has_ended and led.steps < LEAST_STEPS:
             raise self._too_few()
         return led

@@ -11,9 +11,10 @@ def reach(like: Likeness) -> str:
     else:
         text += "one epoch's end" if like["epochs"] else "no epoch's end"
     if like["has_skipped"]:
-        text += ", skipping the steps between"
+        later = "" if like["has_ended"] else ", and later ones were not reached"
+        return f"{text}. The steps between were skipped{later}"
     if like["has_ended"]:
-        return f"{text}, to the end of the script"
+        return f"{text}, which is the whole script"
     return f"{text}. Later training was not reached"
 
 

@@ -43,7 +43,7 @@ def _failure(label: str, error: BaseException) -> Exception:
     trace = traceback.TracebackException.from_exception(error)
     last = trace.stack[-1]
     is_ours = any(Path(last.filename).is_relative_to(PACKAGE / f) for f in ("diagnose", "verify"))
-    if is_ours and last.name not in ("items", "_compiled"):  # the script's own loops and syntax
+    if is_ours and last.name not in ("items", "apply", "_compiled"):  # the script's own code
         text = "".join(trace.format(chain=False)).rstrip()
         return BadInput(f"gradclock failed as it followed {label}. Please report this.\n\n{text}")
     trace.stack[:] = [

@@ -62,6 +62,8 @@ class Listener:
 
     def leave(self, phase: str, result: Any) -> None: ...
 
+    def steps_in_backward(self, optimizer: Optimizer) -> None: ...
+
     def may_validate(self) -> None: ...
 
     def validated(self) -> None:
@@ -207,6 +209,8 @@ class Steps:
             return None
         if not self._is_watched():  # inside another's step, or inside backward
             self._waits = self._waits and "backward" not in self._inside
+            if self._inside[-1] == "backward":
+                self.listener.steps_in_backward(optimizer)
             self._inside.append("")
             return None
         self.has_closure = any(map(callable, [*args[1:2], named.get("closure")]))

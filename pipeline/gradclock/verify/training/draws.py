@@ -18,7 +18,7 @@ _KINDS = {
     "alpha_dropout": "alpha dropout",
     "feature_alpha_dropout": "alpha dropout of whole channels",
 }
-_FILLS = "uniform_", "normal_", "exponential_", "bernoulli_.float"
+_FILLS = "normal_", "exponential_"
 _IN_BACKWARD = 0x6AD_C10C  # the generator's seed during a backward pass
 
 
@@ -41,6 +41,12 @@ class Dropouts:
 
     applied: dict[str, Count]
     differentiated: dict[str, Count]
+    uniform: int = 0  # numbers drawn otherwise, as for a mask that is made by hand
+
+    def is_made_otherwise(self, other: "Dropouts") -> bool:
+        """Whether one side seems to draw by hand what the other leaves to torch's dropout."""
+        ours, theirs = (sum(c.elements for c in each.applied.values()) for each in (self, other))
+        return (ours - theirs) * (self.uniform - other.uniform) < 0
 
     def difference(self, original: "Dropouts") -> str:
         for name in self.applied.keys() | original.differentiated.keys():
@@ -65,6 +71,12 @@ def _in_logical_order(draw: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> T
     return tensor.detach().copy_(draw(dense, *args, **kwargs))
 
 
+def _bernoulli(_: Any, tensor: Tensor, p: float = 0.5, *, generator: Any = None) -> Tensor:
+    """As `rand() < p` would, so that an edit may write either."""
+    drawn = torch.rand(tensor.shape, generator=generator, device=tensor.device)
+    return tensor.detach().copy_(drawn < p)
+
+
 class Draws:
     """Replaces torch's kernels, for the rest of this process.
 
@@ -76,6 +88,8 @@ class Draws:
     def __init__(self) -> None:
         self.count_anew()
         self.libraries = [torch_private.wrap_kernel(name, _in_logical_order) for name in _FILLS]
+        self.libraries.append(torch_private.wrap_kernel("uniform_", self._uniform))
+        self.libraries.append(torch_private.wrap_kernel("bernoulli_.float", _bernoulli))
         for name in _KINDS:
             for in_place in (False, True):
                 kernel = partial(self._dropout, name, in_place)
@@ -85,6 +99,10 @@ class Draws:
 
     def count_anew(self) -> None:
         self.counts = Dropouts(defaultdict(Count), defaultdict(Count))
+
+    def _uniform(self, draw: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self.counts.uniform += tensor.numel()
+        return _in_logical_order(draw, tensor, *args, **kwargs)
 
     def _dropout(self, kind: str, in_place: bool, input: Tensor, p: float, train: bool) -> Tensor:
         if not (train and p):

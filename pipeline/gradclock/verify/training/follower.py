@@ -3,18 +3,19 @@
 import math
 import pickle
 from collections import deque
-from dataclasses import replace
+from collections.abc import Container
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from gradclock.core.training import Difference, Followed, Measure, Part, Place, Strictness
 from gradclock.verify.training import settings
 from gradclock.verify.training.loops import Skip
 from gradclock.verify.training.pairing import pair
 from gradclock.verify.training.precision import FLOAT32
-from gradclock.verify.training.recording import Recorder, Update, Use, Weight, filled
+from gradclock.verify.training.recording import Ending, Recorder, Update, Use, Weight, filled
 from gradclock.verify.training.state import SAMPLED, Values, norm, shaped_like, values_of
 from gradclock.workloads.batch import is_writable
 from gradclock.workloads.steps import Ended, Steps
@@ -40,7 +41,7 @@ class Follower(Recorder):
         super().__init__(steps, strictness)
         self.is_control = is_control
         self.coming: deque[Update] = deque()
-        self.leader_ends = False
+        self.ending: Ending | None = None  # the leader's, once it has ended
         self.update: Update | None = None  # the leader's, for the update in progress
         self.found = Followed()
         self.partners: dict[str, str] = {}  # the leader's name for each of ours
@@ -50,15 +51,15 @@ class Follower(Recorder):
         self.nudges: dict[str, Values] = {}
         self.first_rates: dict[str, object] = {}
         self.rates_change = False
+        self.place = Place()
         self.largest_loss = self.whole = 0.0
-
-    @property
-    def place(self) -> Place:
-        return self.update.place if self.update else Place()
 
     def _differ(self, reason: str) -> None:
         if reason and not self.found.difference:
             self.found.difference = Difference(self.place, reason)
+
+    def _doubt(self, reason: str) -> None:
+        self.found.doubt = self.found.doubt or Difference(self.place, reason)
 
     def _measure(self, part: Part, name: str, error: float, is_absent: bool = False) -> None:
         self.found.measures.append(Measure(self.place, part, name, error, is_absent))
@@ -104,16 +105,27 @@ class Follower(Recorder):
             free = {name: values for name, values in theirs.items() if name not in taken}
             self.partners |= pair(ours, free, by_order=False)
 
-    def _compare_watched(self, update: Update) -> None:
+    def _counterparts(self) -> dict[str, Tensor]:
+        """Our tensors, under the leader's names."""
         tensors = self.state.tensors
-        own_names = {other: own for own, other in self.partners.items() if own in tensors}
-        for name, values in update.watched.items():
-            ours = values_of(tensors[own_names[name]], SAMPLED) if name in own_names else None
-            if (Part.STATE, name) in self.previous and (
-                ours is not None or name not in update.lone
-            ):
+        return {other: tensors[own] for own, other in self.partners.items() if own in tensors}
+
+    def _compare_watched(self, watched: dict[str, Values], optional: Container[str]) -> None:
+        tensors = self._counterparts()
+        for name, values in watched.items():
+            ours = values_of(tensors[name], SAMPLED) if name in tensors else None
+            if (Part.STATE, name) in self.previous and (ours is not None or name not in optional):
                 self._compare_change(Part.STATE, name, ours, values)
+                if ours is None and (unpaired := sorted(self.state.near - self.partners.keys())):
+                    self._doubt(f"its `{unpaired[0]}` cannot be paired with `{name}`")
             self.previous[Part.STATE, name] = ours, values
+
+    def _compare_ending(self, ending: Ending) -> None:
+        self.place, tensors = ending.place, self._counterparts()
+        for name, values in ending.weights.items():
+            if name in tensors and (Part.WEIGHT, name) in self.previous:
+                self._compare_change(Part.WEIGHT, name, values_of(tensors[name]), values)
+        self._compare_watched(ending.watched, optional=ending.watched)
 
     def _compare_loss(self, ours: float, theirs: float) -> None:
         """A GradScaler multiplies it by a power of two."""
@@ -126,18 +138,19 @@ class Follower(Recorder):
 
     def _skip(self, theirs: Skip) -> None:
         loop = self.loops.to_skip(theirs.is_outer)
-        if not loop:
+        if not loop or loop.is_endless != theirs.is_endless:
             self.found.lost_at = self.found.lost_at or self.count
             return
+        if theirs.is_trial:
+            self.found.trial_at = self.count
         count = theirs.count if theirs.taken is None else theirs.taken + theirs.reached_end
-        loop.skip = Skip(theirs.is_outer, self.loops.depth, count, is_timed=theirs.taken is None)
-        self.skips.append((loop.skip, theirs, self.count))
+        ours = self.loops.order(loop, count, theirs.is_outer, is_timed=theirs.taken is None)
+        self.skips.append((ours, theirs, self.count))
 
     def _compare_skips(self) -> None:
         for ours, theirs, count in [skip for skip in self.skips if skip[0].taken is not None]:
-            if theirs.taken is None or replace(ours, depth=0, count=0, is_timed=True) == replace(
-                theirs, depth=0, count=0
-            ):
+            outcomes = {(skip.taken, skip.reached_end) for skip in (ours, theirs)}
+            if theirs.taken is None or len(outcomes) == 1:
                 continue
             if ours.depth != theirs.depth:
                 self.found.lost_at = self.found.lost_at or count
@@ -154,16 +167,16 @@ class Follower(Recorder):
             error = _relative(size, max(size, _SMALL * self.whole))
             self._measure(Part.GRADIENT, name, error, is_absent=True)
         self.unused = set()
-        self._compare_skips()
 
     def begin_update(self, update: Update, uses: list[Use]) -> None:
         self._end_update()
         while not self.coming:
-            if self.leader_ends:
+            if self.ending:
                 self._differ("it goes on training after the original has ended")
             self.wait()
         self.update = theirs = self.coming.popleft()
-        self.unused = set(theirs.weights)
+        self.place, self.unused = theirs.place, set(theirs.weights)
+        self._compare_skips()
         self.whole = math.hypot(*(norm(weight.gradient) for weight in theirs.weights.values()))
         self.found.informative += math.isfinite(self.whole) and self.whole > 0
         self.look(update, uses, theirs.has_searched)
@@ -172,8 +185,10 @@ class Follower(Recorder):
         self._compare_settings(update, theirs)
         if update.dropouts and theirs.dropouts:
             self._differ(update.dropouts.difference(theirs.dropouts))
+            if update.dropouts.is_made_otherwise(theirs.dropouts):
+                self._doubt("one side draws a mask by hand, where the other calls torch's dropout")
         self.found.precision = _precision_change(update.precisions, theirs.precisions)
-        self._compare_watched(theirs)
+        self._compare_watched(theirs.watched, theirs.optional)
         self._compare_loss(update.loss, theirs.loss)
         if update.batch is not None and theirs.batch is not None:
             is_sized = len(update.batch) == len(theirs.batch)
@@ -223,34 +238,47 @@ class Follower(Recorder):
             free = {name: weight.values for name, weight in weights.items() if name not in taken}
             ours = {name: values_of(uses[name].tensor) for name in new if name not in self.partners}
             self.partners |= pair(ours, free)
+        unpaired = []
         for own, use in uses.items():
-            name = self.partners.get(own)
-            if name in weights and len(weights[name].values) == use.tensor.numel() * (
-                1 + use.tensor.is_complex()
-            ):
+            name, size = self.partners.get(own), use.tensor.numel() * (1 + use.tensor.is_complex())
+            if name in weights and len(weights[name].values) == size:
                 self.unused.discard(name)
                 self._follow(name, use, weights[name])
             elif norm(values_of(use.gradient)) / use.scale > 1e-6 * self.whole:
-                shape = "×".join(map(str, use.tensor.shape))
-                self._differ(
-                    f"it trains `{own}` ({shape}), which this update of the original does not"
-                )
+                unpaired.append(own)
+        if unpaired:
+            self._differ(f"it trains `{unpaired[0]}`, which this update of the original does not")
+            lacking = sorted(self.unused - set(self.partners.values()))
+            own_size = sum(uses[own].tensor.numel() for own in unpaired)
+            if own_size == sum(len(weights[name].values) for name in lacking):  # fused, or split
+                self._doubt(f"its `{unpaired[0]}` cannot be paired with `{lacking[0]}`")
+
+    def _end(self) -> None:
+        self._end_update()
+        if self.coming:
+            self.place = self.coming[0].place
+        self._compare_skips()
+        if not self.count:
+            self._differ("it updates no weight, where the original does")
+        elif self.coming or not self.ending:
+            self._differ("it has ended, and the original goes on training")
+        else:
+            self._compare_ending(self.ending)
 
     def follow(self, file: Path) -> Followed:
         """Go through the updates that the leader left in `file`."""
         with file.open("rb") as stream:
-            updates, self.leader_ends = pickle.load(stream)
+            updates, self.ending = pickle.load(stream)
         self.coming.extend(updates)
         try:
             if not self.run() and self.coming:
                 self._differ("it updates no weight, where the original does")
         except Ended:
-            self._end_update()
-            if self.coming or not self.leader_ends:
-                self._differ("it ends, and the original goes on training")
+            self._end()
         found = self.found
         self.found = Followed(precision=found.precision, lone_scheduler=found.lone_scheduler)
         found.steps, found.clipping = len(self.steps.history), self.clipping
+        found.stops = self.loops.stops
         return found
 
 

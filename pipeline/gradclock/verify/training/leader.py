@@ -2,22 +2,31 @@
 
 import pickle
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
-from gradclock.core.training import Led, Pace, Strictness
-from gradclock.verify.training.loops import Skip
-from gradclock.verify.training.recording import Recorder, Update, Use, Weight, filled
-from gradclock.verify.training.state import SAMPLED, shaped_like, values_of
-from gradclock.workloads.frames import Line
+from gradclock.core.training import Led, Pace, Place, Stops, Strictness
+from gradclock.verify.training.loops import MOST_SKIPPED, Loop, Skip
+from gradclock.verify.training.recording import Ending, Recorder, Update, Use, Weight, filled
+from gradclock.verify.training.state import SAMPLED, Values, shaped_like, values_of
 from gradclock.workloads.steps import Ended, Steps
 
 _MOST_BYTES = 128 << 20  # of one stretch of updates, unless a single one is larger
-_BETWEEN_SKIPS = 3  # updates
-_STOPS = 100, 500, 1000, 1024, 10_000  # where scripts tend to do what they do only now and then
+_BETWEEN_SKIPS = 4  # updates
+_TRIAL = 5  # updates in the first skip
+_SETTLED = 8  # updates, until which an optimizer's state may look like an average
 
 
 def _is_power_of_two(number: int) -> bool:
     return number & (number - 1) == 0
+
+
+def _room(loop: Loop, position: int, stops: Sequence[int]) -> int:
+    """How many may be skipped after `position`, so that those around each stop still run."""
+    ahead = [stop - 2 - position for stop in stops if stop >= position]
+    if loop.is_endless and not ahead:
+        return 0
+    return max(0, min([MOST_SKIPPED, *ahead]))
 
 
 class Leader(Recorder):
@@ -28,26 +37,51 @@ class Leader(Recorder):
         self.pace, self.end, self.most, self.nbytes = Pace.EVERY_STEP, 0.0, 0, 0
         self.least = 0  # the count of updates before which a stretch is not late
         self.loops_finished = 0
-        self.stopped_in: dict[Line | None, object] = {}  # the one run of each loop that has stops
+        self.asked, self.has_tried = Stops(), False  # the followers' stops, and the trial skip
+        self.first_holders: dict[int, str] = {}  # of each tensor's values, by their hash
 
     def _is_full(self) -> bool:
         is_late = time.monotonic() > self.end and self.count >= self.least
         return is_late or len(self.updates) >= self.most or self.nbytes > _MOST_BYTES
 
     def _skip(self) -> Skip | None:
-        """Go to a loop's next stop or to its last update. To finish, go to the last epoch too."""
-        loop = self.loops.to_skip(is_outer=False)
-        outer = self.loops.to_skip(is_outer=True)
-        if self.pace == Pace.FINISHING and outer and not outer.skip:
-            outer.skip = Skip(True, self.loops.depth)
-            return outer.skip
-        if self.pace == Pace.EVERY_STEP or not loop or loop.in_a_row < _BETWEEN_SKIPS:
+        """Go to the next stop, or to the loop's last update. To finish, skip whole epochs too."""
+        loops, own = self.loops, self.loops.stops
+        inner, outer = loops.to_skip(is_outer=False), loops.to_skip(is_outer=True)
+        if self.pace == Pace.FINISHING and outer and not outer.skip and len(outer.marks) > 1:
+            count = _room(outer, outer.items, own.rounds + self.asked.rounds)
+            if count:
+                return loops.order(outer, count, is_outer=True)
+        if self.pace == Pace.EVERY_STEP or not inner or inner.in_a_row < _BETWEEN_SKIPS:
             return None
-        loop.skip = Skip(False, self.loops.depth)
-        if self.pace == Pace.SKIPPING and self.stopped_in.setdefault(loop.line, loop) is loop:
-            ahead = [stop - 1 - loop.updates for stop in _STOPS if stop > loop.updates]
-            loop.skip.count = min(ahead, default=loop.skip.count)
-        return loop.skip
+        if not (count := _room(inner, loops.position, own.updates + self.asked.updates)):
+            return None
+        skip = loops.order(inner, count, is_outer=False)
+        if not self.has_tried and count > _TRIAL + _BETWEEN_SKIPS:
+            skip.count, skip.is_trial, self.has_tried = _TRIAL, True, True
+        return skip
+
+    def _watched(self, left_out: set[str]) -> dict[str, Values]:
+        left_out = left_out | self.state.unwatched
+        tensors = self.state.tensors.items()
+        return {name: values_of(t, SAMPLED) for name, t in tensors if name not in left_out}
+
+    def _optional(self, watched: dict[str, Values], trained: set[str]) -> frozenset[str]:
+        """A mere copy, as of the best weights so far, matters only by what is done with it."""
+        tensors = self.state.tensors
+        weights = {name: values_of(tensors[name], SAMPLED) for name in trained & tensors.keys()}
+        optional = set()
+        for name, values in (weights | watched).items():
+            is_copy = self.first_holders.setdefault(hash(values.tobytes()), name) != name
+            is_known = self.count > _SETTLED or self.state.variables[name].is_registered
+            if is_copy or not (is_known and self.state.is_lasting(name)):
+                optional.add(name)
+        return frozenset(optional)
+
+    def _ending(self) -> Ending:
+        tensors = self.state.tensors
+        weights = {name: values_of(tensors[name]) for name in self.trained & tensors.keys()}
+        return Ending(Place(self.count, is_end=True), weights, self._watched(self.trained))
 
     def begin_update(self, update: Update, uses: list[Use]) -> None:
         if self._is_full():
@@ -59,12 +93,9 @@ class Leader(Recorder):
             self.least = self.count + _BETWEEN_SKIPS
         self.loops_finished = finished
         self.look(update, uses, update.has_searched)
-        left_out = {self.state.name_of(use.tensor) for use in uses}
-        left_out.update(self.trained, self.state.unwatched)
-        for name, tensor in self.state.tensors.items():
-            if name not in left_out:
-                update.watched[name] = values_of(tensor, SAMPLED)
-        update.lone = frozenset(filter(self.state.is_lone, update.watched))
+        trained = self.trained | {self.state.name_of(use.tensor) or "" for use in uses}
+        update.watched = self._watched(trained)
+        update.optional = self._optional(update.watched, trained)
         update.skip = self._skip()
         self.updates.append(update)
         self.nbytes += sum(values.nbytes for values in update.watched.values())
@@ -81,17 +112,22 @@ class Leader(Recorder):
                 tensor.data.copy_(shaped_like(tensor, filled(len(values))))
             self.nbytes += 2 * values.nbytes
 
-    def lead(self, file: Path, pace: Pace, seconds: float, most: int) -> Led:
+    def lead(self, file: Path, pace: Pace, seconds: float, most: int, stops: Stops) -> Led:
         """Record at most `most` updates, for about `seconds`, and leave them in `file`."""
         self.pace, self.end, self.most = pace, time.monotonic() + seconds, most
         self.updates, self.nbytes, self.least = [], 0, self.count + 1
+        self.asked = stops
         has_ended = is_blind = False
         try:
             is_blind = not self.run()
         except Ended:
             has_ended = True
         with file.open("wb") as stream:
-            pickle.dump((self.updates, has_ended), stream, pickle.HIGHEST_PROTOCOL)
+            pickle.dump(
+                (self.updates, self._ending() if has_ended else None),
+                stream,
+                pickle.HIGHEST_PROTOCOL,
+            )
         return Led(
             updates=self.count,
             steps=len(self.steps.history),

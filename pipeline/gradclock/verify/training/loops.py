@@ -1,23 +1,31 @@
-"""The loops that hold a script's updates, and skipping ahead in them to reach an epoch's end."""
+"""The loops that hold a script's updates, and skipping ahead in them."""
 
 import math
 import os
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
 import torch
 
 from gradclock import torch_private
+from gradclock.core.training import Stops
+from gradclock.verify.training import counters
+from gradclock.verify.training.counters import Lookout, Mark
+from gradclock.verify.training.variables import Variable
 from gradclock.workloads.frames import Line
 
-_MOST_SKIPPED = 200_000  # at once, as a loop may never end
+FOREVER = repeat(None)  # what a `while` loop iterates over, once it is rewritten
+MOST_SKIPPED = 200_000  # at once, as a loop may never end
 _MOST_SKIPPING_S = 1.0
+_PREFETCHED = 4  # a script may hold this many updates' batches, so a skip's last ones are real
 
 
 @dataclass
@@ -29,29 +37,36 @@ class Skip:
 
     is_outer: bool
     depth: int  # of the loops that were running
-    count: int = _MOST_SKIPPED
+    count: int
+    is_endless: bool  # whether it is a `while` loop, in which only the counters move
     is_timed: bool = True
+    is_trial: bool = False  # a short one, which shows whether skipping itself sets the sides apart
     taken: int | None = None
     reached_end: bool = False
 
 
 class Loop:
-    """One run of a `for` statement, or one pass over a loader that a library makes."""
+    """One run of a `for` or `while` statement, or one pass over a loader that a library makes."""
 
     def __init__(self, line: Line | None, first_step: int) -> None:
         self.line, self.first_step = line, first_step
-        self.items = self.items_at_update = 0
+        self.items = self.items_at_update = 0  # including those that were skipped
         self.stride = 1  # items for each update
         self.updates = 0  # including those that were skipped
         self.in_a_row = 0  # updates that each took a new item, since it last skipped
+        self.marks: deque[Mark] = deque(maxlen=3)
+        self.lookout = Lookout()  # by its items, if it is an outer loop
         self.skip: Skip | None = None
-        self.has_skipped = False
+        self.is_at_end = self.is_endless = False
+        self.feeds_another = False  # as one within a generator that fetches ahead
 
-    def note_update(self) -> None:
+    def note_update(self, mark: Mark) -> None:
         taken, self.items_at_update = self.items - self.items_at_update, self.items
         self.updates += 1
         self.in_a_row = self.in_a_row + 1 if taken else 0
         self.stride = taken or 1
+        if taken:
+            self.marks.append(mark._replace(item=self.items))
 
 
 class Loops:
@@ -65,9 +80,10 @@ class Loops:
         self.running: list[Loop] = []
         self.finished: list[Loop] = []  # those that held several updates
         self.periods: set[int] = set()  # their lengths in steps, where they ran whole
-        self.skipped = 0
-        self._taking = 0  # how many `for` statements are waiting for an item
-        self._skipping: Loop | None = None
+        self.skipped = self.position = 0  # the latter counts the updates that ran, and these
+        self.lookout = Lookout()  # by that position
+        self._taking: list[Loop] = []  # the `for` statements that are waiting for an item
+        self._spared = 0  # while a loop skips, the batches at a loader's end that must be real
         self._passes = WeakKeyDictionary[Any, Loop]()
         self._owed = WeakKeyDictionary[Any, int]()  # batches that a loader has yet to leave out
         self._last = WeakKeyDictionary[Any, Any]()
@@ -83,14 +99,27 @@ class Loops:
     def _end(self, loop: Loop) -> None:
         if loop in self.running:
             self.running.remove(loop)
-            if loop.updates > 1:
+            if loop.updates > 1 and not loop.feeds_another:
                 self.finished.append(loop)
                 if not self.skipped:
                     self.periods.add(len(self.steps) - loop.first_step)
 
-    def note_update(self) -> None:
+    def note_update(self, numbers: list[Variable]) -> None:
+        """`numbers` are the script's variables that may be counters."""
+        self.position += 1
+        mark = Mark(0, counters.read(numbers), counters.latest_tests())
         for loop in self.running:
-            loop.note_update()
+            loop.note_update(mark)
+        if (inner := self.to_skip(is_outer=False)) and len(inner.marks) > 2:
+            self.lookout.update(self.position, inner.marks, inner.stride)
+        if (outer := self.to_skip(is_outer=True)) and outer.marks:
+            outer.lookout.update(outer.items, outer.marks, 1)
+
+    @property
+    def stops(self) -> Stops:
+        outer = next((loop for loop in self.running if loop.updates and not loop.is_at_end), None)
+        rounds = outer.lookout.ahead.values() if outer else ()
+        return Stops(tuple(self.lookout.ahead.values()), tuple(rounds))
 
     @property
     def epochs(self) -> int:
@@ -100,48 +129,66 @@ class Loops:
     @property
     def depth(self) -> int:
         """A loop over a generator, and the loop within that generator, count as one."""
-        return len({loop.updates for loop in self.running if loop.updates > 1})
+        own = (loop for loop in self.running if not loop.feeds_another)
+        return len({loop.updates for loop in own if loop.updates > 1})
 
     def to_skip(self, is_outer: bool) -> Loop | None:
         """The newest loop that takes an item for each update, or else the oldest that does not."""
         if is_outer:
             outer = (loop for loop in self.running if loop.updates > 1 and not loop.in_a_row)
-            return next((loop for loop in outer if not loop.has_skipped), None)
-        return next((loop for loop in reversed(self.running) if loop.in_a_row > 1), None)
+            return next((loop for loop in outer if not loop.is_at_end), None)
+        inner = (loop for loop in reversed(self.running) if not loop.feeds_another)
+        return next((loop for loop in inner if loop.in_a_row > 1), None)
 
-    def _note_skip(self, loop: Loop, count: int) -> None:
-        """A loop over a generator skips with the loop within that generator."""
-        for each in self.running:
-            if each is loop or (loop.in_a_row and each.in_a_row):
-                each.updates += count
-        for each in self.running:
-            each.in_a_row = 0
-        loop.has_skipped = True
-        self.skipped += count
+    def order(self, loop: Loop, count: int, is_outer: bool, is_timed: bool = True) -> Skip:
+        loop.skip = Skip(is_outer, self.depth, count, loop.is_endless, is_timed)
+        return loop.skip
 
-    def _drain(self, loop: Loop, items: Iterator[Any]) -> list[Any]:
-        """Carry out the loop's order. Returns the items of its last update, if it came to that."""
+    @contextmanager
+    def _skipping(self, loop: Loop) -> Iterator[Skip]:
+        """The block carries out the loop's order. Its counts, and the script's, then catch up."""
         skip, loop.skip = loop.skip, None
         assert skip is not None
-        deadline = time.monotonic() + (_MOST_SKIPPING_S if skip.is_timed else math.inf)
+        rates = counters.rates(loop.marks)
+        before, stride = counters.read(list(rates)), 1 if skip.is_outer else loop.stride
+        yield skip
+        count = max(0, (skip.taken or 0) - skip.reached_end)
+        for variable, value in before.items():
+            variable.assign(value + int(rates[variable] * count * stride))
+        twins = [each for each in self.running if loop.in_a_row and each.in_a_row]
+        for each in {loop, *twins}:  # a loop over a generator skips with the loop within it
+            each.updates += count
+        for each in self.running:
+            each.in_a_row = 0
+        loop.items += count * stride
+        loop.items_at_update += count * stride
+        loop.is_at_end = skip.reached_end or count == MOST_SKIPPED
+        self.skipped += count
+        self.position += count
+
+    def _drain(self, loop: Loop, items: Iterator[Any]) -> list[Any]:
+        """Returns the items of the loop's last update, if it came to that."""
         last: list[Any] = []
-        self._skipping, skip.taken = loop, 0
-        try:
-            while skip.taken < skip.count and time.monotonic() < deadline:
+        with self._skipping(loop) as skip:
+            deadline = time.monotonic() + (_MOST_SKIPPING_S if skip.is_timed else math.inf)
+            skip.taken, count = 0, skip.count
+            while skip.taken < count:
+                if time.monotonic() > deadline:
+                    count = min(count, skip.taken + _PREFETCHED)
+                self._spared = _PREFETCHED * loop.stride if count - skip.taken > _PREFETCHED else 0
                 if not (group := list(islice(items, 1 if skip.is_outer else loop.stride))):
                     skip.reached_end = True
                     break
                 last, skip.taken = group, skip.taken + 1
-        finally:
-            self._skipping = None
-        self._note_skip(loop, skip.taken - (skip.reached_end and bool(last)))
+            self._spared = 0
         return last if skip.reached_end else []
 
     def items(self, iterable: Iterable[Any], line: Line) -> Iterator[Any]:
         items, loop, held = iter(iterable), self._begin(line), list[Any]()
+        loop.is_endless = iterable is FOREVER
         try:
             while True:
-                self._taking += 1
+                self._taking.append(loop)
                 try:
                     if loop.skip and not held:
                         held = self._drain(loop, items)
@@ -150,27 +197,26 @@ class Loops:
                 except StopIteration:
                     return
                 finally:
-                    self._taking -= 1
+                    self._taking.pop()
                 loop.items += 1
                 yield item
         finally:
             self._end(loop)
 
-    def _skip_batches(self, loop: Loop, batches: Any) -> None:
-        skip, loop.skip, left = loop.skip, None, torch_private.loader_progress(batches).left
-        assert skip is not None
-        groups = math.ceil((left or 0) / loop.stride)
-        skip.taken, skip.reached_end = min(groups, skip.count), groups < skip.count
-        skipped = max(0, skip.taken - skip.reached_end)
-        self._owed[batches] = skipped * loop.stride
-        self._note_skip(loop, skipped)
+    def _skip_batches(self, loop: Loop, batches: Any, left: int) -> None:
+        with self._skipping(loop) as skip:
+            groups = math.ceil(left / loop.stride)
+            skip.taken, skip.reached_end = min(groups, skip.count), groups < skip.count
+            self._owed[batches] = max(0, skip.taken - skip.reached_end) * loop.stride
 
     def fetch(self, plain: Any, batches: Any) -> Any:
         """In place of a loader's `__next__`. A batch that is skipped is not loaded."""
         if not self.is_ours:
             return plain(batches)
+        for loop in self._taking[1:]:
+            loop.feeds_another = True
         left, owed = torch_private.loader_progress(batches).left, self._owed.get(batches, 0)
-        if self._skipping and batches in self._last and (left or 0) - owed > self._skipping.stride:
+        if self._spared and batches in self._last and (left or 0) - owed > self._spared:
             self._owed[batches] = owed + 1
             return self._last[batches]
         if not self._taking and left is not None:
@@ -178,7 +224,7 @@ class Loops:
                 self._passes[batches] = self._begin(None)
             self._passes[batches].items += 1
             if self._passes[batches].skip:
-                self._skip_batches(self._passes[batches], batches)
+                self._skip_batches(self._passes[batches], batches, left)
         torch_private.skip_batches(batches, self._owed.pop(batches, 0))
         try:
             self._last[batches] = batch = plain(batches)

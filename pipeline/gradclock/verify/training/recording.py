@@ -56,8 +56,16 @@ class Update:
     has_searched: bool = False
     weights: dict[str, Weight] = field(default_factory=dict)
     watched: dict[str, Values] = field(default_factory=dict)  # samples of the other state
-    lone: frozenset[str] = frozenset()  # those of `watched` that are plain variables
+    optional: frozenset[str] = frozenset()  # those of `watched` that an edit may do without
     skip: Skip | None = None
+
+
+class Ending(NamedTuple):
+    """What a loop holds when its script has ended."""
+
+    place: Place
+    weights: dict[str, Values]
+    watched: dict[str, Values]
 
 
 class Recorder(Listener):
@@ -80,6 +88,7 @@ class Recorder(Listener):
         self.optimizer: Optimizer | None = None
         self.targets: tuple[Any, ...] = ()
         self._is_inside = False
+        self._is_stepping = False  # whether an optimizer has stepped within this backward pass
         torch_private.compile_for_checking()
         batches.seed_by_batch(self.stack, lambda: self.count)
         if strictness < Strictness.WITHOUT_SKIPPING:
@@ -145,7 +154,7 @@ class Recorder(Listener):
     def leave(self, phase: str, result: Any) -> None:
         if phase == "backward":
             self.backward.close()
-            self.is_due = True
+            self.is_due, self._is_stepping = not self._is_stepping, False
             if result and not self.steps.has_optimizer:
                 pairs = zip(self.targets, result, strict=False)
                 self._use([Use(t, g) for t, g in pairs if isinstance(t, Tensor) and g is not None])
@@ -153,6 +162,10 @@ class Recorder(Listener):
             self._step(self.optimizer)
         elif phase == "data" and (tensors := batch.tensors(result)):
             self.batch = values_of(tensors[0], 32)
+
+    def steps_in_backward(self, optimizer: Optimizer) -> None:
+        self.is_due, self._is_stepping = not self._is_stepping, True
+        self._step(optimizer)
 
     def _step(self, optimizer: Optimizer) -> None:
         """A fused optimizer is called even after an overflow, and unscales by itself."""
@@ -208,10 +221,10 @@ class Recorder(Listener):
 
     def _update(self) -> Update:
         self.precision.turn_tf32_off(self.steps.device)
-        self.loops.note_update()
+        self.loops.note_update(self.state.numbers)
         if finished := self.loops.finished:
             self.limits["the number of updates in an epoch or a round"] = finished[0].updates
-        step = len(self.steps.history) + self.steps.has_optimizer
+        step = len(self.steps.history) + (self.steps.has_optimizer or self._is_stepping)
         update = Update(
             place=Place(self.count, step, self.loops.epochs, bool(self.loops.skipped)),
             loss=sum(float(loss) for loss in self.losses),

@@ -1,4 +1,4 @@
-"""Compiling the user's code so that each `for` loop takes its items through `loops.follow`."""
+"""Compiling the user's code so that its loops and its tests of numbers go through ours."""
 
 import ast
 import re
@@ -12,18 +12,68 @@ from unittest import mock
 from gradclock.workloads.frames import USER, rank
 from gradclock.workloads.patching import around
 
-_NAME = "__gradclock_follow__"
-_IMPORT = f"from gradclock.verify.training.loops import follow as {_NAME}"
+_FOLLOW, _FOREVER, _APPLY = "__gradclock_follow__", "__gradclock_forever__", "__gradclock_apply__"
+_IMPORT = f"""
+from gradclock.verify.training.loops import FOREVER as {_FOREVER}, follow as {_FOLLOW}
+from gradclock.verify.training.counters import apply as {_APPLY}
+"""
+_OPERATORS: dict[type, str] = {
+    ast.Mod: "mod",
+    ast.FloorDiv: "floordiv",
+    ast.Eq: "eq",
+    ast.NotEq: "ne",
+    ast.Lt: "lt",
+    ast.LtE: "le",
+    ast.Gt: "gt",
+    ast.GtE: "ge",
+    ast.In: "in",
+}
 _COMPILERS = re.compile("jit|vectorize|compile|script")  # as decorators. They cannot call us.
 
 
 class _Following(ast.NodeTransformer):
+    def __init__(self, file: str) -> None:
+        self.file, self.tests = file, 0
+
+    def _applied(self, node: ast.expr, kind: ast.AST, left: ast.expr, right: ast.expr) -> ast.AST:
+        if type(kind) not in _OPERATORS:
+            return node
+        self.tests += 1
+        place, name = (
+            ast.Constant(f"{self.file}:{self.tests}"),
+            ast.Constant(_OPERATORS[type(kind)]),
+        )
+        call = ast.Call(ast.Name(_APPLY, ast.Load()), [place, name, left, right], [])
+        return ast.copy_location(call, node)
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        self.generic_visit(node)
+        return self._applied(node, node.op, node.left, node.right)
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        self.generic_visit(node)
+        if len(node.ops) > 1:
+            return node
+        return self._applied(node, node.ops[0], node.left, node.comparators[0])
+
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         is_compiled = any(_COMPILERS.search(ast.unparse(d)) for d in node.decorator_list)
         return node if is_compiled or node.name == "forward" else self.generic_visit(node)
 
+    def visit_While(self, node: ast.While) -> ast.AST:
+        if node.orelse:
+            return self.generic_visit(node)
+        leave = ast.If(ast.UnaryOp(ast.Not(), node.test), [ast.Break()], [])
+        loop = ast.For(
+            ast.Name("__gradclock_item__", ast.Store()),
+            ast.Name(_FOREVER, ast.Load()),
+            [ast.copy_location(leave, node), *node.body],
+            [],
+        )
+        return self.visit_For(ast.copy_location(loop, node))
+
     def visit_For(self, node: ast.For) -> ast.AST:
-        call = ast.Call(ast.Name(_NAME, ast.Load()), [node.iter], [])
+        call = ast.Call(ast.Name(_FOLLOW, ast.Load()), [node.iter], [])
         node.iter = ast.copy_location(call, node.iter)
         return self.generic_visit(node)
 
@@ -35,7 +85,7 @@ def _may_precede_imports(statement: ast.stmt) -> bool:
 
 
 def _compiled(source: bytes, file: str, mode: str = "exec") -> CodeType:
-    tree = _Following().visit(ast.parse(source, file))
+    tree = _Following(file).visit(ast.parse(source, file))
     first = next(
         (i for i, s in enumerate(tree.body) if not _may_precede_imports(s)), len(tree.body)
     )

@@ -12,7 +12,8 @@ from gradclock.verify.training.variables import Variable, search, user_scopes
 
 Values = NDArray[Any]  # a tensor's elements in their logical order, whatever its layout
 SAMPLED = 4096  # elements of a tensor that is watched and not trained
-_LEAST_COSINE = 0.9  # between a weight and what counts as its average
+_LEAST_COSINE = 0.9  # between a weight and what may be its average
+_NEAR = 0.2  # of a weight's size. What stays this near is surely its average, or else its copy.
 
 
 def values_of(tensor: Tensor, most: int | None = None) -> Values:
@@ -44,17 +45,18 @@ def _has_values(tensor: Tensor) -> bool:
     )
 
 
-def _resembles(tensor: Tensor, weights: list[Tensor]) -> bool:
-    """Whether it points the way of one of the weights, or of all of them laid end to end."""
+def _likeness(tensor: Tensor, weights: list[Tensor]) -> tuple[bool, bool]:
+    """Whether it points the way of a weight, or of all laid end to end, and whether it is near."""
     others = [weight for weight in weights if weight.numel() == tensor.numel()]
     if tensor.numel() == sum(weight.numel() for weight in weights):
         others.append(torch.cat([weight.detach().reshape(-1).cpu() for weight in weights]))
     own = values_of(tensor, SAMPLED)
-    for other in (values_of(other, SAMPLED) for other in others):
-        is_comparable = len(other) == len(own) >= 4
-        if is_comparable and (own * other).sum() > _LEAST_COSINE * norm(own) * norm(other):
-            return True
-    return False
+    samples = [values_of(other, SAMPLED) for other in others]
+    samples = [other for other in samples if len(other) == len(own) >= 4]
+    return (
+        any((own * other).sum() > _LEAST_COSINE * norm(own) * norm(other) for other in samples),
+        any(norm(own, other) < _NEAR * norm(other) for other in samples),
+    )
 
 
 class State:
@@ -65,6 +67,8 @@ class State:
         self.variables: dict[str, Variable] = {}
         self.unwatched: set[str] = set()  # of a weight's size, but like no weight
         self.schedulers: dict[LRScheduler, str] = {}  # each with its name
+        self.near: set[str] = set()  # to a weight, at the latest search
+        self.numbers: list[Variable] = []
         self.tensors: dict[str, Tensor] = {}
         self._names: dict[int, str] = {}
 
@@ -74,21 +78,30 @@ class State:
     def find(self, trained: Iterable[Tensor]) -> None:
         """Search the user's variables. `trained` are the tensors that are being updated."""
         found = search(user_scopes(self.models))
-        for variable, scheduler in (pair for pair in found if not isinstance(pair[1], Tensor)):
+        self.numbers = [variable for variable, value in found if type(value) is int]
+        for variable, scheduler in (pair for pair in found if isinstance(pair[1], LRScheduler)):
             self.schedulers.setdefault(scheduler, variable.name)
+            self.numbers.append(variable.then("last_epoch", is_attribute=True))
         tensors = [(v, t) for v, t in found if isinstance(t, Tensor) and _has_values(t)]
-        weights = [t for _, t in tensors if t.requires_grad and t.is_leaf] or list(trained)
+        weights = [t for v, t in tensors if t.requires_grad and t.is_leaf and v.path]
+        weights = weights or list(trained)
         sizes = {weight.numel() for weight in weights} | {sum(w.numel() for w in weights)}
         known = {t.data_ptr() for v, t in tensors if v.is_registered or t.requires_grad}
+        self.near = set()
         for variable, tensor in tensors:
             name = variable.name
             if variable.is_registered or (tensor.requires_grad and tensor.is_leaf):
                 self.variables[name] = variable
-            elif tensor.numel() in sizes and tensor.data_ptr() not in known:
-                if name not in self.variables or name in self.unwatched:
+                if not variable.path:  # perhaps an input, as for a gradient penalty
                     self.unwatched.add(name)
-                    if _resembles(tensor, weights):
-                        self.unwatched.remove(name)
+            elif tensor.numel() in sizes and tensor.data_ptr() not in known:
+                is_aligned, is_near = _likeness(tensor, weights)
+                if is_aligned:
+                    self.unwatched.discard(name)
+                elif name not in self.variables:
+                    self.unwatched.add(name)
+                if is_near:
+                    self.near.add(name)
                 self.variables[name] = variable
 
     def refresh(self) -> None:
@@ -100,6 +113,7 @@ class State:
     def name_of(self, tensor: Tensor) -> str | None:
         return self._names.get(id(tensor))
 
-    def is_lone(self, name: str) -> bool:
-        """Whether it is a plain variable, and so perhaps a temporary."""
-        return not self.variables[name].path
+    def is_lasting(self, name: str) -> bool:
+        """Whether it is part of a model or an average, and no temporary or optimizer's state."""
+        variable = self.variables[name]
+        return variable.is_registered or (bool(variable.path) and name in self.near)

@@ -1,9 +1,12 @@
-"""A running loop's tensors and schedulers, under the names that the user's code has for them."""
+"""A running loop's tensors, schedulers and counters, under the user's own names for them."""
 
+import ctypes
 import sys
+from argparse import Namespace
 from collections import deque
 from collections.abc import Iterator, Mapping
-from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from operator import setitem
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -15,6 +18,7 @@ from gradclock.workloads.frames import USER, rank, rank_of
 
 _DEEPEST = 5  # objects within objects. A model's own parts do not count.
 _LONGEST = 2000  # a longer container holds data
+_MOST_COUNTERS = 32  # a longer dict of numbers is a table
 _MOST_VISITED = 30_000
 _NOT_ENTERED = type, FunctionType, MethodType, Optimizer, DataLoader, Dataset
 _PLAIN = str, bytes, int, float, type(None)
@@ -61,17 +65,31 @@ class Variable(NamedTuple):
             return None
         return found
 
+    def assign(self, value: object) -> None:
+        if self.path:
+            holder = self._replace(path=self.path[:-1]).value(user_scopes({}))
+            (setattr if self.path[-1].is_attribute else setitem)(holder, self.path[-1].key, value)
+            return
+        code, is_global = self.scope
+        frame = next(frame for frame in _user_frames() if frame.f_code is code)
+        (frame.f_globals if is_global else frame.f_locals)[self.root] = value
+        if sys.version_info < (3, 13) and not is_global:  # until then, f_locals is only a copy
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
 
-def user_scopes(models: Mapping[str, nn.Module]) -> dict[Scope, Mapping[str, Any]]:
-    """The variables of the user's running code, outermost first, and then these `models`."""
-    frames: list[FrameType] = []
+
+def _user_frames() -> Iterator[FrameType]:
+    """Innermost first."""
     frame: FrameType | None = sys._getframe(1)
     while frame:
         if rank_of(frame) == USER:
-            frames.append(frame)
+            yield frame
         frame = frame.f_back
+
+
+def user_scopes(models: Mapping[str, nn.Module]) -> dict[Scope, Mapping[str, Any]]:
+    """The variables of the user's running code, outermost first, and then these `models`."""
     scopes: dict[Scope, Mapping[str, Any]] = {}
-    for frame in reversed(frames):
+    for frame in reversed(list(_user_frames())):
         scopes[frame.f_code, True], scopes[frame.f_code, False] = frame.f_globals, frame.f_locals
     scopes[None, False] = models
     return scopes
@@ -99,6 +117,14 @@ def _parts(variable: Variable, value: Any) -> Iterator[tuple[Variable, Any]]:
             yield variable.then(key, True), item
 
 
+def _may_hold_counters(value: Any) -> bool:
+    """A library keeps its own counts, which must go on fitting each other."""
+    if _is(value, dict):
+        return len(value) <= _MOST_COUNTERS
+    file = getattr(sys.modules.get(type(value).__module__), "__file__", None) or "<frozen"
+    return _is(value, Namespace | SimpleNamespace | ModuleType) or rank(file) == USER
+
+
 def _of_model(variable: Variable, model: nn.Module) -> Iterator[tuple[Variable, Any]]:
     for path, module in model.named_modules():
         place = variable
@@ -114,7 +140,7 @@ def _size(value: object) -> int:
 
 
 def search(scopes: Mapping[Scope, Mapping[str, Any]]) -> list[tuple[Variable, Any]]:
-    """Every tensor and scheduler in reach, once each, by the shortest way through a whole model."""
+    """Every tensor, scheduler and whole number in reach, by the shortest way through a model."""
     roots = [
         (Variable(scope, name), value)
         for scope, names in scopes.items()
@@ -125,7 +151,7 @@ def search(scopes: Mapping[Scope, Mapping[str, Any]]) -> list[tuple[Variable, An
     # A lone tensor comes last, as it may only be what a loop over a container left behind.
     lone = [root for root in roots if _is(root[1], Tensor)]
     unnamed = [root for root in roots if root[0].scope[0] is None]
-    found, seen = [], dict[int, object]()
+    found, seen = [root for root in roots if type(root[1]) is int], dict[int, object]()
     for some in ([r for r in roots if not _is(r[1], Tensor) and r[0].scope[0]], lone, unnamed):
         waiting = deque((variable, value, 0) for variable, value in some)
         while waiting:
@@ -140,5 +166,8 @@ def search(scopes: Mapping[Scope, Mapping[str, Any]]) -> list[tuple[Variable, An
                 if _is(part, Tensor | LRScheduler):
                     found.append((place, part))
                 elif depth < _DEEPEST and len(seen) < _MOST_VISITED:
-                    waiting.extend((*inner, depth + 1) for inner in _parts(place, part))
+                    parts = list(_parts(place, part))
+                    waiting.extend((*inner, depth + 1) for inner in parts)
+                    if parts and _may_hold_counters(part):
+                        found += [inner for inner in parts if type(inner[1]) is int]
     return found

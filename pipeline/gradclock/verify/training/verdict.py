@@ -12,6 +12,7 @@ from gradclock.core.training import Difference, Followed, Measure, Part
 CONFIRMING = 32  # updates for which the control must stay with the leader after a difference
 _SPREAD = 3  # times the control's error is still rounding
 _LEAST_REPEATED = 4
+_AFTER_TRIAL = 4  # updates in which a difference is the trial skip's own doing
 # The error that is always allowed, and the one that fails in a single update. Between the two an
 # error must come again, as rounding can flip a ReLU and so move one correct gradient that far.
 _LIMITS = {
@@ -33,7 +34,8 @@ class Trail:
         self.measures: dict[Key, dict[int, Measure]] = defaultdict(dict)  # by update
         self.last = Followed()
         self.difference: Difference | None = None
-        self.lost_at = self.informative = 0
+        self.doubt: Difference | None = None
+        self.lost_at = self.trial_at = self.informative = 0
 
     def extend(self, followed: Followed) -> None:
         for measure in followed.measures:
@@ -41,6 +43,7 @@ class Trail:
                 self.measures[measure.part, measure.name][measure.place.update] = measure
         self.last, self.difference = followed, self.difference or followed.difference
         self.lost_at = self.lost_at or followed.lost_at
+        self.doubt, self.trial_at = self.doubt or followed.doubt, self.trial_at or followed.trial_at
         self.informative += followed.informative
 
     def error(self, key: Key, update: int) -> float:
@@ -68,12 +71,12 @@ def _described(measure: Measure, trail: Trail) -> Difference:
         reason = f"the change in {name} since the last update is {off}"
         if measure.is_absent:
             reason = f"it has nothing like {name}, which the original keeps up to date"
-    elif measure.is_absent:
-        reason = f"{name} gets no gradient"
-    elif trail.error((Part.BATCH, ""), measure.place.update) > _OTHER_BATCH:
-        reason = f"its loader gives another batch, and the gradient of {name} is {off}"
     else:
-        reason = f"the gradient of {name} is {off}"
+        reason = (
+            f"{name} gets no gradient" if measure.is_absent else f"the gradient of {name} is {off}"
+        )
+    if trail.error((Part.BATCH, ""), measure.place.update) > _OTHER_BATCH:
+        reason = f"its loader gives another batch, and {reason}"
     return Difference(measure.place, reason)
 
 
@@ -135,10 +138,15 @@ def _precedence(measure: Measure) -> tuple[int, bool, Part, float]:
 
 
 def difference(trail: Trail, control: Trail, rounding: float) -> Difference | None:
-    """The follower's first difference from the leader. `rounding` is the coarsest type's."""
+    """The follower's first difference from the leader. `rounding` is the coarsest type's.
+
+    One that the trial skip caused is none, and marks the trail as lost.
+    """
     strays = straying(control, rounding)
     failures = _failures(trail, control, strays.place.update if strays else math.inf, rounding)
     first = min(failures, key=_precedence, default=None)
     found = [trail.difference, _described(first, trail) if first else None]
     earliest = min(filter(None, found), key=lambda each: each.place, default=None)
+    if earliest and trail.trial_at and 0 < earliest.place.update - trail.trial_at <= _AFTER_TRIAL:
+        trail.lost_at = trail.trial_at
     return None if earliest and 0 < trail.lost_at <= earliest.place.update else earliest
