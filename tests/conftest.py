@@ -35,7 +35,7 @@ def short_check(monkeypatch):
     from gradclock.core.training import Pace
     from gradclock.measure import lockstep
 
-    most = {Pace.EVERY_STEP: 16, Pace.SKIPPING: 32, Pace.FINISHING: 12}
+    most = {Pace.EVERY_STEP: 16, Pace.SKIPPING: 48, Pace.FINISHING: 24}
     monkeypatch.setattr(lockstep, "PACES", {pace: (10, most[pace]) for pace in Pace})
 
 

@@ -204,7 +204,7 @@ def test_a_small_budget_leaves_compare_its_least_repeats(clock):
 def test_a_change_that_later_code_could_undo_is_listed_apart(clock, monkeypatch):
     clock.update(freeze=0.5)
     monkeypatch.setattr(tune, "_room", lambda *_: (1, "No room."))
-    late = "    if epoch == 5000:\n        optimizer.add_param_group({'params': teacher.bias})\n"
+    late = "    if loss < 0:\n        optimizer.add_param_group({'params': teacher.bias})\n"
     Path("train.py").write_text(SCRIPT + late)
     result = gradclock.tune("train.py", workers=5)
     assert not result.changes[0].recommended

@@ -40,7 +40,11 @@ def doubts(before="", within="pass", after="", script=SCRIPT):
         frame = sys._getframe(1)
         later, names = Later(frame), frame.f_globals
         later.lines = [line for line in later.lines if line[0] != __file__]
-        raise Paused(later.may_train({id(names["weight"])}), later.may_change(names["data"]))
+        raise Paused(
+            later.may_train({id(names["weight"])}),
+            later.may_change(names["data"]),
+            later.may_read(["batch_size"], of=names["loader"]),
+        )
 
     Path("train.py").write_text(script.format(before=before, within=within, after=after))
     with pytest.raises(Paused) as paused:
@@ -56,7 +60,7 @@ def doubts(before="", within="pass", after="", script=SCRIPT):
     ],
 )
 def test_what_is_past_or_only_reads_raises_no_doubt(code):
-    assert doubts(**code) == ("", "")
+    assert doubts(**code) == ("", "", "")
 
 
 @pytest.mark.parametrize(
@@ -80,4 +84,9 @@ def test_a_dataset_may_change_later(code):
 
 def test_a_loop_that_is_not_the_users_cannot_be_read():
     script = SCRIPT.partition("{before}")[0] + "pause()"
-    assert all("library" in doubt for doubt in doubts(script=script))
+    assert all("library" in doubt for doubt in doubts(script=script)[:2])
+
+
+@pytest.mark.parametrize(("owner", "is_doubtful"), [("loader", True), ("image", False)])
+def test_a_loaders_own_settings_may_be_read_later(owner, is_doubtful):
+    assert bool(doubts(within=f"print({owner}.batch_size)")[2]) == is_doubtful

@@ -7,6 +7,8 @@ import pytest
 from mutations import mutants
 
 import gradclock
+from gradclock.core.training import Pace
+from gradclock.measure import lockstep
 from gradclock.measure.race import Race
 
 MUTANTS = {mutant.name: mutant for mutant in mutants()}
@@ -32,16 +34,27 @@ def check(original, edited):
         ("diffusion: scheduler dropped", "the last_epoch of `scheduler` (Cosine"),
         ("by_hand: momentum", "in step 3, the change in `weights["),
         ("by_hand: penalty off by 2%", "in step 1, the gradient of `weights[0]`"),
-        ("classifier: scheduler dropped", "after 1 epoch, the last_epoch of `scheduler`"),
-        ("classifier: left in eval mode", "after 1 epoch, it has no dropout"),
+        (
+            "classifier: scheduler dropped",
+            "1 epoch (not counting what was skipped), the last_epoch of `scheduler`",
+        ),
+        (
+            "classifier: left in eval mode",
+            "1 epoch (not counting what was skipped), it has no dropout",
+        ),
         ("classifier: running statistics", "the change in `model.norm.running_mean`"),
         ("classifier: dropout rate", "it has dropout at rate 0.2 "),
         ("classifier: not shuffled", "its loader gives another batch"),
         ("language: decay on the wrong group", "the weight_decay of `model.tokens.weight` is 0,"),
         ("language: checkpoint with new masks", "in step 1, the gradient of `model.blocks["),
         ("policy: twice the updates", "in step 9"),
-        ("recommender: no clamp at the epoch's end", "after 1 epoch, the change in `items.weight`"),
+        (
+            "recommender: no clamp at the epoch's end",
+            "1 epoch (not counting what was skipped), the change in `items.weight`",
+        ),
         ("physics: second stage's rate", "the lr of `net[0].weight` is 1, and not 0.5"),
+        ("counting: rate lowered later", "the lr of `maker[0].weight` is 0.001, and not 0.0005"),
+        ("language: shorter training", "it has ended, and the original goes on"),
         ("autoencoder: another type", "autocast to float16"),
     ],
 )
@@ -64,6 +77,9 @@ def test_a_wrong_edit_fails(name, said):
         "recurrent: batches listed first",
         "recommender: loader workers",
         "policy: fused optimizer",
+        "counting: step worked out",
+        "counting: fetching ahead",
+        "by_hand: torch's own optimizer",
     ],
 )
 def test_a_right_edit_passes(name):
@@ -77,3 +93,69 @@ def test_a_scheduler_that_is_gone_before_it_acted_leaves_the_edit_unchecked():
     original = MUTANTS["classifier: scheduler dropped"].original.replace("zer, 1, ", "zer, 90, ")
     edited = "\n".join(line for line in original.splitlines() if "scheduler" not in line[:20])
     assert "only one side has `scheduler` (StepLR)" in check(original, edited)["unchecked"]
+
+
+SHORT = """\
+import copy, torch
+from torch import nn
+model = nn.ModuleList([nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False)])
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+loader = torch.utils.data.DataLoader(torch.randn(8000, 4), 8)
+for epoch in range(50):
+    kept = copy.deepcopy(model.state_dict())
+    if epoch == 30:
+        optimizer.param_groups[0]["lr"] = 0.05
+    for x in loader:
+        x = nn.functional.dropout(x, 0.1)
+        (model[0](x) * model[1](x)).tanh().mean().backward()
+        optimizer.step(); optimizer.zero_grad()
+model.load_state_dict(kept)
+"""
+IN_BACKWARD = """\
+own = {p: torch.optim.SGD([p], 0.1) for p in model.parameters()}
+for p in own:
+    p.register_post_accumulate_grad_hook(lambda p: own[p].step() or own[p].zero_grad())
+"""
+FUSED = "[nn.Linear(4, 8, bias=False)]", "torch.mul(*model[0](x).chunk(2, 1))"
+WHILE = """\
+    batches = iter(loader); ahead = next(batches)
+    while (x := ahead) is not None:
+        ahead = next(batches, None)
+"""
+
+
+@pytest.mark.parametrize(
+    ("changes", "key", "said"),
+    [
+        ({"epoch == 30": "epoch == 40"}, "difference", "is 0.1, and not 0.05"),
+        ({"copy.deepcopy(": "("}, "difference", "at the script's end"),
+        ({"    for x in loader:\n": WHILE}, "unchecked", "cannot skip ahead"),
+        (
+            {"nn.functional.dropout(x, 0.1)": "x * (torch.rand_like(x) > 0.1) / 0.9"},
+            "unchecked",
+            "draws a mask by hand",
+        ),
+        (
+            {
+                "[nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False)]": FUSED[0],
+                "(model[0](x) * model[1](x))": FUSED[1],
+            },
+            "unchecked",
+            "cannot be paired",
+        ),
+    ],
+)
+def test_what_comes_late_or_cannot_be_told(changes, key, said, monkeypatch):
+    monkeypatch.setitem(lockstep.PACES, Pace.FINISHING, (10, 80))
+    edited = SHORT
+    for old, new in changes.items():
+        edited = edited.replace(old, new)
+    assert said in check(SHORT, edited)[key]
+
+
+def test_an_optimizer_may_step_within_backward_and_a_mere_copy_may_go():
+    original = SHORT.replace("== 30", "== -1").replace("model.load_state_dict(kept)", "")
+    edited = original.replace("optimizer.step(); optimizer.zero_grad()", "")
+    edited = edited.replace("loader =", IN_BACKWARD + "loader =")
+    found = check(original, edited.replace("copy.deepcopy(model.state_dict())", "None"))
+    assert (found["difference"], found["unchecked"], found["epochs"] > 1) == ("", "", True)

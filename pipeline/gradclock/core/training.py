@@ -43,11 +43,9 @@ class Place(NamedTuple):
         if self.is_end:
             return "at the script's end"
         text = f"in step {self.step:,}"
-        if self.has_skipped:
-            text += " of those compared"
         if self.epochs:
             text += f", after {self.epochs:,} epoch{'s' * (self.epochs > 1)}"
-        return text
+        return f"{text} (not counting what was skipped)" if self.has_skipped else text
 
 
 class Measure(NamedTuple):
@@ -69,13 +67,6 @@ class Difference(NamedTuple):
 class Clipping(NamedTuple):
     is_called: bool = False
     has_acted: bool = False
-
-
-class Stops(NamedTuple):
-    """Where a script's own tests come out anew, so that a skip must stop there."""
-
-    updates: tuple[int, ...] = ()
-    rounds: tuple[int, ...] = ()  # of the outermost loop
 
 
 class Led(NamedTuple):
@@ -101,7 +92,7 @@ class Followed:
     doubt: Difference | None = None  # why a difference from there on would show nothing
     lost_at: int = 0  # the update from which it could not skip as the leader did
     trial_at: int = 0  # the update after which both made a short skip
-    stops: Stops = Stops()
+    stops: tuple[int, ...] = ()  # the rounds at which one of its own tests changes its outcome
     informative: int = 0  # updates whose gradient was finite and not zero
     precision: str = ""  # how its own differs from the leader's
     lone_scheduler: str = ""  # that only one side has, while no rate has changed

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gradclock.core.cases import Sampling
 from gradclock.core.outcomes import Role, Status
-from gradclock.core.training import Difference, Led, Likeness, Pace, Stops, Strictness
+from gradclock.core.training import Difference, Led, Likeness, Pace, Strictness
 from gradclock.errors import BadInput
 from gradclock.measure.copies import (
     OUT_OF_BUDGET,
@@ -119,8 +119,7 @@ class Lockstep:
         leader, *followers, control = copies
         file = self.scratch / "updates"
         following = [copy for copy in followers if self._is_open(copy)]
-        asked = [self.trails[copy].last.stops for copy in following]
-        stops = Stops(sum((s.updates for s in asked), ()), sum((s.rounds for s in asked), ()))
+        stops = tuple(stop for copy in following for stop in self.trails[copy].last.stops)
         try:
             led = leader.ask(Lead(file, pace, _STRETCH_S, most, stops))
         except Failure as failure:

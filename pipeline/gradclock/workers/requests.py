@@ -9,7 +9,7 @@ from gradclock.core.charges import Charge, Suspect
 from gradclock.core.findings import Candidate, Explanation
 from gradclock.core.outcomes import Agreement, Role, Status
 from gradclock.core.run_record import Machine, Standing
-from gradclock.core.training import Followed, Led, Pace, Stops, Strictness
+from gradclock.core.training import Followed, Led, Pace, Strictness
 from gradclock.results.records import Row
 
 Reply = TypeVar("Reply")
@@ -162,7 +162,7 @@ class Lead(Request[Led]):
     pace: Pace
     seconds: float
     most: int
-    stops: Stops  # of the followers
+    stops: tuple[int, ...]  # of the followers
 
 
 class Follow(Request[Followed]):

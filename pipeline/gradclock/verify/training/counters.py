@@ -1,6 +1,6 @@
 """A script's whole numbers: counters that a skip must advance, and tests that it must not jump.
 
-Both are known by growing at a steady rate over a loop's latest items.
+Both are known by growing at a steady rate over a loop's latest rounds.
 """
 
 import math
@@ -26,7 +26,7 @@ class _Test(NamedTuple):
     value: int  # before the `%`, or else the left side less the right
     period: int  # 0 for a comparison
 
-    def steps_to_change(self, rate: Fraction) -> int | None:
+    def rounds_to_change(self, rate: Fraction) -> int | None:
         if self.period:
             return math.ceil((self.period - self.value % self.period) / rate) if rate > 0 else None
         return math.ceil(-self.value / rate) if self.value * rate < 0 else None
@@ -48,9 +48,9 @@ def apply(place: str, name: str, left: Any, right: Any) -> Any:
 
 
 class Mark(NamedTuple):
-    """The whole numbers at one of a loop's items."""
+    """The whole numbers at one of a loop's rounds."""
 
-    item: int
+    position: int
     counters: Mapping[Variable, int]
     tests: Mapping[str, _Test]
 
@@ -66,13 +66,13 @@ def latest_tests() -> dict[str, _Test]:
 
 
 def _rate(marks: Sequence[Mark], values: Sequence[int | None]) -> Fraction:
-    """For each item, or 0 if it is not steady."""
+    """For each round, or 0 if it is not steady."""
     rates = set()
     for i in range(1, len(marks)):
         before, after = values[i - 1 : i + 1]
         if before is None or after is None:
             return Fraction(0)
-        rates.add(Fraction(after - before, marks[i].item - marks[i - 1].item))
+        rates.add(Fraction(after - before, marks[i].position - marks[i - 1].position))
     return rates.pop() if len(rates) == 1 else Fraction(0)
 
 
@@ -84,28 +84,28 @@ def rates(marks: Sequence[Mark]) -> dict[Variable, Fraction]:
 
 
 def _changes(marks: Sequence[Mark]) -> Iterator[tuple[str, int]]:
-    """For each test that is on its way to another outcome, in how many items that comes."""
+    """For each test that is on its way to another outcome, in how many rounds that comes."""
     for place, test in marks[-1].tests.items():
         if marks[0].tests.get(place, test) != test:
             rate = _rate(marks, [m.tests[place].value for m in marks])
-            if rate and (items := test.steps_to_change(rate)):
-                yield place, items
+            if rate and (rounds := test.rounds_to_change(rate)):
+                yield place, rounds
 
 
 class Lookout:
-    """Keeps the positions in a loop at which one of the script's tests comes out anew."""
+    """Counts the rounds of every run of one loop, and keeps those at which a test changes."""
 
     def __init__(self) -> None:
-        self.ahead: dict[str, int] = {}
+        self.position = 0
+        self.stops: dict[str, int] = {}
         self._passes: dict[str, int] = {}
 
-    def update(self, position: int, marks: Sequence[Mark], stride: int) -> None:
-        """`stride` items make one position."""
-        for place, stop in list(self.ahead.items()):
-            if stop + 1 < position:
-                del self.ahead[place]
-                self._passes[place] = self._passes.get(place, 0) + (position <= stop + 2)
-        for place, items in _changes(marks):
-            is_near = self.ahead.get(place, math.inf) <= position + 1
+    def update(self, marks: Sequence[Mark]) -> None:
+        for place, stop in list(self.stops.items()):
+            if stop + 1 < self.position:
+                del self.stops[place]
+                self._passes[place] = self._passes.get(place, 0) + 1
+        for place, rounds in _changes(marks):
+            is_near = self.stops.get(place, math.inf) <= self.position + 1
             if not is_near and self._passes.get(place, 0) < _PASSES:
-                self.ahead[place] = position + math.ceil(items / stride)
+                self.stops[place] = self.position + rounds

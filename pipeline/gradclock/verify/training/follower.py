@@ -156,7 +156,7 @@ class Follower(Recorder):
                 self.found.lost_at = self.found.lost_at or count
             else:
                 is_longer = (ours.taken or 0) >= theirs.taken and not ours.reached_end
-                what = "epochs or rounds" if ours.is_outer else "steps"
+                what = "epochs" if ours.is_outer else "steps"
                 self._differ(f"its loop has {'more' if is_longer else 'fewer'} {what} to go")
         self.skips = [skip for skip in self.skips if skip[0].taken is None]
 

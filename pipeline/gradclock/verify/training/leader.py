@@ -5,15 +5,14 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from gradclock.core.training import Led, Pace, Place, Stops, Strictness
-from gradclock.verify.training.loops import MOST_SKIPPED, Loop, Skip
+from gradclock.core.training import Led, Pace, Place, Strictness
+from gradclock.verify.training.loops import BETWEEN_SKIPS, MOST_SKIPPED, Loop, Skip
 from gradclock.verify.training.recording import Ending, Recorder, Update, Use, Weight, filled
 from gradclock.verify.training.state import SAMPLED, Values, shaped_like, values_of
 from gradclock.workloads.steps import Ended, Steps
 
 _MOST_BYTES = 128 << 20  # of one stretch of updates, unless a single one is larger
-_BETWEEN_SKIPS = 4  # updates
-_TRIAL = 5  # updates in the first skip
+_TRIAL = 5  # rounds in the first skip
 _SETTLED = 8  # updates, until which an optimizer's state may look like an average
 
 
@@ -21,8 +20,9 @@ def _is_power_of_two(number: int) -> bool:
     return number & (number - 1) == 0
 
 
-def _room(loop: Loop, position: int, stops: Sequence[int]) -> int:
-    """How many may be skipped after `position`, so that those around each stop still run."""
+def _room(loop: Loop, asked: Sequence[int]) -> int:
+    """How many of its rounds may be skipped, so that those around each stop still run."""
+    position, stops = loop.lookout.position, [*loop.lookout.stops.values(), *asked]
     ahead = [stop - 2 - position for stop in stops if stop >= position]
     if loop.is_endless and not ahead:
         return 0
@@ -37,27 +37,26 @@ class Leader(Recorder):
         self.pace, self.end, self.most, self.nbytes = Pace.EVERY_STEP, 0.0, 0, 0
         self.least = 0  # the count of updates before which a stretch is not late
         self.loops_finished = 0
-        self.asked, self.has_tried = Stops(), False  # the followers' stops, and the trial skip
+        self.asked: Sequence[int] = ()  # the followers' stops
+        self.has_tried = False  # the trial skip
         self.first_holders: dict[int, str] = {}  # of each tensor's values, by their hash
 
     def _is_full(self) -> bool:
         is_late = time.monotonic() > self.end and self.count >= self.least
-        return is_late or len(self.updates) >= self.most or self.nbytes > _MOST_BYTES
+        is_done = (is_late or len(self.updates) >= self.most) and not self.loops.is_about_to_skip
+        return is_done or self.nbytes > _MOST_BYTES
 
     def _skip(self) -> Skip | None:
         """Go to the next stop, or to the loop's last update. To finish, skip whole epochs too."""
-        loops, own = self.loops, self.loops.stops
-        inner, outer = loops.to_skip(is_outer=False), loops.to_skip(is_outer=True)
-        if self.pace == Pace.FINISHING and outer and not outer.skip and len(outer.marks) > 1:
-            count = _room(outer, outer.items, own.rounds + self.asked.rounds)
-            if count:
-                return loops.order(outer, count, is_outer=True)
-        if self.pace == Pace.EVERY_STEP or not inner or inner.in_a_row < _BETWEEN_SKIPS:
-            return None
-        if not (count := _room(inner, loops.position, own.updates + self.asked.updates)):
+        loops = self.loops
+        outer = loops.to_skip(is_outer=True) if self.pace == Pace.FINISHING else None
+        if outer and (count := _room(outer, self.asked)):
+            return loops.order(outer, count, is_outer=True)
+        inner = loops.to_skip(is_outer=False) if self.pace != Pace.EVERY_STEP else None
+        if not (inner and (count := _room(inner, self.asked))):
             return None
         skip = loops.order(inner, count, is_outer=False)
-        if not self.has_tried and count > _TRIAL + _BETWEEN_SKIPS:
+        if not self.has_tried and count > _TRIAL + BETWEEN_SKIPS:
             skip.count, skip.is_trial, self.has_tried = _TRIAL, True, True
         return skip
 
@@ -90,7 +89,7 @@ class Leader(Recorder):
         is_new_epoch = finished > self.loops_finished and _is_power_of_two(self.loops.epochs)
         update.has_searched = _is_power_of_two(self.count) or is_new_epoch
         if self.loops.epochs == 1 and is_new_epoch:  # its effects take some updates to show
-            self.least = self.count + _BETWEEN_SKIPS
+            self.least = self.count + BETWEEN_SKIPS
         self.loops_finished = finished
         self.look(update, uses, update.has_searched)
         trained = self.trained | {self.state.name_of(use.tensor) or "" for use in uses}
@@ -112,7 +111,7 @@ class Leader(Recorder):
                 tensor.data.copy_(shaped_like(tensor, filled(len(values))))
             self.nbytes += 2 * values.nbytes
 
-    def lead(self, file: Path, pace: Pace, seconds: float, most: int, stops: Stops) -> Led:
+    def lead(self, file: Path, pace: Pace, seconds: float, most: int, stops: Sequence[int]) -> Led:
         """Record at most `most` updates, for about `seconds`, and leave them in `file`."""
         self.pace, self.end, self.most = pace, time.monotonic() + seconds, most
         self.updates, self.nbytes, self.least = [], 0, self.count + 1

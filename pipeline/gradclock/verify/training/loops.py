@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,7 +16,6 @@ from weakref import WeakKeyDictionary
 import torch
 
 from gradclock import torch_private
-from gradclock.core.training import Stops
 from gradclock.verify.training import counters
 from gradclock.verify.training.counters import Lookout, Mark
 from gradclock.verify.training.variables import Variable
@@ -24,13 +23,14 @@ from gradclock.workloads.frames import Line
 
 FOREVER = repeat(None)  # what a `while` loop iterates over, once it is rewritten
 MOST_SKIPPED = 200_000  # at once, as a loop may never end
+BETWEEN_SKIPS = 4  # rounds
 _MOST_SKIPPING_S = 1.0
 _PREFETCHED = 4  # a script may hold this many updates' batches, so a skip's last ones are real
 
 
 @dataclass
 class Skip:
-    """An order to skip at most `count` of a loop's updates, or of an outer loop's rounds.
+    """An order to skip at most `count` of a loop's rounds.
 
     The loop fills in how many it went past, and whether it came to its last.
     """
@@ -46,27 +46,33 @@ class Skip:
 
 
 class Loop:
-    """One run of a `for` or `while` statement, or one pass over a loader that a library makes."""
+    """One run of a `for` or `while` statement, or one pass over a loader that a library makes.
 
-    def __init__(self, line: Line | None, first_step: int) -> None:
-        self.line, self.first_step = line, first_step
-        self.items = self.items_at_update = 0  # including those that were skipped
-        self.stride = 1  # items for each update
-        self.updates = 0  # including those that were skipped
-        self.in_a_row = 0  # updates that each took a new item, since it last skipped
+    A **round** is the items that it takes for an update, or an item that holds several updates.
+    """
+
+    def __init__(
+        self, line: Line | None, first_step: int, lookout: Lookout, consumer: "Loop | None"
+    ) -> None:
+        self.line, self.first_step, self.lookout = line, first_step, lookout
+        self.consumer = consumer  # the loop over the generator in which this one runs
+        self.items = 0  # since its last update
+        self.stride = 1  # items in a round
+        self.updates = 0  # with one for each round that was skipped
+        self.in_a_row = 0  # rounds since it last skipped
         self.marks: deque[Mark] = deque(maxlen=3)
-        self.lookout = Lookout()  # by its items, if it is an outer loop
         self.skip: Skip | None = None
         self.is_at_end = self.is_endless = False
-        self.feeds_another = False  # as one within a generator that fetches ahead
+        self.passes_batches_on = False  # of a loader, perhaps after fetching ahead
 
     def note_update(self, mark: Mark) -> None:
-        taken, self.items_at_update = self.items - self.items_at_update, self.items
         self.updates += 1
-        self.in_a_row = self.in_a_row + 1 if taken else 0
-        self.stride = taken or 1
-        if taken:
-            self.marks.append(mark._replace(item=self.items))
+        if self.items:
+            self.stride, self.items = self.items, 0
+            self.in_a_row += 1
+            self.lookout.position += 1
+            self.marks.append(mark._replace(position=self.lookout.position))
+            self.lookout.update(self.marks)
 
 
 class Loops:
@@ -80,8 +86,8 @@ class Loops:
         self.running: list[Loop] = []
         self.finished: list[Loop] = []  # those that held several updates
         self.periods: set[int] = set()  # their lengths in steps, where they ran whole
-        self.skipped = self.position = 0  # the latter counts the updates that ran, and these
-        self.lookout = Lookout()  # by that position
+        self.skipped = 0
+        self._lookouts = defaultdict[Line | None, Lookout](Lookout)
         self._taking: list[Loop] = []  # the `for` statements that are waiting for an item
         self._spared = 0  # while a loop skips, the batches at a loader's end that must be real
         self._passes = WeakKeyDictionary[Any, Loop]()
@@ -93,55 +99,54 @@ class Loops:
         return self.owner == (os.getpid(), threading.get_ident())
 
     def _begin(self, line: Line | None) -> Loop:
-        self.running.append(loop := Loop(line, len(self.steps)))
+        consumer = self._taking[-1] if self._taking else None
+        self.running.append(loop := Loop(line, len(self.steps), self._lookouts[line], consumer))
         return loop
 
     def _end(self, loop: Loop) -> None:
         if loop in self.running:
             self.running.remove(loop)
-            if loop.updates > 1 and not loop.feeds_another:
+            if loop.updates > 1 and not loop.passes_batches_on:
                 self.finished.append(loop)
                 if not self.skipped:
                     self.periods.add(len(self.steps) - loop.first_step)
 
     def note_update(self, numbers: list[Variable]) -> None:
         """`numbers` are the script's variables that may be counters."""
-        self.position += 1
         mark = Mark(0, counters.read(numbers), counters.latest_tests())
         for loop in self.running:
             loop.note_update(mark)
-        if (inner := self.to_skip(is_outer=False)) and len(inner.marks) > 2:
-            self.lookout.update(self.position, inner.marks, inner.stride)
-        if (outer := self.to_skip(is_outer=True)) and outer.marks:
-            outer.lookout.update(outer.items, outer.marks, 1)
 
     @property
-    def stops(self) -> Stops:
-        outer = next((loop for loop in self.running if loop.updates and not loop.is_at_end), None)
-        rounds = outer.lookout.ahead.values() if outer else ()
-        return Stops(tuple(self.lookout.ahead.values()), tuple(rounds))
+    def stops(self) -> tuple[int, ...]:
+        return tuple(stop for loop in self._active() for stop in loop.lookout.stops.values())
 
     @property
     def epochs(self) -> int:
         """How often the first loop to finish has done so."""
         return sum(loop.line == self.finished[0].line for loop in self.finished)
 
-    @property
-    def depth(self) -> int:
-        """A loop over a generator, and the loop within that generator, count as one."""
-        own = (loop for loop in self.running if not loop.feeds_another)
-        return len({loop.updates for loop in own if loop.updates > 1})
+    def _active(self) -> list[Loop]:
+        """Of a loop over a generator and the loop within that generator, one skips for both."""
+        own = [loop for loop in self.running if loop.updates and not loop.passes_batches_on]
+        consumers = {loop.consumer for loop in own}
+        return [loop for loop in own if loop not in consumers]
 
     def to_skip(self, is_outer: bool) -> Loop | None:
-        """The newest loop that takes an item for each update, or else the oldest that does not."""
+        """The outermost loop, or else the newest within it that has run for some rounds."""
+        active = self._active()
         if is_outer:
-            outer = (loop for loop in self.running if loop.updates > 1 and not loop.in_a_row)
-            return next((loop for loop in outer if not loop.is_at_end), None)
-        inner = (loop for loop in reversed(self.running) if not loop.feeds_another)
-        return next((loop for loop in inner if loop.in_a_row > 1), None)
+            ready = [loop for loop in active[:-1][:1] if len(loop.marks) > 1]
+        else:
+            ready = [loop for loop in active[1:] or active if loop.in_a_row >= BETWEEN_SKIPS]
+        return next((loop for loop in reversed(ready) if not (loop.skip or loop.is_at_end)), None)
+
+    @property
+    def is_about_to_skip(self) -> bool:
+        return any(loop.skip and not loop.skip.is_outer for loop in self.running)
 
     def order(self, loop: Loop, count: int, is_outer: bool, is_timed: bool = True) -> Skip:
-        loop.skip = Skip(is_outer, self.depth, count, loop.is_endless, is_timed)
+        loop.skip = Skip(is_outer, len(self._active()), count, loop.is_endless, is_timed)
         return loop.skip
 
     @contextmanager
@@ -150,21 +155,16 @@ class Loops:
         skip, loop.skip = loop.skip, None
         assert skip is not None
         rates = counters.rates(loop.marks)
-        before, stride = counters.read(list(rates)), 1 if skip.is_outer else loop.stride
+        before = counters.read(list(rates))
         yield skip
         count = max(0, (skip.taken or 0) - skip.reached_end)
         for variable, value in before.items():
-            variable.assign(value + int(rates[variable] * count * stride))
-        twins = [each for each in self.running if loop.in_a_row and each.in_a_row]
-        for each in {loop, *twins}:  # a loop over a generator skips with the loop within it
-            each.updates += count
-        for each in self.running:
-            each.in_a_row = 0
-        loop.items += count * stride
-        loop.items_at_update += count * stride
-        loop.is_at_end = skip.reached_end or count == MOST_SKIPPED
+            variable.assign(value + int(rates[variable] * count))
+        for each in filter(None, (loop, loop.consumer)):
+            each.updates, each.in_a_row = each.updates + count, 0
+            each.lookout.position += count
+        loop.is_at_end = skip.reached_end or (skip.is_outer and count == MOST_SKIPPED)
         self.skipped += count
-        self.position += count
 
     def _drain(self, loop: Loop, items: Iterator[Any]) -> list[Any]:
         """Returns the items of the loop's last update, if it came to that."""
@@ -176,7 +176,7 @@ class Loops:
                 if time.monotonic() > deadline:
                     count = min(count, skip.taken + _PREFETCHED)
                 self._spared = _PREFETCHED * loop.stride if count - skip.taken > _PREFETCHED else 0
-                if not (group := list(islice(items, 1 if skip.is_outer else loop.stride))):
+                if not (group := list(islice(items, loop.stride))):
                     skip.reached_end = True
                     break
                 last, skip.taken = group, skip.taken + 1
@@ -214,7 +214,7 @@ class Loops:
         if not self.is_ours:
             return plain(batches)
         for loop in self._taking[1:]:
-            loop.feeds_another = True
+            loop.passes_batches_on = True
         left, owed = torch_private.loader_progress(batches).left, self._owed.get(batches, 0)
         if self._spared and batches in self._last and (left or 0) - owed > self._spared:
             self._owed[batches] = owed + 1

@@ -1,5 +1,6 @@
 """The tensors that training changes: weights, buffers, and averages of the weights."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -87,22 +88,31 @@ class State:
         weights = weights or list(trained)
         sizes = {weight.numel() for weight in weights} | {sum(w.numel() for w in weights)}
         known = {t.data_ptr() for v, t in tensors if v.is_registered or t.requires_grad}
-        self.near = set()
+        groups: dict[object, dict[Variable, tuple[bool, bool]]] = defaultdict(dict)
         for variable, tensor in tensors:
-            name = variable.name
             if variable.is_registered or (tensor.requires_grad and tensor.is_leaf):
-                self.variables[name] = variable
+                self.variables[variable.name] = variable
                 if not variable.path:  # perhaps an input, as for a gradient penalty
-                    self.unwatched.add(name)
+                    self.unwatched.add(variable.name)
             elif tensor.numel() in sizes and tensor.data_ptr() not in known:
-                is_aligned, is_near = _likeness(tensor, weights)
-                if is_aligned:
-                    self.unwatched.discard(name)
-                elif name not in self.variables:
-                    self.unwatched.add(name)
-                if is_near:
-                    self.near.add(name)
-                self.variables[name] = variable
+                holder = variable.root, variable.path[:-1]
+                groups[holder][variable] = _likeness(tensor, weights)
+        self.near = set()
+        for group in groups.values():
+            self._note_averages(group)
+
+    def _note_averages(self, group: dict[Variable, tuple[bool, bool]]) -> None:
+        """One tensor may be like a weight by chance, so most of those in its container must be."""
+        are_averages = 2 * sum(is_aligned for is_aligned, _ in group.values()) >= len(group)
+        for variable, (is_aligned, is_near) in group.items():
+            name = variable.name
+            if is_aligned and are_averages:
+                self.unwatched.discard(name)
+            elif name not in self.variables:
+                self.unwatched.add(name)
+            if is_near:
+                self.near.add(name)
+            self.variables[name] = variable
 
     def refresh(self) -> None:
         scopes = user_scopes(self.models)
