@@ -8,6 +8,7 @@ from mutations import mutants
 
 import gradclock
 from gradclock.core.training import Pace
+from gradclock.jobs import scripts
 from gradclock.measure import lockstep
 from gradclock.measure.race import Race
 
@@ -128,8 +129,9 @@ WHILE = """\
     ("changes", "key", "said"),
     [
         ({"epoch == 30": "epoch == 40"}, "difference", "is 0.1, and not 0.05"),
+        ({"range(50)": "range(45)"}, "difference", "fewer epochs to go"),
         ({"copy.deepcopy(": "("}, "difference", "at the script's end"),
-        ({"    for x in loader:\n": WHILE}, "unchecked", "cannot skip ahead"),
+        ({"    for x in loader:\n": WHILE}, "unchecked", "cannot skip ahead alike"),
         (
             {"nn.functional.dropout(x, 0.1)": "x * (torch.rand_like(x) > 0.1) / 0.9"},
             "unchecked",
@@ -159,3 +161,13 @@ def test_an_optimizer_may_step_within_backward_and_a_mere_copy_may_go():
     edited = edited.replace("loader =", IN_BACKWARD + "loader =")
     found = check(original, edited.replace("copy.deepcopy(model.state_dict())", "None"))
     assert (found["difference"], found["unchecked"], found["epochs"] > 1) == ("", "", True)
+
+
+@pytest.mark.parametrize(("share", "said"), [(1, ""), (0, "only after a skip")])
+def test_a_failure_that_a_skip_may_have_caused_is_tested_without_one(share, said, monkeypatch):
+    monkeypatch.setattr(scripts, "_CONFIRMING_SHARE", share)
+    original = SHORT.replace("8000", "800").replace("kept = ", "seen = []; kept = ")
+    ending = "        seen.append(x)\n    torch.cat(seen).view(800, 4)\nmodel.load"
+    found = check(original, original.replace("model.load", ending))
+    assert (found["difference"], bool(found["unchecked"])) == ("", bool(said))
+    assert said in found["unchecked"]

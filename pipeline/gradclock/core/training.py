@@ -10,7 +10,7 @@ class Strictness(IntEnum):
 
     FULL = auto()
     WITH_AUTOCAST = auto()
-    WITHOUT_SKIPPING = auto()
+    WITHOUT_REWRITING = auto()
 
 
 class Pace(IntEnum):
@@ -36,7 +36,7 @@ class Place(NamedTuple):
     update: int = 0  # counted from 0
     step: int = 1  # of those that ran
     epochs: int = 0  # that had ended
-    has_skipped: bool = False
+    skipped: int = 0  # updates
     is_end: bool = False  # of the script, after its last update
 
     def __str__(self) -> str:
@@ -45,7 +45,7 @@ class Place(NamedTuple):
         text = f"in step {self.step:,}"
         if self.epochs:
             text += f", after {self.epochs:,} epoch{'s' * (self.epochs > 1)}"
-        return f"{text} (not counting what was skipped)" if self.has_skipped else text
+        return f"{text} (not counting what was skipped)" if self.skipped else text
 
 
 class Measure(NamedTuple):
@@ -91,6 +91,7 @@ class Followed:
     difference: Difference | None = None  # in something that is exact, such as a setting
     doubt: Difference | None = None  # why a difference from there on would show nothing
     lost_at: int = 0  # the update from which it could not skip as the leader did
+    unsure_at: int = 0  # the update from which a difference may be a skip's own doing
     trial_at: int = 0  # the update after which both made a short skip
     stops: tuple[int, ...] = ()  # the rounds at which one of its own tests changes its outcome
     informative: int = 0  # updates whose gradient was finite and not zero

@@ -29,6 +29,7 @@ from gradclock.workers.requests import Failure, Survey, SurveyLoop
 from gradclock.workloads.code import digests, module_files, require_unchanged, with_imports
 
 _CHECK_SHARE = 0.06  # of the budget
+_CONFIRMING_SHARE = 0.6  # for running every step up to a difference that a skip may have caused
 _EPOCH_SHARE = 1 / 200  # an epoch that takes less of the budget is timed whole
 
 
@@ -90,7 +91,8 @@ def check(
     """A row for each entry, and how each one after the first trains beside that."""
     settings = job.plan.settings
     seconds = _CHECK_SHARE * settings.budget
-    contest = Lockstep(job.zygote, entries, settings.sampling, scratch, seconds, deadline)
+    most_s = 0 if entries[-1].edits else _CONFIRMING_SHARE * settings.budget
+    contest = Lockstep(job.zygote, entries, settings.sampling, scratch, seconds, deadline, most_s)
     rows, likeness = contest.run()
     require_unchanged(job.plan.code)
     for row in rows:

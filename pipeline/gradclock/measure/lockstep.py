@@ -50,8 +50,26 @@ class Lockstep:
     scratch: Path
     seconds: float  # to aim for, after the start
     deadline: float = math.inf
+    most_s: float = 0.0  # for a second run without skipping, where skipping leaves a doubt
 
     def run(self) -> tuple[list[Row], dict[int, Likeness]]:
+        self.paces = PACES
+        self.needed = math.inf  # updates, to reach such a doubt
+        self.pace_s = math.inf  # for each of them
+        rows, likeness = self._run()
+        if self.needed * self.pace_s < self.most_s:
+            self.seconds = self.most_s
+            self.paces = {Pace.EVERY_STEP: (1.0, int(self.needed))}
+            second = self._run()
+            if (
+                self.led.has_ended
+                or self.led.updates >= self.needed
+                or any(self.differences.values())
+            ):
+                return second
+        return rows, likeness
+
+    def _run(self) -> tuple[list[Row], dict[int, Likeness]]:
         failure = None
         for strictness in Strictness:
             self.rows = {entry.planned.id: Row.of(entry.planned) for entry in self.entries}
@@ -152,7 +170,7 @@ class Lockstep:
 
     def _go_through(self, copies: list[Copy]) -> None:
         began = time.monotonic()
-        for pace, (share, most) in PACES.items():
+        for pace, (share, most) in self.paces.items():
             start = self.led
             least = LEAST_UPDATES if pace == Pace.EVERY_STEP else _LEAST_HURRIED
             if pace != Pace.EVERY_STEP:  # a long validation may lie ahead
@@ -169,6 +187,8 @@ class Lockstep:
                     break
                 count = LEAST_UPDATES if is_late else max(LEAST_UPDATES, 2 * self.led.updates)
                 self._stretch(copies, pace, min(count, most - taken))
+                if pace == Pace.EVERY_STEP:
+                    self.pace_s = (time.monotonic() - began) / max(1, self.led.updates)
 
     def _check(self, copies: list[Copy], strictness: Strictness) -> dict[int, Likeness]:
         self.trails = {copy: Trail() for copy in copies[1:]}
@@ -190,6 +210,9 @@ class Lockstep:
             return f"the original differs from itself: {strays}"
         if found and trail.doubt and trail.doubt.place <= found.place:
             return trail.doubt.reason
+        if found and 0 < trail.unsure_at <= found.place.update:
+            self.needed = found.place.update + found.place.skipped + CONFIRMING
+            return f"they differ only after a skip, which may be the cause: {found}. Raise budget="
         if found:
             return ""
         if self.led.is_blind:
@@ -202,9 +225,7 @@ class Lockstep:
             name = trail.last.lone_scheduler
             return f"only one side has {name}, which had not yet changed a rate"
         if trail.lost_at and not led.epochs:
-            return (
-                "its loop cannot skip ahead as the original's does, so no epoch's end was reached"
-            )
+            return "the two cannot skip ahead alike, so no epoch's end was reached"
         return ""
 
     def _likeness(self, copy: Copy, control: Copy) -> Likeness:

@@ -51,6 +51,7 @@ class Mark(NamedTuple):
     """The whole numbers at one of a loop's rounds."""
 
     position: int
+    updates: int  # of the whole script, including those that were skipped
     counters: Mapping[Variable, int]
     tests: Mapping[str, _Test]
 

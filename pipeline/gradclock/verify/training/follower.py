@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradclock.core.training import Difference, Followed, Measure, Part, Place, Strictness
+from gradclock.errors import BadInput
 from gradclock.verify.training import settings
 from gradclock.verify.training.loops import Skip
 from gradclock.verify.training.pairing import pair
@@ -47,7 +48,6 @@ class Follower(Recorder):
         self.partners: dict[str, str] = {}  # the leader's name for each of ours
         self.previous: dict[tuple[Part, str], tuple[Values | None, Values]] = {}  # ours, theirs
         self.unused: set[str] = set()  # the leader's weights that this update has not yet met
-        self.skips: list[tuple[Skip, Skip, int]] = []  # ours, the leader's, and the step
         self.nudges: dict[str, Values] = {}
         self.first_rates: dict[str, object] = {}
         self.rates_change = False
@@ -145,20 +145,18 @@ class Follower(Recorder):
             self.found.trial_at = self.count
         count = theirs.count if theirs.taken is None else theirs.taken + theirs.reached_end
         ours = self.loops.order(loop, count, theirs.is_outer, is_timed=theirs.taken is None)
-        self.skips.append((ours, theirs, self.count))
+        if (ours.nesting, ours.totals) != (theirs.nesting, theirs.totals):
+            self.found.unsure_at = self.found.unsure_at or self.count
 
-    def _compare_skips(self) -> None:
-        for ours, theirs, count in [skip for skip in self.skips if skip[0].taken is not None]:
-            outcomes = {(skip.taken, skip.reached_end) for skip in (ours, theirs)}
-            if theirs.taken is None or len(outcomes) == 1:
-                continue
-            if ours.depth != theirs.depth:
-                self.found.lost_at = self.found.lost_at or count
-            else:
-                is_longer = (ours.taken or 0) >= theirs.taken and not ours.reached_end
-                what = "epochs" if ours.is_outer else "steps"
-                self._differ(f"its loop has {'more' if is_longer else 'fewer'} {what} to go")
-        self.skips = [skip for skip in self.skips if skip[0].taken is None]
+    def _compare_skip(self, ours: Skip, theirs: Skip) -> None:
+        if (ours.taken, ours.reached_end) == (theirs.taken, theirs.reached_end):
+            return
+        if ours.nesting != theirs.nesting or not (ours.reached_end or theirs.reached_end):
+            self.found.lost_at = self.found.lost_at or self.count
+        else:
+            is_longer = (ours.taken or 0) >= (theirs.taken or 0)
+            what = "epochs" if ours.is_outer else "steps"
+            self._differ(f"its loop has {'more' if is_longer else 'fewer'} {what} to go")
 
     def _end_update(self) -> None:
         for name in sorted(self.unused) if self.update else ():
@@ -176,7 +174,8 @@ class Follower(Recorder):
             self.wait()
         self.update = theirs = self.coming.popleft()
         self.place, self.unused = theirs.place, set(theirs.weights)
-        self._compare_skips()
+        for skips in zip(update.skips_made, theirs.skips_made, strict=False):
+            self._compare_skip(*skips)
         self.whole = math.hypot(*(norm(weight.gradient) for weight in theirs.weights.values()))
         self.found.informative += math.isfinite(self.whole) and self.whole > 0
         self.look(update, uses, theirs.has_searched)
@@ -257,13 +256,19 @@ class Follower(Recorder):
         self._end_update()
         if self.coming:
             self.place = self.coming[0].place
-        self._compare_skips()
         if not self.count:
             self._differ("it updates no weight, where the original does")
         elif self.coming or not self.ending:
             self._differ("it has ended, and the original goes on training")
         else:
             self._compare_ending(self.ending)
+
+    def _fail(self, error: BadInput) -> None:
+        """The script may count on the steps that were skipped."""
+        self._end_update()
+        self.place = self.coming[0].place if self.coming else self.place
+        self.found.unsure_at = self.found.unsure_at or self.place.update
+        self._differ(f"it fails with {str(error).splitlines()[-1]}")
 
     def follow(self, file: Path) -> Followed:
         """Go through the updates that the leader left in `file`."""
@@ -275,6 +280,10 @@ class Follower(Recorder):
                 self._differ("it updates no weight, where the original does")
         except Ended:
             self._end()
+        except BadInput as error:
+            if not self.loops.skipped:
+                raise
+            self._fail(error)
         found = self.found
         self.found = Followed(precision=found.precision, lone_scheduler=found.lone_scheduler)
         found.steps, found.clipping = len(self.steps.history), self.clipping

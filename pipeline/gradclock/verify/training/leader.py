@@ -80,7 +80,8 @@ class Leader(Recorder):
     def _ending(self) -> Ending:
         tensors = self.state.tensors
         weights = {name: values_of(tensors[name]) for name in self.trained & tensors.keys()}
-        return Ending(Place(self.count, is_end=True), weights, self._watched(self.trained))
+        place = Place(self.count, skipped=self.loops.skipped, is_end=True)
+        return Ending(place, weights, self._watched(self.trained))
 
     def begin_update(self, update: Update, uses: list[Use]) -> None:
         if self._is_full():

@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from gradclock import torch_private
-from gradclock.verify.training import counters
+from gradclock.verify.training import counters, totals
 from gradclock.verify.training.counters import Lookout, Mark
 from gradclock.verify.training.variables import Variable
 from gradclock.workloads.frames import Line
@@ -36,7 +36,8 @@ class Skip:
     """
 
     is_outer: bool
-    depth: int  # of the loops that were running
+    nesting: tuple[bool, ...]  # for each loop that was running, whether it is a `while` loop
+    totals: frozenset[str]  # what the loop builds up
     count: int
     is_endless: bool  # whether it is a `while` loop, in which only the counters move
     is_timed: bool = True
@@ -58,7 +59,7 @@ class Loop:
         self.consumer = consumer  # the loop over the generator in which this one runs
         self.items = 0  # since its last update
         self.stride = 1  # items in a round
-        self.updates = 0  # with one for each round that was skipped
+        self.updates = 0  # including those that were skipped
         self.in_a_row = 0  # rounds since it last skipped
         self.marks: deque[Mark] = deque(maxlen=3)
         self.skip: Skip | None = None
@@ -86,7 +87,8 @@ class Loops:
         self.running: list[Loop] = []
         self.finished: list[Loop] = []  # those that held several updates
         self.periods: set[int] = set()  # their lengths in steps, where they ran whole
-        self.skipped = 0
+        self.updates = self.skipped = 0  # the former includes the latter
+        self.carried_out: list[Skip] = []  # since the last update
         self._lookouts = defaultdict[Line | None, Lookout](Lookout)
         self._taking: list[Loop] = []  # the `for` statements that are waiting for an item
         self._spared = 0  # while a loop skips, the batches at a loader's end that must be real
@@ -99,21 +101,22 @@ class Loops:
         return self.owner == (os.getpid(), threading.get_ident())
 
     def _begin(self, line: Line | None) -> Loop:
-        consumer = self._taking[-1] if self._taking else None
+        consumer = self._taking[0] if self._taking else None
         self.running.append(loop := Loop(line, len(self.steps), self._lookouts[line], consumer))
         return loop
 
     def _end(self, loop: Loop) -> None:
         if loop in self.running:
             self.running.remove(loop)
-            if loop.updates > 1 and not loop.passes_batches_on:
+            if loop.updates > 1 and not loop.consumer:
                 self.finished.append(loop)
                 if not self.skipped:
                     self.periods.add(len(self.steps) - loop.first_step)
 
     def note_update(self, numbers: list[Variable]) -> None:
         """`numbers` are the script's variables that may be counters."""
-        mark = Mark(0, counters.read(numbers), counters.latest_tests())
+        self.updates += 1
+        mark = Mark(0, self.updates, counters.read(numbers), counters.latest_tests())
         for loop in self.running:
             loop.note_update(mark)
 
@@ -146,7 +149,9 @@ class Loops:
         return any(loop.skip and not loop.skip.is_outer for loop in self.running)
 
     def order(self, loop: Loop, count: int, is_outer: bool, is_timed: bool = True) -> Skip:
-        loop.skip = Skip(is_outer, len(self._active()), count, loop.is_endless, is_timed)
+        nesting = tuple(each.is_endless for each in self._active())
+        built_up = totals.built_up_in((loop.consumer or loop).line)
+        loop.skip = Skip(is_outer, nesting, built_up, count, loop.is_endless, is_timed)
         return loop.skip
 
     @contextmanager
@@ -160,11 +165,16 @@ class Loops:
         count = max(0, (skip.taken or 0) - skip.reached_end)
         for variable, value in before.items():
             variable.assign(value + int(rates[variable] * count))
+        first, last = loop.marks[0], loop.marks[-1]
+        updates = count * (last.updates - first.updates) // max(1, last.position - first.position)
+        for each in {*self.running, loop}:
+            each.updates += updates if each.updates else 0
         for each in filter(None, (loop, loop.consumer)):
-            each.updates, each.in_a_row = each.updates + count, 0
+            each.in_a_row = 0
             each.lookout.position += count
         loop.is_at_end = skip.reached_end or (skip.is_outer and count == MOST_SKIPPED)
-        self.skipped += count
+        self.updates, self.skipped = self.updates + updates, self.skipped + updates
+        self.carried_out.append(skip)
 
     def _drain(self, loop: Loop, items: Iterator[Any]) -> list[Any]:
         """Returns the items of the loop's last update, if it came to that."""

@@ -57,7 +57,8 @@ class Update:
     weights: dict[str, Weight] = field(default_factory=dict)
     watched: dict[str, Values] = field(default_factory=dict)  # samples of the other state
     optional: frozenset[str] = frozenset()  # those of `watched` that an edit may do without
-    skip: Skip | None = None
+    skips_made: list[Skip] = field(default_factory=list)
+    skip: Skip | None = None  # that the leader orders now
 
 
 class Ending(NamedTuple):
@@ -91,7 +92,7 @@ class Recorder(Listener):
         self._is_stepping = False  # whether an optimizer has stepped within this backward pass
         torch_private.compile_for_checking()
         batches.seed_by_batch(self.stack, lambda: self.count)
-        if strictness < Strictness.WITHOUT_SKIPPING:
+        if strictness < Strictness.WITHOUT_REWRITING:
             rewriting.follow_loops(self.stack)
         self.stack.enter_context(steps.watching())
         self.stack.enter_context(gradient_reads(self._read))
@@ -226,15 +227,16 @@ class Recorder(Listener):
             self.limits["the number of updates in an epoch or a round"] = finished[0].updates
         step = len(self.steps.history) + (self.steps.has_optimizer or self._is_stepping)
         update = Update(
-            place=Place(self.count, step, self.loops.epochs, bool(self.loops.skipped)),
+            place=Place(self.count, step, self.loops.epochs, self.loops.skipped),
             loss=sum(float(loss) for loss in self.losses),
             batch=self.batch,
             dropouts=None if torch_private.compilations() else self.draws.counts,
             precisions=frozenset(self.precision.asked),
             rounding=self.precision.rounding,
             settings=self.limits,
+            skips_made=self.loops.carried_out,
         )
-        self.losses, self.batch, self.limits = [], None, {}
+        self.losses, self.batch, self.limits, self.loops.carried_out = [], None, {}, []
         self.draws.count_anew()
         return update
 

@@ -9,6 +9,7 @@ from types import CodeType
 from typing import Any
 from unittest import mock
 
+from gradclock.verify.training import totals
 from gradclock.workloads.frames import USER, rank
 from gradclock.workloads.patching import around
 
@@ -85,6 +86,7 @@ def _may_precede_imports(statement: ast.stmt) -> bool:
 
 
 def _compiled(source: bytes, file: str, mode: str = "exec") -> CodeType:
+    totals.note(ast.parse(source, file), file)
     tree = _Following(file).visit(ast.parse(source, file))
     first = next(
         (i for i, s in enumerate(tree.body) if not _may_precede_imports(s)), len(tree.body)

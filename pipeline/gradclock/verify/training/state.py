@@ -14,6 +14,7 @@ from gradclock.verify.training.variables import Variable, search, user_scopes
 Values = NDArray[Any]  # a tensor's elements in their logical order, whatever its layout
 SAMPLED = 4096  # elements of a tensor that is watched and not trained
 _LEAST_COSINE = 0.9  # between a weight and what may be its average
+_EARLY = 4  # searches. After them, weight decay may have aligned a momentum with its weight.
 _NEAR = 0.2  # of a weight's size. What stays this near is surely its average, or else its copy.
 
 
@@ -69,6 +70,7 @@ class State:
         self.unwatched: set[str] = set()  # of a weight's size, but like no weight
         self.schedulers: dict[LRScheduler, str] = {}  # each with its name
         self.near: set[str] = set()  # to a weight, at the latest search
+        self.searches = 0
         self.numbers: list[Variable] = []
         self.tensors: dict[str, Tensor] = {}
         self._names: dict[int, str] = {}
@@ -97,13 +99,15 @@ class State:
             elif tensor.numel() in sizes and tensor.data_ptr() not in known:
                 holder = variable.root, variable.path[:-1]
                 groups[holder][variable] = _likeness(tensor, weights)
-        self.near = set()
+        self.near, self.searches = set(), self.searches + 1
         for group in groups.values():
             self._note_averages(group)
 
     def _note_averages(self, group: dict[Variable, tuple[bool, bool]]) -> None:
         """One tensor may be like a weight by chance, so most of those in its container must be."""
-        are_averages = 2 * sum(is_aligned for is_aligned, _ in group.values()) >= len(group)
+        is_early = self.searches <= _EARLY or all(v.name not in self.variables for v in group)
+        alike = [is_near or (is_aligned and is_early) for is_aligned, is_near in group.values()]
+        are_averages = 2 * sum(alike) >= len(group)
         for variable, (is_aligned, is_near) in group.items():
             name = variable.name
             if is_aligned and are_averages:

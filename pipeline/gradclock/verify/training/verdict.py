@@ -35,7 +35,7 @@ class Trail:
         self.last = Followed()
         self.difference: Difference | None = None
         self.doubt: Difference | None = None
-        self.lost_at = self.trial_at = self.informative = 0
+        self.lost_at = self.unsure_at = self.trial_at = self.informative = 0
 
     def extend(self, followed: Followed) -> None:
         for measure in followed.measures:
@@ -44,6 +44,7 @@ class Trail:
         self.last, self.difference = followed, self.difference or followed.difference
         self.lost_at = self.lost_at or followed.lost_at
         self.doubt, self.trial_at = self.doubt or followed.doubt, self.trial_at or followed.trial_at
+        self.unsure_at = self.unsure_at or followed.unsure_at
         self.informative += followed.informative
 
     def error(self, key: Key, update: int) -> float:
