@@ -129,7 +129,6 @@ class Race:
             started = begin_together(
                 copies, lambda copy: BeginLoop(copy.entry.planned, copy.entry.edits, copy.sandbox)
             )
-            step_s = math.inf
             for copy, begun in zip(copies, started, strict=True):
                 if isinstance(begun, Failure):
                     self._fail(copy, begun)
@@ -137,13 +136,9 @@ class Race:
                 row = self.rows[copy.entry.planned.id]
                 if begun.samples:  # a first step may have fetched ahead
                     row.batch_size = row.samples_per_call = begun.samples
-                if copy.entry is entries[0]:
-                    step_s = min(step_s, begun.step_s)
-            size = max(1, round(min(BLOCK_S, self.sampling.seconds) / step_s / 2))
-            warm_up = self._turn(copies, number, -1, size)
-            if not self.blocks:
-                own = [s.seconds for s in warm_up if s.case == entries[0].planned.id]
-                step_s = min(own, default=step_s)
+            warm_up = self._warm_up(copies, number)
+            if warm_up and not self.blocks:
+                step_s = fmean(s.seconds for s in warm_up if s.case == entries[0].planned.id)
                 self.blocks = blocks_for(
                     step_s, self.sampling.seconds, self.periods, self.longest_epoch_s
                 )
@@ -151,6 +146,17 @@ class Race:
             for turn, size in enumerate(self.blocks):
                 samples += self._turn(copies, number, turn, size)
             return samples or warm_up  # unless the loop ended in it
+
+    def _warm_up(self, copies: list[Copy], number: int) -> list[Sample]:
+        """Double the steps until they take a while, as the first ones may find their data ready."""
+        size, last = 1, list[Sample]()
+        while samples := self._turn(copies, number, -1, size):
+            own = [s for s in samples if s.case == self.entries[0].planned.id]
+            last = samples if own else last
+            if not own or size * own[0].seconds >= min(BLOCK_S, self.sampling.seconds) / 4:
+                break
+            size *= 2
+        return last
 
     def _turn(self, copies: list[Copy], number: int, turn: int, size: int) -> list[Sample]:
         """A block of each copy, in random order."""

@@ -83,9 +83,8 @@ class _Loop:
                 raise self._too_few() from None
         now, steps = time.perf_counter(), self.steps
         device = steps.device.kind + f":{steps.device.index}" * bool(steps.device.index)
-        step_s = min((step.seconds + step.validation_s for step in steps.history), default=0.0)
         first_s = now - min(self.first_calls, default=now)
-        return requests.Begun(device, torch.get_num_threads(), steps.samples, first_s, step_s)
+        return requests.Begun(device, torch.get_num_threads(), steps.samples, first_s)
 
 
 class Stepping(_Loop):

@@ -137,7 +137,6 @@ class Begun(NamedTuple):
     threads: int
     samples: int  # in a step, or 0 with no loader
     first_s: float  # from the model's first call, with any compiling
-    step_s: float
 
 
 class BeginLoop(Request[Begun]):
