@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
@@ -36,6 +37,24 @@ while True:
 OUT = Path(__file__).parents[1] / "outputs/benchmarks"
 TRUTHS = (1.0, calibration.LARGER)
 Trial = list[tuple[float, float, float, str]]  # for each truth: ratio, low, high and verdict
+
+
+@contextlib.contextmanager
+def machine_kept(condition: str) -> Iterator[None]:
+    """Quiet or busy. The busy process also ends if this one is told to."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    noise = subprocess.Popen([sys.executable, "-c", BUSY if condition == "busy" else ""])
+    try:
+        yield
+    finally:
+        noise.kill()
+
+
+def argument_parser(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("repeats", type=int, nargs="?", default=100)
+    parser.add_argument("--resume", action="store_true", help="go on from the trials so far")
+    return parser
 
 
 def ours(config: dict) -> tuple[Trial, float]:
@@ -95,7 +114,6 @@ def table(stored: dict) -> str:
 
 def main(repeats: int, resume: bool, device: str, out: Path) -> None:
     path = out / ("calibration.json" if device == "cpu" else f"calibration-{device}.json")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     config = compose.job_values(compose.compose(["threads=1", f"device={device}"]))
     with zygote() as parent:
         stored = {"machine": Planner(parent).inventory.machine, "trials": defaultdict(list)}
@@ -107,8 +125,7 @@ def main(repeats: int, resume: bool, device: str, out: Path) -> None:
             stored["trials"].update(earlier["trials"])
         for condition in ("quiet", "busy"):
             ours_so_far = stored["trials"][f"gradclock, {condition}"]
-            noise = subprocess.Popen([sys.executable, "-c", BUSY if condition == "busy" else ""])
-            try:
+            with machine_kept(condition):
                 while len(ours_so_far) < repeats:
                     trial, spent = ours(config)
                     pair = {
@@ -120,15 +137,11 @@ def main(repeats: int, resume: bool, device: str, out: Path) -> None:
                         stored["trials"][f"{name}, {condition}"].append(rounded)
                     write_files({path: json.dumps(stored) + "\n"})
                     print(line(condition, ours_so_far), file=sys.stderr)
-            finally:
-                noise.kill()
     print(table(stored))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("repeats", type=int, nargs="?", default=100)
-    parser.add_argument("--resume", action="store_true", help="go on from the trials so far")
+    parser = argument_parser(__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--out", type=Path, default=OUT)
     main(**vars(parser.parse_args()))

@@ -1,11 +1,8 @@
 """Repeats `gradclock compare` of a script with itself, quiet and beside a busy process."""
 
-import argparse
 import contextlib
 import io
 import json
-import signal
-import subprocess
 import sys
 from pathlib import Path
 from statistics import median
@@ -46,7 +43,6 @@ def table(stored: dict) -> str:
 
 
 def main(repeats: int, resume: bool) -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     stored = json.loads(OUT.read_text()) if resume and OUT.exists() else {"quiet": [], "busy": []}
     # The check goes just far enough to find a short epoch, as only the timing is on trial.
     first, *_ = lockstep.PACES
@@ -56,21 +52,13 @@ def main(repeats: int, resume: bool) -> None:
         mock.patch.object(scripts, "_CHECK_SHARE", 1),
     ):
         for condition, trials in stored.items():
-            noise = subprocess.Popen(
-                [sys.executable, "-c", calibrate.BUSY if condition == "busy" else ""]
-            )
-            try:
+            with calibrate.machine_kept(condition):
                 while len(trials) < repeats:
                     trials.append(trial(SCRIPTS[len(trials) % len(SCRIPTS)]))
                     write_files({OUT: json.dumps(stored) + "\n"})
                     print(line(condition, trials), file=sys.stderr)
-            finally:
-                noise.kill()
     print(table(stored))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("repeats", type=int, nargs="?", default=100)
-    parser.add_argument("--resume", action="store_true", help="go on from the trials so far")
-    main(**vars(parser.parse_args()))
+    main(**vars(calibrate.argument_parser(__doc__).parse_args()))

@@ -155,6 +155,40 @@ def test_what_comes_late_or_cannot_be_told(changes, key, said, monkeypatch):
     assert said in check(SHORT, edited)[key]
 
 
+REPLAY = """\
+import collections, random, torch
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+memory = []
+for step in range(20_000):
+    memory.append(torch.randn(4))
+    model(torch.stack(random.choices(memory, k=4))).square().mean().backward()
+    optimizer.step(); optimizer.zero_grad()
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "differs"),
+    [
+        ("[]", "collections.deque(maxlen=9000)", True),
+        ("    model(", "    memory = memory[-9000:]\n    model(", True),
+        ("    model(", "    if len(memory) > 9000: memory.pop(0)\n    model(", True),
+        ("[]", "collections.deque(maxlen=20_000)", False),
+    ],
+)
+def test_a_replay_buffer_fills_in_the_steps_that_are_skipped(old, new, differs, monkeypatch):
+    monkeypatch.setitem(lockstep.PACES, Pace.EVERY_STEP, (1, 16))
+    found = check(REPLAY, REPLAY.replace(old, new))
+    assert (bool(found["difference"]), found["unchecked"]) == (differs, "")
+
+
+def test_a_librarys_buffer_of_another_size_is_unchecked(monkeypatch):
+    monkeypatch.setitem(lockstep.PACES, Pace.EVERY_STEP, (1, 16))
+    buffer = "import csv; kept = csv.Sniffer(); kept.size = {0}; kept.rows = torch.zeros({0})\nfor"
+    original, edited = (REPLAY.replace("for", buffer.format(size)) for size in (9000, 500))
+    assert "the size of its Sniffer is 500, and not 9000" in check(original, edited)["unchecked"]
+
+
 def test_an_optimizer_may_step_within_backward_and_a_mere_copy_may_go():
     original = SHORT.replace("== 30", "== -1").replace("model.load_state_dict(kept)", "")
     edited = original.replace("optimizer.step(); optimizer.zero_grad()", "")
@@ -166,8 +200,8 @@ def test_an_optimizer_may_step_within_backward_and_a_mere_copy_may_go():
 @pytest.mark.parametrize(("share", "said"), [(1, ""), (0, "only after a skip")])
 def test_a_failure_that_a_skip_may_have_caused_is_tested_without_one(share, said, monkeypatch):
     monkeypatch.setattr(scripts, "_CONFIRMING_SHARE", share)
-    original = SHORT.replace("8000", "800").replace("kept = ", "seen = []; kept = ")
-    ending = "        seen.append(x)\n    torch.cat(seen).view(800, 4)\nmodel.load"
+    original = SHORT.replace("8000", "800").replace("kept = ", "seen = 0.0; kept = ")
+    ending = "        seen += len(x)\n    assert seen == 800\nmodel.load"
     found = check(original, original.replace("model.load", ending))
     assert (found["difference"], bool(found["unchecked"])) == ("", bool(said))
     assert said in found["unchecked"]

@@ -1,6 +1,7 @@
 """Copies of a loop, each in a process that is frozen while another one runs."""
 
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -12,11 +13,20 @@ from uuid import uuid4
 from gradclock import host, scratch
 from gradclock.core.cases import Edit, PlannedCase, Sampling
 from gradclock.core.outcomes import Role, Status
+from gradclock.errors import BadInput
 from gradclock.results.records import Row
 from gradclock.workers.processes import Worker, Zygote
 from gradclock.workers.requests import Begun, Failure, Reply, Request
 
 OUT_OF_BUDGET = "It did not fit in the budget. Raise budget=."
+
+
+class ScriptFailed(BadInput):
+    """A script failed as the user wrote it, which ends the whole job."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.in_full())
+        self.failure = failure
 
 
 class Entry(NamedTuple):
@@ -44,6 +54,16 @@ class Copy:
             )
         finally:
             self.worker.pause(True)
+
+    def fail(self, row: Row, failure: Failure) -> None:
+        """Note in `row` the failure of a change of `tune`'s. Any other failure raises."""
+        if time.monotonic() >= self.worker.deadline:
+            raise TimeoutError
+        if not self.entry.edits:
+            raise ScriptFailed(failure)
+        is_refusal = failure.status == Status.CRASHED and not failure.fatal
+        row.status = Status.UNSUPPORTED if is_refusal else failure.status
+        row.reason = failure.reason.strip().splitlines()[-1][:300]
 
 
 @contextmanager
@@ -80,10 +100,3 @@ def begin_together(
         return list(pool.map(begin, copies))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-
-
-def note_failure(row: Row, failure: Failure) -> None:
-    """For a change of `tune`'s, whose failure ends only itself."""
-    is_refusal = failure.status == Status.CRASHED and not failure.fatal
-    row.status = Status.UNSUPPORTED if is_refusal else failure.status
-    row.reason = failure.reason.strip().splitlines()[-1][:300]

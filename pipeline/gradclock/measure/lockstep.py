@@ -2,21 +2,21 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from gradclock.core.cases import Sampling
 from gradclock.core.outcomes import Role, Status
 from gradclock.core.training import Difference, Led, Likeness, Pace, Strictness
-from gradclock.errors import BadInput
 from gradclock.measure.copies import (
     OUT_OF_BUDGET,
     Copy,
     Entry,
+    ScriptFailed,
     begin_together,
     copies_of,
-    note_failure,
 )
 from gradclock.results.records import Row
 from gradclock.verify.training import verdict
@@ -31,18 +31,12 @@ PACES = {Pace.EVERY_STEP: (0.4, 1100), Pace.SKIPPING: (0.75, 400), Pace.FINISHIN
 _LEAST_HURRIED = 24  # updates at a skipping pace, which suffice for its stops and two epochs' ends
 _STRETCH_S = 0.5
 _OVERDUE = 1.25  # times its seconds, after which one epoch's end is enough
-
-
-class _Refused(Exception):
-    """A script failed as the check had altered it, and may still run if it is altered less."""
-
-    def __init__(self, failure: Failure) -> None:
-        self.failure = failure
+Paces = Mapping[Pace, tuple[float, int]]
 
 
 @dataclass
 class Lockstep:
-    """The first entry is the original. `run` fills in `rows`, and `likeness` for each other one."""
+    """The first entry is the original, and the others are compared with it."""
 
     parent: Zygote
     entries: Sequence[Entry]
@@ -53,53 +47,60 @@ class Lockstep:
     most_s: float = 0.0  # for a second run without skipping, where skipping leaves a doubt
 
     def run(self) -> tuple[list[Row], dict[int, Likeness]]:
-        self.paces = PACES
-        self.needed = math.inf  # updates, to reach such a doubt
-        self.pace_s = math.inf  # for each of them
-        rows, likeness = self._run()
-        if self.needed * self.pace_s < self.most_s:
-            self.seconds = self.most_s
-            self.paces = {Pace.EVERY_STEP: (1.0, int(self.needed))}
-            second = self._run()
-            if (
-                self.led.has_ended
-                or self.led.updates >= self.needed
-                or any(self.differences.values())
-            ):
-                return second
-        return rows, likeness
+        """A row for each entry, and a likeness for each but the first."""
+        attempt = self._attempt(PACES, self.seconds)
+        needed = attempt.updates_to_confirm()
+        if needed and needed * attempt.update_s < self.most_s:
+            second = self._attempt({Pace.EVERY_STEP: (1.0, needed)}, self.most_s)
+            has_reached = second.led.has_ended or second.led.updates >= needed
+            if has_reached or any(second.differences.values()):
+                attempt = second
+        return list(attempt.rows.values()), attempt.likeness()
 
-    def _run(self) -> tuple[list[Row], dict[int, Likeness]]:
-        failure = None
-        for strictness in Strictness:
-            self.rows = {entry.planned.id: Row.of(entry.planned) for entry in self.entries}
+    def _attempt(self, paces: Paces, seconds: float) -> "_Attempt":
+        strictness = min(Strictness)
+        while True:
             try:
                 with copies_of(
                     self.entries, self.parent, self.sampling, self.scratch, self.deadline
                 ) as copies:
-                    likeness = self._check(copies, strictness)
-                return list(self.rows.values()), likeness
-            except _Refused as refused:
-                if (failure := refused.failure).fatal and failure.status != Status.OUT_OF_MEMORY:
-                    break
-        assert failure is not None
-        raise BadInput(failure.in_full())
+                    attempt = _Attempt(copies, self.scratch / "updates", self.deadline)
+                    attempt.run(strictness, paces, seconds)
+                return attempt
+            except ScriptFailed as error:  # it may still run if the check alters it less
+                is_final = error.failure.fatal and error.failure.status != Status.OUT_OF_MEMORY
+                if is_final or strictness == max(Strictness):
+                    raise
+                strictness = Strictness(strictness + 1)
+
+
+class _Attempt:
+    """One run of all the copies, from their start. The first leads, and the last is the control."""
+
+    def __init__(self, copies: list[Copy], file: Path, deadline: float) -> None:
+        self.copies, self.file, self.deadline = copies, file, deadline
+        self.leader, *self.followers, self.control = copies
+        self.rows = {copy.entry.planned.id: Row.of(copy.entry.planned) for copy in copies}
+        self.trails = {copy: Trail() for copy in copies[1:]}
+        self.differences: dict[Copy, Difference | None] = {}
+        self.reached: dict[Copy, Led] = {}
+        self.led = self.unskipped = Led()
+        self.update_s = math.inf  # for all copies to make one update
+
+    def run(self, strictness: Strictness, paces: Paces, seconds: float) -> None:
+        with suppress(TimeoutError):  # what was compared until then stands
+            self._begin(strictness)
+            self._go_through(paces, seconds)
 
     def _row(self, copy: Copy) -> Row:
         return self.rows[copy.entry.planned.id]
 
-    def _fail(self, copy: Copy, failure: Failure) -> None:
-        if time.monotonic() >= copy.worker.deadline:
-            raise TimeoutError
-        if not copy.entry.edits:
-            raise _Refused(failure)
-        note_failure(self._row(copy), failure)
-
-    def _begin(self, copies: list[Copy], strictness: Strictness) -> None:
+    def _begin(self, strictness: Strictness) -> None:
         """A first compilation runs alone, as its time is a result."""
+        copies = self.copies
 
         def request(copy: Copy) -> BeginCheck:
-            role = None if copy is copies[0] else copy.role
+            role = None if copy is self.leader else copy.role
             return BeginCheck(copy.entry.planned, copy.entry.edits, copy.sandbox, strictness, role)
 
         plain = [copy for copy in copies if not copy.entry.compiles]
@@ -113,10 +114,10 @@ class Lockstep:
             copy.worker.deadline = self.deadline
         for copy, begun in started:
             if isinstance(begun, Failure):
-                self._fail(copy, begun)
+                copy.fail(self._row(copy), begun)
             elif copy.role == Role.CASE:
                 self._describe(self._row(copy), begun)
-        first = self._row(copies[0])
+        first = self._row(self.leader)
         for row in (row for row in self.rows.values() if not row.ok):
             row.device, row.threads, row.batch_size = first.device, first.threads, first.batch_size
 
@@ -133,22 +134,21 @@ class Lockstep:
         trail = self.trails[copy]
         return self._row(copy).ok and not trail.lost_at and not self.differences.get(copy)
 
-    def _stretch(self, copies: list[Copy], pace: Pace, most: int) -> None:
-        leader, *followers, control = copies
-        file = self.scratch / "updates"
-        following = [copy for copy in followers if self._is_open(copy)]
+    def _stretch(self, pace: Pace, most: int) -> None:
+        leader, control, file = self.leader, self.control, self.file
+        following = [copy for copy in self.followers if self._is_open(copy)]
         stops = tuple(stop for copy in following for stop in self.trails[copy].last.stops)
         try:
             led = leader.ask(Lead(file, pace, _STRETCH_S, most, stops))
         except Failure as failure:
             if pace != Pace.EVERY_STEP:  # it may count on the steps that were skipped
                 raise TimeoutError from None
-            self._fail(leader, failure)
-        for copy in [control] * (not self.trails[control].difference) + following:
+            leader.fail(self._row(leader), failure)
+        for copy in following if self.trails[control].difference else [control, *following]:
             try:
                 self.trails[copy].extend(copy.ask(Follow(file)))
             except Failure as failure:
-                self._fail(copy, failure)
+                copy.fail(self._row(copy), failure)
         self.led = led
         if not led.skipped:
             self.unskipped = led
@@ -161,57 +161,66 @@ class Lockstep:
             elif self.trails[copy].lost_at == self.trails[copy].trial_at:
                 self.reached[copy] = self.unskipped
 
-    def _is_settled(self, followers: list[Copy]) -> bool:
+    def _is_settled(self) -> bool:
         """The control goes on past a difference, as a script that races may agree by luck."""
         found = [each.place.update for each in self.differences.values() if each]
         is_confirmed = self.led.updates > max(found, default=-CONFIRMING) + CONFIRMING
         is_over = self.led.has_ended or self.led.is_blind
-        return is_over or (is_confirmed and not any(map(self._is_open, followers)))
+        return is_over or (is_confirmed and not any(map(self._is_open, self.followers)))
 
-    def _go_through(self, copies: list[Copy]) -> None:
+    def _go_through(self, paces: Paces, seconds: float) -> None:
         began = time.monotonic()
-        for pace, (share, most) in self.paces.items():
+        for pace, (share, most) in paces.items():
             start = self.led
             least = LEAST_UPDATES if pace == Pace.EVERY_STEP else _LEAST_HURRIED
             if pace != Pace.EVERY_STEP:  # a long validation may lie ahead
-                end = min(self.deadline, time.monotonic() + 5 * self.seconds + 60)
-                for copy in copies:
+                end = min(self.deadline, time.monotonic() + 5 * seconds + 60)
+                for copy in self.copies:
                     copy.worker.deadline = end
-            while not self._is_settled(copies[1:-1]):
+            while not self._is_settled():
                 taken = self.led.updates - start.updates
                 has_epochs = self.led.epochs - start.epochs >= LEAST_EPOCHS
-                is_late = time.monotonic() > began + share * self.seconds
-                if self.led.epochs and time.monotonic() > began + _OVERDUE * self.seconds:
+                is_late = time.monotonic() > began + share * seconds
+                if self.led.epochs and time.monotonic() > began + _OVERDUE * seconds:
                     return
                 if taken >= most or (is_late and (taken >= least or has_epochs)):
                     break
                 count = LEAST_UPDATES if is_late else max(LEAST_UPDATES, 2 * self.led.updates)
-                self._stretch(copies, pace, min(count, most - taken))
+                self._stretch(pace, min(count, most - taken))
                 if pace == Pace.EVERY_STEP:
-                    self.pace_s = (time.monotonic() - began) / max(1, self.led.updates)
+                    self.update_s = (time.monotonic() - began) / max(1, self.led.updates)
 
-    def _check(self, copies: list[Copy], strictness: Strictness) -> dict[int, Likeness]:
-        self.trails = {copy: Trail() for copy in copies[1:]}
-        self.differences: dict[Copy, Difference | None] = {}
-        self.reached: dict[Copy, Led] = {}
-        self.led = self.unskipped = Led()
-        try:
-            self._begin(copies, strictness)
-            self._go_through(copies)
-        except TimeoutError:
-            pass  # what was compared until then stands
-        followers = [copy for copy in copies[1:-1] if self._row(copy).ok]
-        return {self._row(copy).case: self._likeness(copy, copies[-1]) for copy in followers}
+    def likeness(self) -> dict[int, Likeness]:
+        rows = {copy: self._row(copy) for copy in self.followers}
+        return {row.case: self._likeness(copy) for copy, row in rows.items() if row.ok}
 
-    def _unchecked(self, copy: Copy, control: Copy, led: Led) -> str:
-        trail, found = self.trails[copy], self.differences.get(copy)
-        strays = verdict.straying(self.trails[control], led.rounding)
-        if found and strays and strays.place.update <= found.place.update + CONFIRMING:
+    def _doubt(self, copy: Copy, found: Difference) -> str:
+        """Why this difference would show nothing, even if no step had been skipped."""
+        strays = verdict.straying(self.trails[self.control], self.led.rounding)
+        if strays and strays.place.update <= found.place.update + CONFIRMING:
             return f"the original differs from itself: {strays}"
-        if found and trail.doubt and trail.doubt.place <= found.place:
-            return trail.doubt.reason
-        if found and 0 < trail.unsure_at <= found.place.update:
-            self.needed = found.place.update + found.place.skipped + CONFIRMING
+        doubt = self.trails[copy].doubt
+        return doubt.reason if doubt and doubt.place <= found.place else ""
+
+    def _may_be_a_skips(self, copy: Copy, found: Difference) -> bool:
+        return 0 < self.trails[copy].unsure_at <= found.place.update
+
+    def updates_to_confirm(self) -> int:
+        """How many reach each difference that a skip may have caused, or 0 if there is none."""
+        return max(
+            (
+                found.place.update + found.place.skipped + CONFIRMING
+                for copy, found in self.differences.items()
+                if found and self._may_be_a_skips(copy, found) and not self._doubt(copy, found)
+            ),
+            default=0,
+        )
+
+    def _unchecked(self, copy: Copy, led: Led) -> str:
+        trail, found = self.trails[copy], self.differences.get(copy)
+        if found and (doubt := self._doubt(copy, found)):
+            return doubt
+        if found and self._may_be_a_skips(copy, found):
             return f"they differ only after a skip, which may be the cause: {found}. Raise budget="
         if found:
             return ""
@@ -224,13 +233,15 @@ class Lockstep:
         if trail.last.lone_scheduler:
             name = trail.last.lone_scheduler
             return f"only one side has {name}, which had not yet changed a rate"
+        if trail.last.capacity and (led.skipped or not led.has_ended):
+            return f"{trail.last.capacity}, and the steps that would fill it did not all run"
         if trail.lost_at and not led.epochs:
             return "the two cannot skip ahead alike, so no epoch's end was reached"
         return ""
 
-    def _likeness(self, copy: Copy, control: Copy) -> Likeness:
+    def _likeness(self, copy: Copy) -> Likeness:
         trail, led = self.trails[copy], self.reached.get(copy, Led())
-        unchecked = self._unchecked(copy, control, led)
+        unchecked = self._unchecked(copy, led)
         difference = "" if unchecked else str(self.differences.get(copy) or "")
         ours, theirs = trail.last.clipping, led.clipping
         if ours.is_called != theirs.is_called and not (ours.has_acted or theirs.has_acted):

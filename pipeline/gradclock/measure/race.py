@@ -13,14 +13,12 @@ from statistics import fmean, median
 from gradclock.core.cases import Sampling
 from gradclock.core.outcomes import Role, Status
 from gradclock.core.training import Likeness
-from gradclock.errors import BadInput
 from gradclock.measure.copies import (
     OUT_OF_BUDGET,
     Copy,
     Entry,
     begin_together,
     copies_of,
-    note_failure,
 )
 from gradclock.results.records import SUSTAINED, Row, Sample
 from gradclock.workers.processes import Zygote
@@ -115,13 +113,6 @@ class Race:
         """The longest of the script's loops of which a repeat times whole runs, or 0."""
         return max((p for p in self.periods if p and sum(self.blocks) % p == 0), default=0)
 
-    def _fail(self, copy: Copy, failure: Failure) -> None:
-        if time.monotonic() >= copy.worker.deadline:
-            raise TimeoutError
-        if not copy.entry.edits:
-            raise BadInput(failure.in_full())
-        note_failure(self.rows[copy.entry.planned.id], failure)
-
     def _repeat(self, number: int) -> list[Sample]:
         entries = self._alive()
         with copies_of(entries, self.parent, self.sampling, self.scratch, self.deadline) as copies:
@@ -130,11 +121,10 @@ class Race:
                 copies, lambda copy: BeginLoop(copy.entry.planned, copy.entry.edits, copy.sandbox)
             )
             for copy, begun in zip(copies, started, strict=True):
-                if isinstance(begun, Failure):
-                    self._fail(copy, begun)
-                    continue
                 row = self.rows[copy.entry.planned.id]
-                if begun.samples:  # a first step may have fetched ahead
+                if isinstance(begun, Failure):
+                    copy.fail(row, begun)
+                elif begun.samples:  # a first step may have fetched ahead
                     row.batch_size = row.samples_per_call = begun.samples
             warm_up = self._warm_up(copies, number)
             if warm_up and not self.blocks:
@@ -169,7 +159,7 @@ class Race:
             try:
                 taken = copy.ask(TakeSteps(max(1, round(size * ratio))))
             except Failure as failure:
-                self._fail(copy, failure)
+                copy.fail(row, failure)
                 continue
             if number % 1000 == 0:
                 row.first_call_s = (row.first_call_s or 0) + taken.compiling_s

@@ -1,12 +1,15 @@
 """A script's whole numbers: counters that a skip must advance, and tests that it must not jump.
 
-Both are known by growing at a steady rate over a loop's latest rounds.
+Both are known by growing at a steady rate over a loop's latest rounds. The length of a list or a
+deque is a counter too, so that a replay buffer fills up as it would have.
 """
 
 import math
 import operator
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
+from itertools import cycle, islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +19,7 @@ from gradclock.verify.training.variables import Variable, user_scopes
 
 _PERIODIC = "mod", "floordiv"
 _MOST_LISTED = 32  # numbers after an `in`
+_MOST_ITEMS = 5_000_000  # that one skip adds to a list
 _PASSES = 2  # how often the same test is stopped at
 _latest: dict[str, "_Test"] = {}  # by its place in the code
 
@@ -56,10 +60,33 @@ class Mark(NamedTuple):
     tests: Mapping[str, _Test]
 
 
+class Growth(NamedTuple):
+    """Of a counter, in each round."""
+
+    rate: Fraction
+    is_length: bool
+    is_steady: bool  # a list may also grow by an uneven number of items, as episodes do
+
+
 def read(variables: Sequence[Variable]) -> dict[Variable, int]:
-    scopes = user_scopes({})
-    values = ((variable, variable.value(scopes)) for variable in variables)
-    return {variable: value for variable, value in values if type(value) is int}
+    scopes, counts = user_scopes({}), {}
+    for variable in variables:
+        value = variable.value(scopes)
+        if type(value) is int:
+            counts[variable] = value
+        elif isinstance(value, list | deque):
+            counts[variable] = len(value)
+    return counts
+
+
+def advance(variable: Variable, count: int) -> None:
+    """Set a whole number, or lengthen a list by repeating its items so that it ends as it did."""
+    value = variable.value(user_scopes({}))
+    if type(value) is int:
+        variable.assign(count)
+    elif isinstance(value, list | deque) and count > len(value):
+        missing = min(count - len(value), _MOST_ITEMS)
+        value.extend(reversed(list(islice(cycle(reversed(value)), missing))))
 
 
 def latest_tests() -> dict[str, _Test]:
@@ -77,11 +104,19 @@ def _rate(marks: Sequence[Mark], values: Sequence[int | None]) -> Fraction:
     return rates.pop() if len(rates) == 1 else Fraction(0)
 
 
-def rates(marks: Sequence[Mark]) -> dict[Variable, Fraction]:
-    """Of the counters that move steadily."""
-    moving = [v for v, n in marks[-1].counters.items() if marks[0].counters.get(v) != n]
-    found = {v: _rate(marks, [mark.counters.get(v) for mark in marks]) for v in moving}
-    return {variable: rate for variable, rate in found.items() if rate}
+def growths(marks: Sequence[Mark]) -> dict[Variable, Growth]:
+    """Of the numbers that move steadily, and the lists that grow in every round."""
+    first, last, scopes, found = marks[0], marks[-1], user_scopes({}), {}
+    for variable in (v for v, n in last.counters.items() if first.counters.get(v, n) != n):
+        counts = [mark.counters.get(variable) for mark in marks]
+        is_length = isinstance(variable.value(scopes), list | deque)
+        is_growing = all(a is not None and b is not None and a < b for a, b in pairwise(counts))
+        is_steady = bool(_rate(marks, counts))
+        if is_growing if is_length else is_steady:
+            change = last.counters[variable] - first.counters[variable]
+            rate = Fraction(change, last.position - first.position)
+            found[variable] = Growth(rate, is_length, is_steady)
+    return found
 
 
 def _changes(marks: Sequence[Mark]) -> Iterator[tuple[str, int]]:

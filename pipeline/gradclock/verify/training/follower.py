@@ -73,6 +73,7 @@ class Follower(Recorder):
             rate = weight.settings.get("lr")
             self.rates_change |= self.first_rates.setdefault(name, rate) != rate
         self.found.lone_scheduler = "" if self.rates_change else alone
+        self.found.capacity = settings.difference(ours.capacities, theirs.capacities)
 
     def _compare_change(self, part: Part, name: str, ours: Values | None, theirs: Values) -> None:
         """Compare what each side did to a tensor since it was last seen."""
@@ -145,7 +146,7 @@ class Follower(Recorder):
             self.found.trial_at = self.count
         count = theirs.count if theirs.taken is None else theirs.taken + theirs.reached_end
         ours = self.loops.order(loop, count, theirs.is_outer, is_timed=theirs.taken is None)
-        if (ours.nesting, ours.totals) != (theirs.nesting, theirs.totals):
+        if not ours.is_surely_like(theirs):
             self.found.unsure_at = self.found.unsure_at or self.count
 
     def _compare_skip(self, ours: Skip, theirs: Skip) -> None:
@@ -285,7 +286,9 @@ class Follower(Recorder):
                 raise
             self._fail(error)
         found = self.found
-        self.found = Followed(precision=found.precision, lone_scheduler=found.lone_scheduler)
+        self.found = Followed(
+            precision=found.precision, lone_scheduler=found.lone_scheduler, capacity=found.capacity
+        )
         found.steps, found.clipping = len(self.steps.history), self.clipping
         found.stops = self.loops.stops
         return found

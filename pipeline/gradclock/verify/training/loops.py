@@ -17,7 +17,7 @@ import torch
 
 from gradclock import torch_private
 from gradclock.verify.training import counters, totals
-from gradclock.verify.training.counters import Lookout, Mark
+from gradclock.verify.training.counters import Growth, Lookout, Mark
 from gradclock.verify.training.variables import Variable
 from gradclock.workloads.frames import Line
 
@@ -38,12 +38,22 @@ class Skip:
     is_outer: bool
     nesting: tuple[bool, ...]  # for each loop that was running, whether it is a `while` loop
     totals: frozenset[str]  # what the loop builds up
+    lists: tuple[Growth, ...]  # that it lengthens
     count: int
     is_endless: bool  # whether it is a `while` loop, in which only the counters move
     is_timed: bool = True
     is_trial: bool = False  # a short one, which shows whether skipping itself sets the sides apart
     taken: int | None = None
     reached_end: bool = False
+
+    def is_surely_like(self, other: "Skip") -> bool:
+        """Whether two scripts that train alike must still do so after these two skips."""
+        is_same = (self.nesting, self.totals, self.lists) == (
+            other.nesting,
+            other.totals,
+            other.lists,
+        )
+        return is_same and all(growth.is_steady for growth in self.lists)
 
 
 class Loop:
@@ -151,7 +161,8 @@ class Loops:
     def order(self, loop: Loop, count: int, is_outer: bool, is_timed: bool = True) -> Skip:
         nesting = tuple(each.is_endless for each in self._active())
         built_up = totals.built_up_in((loop.consumer or loop).line)
-        loop.skip = Skip(is_outer, nesting, built_up, count, loop.is_endless, is_timed)
+        lists = tuple(sorted(g for g in counters.growths(loop.marks).values() if g.is_length))
+        loop.skip = Skip(is_outer, nesting, built_up, lists, count, loop.is_endless, is_timed)
         return loop.skip
 
     @contextmanager
@@ -159,12 +170,12 @@ class Loops:
         """The block carries out the loop's order. Its counts, and the script's, then catch up."""
         skip, loop.skip = loop.skip, None
         assert skip is not None
-        rates = counters.rates(loop.marks)
-        before = counters.read(list(rates))
+        growths = counters.growths(loop.marks)
+        before = counters.read(list(growths))
         yield skip
         count = max(0, (skip.taken or 0) - skip.reached_end)
         for variable, value in before.items():
-            variable.assign(value + int(rates[variable] * count))
+            counters.advance(variable, value + int(growths[variable].rate * count))
         first, last = loop.marks[0], loop.marks[-1]
         updates = count * (last.updates - first.updates) // max(1, last.position - first.position)
         for each in {*self.running, loop}:

@@ -53,6 +53,7 @@ class Update:
     rounding: float
     settings: Settings  # beside the optimizers', by their descriptions
     schedules: list[Schedule] = field(default_factory=list)
+    capacities: Settings = field(default_factory=dict)
     has_searched: bool = False
     weights: dict[str, Weight] = field(default_factory=dict)
     watched: dict[str, Values] = field(default_factory=dict)  # samples of the other state
@@ -200,11 +201,12 @@ class Recorder(Listener):
             self._is_inside = False
 
     def look(self, update: Update, uses: list[Use], searches: bool) -> None:
-        """Bring the state up to date, and note the schedulers in `update`."""
+        """Bring the state up to date, and note the schedulers and capacities in `update`."""
         if searches:
             self.state.find(use.tensor for use in uses)
         self.state.refresh()
         update.schedules = [settings.of_scheduler(n, s) for s, n in self.state.schedulers.items()]
+        update.capacities = self.state.capacities
 
     def _named(self, uses: list[Use]) -> dict[str, Use]:
         """A tensor that no variable leads to is named by its shape and its place in the update."""

@@ -1,6 +1,6 @@
 """The tensors that training changes: weights, buffers, and averages of the weights."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from gradclock.verify.training.variables import Variable, search, user_scopes
+from gradclock.verify.training.variables import Capacity, Variable, search, user_scopes
 
 Values = NDArray[Any]  # a tensor's elements in their logical order, whatever its layout
 SAMPLED = 4096  # elements of a tensor that is watched and not trained
@@ -71,7 +71,8 @@ class State:
         self.schedulers: dict[LRScheduler, str] = {}  # each with its name
         self.near: set[str] = set()  # to a weight, at the latest search
         self.searches = 0
-        self.numbers: list[Variable] = []
+        self.numbers: list[Variable] = []  # and lists
+        self.capacities: dict[str, int] = {}
         self.tensors: dict[str, Tensor] = {}
         self._names: dict[int, str] = {}
 
@@ -81,7 +82,8 @@ class State:
     def find(self, trained: Iterable[Tensor]) -> None:
         """Search the user's variables. `trained` are the tensors that are being updated."""
         found = search(user_scopes(self.models))
-        self.numbers = [variable for variable, value in found if type(value) is int]
+        self.numbers = [v for v, value in found if isinstance(value, int | list | deque)]
+        self.capacities = dict(value for _, value in found if isinstance(value, Capacity))
         for variable, scheduler in (pair for pair in found if isinstance(pair[1], LRScheduler)):
             self.schedulers.setdefault(scheduler, variable.name)
             self.numbers.append(variable.then("last_epoch", is_attribute=True))

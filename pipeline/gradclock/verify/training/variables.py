@@ -9,6 +9,7 @@ from operator import setitem
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
+from numpy import ndarray
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -19,6 +20,7 @@ from gradclock.workloads.frames import USER, rank, rank_of
 _DEEPEST = 5  # objects within objects. A model's own parts do not count.
 _LONGEST = 2000  # a longer container holds data
 _MOST_COUNTERS = 32  # a longer dict of numbers is a table
+_LEAST_CAPACITY = 100
 _MOST_VISITED = 30_000
 _NOT_ENTERED = type, FunctionType, MethodType, Optimizer, DataLoader, Dataset
 _PLAIN = str, bytes, int, float, type(None)
@@ -77,6 +79,13 @@ class Variable(NamedTuple):
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
 
 
+class Capacity(NamedTuple):
+    """A number in a library's object that is the length of one of its arrays."""
+
+    description: str
+    length: int
+
+
 def _user_frames() -> Iterator[FrameType]:
     """Innermost first."""
     frame: FrameType | None = sys._getframe(1)
@@ -125,6 +134,22 @@ def _may_hold_counters(value: Any) -> bool:
     return _is(value, Namespace | SimpleNamespace | ModuleType) or rank(file) == USER
 
 
+def _numbers(holder: Any, parts: list[tuple[Variable, Any]]) -> list[tuple[Variable, Any]]:
+    """Its whole numbers and lists. Of a library's object, only the capacities."""
+    if _may_hold_counters(holder):
+        return [part for part in parts if _is_countable(part[1])]
+    lengths = {len(item) for _, item in parts if _is(item, ndarray | Tensor) and item.ndim}
+    return [
+        (place, Capacity(f"the {place.path[-1].key} of its {type(holder).__name__}", item))
+        for place, item in parts
+        if type(item) is int and item >= _LEAST_CAPACITY and item in lengths
+    ]
+
+
+def _is_countable(value: object) -> bool:
+    return type(value) is int or _is(value, list | deque)
+
+
 def _of_model(variable: Variable, model: nn.Module) -> Iterator[tuple[Variable, Any]]:
     for path, module in model.named_modules():
         place = variable
@@ -140,7 +165,7 @@ def _size(value: object) -> int:
 
 
 def search(scopes: Mapping[Scope, Mapping[str, Any]]) -> list[tuple[Variable, Any]]:
-    """Every tensor, scheduler and whole number in reach, by the shortest way through a model."""
+    """Every tensor, scheduler, whole number and list, by the shortest way through a model."""
     roots = [
         (Variable(scope, name), value)
         for scope, names in scopes.items()
@@ -151,7 +176,7 @@ def search(scopes: Mapping[Scope, Mapping[str, Any]]) -> list[tuple[Variable, An
     # A lone tensor comes last, as it may only be what a loop over a container left behind.
     lone = [root for root in roots if _is(root[1], Tensor)]
     unnamed = [root for root in roots if root[0].scope[0] is None]
-    found, seen = [root for root in roots if type(root[1]) is int], dict[int, object]()
+    found, seen = [root for root in roots if _is_countable(root[1])], dict[int, object]()
     for some in ([r for r in roots if not _is(r[1], Tensor) and r[0].scope[0]], lone, unnamed):
         waiting = deque((variable, value, 0) for variable, value in some)
         while waiting:
@@ -168,6 +193,5 @@ def search(scopes: Mapping[Scope, Mapping[str, Any]]) -> list[tuple[Variable, An
                 elif depth < _DEEPEST and len(seen) < _MOST_VISITED:
                     parts = list(_parts(place, part))
                     waiting.extend((*inner, depth + 1) for inner in parts)
-                    if parts and _may_hold_counters(part):
-                        found += [inner for inner in parts if type(inner[1]) is int]
+                    found += _numbers(part, parts) if parts else []
     return found
