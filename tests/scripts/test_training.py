@@ -182,11 +182,34 @@ def test_a_replay_buffer_fills_in_the_steps_that_are_skipped(old, new, differs, 
     assert (bool(found["difference"]), found["unchecked"]) == (differs, "")
 
 
-def test_a_librarys_buffer_of_another_size_is_unchecked(monkeypatch):
+LATE = REPLAY.replace("memory = []", "memory = []; heat = 1.0; {before}").replace(
+    "    model(", "    {within}\n    model("
+)
+BUFFER = "import csv; kept = csv.Sniffer(); kept.size = 9000; kept.rows = torch.zeros(9000)"
+PLATEAU = "plan = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=10**6)"
+
+
+@pytest.mark.parametrize(
+    ("before", "within", "change", "said"),
+    [
+        (
+            "",
+            "heat = max(0.5, heat * 0.9999); memory[:] = [heat * torch.ones(4)]",
+            ("0.5", "0"),
+            "the gradient",
+        ),
+        ("", "rate = max(0.05, 1 - step / 9000)", ("0.05", "0.0"), "`rate` is 0, and not 0.05"),
+        ("", "used = heat; heat = max(0.5, heat * 0.9999)", ("0.5", "0"), "`heat` is 0.135"),
+        (BUFFER, "pass", ("9000", "500"), "the size of its Sniffer is 500, and not 9000"),
+        (PLATEAU, "plan.step(2.0)", ("2.0", "3.0"), "(ReduceLROnPlateau) is given 3, and not 2"),
+    ],
+)
+def test_a_number_that_matters_late_does_not_pass(before, within, change, said, monkeypatch):
     monkeypatch.setitem(lockstep.PACES, Pace.EVERY_STEP, (1, 16))
-    buffer = "import csv; kept = csv.Sniffer(); kept.size = {0}; kept.rows = torch.zeros({0})\nfor"
-    original, edited = (REPLAY.replace("for", buffer.format(size)) for size in (9000, 500))
-    assert "the size of its Sniffer is 500, and not 9000" in check(original, edited)["unchecked"]
+    monkeypatch.setattr(scripts, "_CONFIRMING_SHARE", 0)
+    original = LATE.format(before=before, within=within)
+    found = check(original, original.replace(*change))
+    assert said in found["difference"] + found["unchecked"]
 
 
 def test_an_optimizer_may_step_within_backward_and_a_mere_copy_may_go():
@@ -201,7 +224,7 @@ def test_an_optimizer_may_step_within_backward_and_a_mere_copy_may_go():
 def test_a_failure_that_a_skip_may_have_caused_is_tested_without_one(share, said, monkeypatch):
     monkeypatch.setattr(scripts, "_CONFIRMING_SHARE", share)
     original = SHORT.replace("8000", "800").replace("kept = ", "seen = 0.0; kept = ")
-    ending = "        seen += len(x)\n    assert seen == 800\nmodel.load"
+    ending = "        seen += float(x.abs().sum())\n    assert seen > 2400\nmodel.load"
     found = check(original, original.replace("model.load", ending))
     assert (found["difference"], bool(found["unchecked"])) == ("", bool(said))
     assert said in found["unchecked"]

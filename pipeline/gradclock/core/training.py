@@ -97,7 +97,7 @@ class Followed:
     informative: int = 0  # updates whose gradient was finite and not zero
     precision: str = ""  # how its own differs from the leader's
     lone_scheduler: str = ""  # that only one side has, while no rate has changed
-    capacity: str = ""  # how that of a library's buffer differs, which no skip fills
+    latent: str = ""  # a number that differs, and may show only in steps that did not run
     steps: int = 0
     clipping: Clipping = Clipping()
 

@@ -205,16 +205,21 @@ class _Attempt:
     def _may_be_a_skips(self, copy: Copy, found: Difference) -> bool:
         return 0 < self.trails[copy].unsure_at <= found.place.update
 
+    def _latent(self, copy: Copy) -> str:
+        has_seen_all = self.led.has_ended and not self.led.skipped
+        is_moot = has_seen_all or self.differences.get(copy) or self.trails[copy].lost_at
+        return "" if is_moot else self.trails[copy].last.latent
+
     def updates_to_confirm(self) -> int:
-        """How many reach each difference that a skip may have caused, or 0 if there is none."""
-        return max(
-            (
-                found.place.update + found.place.skipped + CONFIRMING
-                for copy, found in self.differences.items()
-                if found and self._may_be_a_skips(copy, found) and not self._doubt(copy, found)
-            ),
-            default=0,
-        )
+        """How many would settle what the skips have left in doubt, or 0."""
+        needed = [
+            found.place.update + found.place.skipped
+            for copy, found in self.differences.items()
+            if found and self._may_be_a_skips(copy, found) and not self._doubt(copy, found)
+        ]
+        if self.led.skipped and any(map(self._latent, self.followers)):
+            needed.append(self.led.updates + self.led.skipped)
+        return max(needed) + CONFIRMING if needed else 0
 
     def _unchecked(self, copy: Copy, led: Led) -> str:
         trail, found = self.trails[copy], self.differences.get(copy)
@@ -233,8 +238,10 @@ class _Attempt:
         if trail.last.lone_scheduler:
             name = trail.last.lone_scheduler
             return f"only one side has {name}, which had not yet changed a rate"
-        if trail.last.capacity and (led.skipped or not led.has_ended):
-            return f"{trail.last.capacity}, and the steps that would fill it did not all run"
+        if self._latent(copy):
+            return (
+                f"{self._latent(copy)}, which may matter in steps that did not run. Raise budget="
+            )
         if trail.lost_at and not led.epochs:
             return "the two cannot skip ahead alike, so no epoch's end was reached"
         return ""

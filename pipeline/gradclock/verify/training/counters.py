@@ -1,13 +1,13 @@
-"""A script's whole numbers: counters that a skip must advance, and tests that it must not jump.
+"""A script's numbers: counters that a skip must advance, and tests that it must not jump.
 
-Both are known by growing at a steady rate over a loop's latest rounds. The length of a list or a
-deque is a counter too, so that a replay buffer fills up as it would have.
+Both are known by moving steadily over a loop's latest rounds. A decaying temperature is a counter,
+and so is the length of a list, so that a replay buffer fills up as it would have.
 """
 
 import math
 import operator
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from itertools import cycle, islice, pairwise
 from typing import Any, NamedTuple
@@ -52,40 +52,46 @@ def apply(place: str, name: str, left: Any, right: Any) -> Any:
 
 
 class Mark(NamedTuple):
-    """The whole numbers at one of a loop's rounds."""
+    """The numbers at one of a loop's rounds."""
 
     position: int
     updates: int  # of the whole script, including those that were skipped
-    counters: Mapping[Variable, int]
+    counters: Mapping[Variable, float]
     tests: Mapping[str, _Test]
 
 
 class Growth(NamedTuple):
     """Of a counter, in each round."""
 
-    rate: Fraction
-    is_length: bool
-    is_steady: bool  # a list may also grow by an uneven number of items, as episodes do
+    added: Fraction | float = 0
+    factor: float = 1.0
+    is_length: bool = False
+    is_steady: bool = True  # a list may also grow by an uneven number of items, as episodes do
+
+    def after(self, rounds: int, value: float) -> float:
+        if type(value) is int:
+            return value + int(self.added * rounds)
+        return value * math.exp(min(700, rounds * math.log(self.factor))) + self.added * rounds
 
 
-def read(variables: Sequence[Variable]) -> dict[Variable, int]:
-    scopes, counts = user_scopes({}), {}
+def read(variables: Iterable[Variable]) -> dict[Variable, float]:
+    scopes, counts = user_scopes({}), dict[Variable, float]()
     for variable in variables:
         value = variable.value(scopes)
-        if type(value) is int:
+        if type(value) in (int, float):
             counts[variable] = value
         elif isinstance(value, list | deque):
             counts[variable] = len(value)
     return counts
 
 
-def advance(variable: Variable, count: int) -> None:
-    """Set a whole number, or lengthen a list by repeating its items so that it ends as it did."""
+def advance(variable: Variable, count: float) -> None:
+    """Set a number, or lengthen a list by repeating its items so that it ends as it did."""
     value = variable.value(user_scopes({}))
-    if type(value) is int:
+    if not isinstance(value, list | deque):
         variable.assign(count)
-    elif isinstance(value, list | deque) and count > len(value):
-        missing = min(count - len(value), _MOST_ITEMS)
+    elif count > len(value):
+        missing = min(int(count) - len(value), _MOST_ITEMS)
         value.extend(reversed(list(islice(cycle(reversed(value)), missing))))
 
 
@@ -104,18 +110,36 @@ def _rate(marks: Sequence[Mark], values: Sequence[int | None]) -> Fraction:
     return rates.pop() if len(rates) == 1 else Fraction(0)
 
 
+def _growth(marks: Sequence[Mark], values: list[Any], is_length: bool) -> Growth | None:
+    rounds = marks[-1].position - marks[0].position
+    if is_length:
+        added = Fraction(values[-1] - values[0], rounds)
+        is_growing = all(before < after for before, after in pairwise(values))
+        return Growth(added, 1, True, bool(_rate(marks, values))) if is_growing else None
+    if all(type(value) is int for value in values):
+        return Growth(rate) if (rate := _rate(marks, values)) else None
+    if len(values) < 3 or not all(map(math.isfinite, values)):
+        return None
+    first, middle, last = map(float, values)
+    guesses = [Growth((last - first) / rounds)]
+    if first * last > 0:
+        guesses.append(Growth(factor=(last / first) ** (1 / rounds)))
+    for guess in guesses:
+        off = guess.after(marks[1].position - marks[0].position, first) - middle
+        if abs(off) < 1e-9 * abs(last - first):
+            return guess
+    return None
+
+
 def growths(marks: Sequence[Mark]) -> dict[Variable, Growth]:
     """Of the numbers that move steadily, and the lists that grow in every round."""
-    first, last, scopes, found = marks[0], marks[-1], user_scopes({}), {}
-    for variable in (v for v, n in last.counters.items() if first.counters.get(v, n) != n):
-        counts = [mark.counters.get(variable) for mark in marks]
-        is_length = isinstance(variable.value(scopes), list | deque)
-        is_growing = all(a is not None and b is not None and a < b for a, b in pairwise(counts))
-        is_steady = bool(_rate(marks, counts))
-        if is_growing if is_length else is_steady:
-            change = last.counters[variable] - first.counters[variable]
-            rate = Fraction(change, last.position - first.position)
-            found[variable] = Growth(rate, is_length, is_steady)
+    scopes, found = user_scopes({}), {}
+    for variable in marks[-1].counters:
+        values = [mark.counters.get(variable) for mark in marks]
+        if None not in values and values[0] != values[-1]:
+            is_length = isinstance(variable.value(scopes), list | deque)
+            if growth := _growth(marks, values, is_length):
+                found[variable] = growth
     return found
 
 

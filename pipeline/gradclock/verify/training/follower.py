@@ -17,6 +17,7 @@ from gradclock.verify.training.loops import Skip
 from gradclock.verify.training.pairing import pair
 from gradclock.verify.training.precision import FLOAT32
 from gradclock.verify.training.recording import Ending, Recorder, Update, Use, Weight, filled
+from gradclock.verify.training.settings import Settings
 from gradclock.verify.training.state import SAMPLED, Values, norm, shaped_like, values_of
 from gradclock.workloads.batch import is_writable
 from gradclock.workloads.steps import Ended, Steps
@@ -51,6 +52,7 @@ class Follower(Recorder):
         self.nudges: dict[str, Values] = {}
         self.first_rates: dict[str, object] = {}
         self.rates_change = False
+        self.began_alike: dict[str, bool] = {}  # for each counter that both sides have
         self.place = Place()
         self.largest_loss = self.whole = 0.0
 
@@ -73,7 +75,18 @@ class Follower(Recorder):
             rate = weight.settings.get("lr")
             self.rates_change |= self.first_rates.setdefault(name, rate) != rate
         self.found.lone_scheduler = "" if self.rates_change else alone
-        self.found.capacity = settings.difference(ours.capacities, theirs.capacities)
+        self._note_latent(settings.difference(ours.capacities, theirs.capacities))
+        self._note_latent(settings.other_metric(ours.schedules, theirs.schedules))
+
+    def _note_latent(self, reason: str) -> None:
+        self.found.latent = self.found.latent or reason
+
+    def _compare_counts(self, theirs: Settings) -> None:
+        """Two counters that differ from the first only share their name."""
+        for name in sorted(self.loops.counts.keys() & theirs.keys()):
+            difference = settings.difference({name: self.loops.counts[name]}, theirs)
+            if self.began_alike.setdefault(name, not difference):
+                self._note_latent(difference)
 
     def _compare_change(self, part: Part, name: str, ours: Values | None, theirs: Values) -> None:
         """Compare what each side did to a tensor since it was last seen."""
@@ -127,6 +140,7 @@ class Follower(Recorder):
             if name in tensors and (Part.WEIGHT, name) in self.previous:
                 self._compare_change(Part.WEIGHT, name, values_of(tensors[name]), values)
         self._compare_watched(ending.watched, optional=ending.watched)
+        self._compare_counts(ending.counts)
 
     def _compare_loss(self, ours: float, theirs: float) -> None:
         """A GradScaler multiplies it by a power of two."""
@@ -183,6 +197,7 @@ class Follower(Recorder):
         if theirs.has_searched:
             self._pair_state(theirs, uses)
         self._compare_settings(update, theirs)
+        self._compare_counts(theirs.counts)
         if update.dropouts and theirs.dropouts:
             self._differ(update.dropouts.difference(theirs.dropouts))
             if update.dropouts.is_made_otherwise(theirs.dropouts):
@@ -287,7 +302,7 @@ class Follower(Recorder):
             self._fail(error)
         found = self.found
         self.found = Followed(
-            precision=found.precision, lone_scheduler=found.lone_scheduler, capacity=found.capacity
+            precision=found.precision, lone_scheduler=found.lone_scheduler, latent=found.latent
         )
         found.steps, found.clipping = len(self.steps.history), self.clipping
         found.stops = self.loops.stops

@@ -99,6 +99,8 @@ class Loops:
         self.periods: set[int] = set()  # their lengths in steps, where they ran whole
         self.updates = self.skipped = 0  # the former includes the latter
         self.carried_out: list[Skip] = []  # since the last update
+        self.advanced: set[Variable] = set()  # the numbers that a skip has moved
+        self.counts: dict[str, float] = {}  # of those, at the latest update or end of a loop
         self._lookouts = defaultdict[Line | None, Lookout](Lookout)
         self._taking: list[Loop] = []  # the `for` statements that are waiting for an item
         self._spared = 0  # while a loop skips, the batches at a loader's end that must be real
@@ -119,13 +121,19 @@ class Loops:
         if loop in self.running:
             self.running.remove(loop)
             if loop.updates > 1 and not loop.consumer:
+                self._read_counts()
                 self.finished.append(loop)
                 if not self.skipped:
                     self.periods.add(len(self.steps) - loop.first_step)
 
+    def _read_counts(self) -> None:
+        found = counters.read(self.advanced).items()
+        self.counts = self.counts | {f"`{variable.name}`": count for variable, count in found}
+
     def note_update(self, numbers: list[Variable]) -> None:
         """`numbers` are the script's variables that may be counters."""
         self.updates += 1
+        self._read_counts()
         mark = Mark(0, self.updates, counters.read(numbers), counters.latest_tests())
         for loop in self.running:
             loop.note_update(mark)
@@ -173,9 +181,10 @@ class Loops:
         growths = counters.growths(loop.marks)
         before = counters.read(list(growths))
         yield skip
+        self.advanced |= {variable for variable, growth in growths.items() if not growth.is_length}
         count = max(0, (skip.taken or 0) - skip.reached_end)
         for variable, value in before.items():
-            counters.advance(variable, value + int(growths[variable].rate * count))
+            counters.advance(variable, growths[variable].after(count, value))
         first, last = loop.marks[0], loop.marks[-1]
         updates = count * (last.updates - first.updates) // max(1, last.position - first.position)
         for each in {*self.running, loop}:

@@ -54,6 +54,7 @@ class Update:
     settings: Settings  # beside the optimizers', by their descriptions
     schedules: list[Schedule] = field(default_factory=list)
     capacities: Settings = field(default_factory=dict)
+    counts: Settings = field(default_factory=dict)  # of the counters that a skip has moved
     has_searched: bool = False
     weights: dict[str, Weight] = field(default_factory=dict)
     watched: dict[str, Values] = field(default_factory=dict)  # samples of the other state
@@ -68,6 +69,7 @@ class Ending(NamedTuple):
     place: Place
     weights: dict[str, Values]
     watched: dict[str, Values]
+    counts: Settings
 
 
 class Recorder(Listener):
@@ -236,6 +238,7 @@ class Recorder(Listener):
             precisions=frozenset(self.precision.asked),
             rounding=self.precision.rounding,
             settings=self.limits,
+            counts=self.loops.counts,
             skips_made=self.loops.carried_out,
         )
         self.losses, self.batch, self.limits, self.loops.carried_out = [], None, {}, []

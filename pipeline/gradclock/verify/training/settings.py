@@ -17,6 +17,7 @@ class Schedule(NamedTuple):
     name: str
     kind: str
     settings: Settings
+    best: float  # of the values that it has been given, if it follows one
 
     def __str__(self) -> str:
         return f"`{self.name}` ({self.kind})"
@@ -44,7 +45,7 @@ def of_scheduler(name: str, scheduler: LRScheduler) -> Schedule:
             settings[key] = tuple(sorted(value))
         elif isinstance(value, int | float | str):
             settings[key] = value
-    return Schedule(name, type(scheduler).__name__, settings)
+    return Schedule(name, type(scheduler).__name__, settings, getattr(scheduler, "best", 0.0))
 
 
 def _is_same(ours: object, theirs: object) -> bool:
@@ -65,6 +66,14 @@ def difference(ours: Settings, theirs: Settings, owner: str = "") -> str:
         if name in theirs and not _is_same(ours[name], theirs[name]):
             what = f"the {name} of {owner}" if owner else name
             return f"{what} is {_text(ours[name])}, and not {_text(theirs[name])}"
+    return ""
+
+
+def other_metric(ours: Sequence[Schedule], theirs: Sequence[Schedule]) -> str:
+    """Such a scheduler may act on the difference many epochs later."""
+    for own, other in zip(ours, theirs, strict=False):
+        if own.kind == other.kind and not math.isclose(own.best, other.best, rel_tol=1e-3):
+            return f"{other} is given {own.best:.4g}, and not {other.best:.4g}"
     return ""
 
 

@@ -82,7 +82,7 @@ class State:
     def find(self, trained: Iterable[Tensor]) -> None:
         """Search the user's variables. `trained` are the tensors that are being updated."""
         found = search(user_scopes(self.models))
-        self.numbers = [v for v, value in found if isinstance(value, int | list | deque)]
+        self.numbers = [v for v, value in found if isinstance(value, int | float | list | deque)]
         self.capacities = dict(value for _, value in found if isinstance(value, Capacity))
         for variable, scheduler in (pair for pair in found if isinstance(pair[1], LRScheduler)):
             self.schedulers.setdefault(scheduler, variable.name)

@@ -135,7 +135,7 @@ def _may_hold_counters(value: Any) -> bool:
 
 
 def _numbers(holder: Any, parts: list[tuple[Variable, Any]]) -> list[tuple[Variable, Any]]:
-    """Its whole numbers and lists. Of a library's object, only the capacities."""
+    """Its numbers and lists. Of a library's object, only the capacities."""
     if _may_hold_counters(holder):
         return [part for part in parts if _is_countable(part[1])]
     lengths = {len(item) for _, item in parts if _is(item, ndarray | Tensor) and item.ndim}
@@ -147,7 +147,7 @@ def _numbers(holder: Any, parts: list[tuple[Variable, Any]]) -> list[tuple[Varia
 
 
 def _is_countable(value: object) -> bool:
-    return type(value) is int or _is(value, list | deque)
+    return type(value) in (int, float) or _is(value, list | deque)
 
 
 def _of_model(variable: Variable, model: nn.Module) -> Iterator[tuple[Variable, Any]]:
@@ -165,7 +165,7 @@ def _size(value: object) -> int:
 
 
 def search(scopes: Mapping[Scope, Mapping[str, Any]]) -> list[tuple[Variable, Any]]:
-    """Every tensor, scheduler, whole number and list, by the shortest way through a model."""
+    """Every tensor, scheduler, number and list in reach, by the shortest way through a model."""
     roots = [
         (Variable(scope, name), value)
         for scope, names in scopes.items()
