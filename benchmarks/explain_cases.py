@@ -6,6 +6,7 @@ An argument keeps only the cases whose names hold it, as in `wasteful` or `healt
 import contextlib
 import io
 import sys
+import tempfile
 import time
 import tomllib
 from collections import Counter
@@ -74,23 +75,36 @@ def is_right(case: Case, findings: list) -> bool:
     )
 
 
+def explained(case: Case) -> tuple[list, str]:
+    """The findings, and the error if they or their report could not be made."""
+    try:
+        with contextlib.redirect_stderr(io.StringIO()), tempfile.TemporaryDirectory() as folder:
+            result = gradclock.explain(case.target, **case.settings)
+            result.save(folder)
+            return result.findings, ""
+    except Exception as error:
+        return [], f"crashed: {error!r}"
+
+
 def main(only: str = "") -> int:
     right, tried, times = Counter(), Counter(), []
     with zygote():
         for case in (case for case in cases() if only in f"{case.group} {case.name}"):
             start = time.monotonic()
-            with contextlib.redirect_stderr(io.StringIO()):
-                findings = gradclock.explain(case.target, **case.settings).findings
+            findings, crash = explained(case)
             times.append(time.monotonic() - start)
             found = ", ".join(
                 f"{f.cause}:{f.line} {f.share:.0%}" + " confirmed" * bool(f.confirmed_speedup)
                 for f in findings
             )
-            ok = is_right(case, findings)
+            ok = not crash and is_right(case, findings)
             right[case.group] += ok
             tried[case.group] += 1
             name = f"{case.group} {case.name}"
-            print(f"{'ok  ' if ok else 'MISS'} {name:40} {times[-1]:3.0f} s  {found}", flush=True)
+            print(
+                f"{'ok  ' if ok else 'MISS'} {name:40} {times[-1]:3.0f} s  {crash or found}",
+                flush=True,
+            )
     for group in tried:
         print(f"{group}: {right[group]} of {tried[group]}")
     in_time = sum(seconds <= MOST_SECONDS for seconds in times)

@@ -118,7 +118,9 @@ def entry(factory, method="backward", batch_size=8, **axes):
     else:
         source = Source("test", pickled=pickled(factory))
     case = Case(source.label, method=method, batch_size=batch_size, **axes)
-    return PlannedCase(0, case, source, METHODS.get(method) or MethodSpec(method, method))
+    return PlannedCase(
+        0, case, source, catalogue.find(method, METHODS) or MethodSpec(method, method)
+    )
 
 
 def attempt(factory, method="backward", **axes):

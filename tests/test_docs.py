@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from gradclock.cli import main
-from support import ROOT, shell
+from gradclock.config import catalogue
+from support import METHODS, ROOT, shell
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SLOW = {
@@ -41,6 +42,19 @@ def test_a_pages_links_and_make_targets_exist(page):
         assert (page.parent / link).exists(), link
     for target in re.findall(r"(?:`|^)make ([\w-]+)", text, re.MULTILINE):
         shell("make", "--dry-run", target, cwd=ROOT)
+
+
+def test_each_method_that_the_manual_names_exists():
+    text = "\n".join(page.read_text() for page in PAGES)
+    tables = re.findall(r"^\| (?:`method=`|Method) \|.*\n((?:\|.*\n)+)", text, re.MULTILINE)
+    cells = (line.split("|")[1] for table in tables for line in table.splitlines())
+    named = {name for cell in cells for name in re.findall(r"`([a-z]\w+)`", cell)}
+    assert {"layerwise", "double_backward", "jacfwd"} <= named
+    suffixed = re.findall(r"\b((\w+?)_(?:compiled_graph|compiled|graph))\b", text)
+    recorded = {name for name, plain in suffixed if plain in METHODS}
+    products = (n for n, m in METHODS.items() if m.quantities == ("hvp",) and n == m.base)
+    for name in {*named, *recorded, *(n + s for n in products for s in catalogue.SUFFIXES)}:
+        assert catalogue.find(name, METHODS).target, name
 
 
 @pytest.mark.parametrize(

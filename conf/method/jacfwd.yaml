@@ -1,3 +1,4 @@
 target: gradclock.methods.jacobian:Jacfwd
 quantities: [jacobian]
 order: 30
+listed_with: [_compiled]

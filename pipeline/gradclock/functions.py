@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from gradclock import quantities
 from gradclock.config import catalogue, values
 from gradclock.core.cases import LAYOUTS, MethodSpec
-from gradclock.errors import BadInput, Skipped, Unsupported
+from gradclock.errors import BadInput, Skipped, Unsupported, unknown
 from gradclock.methods.assembly import builder, wrap
 from gradclock.methods.base import Method
 from gradclock.methods.jacobian.ends import rows_of, subject
@@ -63,7 +63,10 @@ class GradientFunction(Generic[Value]):
             raise BadInput(f"The model is a {type(model).__name__}. Pass a torch.nn.Module.")
         goal = quantities.named(quantity) if isinstance(quantity, str) else quantity
         known = {n: m for n, m in catalogue.methods().items() if self._offers(m, goal.name)}
-        self._method = known[values.choice(known)("method", method)]
+        found = catalogue.find(str(method), known)
+        if found is None or not self._offers(found, goal.name):
+            raise unknown("method", method, known)
+        self._method = found
         self._work = Workload(model, None, None, loss_fn)
         self._quantity, self._reuse_buffers = goal, reuse_buffers
         self._given: dict[str, Tensor] = {}

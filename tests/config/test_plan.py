@@ -57,6 +57,9 @@ def test_each_study_composes_at_each_size(study, size):
         ("workload=cnn layout=channel_last", "Did you mean channels_last?"),
         ("workload=cnn method=vmap", "vmap is for quantity=per_sample"),
         ("workload=cnn method=[backward,fnuc]", "Did you mean func?"),
+        ("workload=cnn method=func_graph_compiled", "Unknown method"),
+        ("workload=cnn method=vmap_math_compiled", "is for quantity=per_sample"),
+        ("workload=cnn quantity=step method=resident_compiled", "Choices: dataloader, resident."),
         ("workload=cnn method=[a", "Cannot read method=[a"),
         ("workload=cnn device=tpu", "Unknown device 'tpu'"),
         ("workload=cnn device=cuda:99", "device=cuda:99 cannot be used"),
@@ -129,6 +132,16 @@ def test_default_methods_need_no_compiler_and_all_adds_the_compiled_ones():
     assert usual == ["backward", "autograd", "func", "microbatch", "forward_mode", "manual"]
     every = {entry.case.method for entry in plan("workload=linear", "method=all").cases}
     assert every - set(usual) == {"autograd_compiled", "func_compiled", "torch_compile"}
+
+
+def test_any_method_takes_the_suffixes():
+    names = "manual_compiled", "func_graph", "microbatch_16-compiled"
+    found = [case.method for case in plan("workload=linear", f"method=[{','.join(names)}]").cases]
+    assert [(m.base, m.compile, m.graph, m.options) for m in found] == [
+        ("manual", True, False, {}),
+        ("func", False, True, {}),
+        ("microbatch", True, False, {"parts": 16}),
+    ]
 
 
 def test_a_lone_case_gets_the_defaults_as_its_baseline_and_per_sample_a_yardstick():

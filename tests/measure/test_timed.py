@@ -188,7 +188,7 @@ def test_samples_that_affect_each_other_are_named(where, named):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("method", [n for n, m in METHODS.items() if m.target and not m.requires])
+@pytest.mark.parametrize("method", [n for n, m in METHODS.items() if not m.requires])
 def test_each_method_on_a_gpu(method):
     quantity = METHODS[method].quantities[0]
     result = attempt("small_mlp", method, quantity=quantity, device="cuda")

@@ -17,7 +17,7 @@ PAIRS = [
     pytest.param(quantity, name, marks=[pytest.mark.gpu] * method.graph)
     for name, method in METHODS.items()
     for quantity in method.quantities
-    if quantity in QUANTITIES and method.target and find_spec(method.requires or "torch")
+    if quantity in QUANTITIES and find_spec(method.requires or "torch")
 ]
 
 

@@ -148,7 +148,6 @@ def cases():
         if "per_sample" in method.quantities and name != "vmap_compiled":
             missing = bool(method.requires) and not find_spec(method.requires)
             marks = [pytest.mark.skipif(missing, reason="needs the peers extra")]
-            marks += [pytest.mark.slow] * (name == "vmap_math_compiled")
             yield pytest.param(name, marks=marks + [pytest.mark.gpu] * method.graph)
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import gradclock
 from gradclock import BadInput
 from gradclock.results import files
 from gradclock.results.journal import Journal, Measured, discard
@@ -46,6 +47,23 @@ def test_files_saved_again_on_windows_read_the_same(run):
     for name in ("cases.csv", "samples.csv", "run.json"):
         rewrite(name, lambda data: codecs.BOM_UTF8 + data.replace(b"\n", b"\r\n") + b"\r\n")
     assert files.load(OUT)[0].rows == run.rows
+
+
+def test_padded_cells_read_as_they_were_written(run):
+    run.rows[0].workload = " model"
+    files.save(run, OUT)
+    rewrite(
+        "cases.csv", lambda d: d.replace(b",gradient,", b", gradient ,").replace(b",ok", b", ok")
+    )
+    rewrite("samples.csv", lambda d: d.replace(b",", b" ,\t"))
+    [loaded] = files.load(OUT)
+    assert (loaded.rows, loaded.samples) == (run.rows, run.samples)
+
+
+def test_a_result_without_the_record_of_a_method_still_gives_its_report(run):
+    del run.meta["methods"]["func"]
+    files.save(run, OUT)
+    assert "func" in (gradclock.load(OUT).save("again") / "report.html").read_text()
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -13,6 +14,8 @@ from gradclock.core.cases import MethodSpec, Source
 from gradclock.errors import BadInput, unknown
 
 _USUAL = "gradient", "input_gradient", "per_sample", "per_sample_norm"  # if a method names none
+_TRAINING = {"step", "epoch"}  # these fetch their own batches, which no recording can repeat
+SUFFIXES = "_compiled_graph", "_compiled", "_graph"
 
 
 def _entries(group: str, keys: list[str]) -> dict[str, dict[str, Any]]:
@@ -31,18 +34,50 @@ def _anchored(target: str) -> str:
     return f"{Path(file).resolve()}:{function}" if file.endswith(".py") else target
 
 
+def _wrapped(method: MethodSpec, suffix: str) -> MethodSpec:
+    return replace(
+        method,
+        name=method.name + suffix,
+        compile="_compiled" in suffix,
+        graph="_graph" in suffix,
+        listed=suffix in method.listed_with,
+        listed_with=(),
+        usage="",
+    )
+
+
+def with_listed(method: MethodSpec) -> list[MethodSpec]:
+    """The method, and those of its compiled and captured forms that a run takes unasked."""
+    return [method, *(_wrapped(method, suffix) for suffix in method.listed_with)]
+
+
+def find(name: str, among: Mapping[str, MethodSpec]) -> MethodSpec | None:
+    """One of these methods, or with a suffix its compiled or captured form."""
+    for spelt in (name, values.spelling(name)):
+        if spelt in among:
+            return among[spelt]
+        for suffix in SUFFIXES:
+            plain = among.get(spelt.removesuffix(suffix))
+            if plain and not (plain.compiles or plain.graph or _TRAINING & {*plain.quantities}):
+                return _wrapped(plain, suffix)
+    return None
+
+
 def methods() -> dict[str, MethodSpec]:
     """In order: a quantity's first method is its default. A file inherits from its `base`."""
     entries = _entries("method", [f.name for f in fields(MethodSpec) if f.name != "name"])
-    found = []
+    found: list[MethodSpec] = []
     for name, entry in entries.items():
         inherited = entries.get(entry.get("base", ""), {})
-        merged = {"base": name, **inherited, "usage": "", **entry}
+        merged = {"base": name, **inherited, "usage": "", "listed_with": (), **entry}
         given = merged.get("quantities", _USUAL)
         merged["quantities"] = values.each("quantity", given, values.quantity)
+        if listed := merged["listed_with"]:
+            merged["listed_with"] = values.each("listed_with", listed, values.choice(SUFFIXES))
         method = MethodSpec(name, **merged)
         targets = {quantity: _anchored(target) for quantity, target in method.targets.items()}
-        found.append(replace(method, target=_anchored(method.target), targets=targets))
+        anchored = replace(method, target=_anchored(method.target), targets=targets)
+        found += [m for m in with_listed(anchored) if m is anchored or m.name not in entries]
     found.sort(key=lambda m: (m.compiles or m.graph, m.order, m.name))
     return {method.name: method for method in found}
 

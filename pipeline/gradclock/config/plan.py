@@ -54,6 +54,10 @@ def _methods_code(locations: set[str]) -> dict[str, str]:
     return digests(with_imports(files, folders))
 
 
+def _named(grid: Grid, available: dict[str, MethodSpec]) -> list[MethodSpec]:
+    return [method for name in grid.method if (method := catalogue.find(name, available))]
+
+
 class Planner:
     """Plans jobs, trying each factory once however many jobs use it."""
 
@@ -121,13 +125,16 @@ class Planner:
             raise BadInput(
                 f"{listed.source.label}: {clash.pop()!r} is a shipped method. Rename yours."
             )
-        return found | {name: MethodSpec(name, name, quantities=(quantity,)) for name in own}
+        specs = (MethodSpec(n, n, quantities=(quantity,), listed_with=("_graph",)) for n in own)
+        forms = (method for spec in specs for method in catalogue.with_listed(spec))
+        return found | {
+            m.name: m for m in forms if m.name == m.base or m.name not in (*own, *found)
+        }
 
     def _chosen(
         self, grid: Grid, available: dict[str, MethodSpec], device: str
     ) -> list[MethodSpec]:
-        asked = [name if name in available else values.spelling(name) for name in grid.method]
-        named = [available[name] for name in asked if name in available]
+        asked, named = list(map(values.spelling, grid.method)), _named(grid, available)
         if asked and "all" not in asked:
             return named
         here = self.inventory.device(device)
@@ -158,7 +165,7 @@ class Planner:
                 available = self._available(listed, info, quantity)
                 found.workloads[listed.source.label] = info
                 found.code |= info.imports
-                found.methods.update(available)
+                found.methods.update(available, (m.name for m in _named(grid, available)))
                 found.quantities.add(quantity)
                 case = Case(listed.source.label, quantity, batch_size=info.batch_size, args=args)
                 first = PlannedCase(0, case, listed.source, MethodSpec(""), seed=settings.seed)
@@ -191,7 +198,7 @@ class Planner:
         refuse_large(len(cases))
         for name in (name for grid in settings.grids for name in grid.method):
             if not {name, values.spelling(name)} & {*found.methods, "all"}:
-                other = self.methods.get(values.spelling(name))
+                other = catalogue.find(name, self.methods)
                 hint = ""
                 if other and other.target:
                     hint = f" {other.name} is for quantity={other.quantities[0]}."

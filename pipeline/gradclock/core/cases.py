@@ -62,6 +62,7 @@ class MethodSpec:
     requires: str = ""
     order: int = 100
     listed: bool = True  # whether a run takes it without its being named
+    listed_with: tuple[str, ...] = ()  # the suffixes with which a run takes it, too
     checks_itself: bool = False
     yardstick: bool = False  # shown beside the others, and never named as the winner
     usage: str = ""

@@ -11,6 +11,7 @@ from gradclock.core.findings import Explanation
 from gradclock.core.outcomes import Role, Verdict
 from gradclock.errors import BadInput
 from gradclock.jobs.job import Job
+from gradclock.jobs.provenance import method_record
 from gradclock.jobs.variants import compare_variants
 from gradclock.report.progress import Progress, say
 from gradclock.results.journal import Measured
@@ -97,8 +98,11 @@ def run_explain(job: Job) -> Run:
             f"explain cannot follow method={planned.case.method}. Leave it out, or choose one of "
             f"{', '.join(_FOLLOWED)}."
         )
-    run = job.begin("explain")
-    run.explanation, measured = explanation(job, by_default(job, planned))
+    run, planned = job.begin("explain"), by_default(job, planned)
+    run.explanation, measured = explanation(job, planned)
+    shipped = catalogue.methods()
+    for name in {row.method for row in measured.rows} - run.meta["methods"].keys():
+        run.meta["methods"][name] = method_record(shipped[name])
     run.rows, run.samples, run.meta["warnings"] = measured.rows, measured.samples, measured.warnings
     return job.finish(run)
 

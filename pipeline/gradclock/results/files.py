@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from gradclock.core.findings import Change, Explanation, Finding, LineCost, kind_of
-from gradclock.core.run_record import RunRecord
+from gradclock.core.run_record import MethodRecord, RunRecord
 from gradclock.errors import BadInput
 from gradclock.results.records import FORMAT, Row, Run, Sample
 from gradclock.results.tables import from_csv, read_text, to_csv
@@ -167,6 +167,9 @@ def _load_job(folder: Path, meta: dict[str, Any]) -> Run:
                 f"{folder / name} no longer holds the values that were written: a spreadsheet or "
                 "an editor rounded or changed them. Restore it, or run again."
             )
+    for row in rows:  # the first release left out the plain methods that `explain` tried
+        plain = MethodRecord(base=row.method, own=False, compiled=False, captured=False, usage="")
+        run.meta["methods"].setdefault(row.method, plain)
     if "findings.json" in meta["files"]:
         stored = _read_json(folder / "findings.json")
         for item in stored["findings"]:  # the first release had neither `kind` nor `calls`

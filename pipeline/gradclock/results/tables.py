@@ -20,7 +20,9 @@ def columns(kind: type) -> dict[str, type]:
 
 
 def _cell(value: Any) -> Any:
-    return "'" + value if isinstance(value, str) and value.startswith(_FORMULA) else value
+    """A leading quote also marks the spaces after it as the text's own."""
+    is_marked = isinstance(value, str) and value.startswith((*_FORMULA, " "))
+    return "'" + value if is_marked else value
 
 
 def to_csv(kind: type, records: Iterable[Iterable[object]]) -> str:
@@ -88,7 +90,8 @@ def _check_header(path: Path, header: Sequence[str], names: Iterable[str]) -> No
 def from_csv(kind: type[Record], path: Path) -> list[Record]:
     reader = csv.reader(io.StringIO(read_text(path)))
     try:
-        lines = [(reader.line_num, cells) for cells in reader if "".join(cells).strip()]
+        stripped = ([cell.strip() for cell in cells] for cells in reader)
+        lines = [(reader.line_num, cells) for cells in stripped if any(cells)]
     except csv.Error as error:
         raise BadInput(f"{path}, line {reader.line_num}: {error}. {_RESTORE}") from None
     header = lines[0][1] if lines else []

@@ -1,2 +1,0 @@
-base: curvlinops
-compile: true

@@ -1,3 +1,0 @@
-base: curvlinops
-options: {plain_norms: true}
-compile: true

@@ -1,2 +1,0 @@
-base: functional_hvp
-compile: true

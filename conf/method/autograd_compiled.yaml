@@ -1,2 +1,0 @@
-base: autograd
-compile: true

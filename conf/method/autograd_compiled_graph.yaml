@@ -1,3 +1,0 @@
-base: autograd
-compile: true
-graph: true

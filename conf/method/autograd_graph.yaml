@@ -1,2 +1,0 @@
-base: autograd
-graph: true

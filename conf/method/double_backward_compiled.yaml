@@ -1,2 +1,0 @@
-base: double_backward
-compile: true

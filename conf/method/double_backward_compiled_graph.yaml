@@ -1,2 +1,0 @@
-base: double_backward_compiled
-graph: true

@@ -1,3 +1,0 @@
-base: double_backward_compiled_graph
-compile: true
-graph: true

@@ -1,2 +1,0 @@
-base: forward_over_reverse
-compile: true

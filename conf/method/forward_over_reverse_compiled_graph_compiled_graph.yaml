@@ -1,3 +1,0 @@
-base: forward_over_reverse_compiled_graph
-compile: true
-graph: true

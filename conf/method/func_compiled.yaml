@@ -1,2 +1,0 @@
-base: func
-compile: true

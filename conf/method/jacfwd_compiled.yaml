@@ -1,2 +1,0 @@
-base: jacfwd
-compile: true

@@ -1,2 +1,0 @@
-base: jacrev
-compile: true

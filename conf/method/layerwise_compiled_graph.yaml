@@ -1,3 +1,0 @@
-base: layerwise
-compile: true
-graph: true

@@ -1,2 +1,0 @@
-base: layerwise
-graph: true

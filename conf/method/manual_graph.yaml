@@ -1,2 +1,0 @@
-base: manual
-graph: true

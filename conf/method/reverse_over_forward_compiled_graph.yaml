@@ -1,2 +1,0 @@
-base: reverse_over_forward_compiled
-graph: true

@@ -1,3 +1,0 @@
-base: reverse_over_forward_compiled_graph
-compile: true
-graph: true

@@ -1,2 +1,0 @@
-base: vmap
-compile: true

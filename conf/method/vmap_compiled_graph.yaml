@@ -1,3 +1,0 @@
-base: vmap
-compile: true
-graph: true

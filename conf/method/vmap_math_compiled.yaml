@@ -1,4 +1,0 @@
-base: vmap
-options: {math_attention: true}
-compile: true
-listed: false
