@@ -1,8 +1,10 @@
 """What we assume of each private torch API, so that a new torch fails here first."""
 
+import gc
 import re
 import time
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -128,9 +130,41 @@ def test_a_trace_repeats_an_assertion():
         graph(-torch.ones(()))
 
 
-def test_containers_are_flattened_and_rebuilt():
-    leaves, rebuild = private.flattened((1, {"a": [2]}))
-    assert (leaves, rebuild([3, 4])) == ([1, 2], (3, {"a": [4]}))
+def test_an_operator_mode_can_step_aside_and_knows_what_writes():
+    seen = []
+
+    class Watch(private.OperatorMode):
+        def handle(self, name, op, args, kwargs):
+            seen.append((name, private.writes_an_argument(op)))
+            return op(*args, **kwargs)
+
+    x = torch.ones(1)
+    with Watch():
+        x.sin()
+        with private.without_top_mode():
+            x.cos()
+        x.tan_()
+    assert seen == [("sin", False), ("tan_", True)]
+
+
+def test_an_operator_mode_is_never_compiled():
+    class Watch(private.OperatorMode):
+        def handle(self, name, op, args, kwargs):
+            return op(*args, **kwargs) + torch.compiler.is_compiling()
+
+    x = torch.zeros(1)
+    with Watch():
+        found = torch.compile(torch.sin, backend="eager")(x)
+    assert found == 0
+
+
+def test_a_storage_keeps_its_python_object():
+    x = torch.ones(2)
+    key = weakref.ref(x.untyped_storage())
+    gc.collect()
+    assert key() is x[1:].untyped_storage()
+    del x
+    assert key() is None
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build")
@@ -153,12 +187,6 @@ class Recorder(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         self.seen[func] = args
         return func(*args, **kwargs or {})
-
-
-def test_a_mode_sees_packing_with_its_lengths():
-    with Recorder() as mode:
-        nn.utils.rnn.pack_padded_sequence(torch.ones(3, 2), [3, 1])
-    assert mode.seen[private.packing()][1].tolist() == [3, 1]
 
 
 def test_hooks_on_accumulation_are_live():

@@ -15,6 +15,10 @@ class Unsupported(RuntimeError):
     """A method that cannot run this model. The message says why, and what to change."""
 
 
+class Mixed(Unsupported):
+    """Samples that affect each other, or cannot be cut apart. No other method would mend that."""
+
+
 class Moved(Unsupported):
     """A private piece of torch that this version of torch no longer has."""
 

@@ -102,7 +102,8 @@ class GradientFunction(Generic[Value]):
         if self._method.checks_itself:
             inner = build(problem)
         else:
-            inner = VerifiedMethod(problem, lambda: [(self._method.name, build)])
+            offer = [(self._method.name, build)]
+            inner = VerifiedMethod(problem, lambda: offer, foreign=bool(self._method.requires))
         chooser = inner if isinstance(inner, VerifiedMethod) else None
         return chooser, wrap(self._method, problem, inner, self._reuse_buffers)
 

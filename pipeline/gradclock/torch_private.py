@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from functools import cache, partial, wraps
 from itertools import compress
 from types import CodeType, SimpleNamespace
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
 
 import torch
 import torch.utils.checkpoint
@@ -60,17 +60,34 @@ def _with_memory(zeros: Tensor) -> Tensor:
     return torch.zeros(zeros.shape, dtype=zeros.dtype, device=zeros.device)
 
 
+@_serves("Checking a result")
+def _never_compile(code: CodeType) -> None:
+    """Nor anything that it calls."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+
+
 class OperatorMode(TorchDispatchMode):
     """While active, every ATen operator goes through `handle`, in backward too."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Torch's way to do that imports the compiler, and slows each operator. See `__enter__`."""
+        return False
+
+    def __enter__(self) -> Self:
+        _never_compile(OperatorMode.__torch_dispatch__.__code__)
+        return super().__enter__()
 
     def handle(self, name: str, op: Any, args: tuple, kwargs: dict) -> Any:
         raise NotImplementedError
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         # Forward mode leaves zeros that have no memory, and under a mode a kernel would read them.
-        args = tuple(
-            _with_memory(a) if type(a) is Tensor and a._is_zerotensor() else a for a in args
-        )
+        for a in args:
+            if type(a) is Tensor and a._is_zerotensor():
+                args = tuple(_with_memory(a) if b is a else b for b in args)
         return self.handle(op.overloadpacket.__name__, op, args, kwargs or {})
 
 
@@ -88,6 +105,16 @@ def named_arguments(op: Any, args: tuple, kwargs: dict) -> dict[str, Any]:
     schema = op._schema.arguments
     defaults = {argument.name: argument.default_value for argument in schema}
     return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
+@_serves("Following the samples")
+def writes_an_argument(op: Any) -> bool:
+    return op._schema.is_mutable
+
+
+@_serves("Following the samples")
+def without_top_mode() -> Any:
+    return torch.utils._python_dispatch._pop_mode_temporarily()
 
 
 @_serves("Following backward to its lines")
@@ -187,22 +214,10 @@ def weight_norm() -> Any:
     return vars(torch).get("_weight_norm")
 
 
-def packing() -> Any:
-    """What a function mode sees of `pack_padded_sequence`. It takes the lengths second."""
-    return vars(torch).get("_pack_padded_sequence")
-
-
 @_serves("Compiling")
 def require_later(condition: Tensor, message: str) -> None:
     """An assertion that a recording repeats, as it does not wait for the value."""
     torch._assert_async(condition, message)
-
-
-@_serves("The layerwise method")
-def flattened(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
-    """All that nested containers hold, and a function that puts other values in their places."""
-    leaves, structure = torch.utils._pytree.tree_flatten(tree)
-    return leaves, structure.unflatten
 
 
 @_serves("Noticing changes")

@@ -1,8 +1,11 @@
 """Changes that a proof on the first batch could not see, and what checking must leave alone."""
 
+import os
 import random
+from array import array
 from collections import deque
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
@@ -96,6 +99,40 @@ def test_a_setting_is_followed_wherever_it_is_kept(kind):
     hold(function, model, loss_fn, torch.randn(6, 4))
 
 
+@pytest.mark.parametrize(
+    "make", [list, np.array, partial(array, "d"), lambda v: dict(enumerate(v))]
+)
+def test_a_compiled_method_follows_a_long_table(make):
+    table, loss_fn = make([2.0] * 20_000), nn.MSELoss()
+    model = Apply(lambda x, f: f(x) * float(table[7]), nn.Linear(4, 3))
+    function = gradclock.per_sample(model, loss_fn, "layerwise_compiled")
+    for table[7] in (2.0, 5.0):
+        hold(function, model, loss_fn, torch.randn(6, 4))
+
+
+def test_a_compiled_method_follows_the_environment(monkeypatch):
+    model, loss_fn = (
+        Apply(lambda x, f: f(x) * int(os.environ["SCALE"]), nn.Linear(4, 3)),
+        nn.MSELoss(),
+    )
+    function = gradclock.per_sample(model, loss_fn, "layerwise_compiled")
+    for scale in "25":
+        monkeypatch.setenv("SCALE", scale)
+        hold(function, model, loss_fn, torch.randn(6, 4))
+
+
+@pytest.mark.parametrize(
+    ("table", "cause"),
+    [(np.ones(3_000_000, np.int8), "more than 2,000,000"), (memoryview(b"12345678"), "memoryview")],
+    ids=["large", "native"],
+)
+def test_only_a_compiled_method_refuses_what_it_cannot_see(table, cause):
+    model, loss_fn = Apply(lambda x, f: f(x) * int(table[7]), nn.Linear(4, 3)), nn.MSELoss()
+    hold(gradclock.per_sample(model, loss_fn), model, loss_fn, x := torch.randn(6, 4))
+    with pytest.raises(gradclock.Unsupported, match=cause):
+        hold(gradclock.per_sample(model, loss_fn, "vmap_compiled"), model, loss_fn, x)
+
+
 @pytest.mark.parametrize("kind", [random.Random, np.random.default_rng, np.random.RandomState])
 def test_compiling_refuses_a_generator_of_the_models_own(kind):
     generator = kind(0)
@@ -177,17 +214,14 @@ def test_a_recurrent_model_is_checked_again_after_an_update():
     hold(function, model, loss_fn, torch.randn(6, 5, 4))
 
 
-PADDING_MIXES = {
-    "trimmed to the longest": lambda x, table: table(x[:, : (x != 0).sum(1).max()]).mean(1),
-    "over the mean length": lambda x, table: table(x).sum(1) / (x != 0).sum(1).float().mean(),
-}
+def trimmed_to_the_longest(x, table):
+    return table(x[:, : (x != 0).sum(1).max()]).mean(1)
 
 
-@pytest.mark.parametrize("kind", PADDING_MIXES)
 @pytest.mark.parametrize("method", ["auto", "loop", "microbatch"])
-def test_late_padding_that_mixes_samples_is_refused(kind, method):
+def test_late_padding_that_mixes_samples_is_refused(method):
     make = gradclock.gradient if method == "microbatch" else gradclock.per_sample
-    function = make(Apply(PADDING_MIXES[kind], nn.Embedding(9, 3)), nn.MSELoss(), method)
+    function = make(Apply(trimmed_to_the_longest, nn.Embedding(9, 3)), nn.MSELoss(), method)
     x, y = torch.randint(1, 9, (8, 6)), torch.randn(8, 3)
     function(x, y)
     x[4:6, 2:] = 0
@@ -201,17 +235,6 @@ def test_tokens_that_first_repeat_later():
     function(torch.arange(40).view(8, 5), y)
     with pytest.raises(gradclock.Unsupported):
         function(torch.randint(4, (8, 5)), y)
-
-
-@pytest.mark.parametrize("start", [0.0, 1e-6])
-def test_a_factor_that_warms_up_unseen_by_autograd(start):
-    factor = torch.tensor(start)
-    model = Apply(lambda x, layer: layer(x - factor * x.mean(0)), nn.Linear(4, 3))
-    function, data = gradclock.per_sample(model, nn.MSELoss()), torch.randn(8, 7).split(4, 1)
-    function(*data)
-    factor.data.fill_(0.5)
-    with pytest.raises(gradclock.Unsupported, match="affect each other"):
-        function(*data)
 
 
 def test_microbatch_does_not_cut_a_shared_tensor_as_long_as_the_batch():

@@ -65,7 +65,7 @@ def test_padding_that_moves_the_samples(loss, batches):
     function = gradclock.sample_gradients(model := Own(loss), None)
     for inputs in (text(*lengths) for lengths in batches):
         hold_samples(function(inputs), by_definition(model, None, inputs, None))
-    assert (function.method == "layerwise") == (loss is unpacked)
+    assert function.method == "layerwise"
 
 
 def next_token(m, ids, time_first=True):
@@ -94,15 +94,11 @@ def test_a_form_of_loss_that_first_comes_later():
 
 
 def test_a_pass_is_not_repeated_on_an_input_that_it_changed():
-    def loss(m, ids):
-        ids.clamp_(max=7)
-        return by_the_first_word(m, ids.clone())
-
-    function, first, later = gradclock.clipped_sum(Own(loss), None), text(6, 6, 6), text(6, 6, 6)
-    first["ids"][:, 0], later["ids"][:, 0] = 2, 3
-    function(first)
+    model = Own(lambda m, ids: next_token(m, ids.clamp_(max=7) if ids.shape[1] > 5 else ids))
+    function = gradclock.clipped_sum(model, None)
+    function(text(4, 4, 4))
     with pytest.raises(gradclock.Unsupported, match="changed its input in place"):
-        function(later)
+        function(text(6, 6, 6))
 
 
 @pytest.mark.parametrize("tasks", [("rows", "columns"), (1, 2)])

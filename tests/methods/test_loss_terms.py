@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import gradclock
+from gradclock import torch_private
 from support import by_definition, hold_samples
 
 
@@ -44,7 +45,7 @@ def test_a_term_that_is_zero_at_first(name, counts):
     function = gradclock.sample_gradients(model := Towers(TERMS[name]), None)
     for inputs in map(labelled, counts):
         hold_samples(function(inputs), by_definition(model, None, inputs, None))
-    assert (function.method == "layerwise") == (name == "plain")
+    assert (function.method == "layerwise") == (name in ("plain", "time first", "batch axis first"))
 
 
 @pytest.mark.parametrize("name", ["batch axis first", "size before the sum", "time first"])
@@ -64,10 +65,13 @@ def test_a_term_that_stays_zero_costs_one_pass():
     assert len(calls) == before + 1
 
 
-def test_a_compiled_pass_refuses_a_term_that_it_cannot_watch():
-    function = gradclock.per_sample(Towers(TERMS["plain"]), None, "layerwise_compiled")
-    with pytest.raises(gradclock.Unsupported, match="term of the loss is zero"):
-        function(labelled(0))
+def test_a_compiled_pass_follows_a_term_that_is_zero_at_first(monkeypatch):
+    monkeypatch.setattr(torch_private, "compile_graph", lambda graph, _: graph)
+    function = gradclock.per_sample(
+        model := Towers(TERMS["time first"]), None, "layerwise_compiled"
+    )
+    for inputs in (labelled(0), labelled(4)):
+        torch.testing.assert_close(function(inputs), by_definition(model, None, inputs, None))
 
 
 def balanced(errors, mask):

@@ -398,17 +398,6 @@ def test_two_threads_share_a_model(method):
     assert all(a is b for a, b in zip(before, model.parameters(), strict=True))
 
 
-def test_mixing_that_the_first_call_could_not_show_is_refused_later():
-    def mixing(x, first, head):
-        return head((z := first(x).tanh()) - 0.5 * z.mean(0))
-
-    model, (x, y) = Apply(mixing, nn.Linear(6, 6), nn.Linear(6, 3)).double(), data()
-    function = gradclock.per_sample(model, LOSS)
-    function(torch.zeros_like(x), torch.zeros_like(y))
-    with pytest.raises(gradclock.Unsupported, match="affect each other"):
-        function(x, y)
-
-
 def test_mixing_that_a_later_batch_opens_is_refused():
     def mixing(x, first, head):
         z = first(x).tanh()

@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from enum import Enum
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradclock.errors import Unsupported
 from gradclock.methods.problem import Problem
-from gradclock.methods.watch import PLAIN, Change
+from gradclock.methods.watch import PLAIN, Change, Sight, Watch
 from gradclock.pickling import name_of
 from gradclock.torch_private import is_transformed
 from gradclock.workloads import batch
@@ -53,12 +53,25 @@ def refuse_objects(tree: Any) -> None:
         )
 
 
+def refuse_hidden(watch: Watch) -> None:
+    for value in watch.hidden:
+        what = (
+            f"of more than {watch.sight.value:,} items"
+            if isinstance(value, Sized)
+            else "that cannot be looked into"
+        )
+        raise Unsupported(
+            f"The model or its loss reads a {type(value).__name__} {what}, so a recorded call "
+            "would miss a change to it. Keep those values in a tensor, or use an eager method."
+        )
+
+
 class Recording(TorchFunctionMode):
     """Follows one call of the model, as it is recorded."""
 
     def __init__(self, problem: Problem) -> None:
         super().__init__()
-        self.watch = problem.watch().start()
+        self.watch = problem.watch(Sight.ALL).start()
         self.values = {id(t): t.detach().clone() for t in self.watch.tensors if _is_small(t)}
         self.draws = python_states(*self.watch.generators)
         self.used: set[int] = set()

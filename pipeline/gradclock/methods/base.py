@@ -11,6 +11,7 @@ class Method:
 
     has_phases = False
     cuts_batch = False  # whether it runs the model on parts of the batch
+    follows_samples = False  # whether each call sees for itself that they stay apart
     verified_once = True  # false if agreeing with autograd on one batch says little of the next
 
     def __call__(self, inputs: Any, targets: Any) -> Any:

@@ -15,6 +15,9 @@ class Microbatch(Method):
     def __init__(self, problem: Problem, parts: int = 4) -> None:
         refuse_batch_norm(problem.model)
         self.problem, self.parts, self.backward = problem, parts, Backward(problem)
+        # Such an embedding's gradient depends on which tokens repeat in the batch.
+        tables = (getattr(m, "scale_grad_by_freq", False) for m in problem.model.modules())
+        self.verified_once = not any(tables)
 
     def __call__(self, inputs: Any, targets: Any) -> Gradients:
         problem, parts = self.problem, self.parts

@@ -51,9 +51,19 @@ def on_an_alias(build: Builder, problem: Problem) -> Call:
 
 
 def _losses(problem: Problem) -> Callable[[nn.Module, Any, Any], Tensor]:
-    """Shape (B,). The libraries take their sum apart."""
-    losses = SampleLosses(_alias(problem))  # its trial calls must not reach their hooks
-    return lambda model, *data: losses(partial(problem.cast, call_model, model), *data)
+    """Shape (B,). The libraries take their sum apart, and follow the samples only if they must."""
+    losses, has_rows = SampleLosses(_alias(problem)), False  # its trials must not reach their hooks
+
+    def each(model: nn.Module, inputs: Any, targets: Any) -> Tensor:
+        nonlocal has_rows
+        forward, size = partial(problem.cast, call_model, model), batch.batch_size(inputs, targets)
+        if has_rows and size > 1:
+            return losses.of_output(problem, forward(inputs), targets, size)
+        found = losses(inputs, targets, forward)
+        has_rows = size > 1 and not losses.joined
+        return found
+
+    return each
 
 
 def _require_adding_up(found: Gradients, totals: Gradients, autocast: bool) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from gradclock import devices
 from gradclock.errors import Unsupported
-from gradclock.methods.watch import Watch
+from gradclock.methods.watch import Sight, Watch
 from gradclock.workloads import batch
 from gradclock.workloads.contract import Workload, call_model
 from gradclock.workloads.randomness import undisturbed
@@ -60,6 +60,12 @@ class Problem:
     varying: bool = False  # whether each call may bring another batch, as in a training loop
     # Until the model or the loss changes. A call that adds a key is checked, and made again.
     learnt: dict[Any, Any] = field(default_factory=dict)
+    # Of the numbers in the model's arithmetic: the power of the batch's size that each holds, and
+    # the values that have been held to those of a sample alone.
+    powers: dict[Any, int] = field(default_factory=dict)
+    numbers: set[Any] = field(default_factory=set)
+    # The position and rank of the batch's tensors that the samples share, whatever their length.
+    shared: set[tuple[int, int]] = field(default_factory=set)
     # What `arguments` is made of. A recording reads these tensors where they lie.
     given: dict[str, Tensor] = field(default_factory=dict)
 
@@ -82,6 +88,11 @@ class Problem:
 
     def trainable(self) -> dict[str, Tensor]:
         return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+
+    def with_rows(self, data: Any, size: int) -> list[Tensor]:
+        """The batch's tensors that have a row for each sample."""
+        placed = enumerate(batch.tensors(data))
+        return batch.batched([t for i, t in placed if (i, t.dim()) not in self.shared], size)
 
     def forward(self, inputs: Any) -> Any:
         return self.cast(call_model, self.work.model, inputs)
@@ -131,8 +142,8 @@ class Problem:
         problem = replace(self, autocast="", given=batch.map_tensors(batch.widen, self.given))
         return substituted(both)(wide, lambda: function(problem, *data))
 
-    def watch(self) -> Watch:
-        return Watch(self.model, self.work.loss_fn)
+    def watch(self, sight: Sight = Sight.OBJECTS) -> Watch:
+        return Watch([self.model, self.work.loss_fn], sight)
 
     @contextmanager
     def restored(self) -> Iterator[None]:

@@ -15,7 +15,6 @@ _TORCH = Path(torch.__file__).parent
 _MACHINERY = re.compile(
     r"(autograd|_functorch|_inductor|_dynamo|fx|cuda|nn/(modules|utils)|optim|utils/data)/"
 )
-_AROUND_MODES = "_dynamo/eval_frame.py"  # it wraps every operator that a dispatch mode sees
 _PEERS = {"opacus", "backpack"}
 # These only pass a call on.
 _RELAYS = ("handle", "__torch_dispatch__", "__torch_function__", "guarded")
@@ -49,7 +48,7 @@ def is_fault(error: BaseException) -> bool:
         path = Path(frame.filename)
         if path.is_relative_to(_TORCH):
             inside = path.relative_to(_TORCH).as_posix()
-            if _MACHINERY.match(inside) and inside != _AROUND_MODES:
+            if _MACHINERY.match(inside):
                 return False
         elif frame.filename == contract.__file__ or _PEERS & set(path.parts[:-1]):
             return False

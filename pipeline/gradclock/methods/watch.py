@@ -7,10 +7,14 @@ call can reach names it, so that a log or a trainer hung on the model does not.
 import dis
 import inspect
 import logging
+import pickle
 import random
 import sys
+import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
+from enum import Enum
 from functools import cache, partial
 from itertools import chain
 from operator import call, is_
@@ -27,8 +31,17 @@ from gradclock.workloads.frames import LIBRARY, USER, rank
 _ALWAYS = {"forward", "__call__", "__getattr__", "__getitem__"}
 _ALWAYS |= {name for name in vars(nn.Module()) if "state_dict" not in name}
 PLAIN = int | float | complex | str | bytes | None | torch.dtype | torch.device
-_MOST_ITEMS = 10_000  # a larger list, dict or array is watched only for being replaced
+_COLLECTIONS = np.ndarray | dict | list | deque | set | tuple
+_INERT = logging.Logger, type(threading.Lock()), type(threading.RLock()), ContextVar, CodeType
 _ABSENT = object()
+
+
+class Sight(Enum):
+    """How far a watch looks, and how many items a list, dict or array may have to be read."""
+
+    LAYERS = 100_000  # the modules, with their modes, hooks, parameters and buffers
+    OBJECTS = 10_000  # also what their code names
+    ALL = 2_000_000  # also libraries' settings and native objects, for a call that is recorded
 
 
 class Change(NamedTuple):
@@ -60,6 +73,10 @@ def _items(holder: Any) -> dict[Any, Any]:
     )
 
 
+def _count(collection: Any) -> int:
+    return collection.size if isinstance(collection, np.ndarray) else len(collection)
+
+
 def _same(old: Any, new: Any) -> bool:
     if old is new or type(old) is not type(new):
         return old is new
@@ -76,7 +93,10 @@ def has_memory(tensor: Tensor) -> bool:
 class _Reach:
     """Everything that a call of the roots can read."""
 
-    def __init__(self, roots: Iterable[Any], logs: dict[int, Any]) -> None:
+    def __init__(self, roots: Iterable[Any], logs: dict[int, Any], sight: Sight) -> None:
+        self.sight = sight
+        self.hidden: list[Any] = []  # what may change unseen
+        self.native: list[Any] = []  # what only pickling shows
         self.any_name = False  # whether the user's code computes the names that it looks up
         self.generators: list[Any] = []
         self.torch_generators: list[torch.Generator] = []
@@ -93,21 +113,23 @@ class _Reach:
             value = self._todo.pop()
             if not isinstance(value, PLAIN) and id(value) not in seen:
                 seen[id(value)] = value
-                self._visit(value)
+                if sight is not Sight.LAYERS or isinstance(value, nn.Module | Tensor | dict):
+                    self._visit(value)
 
     def _visit(self, value: Any) -> None:
         if isinstance(value, Tensor):
             self.tensors.append(value)
+        elif isinstance(value, _COLLECTIONS) and _count(value) > self.sight.value:
+            self.hidden.append(value)
+            self.sees_all = False
         elif isinstance(value, np.ndarray):
-            self.arrays += [value] * (value.size <= _MOST_ITEMS)
-            self.sees_all &= value.size <= _MOST_ITEMS
+            self.arrays.append(value)
+            self._todo += value.flat if value.dtype == object else ()
         elif isinstance(value, torch.Generator):
             self.torch_generators.append(value)
         elif isinstance(value, dict | list | deque | set | tuple):
-            self.sees_all &= len(value) <= _MOST_ITEMS
-            if len(value) <= _MOST_ITEMS:
-                self.holders += [value] * (not isinstance(value, tuple))
-                self._todo += value.values() if isinstance(value, dict) else value
+            self.holders += [value] * (not isinstance(value, tuple))
+            self._todo += value.values() if isinstance(value, dict) else value
         elif isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
             self.generators += [value] * (not isinstance(value, random.SystemRandom))
         elif isinstance(value, torch.jit.ScriptModule):  # its attributes are not Python's
@@ -127,8 +149,10 @@ class _Reach:
         elif isinstance(value, ModuleType):
             if rank(vars(value).get("__file__") or "<frozen>") == USER:
                 self._attributes(vars(value))
-            else:
-                self.sees_all &= value.__name__.partition(".")[0] in ("torch", "math", "numpy")
+            elif value.__name__.partition(".")[0] not in ("torch", "math", "numpy"):
+                self.sees_all = False
+                if self.sight is Sight.ALL:
+                    self._attributes(vars(value))
         elif isinstance(value, type):
             if value not in nn.Module.__mro__ and value.__module__ != "builtins":
                 self._attributes(vars(value))
@@ -147,6 +171,20 @@ class _Reach:
         else:
             is_function = isinstance(value, BuiltinFunctionType)
             self.sees_all &= is_function and isinstance(value.__self__, ModuleType | None)
+            if self.sight is Sight.ALL:
+                self._native(value)
+
+    def _native(self, value: Any) -> None:
+        """An object whose contents are not Python's."""
+        if isinstance(value, BuiltinFunctionType):
+            self._todo.append(value.__self__)
+        elif not (callable(value) or hasattr(value, "__get__") or isinstance(value, _INERT)):
+            try:
+                pickle.dumps(value)
+            except (TypeError, AttributeError, pickle.PicklingError):
+                self.hidden.append(value)
+            else:
+                self.native.append(value)
 
     def _attributes(self, holder: Mapping[str, Any]) -> None:
         self.holders.append(holder)
@@ -168,13 +206,18 @@ class _Reach:
             self._attributes(vars(function))
             self.any_name |= "getattr" in loaded
         elif kind == LIBRARY:
-            self._todo += [scope[n] for n in loaded if isinstance(scope.get(n), FunctionType)]
+            followed = _COLLECTIONS | Tensor if self.sight is Sight.ALL else ()
+            self._todo += [
+                v for v in map(scope.get, loaded) if isinstance(v, (FunctionType, followed))
+            ]
+            if self.sight is Sight.ALL:
+                self.variables |= found | {(id(scope), n): partial(scope.get, n) for n in loaded}
         self._todo += [function.__defaults__, *map(call, found.values())]
 
 
 class Watch:
-    def __init__(self, *roots: Any) -> None:
-        self.roots = roots
+    def __init__(self, roots: list[Any], sight: Sight) -> None:
+        self.roots, self.sight = roots, sight
         self.excused: set[tuple[int, Any]] = set()
         self._logs: dict[int, Any] = {}
         self._reach: _Reach | None = None
@@ -195,9 +238,15 @@ class Watch:
     def sees_all(self) -> bool:
         return self._reach is not None and self._reach.sees_all
 
+    @property
+    def hidden(self) -> list[Any]:
+        return self._reach.hidden if self._reach else []
+
     def start(self) -> "Watch":
         """Take things as they stand."""
-        reach = self._reach = _Reach([*self.roots, *torch_private.global_hooks()], self._logs)
+        roots = [*self.roots, *torch_private.global_hooks()]
+        reach = self._reach = _Reach(roots, self._logs, self.sight)
+        self._native = reach.native
         self._views = [h.values() if isinstance(h, Mapping) else h for h in reach.holders]
         self._getters, self._arrays = list(reach.variables.values()), reach.arrays
         self._dense = list(filter(has_memory, reach.tensors))
@@ -210,7 +259,8 @@ class Watch:
         return [*chain.from_iterable(self._views), *map(call, self._getters)]
 
     def _measure(self) -> list[Any]:
-        return [*torch_private.tensor_facts(self._dense), *map(np.ndarray.tobytes, self._arrays)]
+        contents = *map(np.ndarray.tobytes, self._arrays), *map(pickle.dumps, self._native)
+        return [*torch_private.tensor_facts(self._dense), *contents]
 
     def changes(self) -> list[Change]:
         """The slots that hold something else than at the start."""

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from gradclock import devices, torch_private
 from gradclock.errors import Skipped, Unsupported
-from gradclock.methods.baking import Recording, describe, refuse_objects
+from gradclock.methods.baking import Recording, describe, refuse_hidden, refuse_objects
 from gradclock.methods.base import Method, as_method
 from gradclock.methods.problem import Call, Problem
 from gradclock.methods.reasons import is_fault, why_not
+from gradclock.methods.watch import Sight
 from gradclock.workloads import batch
 from gradclock.workloads.randomness import undisturbed
 
@@ -21,7 +22,7 @@ class _Recorded(Method):
     """Keeps a recording of a method for each shape of batch, until the model or loss changes."""
 
     def __init__(self, problem: Problem, inner: Method) -> None:
-        self.problem, self.inner, self.watch = problem, inner, problem.watch()
+        self.problem, self.inner, self.watch = problem, inner, problem.watch(Sight.ALL)
         self.versions: dict[Any, tuple[Call, Callable[[], bool]]] = {}
 
     def record(self, method: Method, inputs: Any, targets: Any) -> tuple[Call, Recording]:
@@ -39,7 +40,8 @@ class _Recorded(Method):
     def _make(self, inputs: Any, targets: Any) -> tuple[Call, Callable[[], bool]]:
         self.require_means(batch.tensors((inputs, targets)))
         refuse_objects((inputs, targets))
-        before = self.problem.watch().start()
+        before = self.problem.watch(Sight.ALL).start()
+        refuse_hidden(before)
         copies = batch.map_tensors(
             lambda t: t if batch.is_asked_for(t) else _writable_copy(t), (inputs, targets)
         )

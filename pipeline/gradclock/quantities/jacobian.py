@@ -1,22 +1,24 @@
 """Each sample's output differentiated by its input: `Tensor[B, *output shape, *input shape]`."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradclock.errors import Unsupported, Wrong, summary
+from gradclock.errors import Wrong
 from gradclock.heartbeat import beat
-from gradclock.methods.jacobian.checks import MIXED, mixes, scattered
-from gradclock.methods.jacobian.ends import output_at, rows_of, subject
+from gradclock.methods.jacobian.checks import scattered
+from gradclock.methods.jacobian.ends import Followed, output_at, rows_of, subject
 from gradclock.methods.jacobian.sizing import sizes
+from gradclock.methods.ownership.refusals import refusing_uncut
 from gradclock.methods.problem import Gradients, Problem
 from gradclock.methods.state import State, has_state
 from gradclock.quantities.input_gradient import InputGradient
 from gradclock.workloads import batch
-from gradclock.workloads.randomness import Frozen
-from gradclock.workloads.samples import refuse_batch_norm
+from gradclock.workloads.samples import COUPLED, refuse_batch_norm
 
 
 def _alone(inputs: Any, index: int) -> Any:
@@ -63,33 +65,11 @@ class Jacobian(InputGradient):
         return subject(problem.work.inputs).nbytes * sizes(problem, problem.work.inputs).outputs
 
     def require_defined(self, problem: Problem, inputs: Any, targets: Any) -> list[str]:
-        refuse_batch_norm(problem.model, MIXED)
+        refuse_batch_norm(problem.model, COUPLED.replace("gradient", self.noun))
         point = subject(inputs).detach().requires_grad_()
-        with problem.restored(), Frozen():
-            output = output_at(problem, batch.cloned(inputs), point)
-            is_mixed = mixes(output, point)
-        if is_mixed or any(
-            self._differs_alone(problem, inputs, output, i) for i in {0, len(point) - 1}
-        ):
-            raise Unsupported(
-                f"The model {MIXED}. Make it work on each sample by itself. If the first dimension "
-                "is a sequence, put the batch first, and transpose inside the model."
-            )
+        trial = replace(problem, learnt=dict(problem.learnt))
+        with problem.restored():
+            Followed(trial, nullcontext())(batch.cloned(inputs), point)
+        with problem.restored(), refusing_uncut():
+            output_at(problem, batch.cloned(_alone(inputs, 0)), point[:1])
         return ["One sample cannot show that a method keeps samples apart."] * (len(point) == 1)
-
-    def _differs_alone(self, problem: Problem, inputs: Any, output: Tensor, index: int) -> bool:
-        """A statistic of the batch leaves no gradient if it was detached."""
-        sample = batch.cloned(_alone(inputs, index))
-        try:
-            with problem.restored(), Frozen():
-                alone = output_at(
-                    problem, sample, subject(sample).detach().requires_grad_()
-                ).flatten()
-        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
-            raise Unsupported(
-                f"The model runs on the batch, but not on one sample ({summary(error, 120)}). Give "
-                "each input that differs between samples a row for each."
-            ) from None
-        inside = output[index].flatten()
-        allowed = max(1e-3, 8 * torch.finfo(output.dtype).eps) * output.norm() / len(output) ** 0.5
-        return alone.shape != inside.shape or bool((alone - inside).norm() > allowed)

@@ -1,23 +1,24 @@
 """For the functions: methods that are held to plain autograd first, and again after any change."""
 
 from collections.abc import Callable, Sequence, Set
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from gradclock import devices
-from gradclock.errors import Unsupported
+from gradclock.errors import Mixed, Unsupported
 from gradclock.methods.base import Method, as_method
 from gradclock.methods.loop import loop
 from gradclock.methods.problem import Builder, Problem
 from gradclock.methods.reasons import OURS, is_fault, why_not
 from gradclock.methods.reverse import Autograd, Backward
 from gradclock.methods.state import State, has_state
-from gradclock.methods.watch import has_memory
+from gradclock.methods.watch import Sight, has_memory
 from gradclock.torch_private import write_count
+from gradclock.verify.independence import refuse_mixing
 from gradclock.verify.model import ModelVerifier
 from gradclock.workloads import batch
-from gradclock.workloads.samples import flags, traits
 
 _PLAIN = (loop, Backward, Autograd)  # these are the references
 _WHOLE = ("layerwise", "ghost")
@@ -35,9 +36,13 @@ class VerifiedMethod(Method):
         problem: Problem,
         offer: Callable[[], Sequence[tuple[str, Builder]]],
         follows: Callable[[Any], object] | None = None,
+        foreign: bool = False,
     ) -> None:
-        """`follows` gives whatever else of the inputs the offer depends on."""
-        self.follows = follows
+        """`follows` gives whatever else of the inputs the offer depends on.
+
+        A `foreign` method takes it on trust that samples stay apart, so each batch is followed.
+        """
+        self.follows, self.foreign = follows, foreign
         self.problem, self.offer, self.candidates = problem, offer, offer()
         self.watch = problem.watch()
         self.method = self.candidates[0][0]
@@ -47,8 +52,10 @@ class VerifiedMethod(Method):
         self._index = 0
         self._kind: Any = None
         self._rows: list[bool] = []  # which tensors had a row for each of several samples
-        self._traits: set[object] = set()  # of the batches on which the method has passed
-        self._shared: set[tuple[int, int]] = set()  # the position and rank of shared tensors
+        self._several = False  # whether the method has passed on more than one sample
+        self._guard: Problem | None = (
+            None  # if each batch has to be followed before the method runs
+        )
         self._neutral: list[tuple[torch.Tensor, float]] = []
 
     def held_bytes(self) -> int:
@@ -64,16 +71,8 @@ class VerifiedMethod(Method):
     def is_current(self) -> bool:
         return self._lasts and all(_stamp(t) == stamp for t, stamp in self._neutral)
 
-    def _traits_of(self, inputs: Any, targets: Any) -> set[object]:
-        problem, size = self.problem, batch.batch_size(inputs, targets)
-        if size == 1 or not (problem.varying and problem.goal.per_sample):
-            return {"several"} if size > 1 else set()
-        # A loss that is run on each sample alone cannot mix them, whatever the targets are.
-        found = traits((inputs, problem.learnt.get("joined") and targets), size)
-        return {"several", *found, flags((inputs, targets))}
-
     def covers(self, inputs: Any, targets: Any) -> bool:
-        return self._traits_of(inputs, targets) <= self._traits
+        return self._several or batch.batch_size(inputs, targets) == 1
 
     def settled(self, inputs: Any, targets: Any) -> Method:
         self(inputs, targets)
@@ -89,22 +88,33 @@ class VerifiedMethod(Method):
                 verifier.prepare()
             try:
                 call = as_method(build(problem))
+                if call.cuts_batch:
+                    verifier.require_independent()
                 lasts = build in _PLAIN or verifier.verify(build, call.verified_once, news)
             except Exception as error:
                 self._pass_over(name, error)
             else:
                 self.refusals.pop(name, None)
                 self._index, self.method, self._cuts = index, name, call.cuts_batch
-                self._lasts = (lasts and verifier.general) or not problem.varying
-                self.watch.start()
-                self._neutral = _neutral(self.watch.tensors) if problem.varying else []
+                self._lasts = lasts or not problem.varying
+                self._keep_watch(call, verifier.stays_apart)
                 return call
         raise Unsupported(self.refusals[self.candidates[-1][0]])
+
+    def _keep_watch(self, call: Method, stays_apart: bool | None) -> None:
+        """A method that sees each pass for itself needs no watch on what Python may read."""
+        problem, sees = self.problem, call.follows_samples or isinstance(call, Backward | Autograd)
+        self.watch = problem.watch(Sight.LAYERS if sees else Sight.OBJECTS).start()
+        checks = problem.varying and not sees
+        self._neutral = _neutral(self.watch.tensors) if checks else []
+        by_parts = problem.goal.per_sample or call.cuts_batch
+        needs_guard = checks and by_parts and (self.foreign or not stays_apart)
+        self._guard = replace(problem, learnt={}) if needs_guard else None
 
     def _pass_over(self, name: str, error: Exception) -> None:
         """A fault of ours ends a named method. `auto` goes on, and keeps the fault in view."""
         no_other = name == self.candidates[-1][0]
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        if isinstance(error, Mixed | MemoryError | torch.OutOfMemoryError) or (
             no_other and is_fault(error)
         ):
             raise error
@@ -114,9 +124,9 @@ class VerifiedMethod(Method):
         """A tensor that the samples once shared stays shared, even if its length is the batch's."""
         for index, tensor in enumerate(tensors if size > 1 else []):
             if tensor.shape[:1] not in ((size,), (1,)):
-                self._shared.add((index, tensor.dim()))
+                self.problem.shared.add((index, tensor.dim()))
         return [
-            batch.is_batched(t, size) and (i, t.dim()) not in self._shared
+            batch.is_batched(t, size) and (i, t.dim()) not in self.problem.shared
             for i, t in enumerate(tensors)
         ]
 
@@ -130,7 +140,7 @@ class VerifiedMethod(Method):
         kind = self._rows, kinds, list(map(_gist, others)), self.follows and self.follows(inputs)
         self._call = None  # an exception may leave it in any state
         if call is None or kind != self._kind or self.watch.changed() or not self.is_current():
-            call, self._traits = None, set()
+            call, self._several = None, False
         fresh, before = call is None or not self.covers(inputs, targets), self._index
         if (self.problem.goal.per_sample or self._cuts) and size > 1:
             # Only an engine that is already running hands the inputs to the model uncut.
@@ -140,6 +150,8 @@ class VerifiedMethod(Method):
             self.problem.learnt.clear()
             self.candidates, self.refusals, self._kind = self.offer(), {}, kind
             call = self._choose(0, inputs, targets)
+        if self._guard and size > 1:
+            refuse_mixing(self._guard, inputs, targets)
         restores = self.problem.varying and self.problem.goal.per_sample
         state = State(self.problem) if restores and has_state(self.problem, inputs) else None
         learnt, news = self.problem.learnt, set[Any]()
@@ -174,8 +186,7 @@ class VerifiedMethod(Method):
                 self.problem.loss(*batch.cloned((inputs, targets)))
         if fresh:  # what forward itself writes is no reason to choose again
             self.watch.excuse_changes()
-            self._traits = self._traits if self._index == before else set()
-            self._traits |= self._traits_of(inputs, targets)
+            self._several = size > 1 or (self._several and self._index == before)
         self._call = call
         return result
 

@@ -1,7 +1,7 @@
 """Holding a method to plain autograd on the caller's own model, which is left as it was."""
 
-from collections.abc import Callable, Iterator, Set
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Set
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from gradclock.errors import Unsupported, Wrong
-from gradclock.methods.layerwise.losses import SampleLosses
 from gradclock.methods.loop import each_sample
 from gradclock.methods.problem import Builder, Problem
 from gradclock.methods.reverse import few_that_run, holds_weights
@@ -20,7 +19,7 @@ from gradclock.verify.independence import require_independent
 from gradclock.verify.rule import judge, rounding_of
 from gradclock.workloads import batch
 from gradclock.workloads.randomness import Frozen
-from gradclock.workloads.samples import all_alike, few_samples, padded
+from gradclock.workloads.samples import all_alike, few_samples
 
 
 @contextmanager
@@ -63,7 +62,9 @@ class ModelVerifier:
         self.problem = replace(problem, autocast="", given={})  # the caller's may be zero
         self.data = batch.map_tensors(own, (inputs, targets))
         self.few: tuple[Any, Any] | None = None
-        self.general = True  # false where this batch says too little of later ones
+        self.stays_apart: bool | None = (
+            None  # whether samples do in every batch, once that is tried
+        )
         if not problem.goal.of_inputs and not problem.trainable():
             raise Unsupported("The model has no trainable parameter. Unfreeze one.")
         if any(p.is_inference() for p in problem.model.parameters()):
@@ -71,25 +72,13 @@ class ModelVerifier:
         with _awake(problem):
             problem.goal.require_defined(self.problem, *self.data)
         if problem.goal.per_sample:
-            with _awake(problem):
-                self.general = require_independent(self.problem, *self.data)
-                self.few = few_samples(*self.data)
-                if self._fails_padded(
-                    lambda x, y: require_independent(self.problem, x, y), Unsupported
-                ):
-                    require_independent(self.problem, self.data[0], self.data[1], whole=True)
+            self.require_independent()
 
-    def _fails_padded(self, test: Callable[[Any, Any], object], failure: type[Exception]) -> bool:
-        """Padding that first comes in a later batch may mix samples, or trip a method."""
-        assert self.few is not None
-        with suppress(Exception):  # the model may refuse such a batch
-            try:
-                if self.problem.varying:
-                    test(*padded(*self.few))
-            except failure:
-                self.general = False
-                return True
-        return False
+    def require_independent(self) -> None:
+        if self.stays_apart is None:
+            with _awake(self.problem):
+                self.stays_apart = require_independent(self.problem, *self.data)
+            self.few = few_samples(*self.data)
 
     def prepare(self) -> None:
         """Pick the samples. A failure of plain autograd is the caller's to see, as it is."""
@@ -105,11 +94,6 @@ class ModelVerifier:
         with _awake(self.problem):
             if hooked or not once or not self._agrees(build, *self.few):
                 return self._agrees(build, *self.data) and once and not hooked
-            if self._fails_padded(partial(self._agrees, build), Wrong):
-                return self._agrees(build, *self.data)
-            if self.problem.goal.per_sample:  # in case the model sorts its batch
-                count = batch.batch_size(*self.few)
-                self._agrees(build, *batch.cut_out(self.few, list(reversed(range(count))), count))
             return news <= self.problem.learnt.keys() or self._agrees(build, *self.data)
 
     def _agrees(self, build: Builder, inputs: Any, targets: Any) -> bool:
@@ -138,8 +122,6 @@ class ModelVerifier:
                     figures = partial(_figures, build)
                     wide = partial(problem.in_float64, figures, inputs, targets)
                     judge(figures(problem, inputs, targets), rounding, wide)
-                if problem.learnt.get("scalars") and len(problem.learnt) > len(self.problem.learnt):
-                    SampleLosses(problem).require_same_terms(inputs, targets)
         except Wrong as wrong:
             plain = "the loop" if goal.per_sample else goal.baseline
             raise Wrong(f"it disagrees with {plain}: {wrong}") from None

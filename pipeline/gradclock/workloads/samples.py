@@ -1,6 +1,5 @@
 """Cutting a batch into samples."""
 
-from enum import Enum
 from typing import Any
 
 import torch
@@ -44,28 +43,8 @@ def _marks(data: Any, size: int) -> dict[tuple[int, str], Tensor]:
     return marks
 
 
-def traits(data: Any, size: int) -> set[object]:
-    """What a batch must have for a check on it to speak for others that have it too."""
-    long = {
-        (i, axis)
-        for i, t in enumerate(batch.tensors(data))
-        for axis, n in enumerate(t.shape)
-        if n > 1
-    }
-    return {*long, *(key for key, marks in _marks(data, size).items() if (marks != marks[0]).any())}
-
-
-def flags(data: Any) -> frozenset[tuple[int, object]]:
-    """The plain values that may choose among a model's tasks. A larger number is a count."""
-    return frozenset(
-        (i, value)
-        for i, value in enumerate(batch.others(data))
-        if isinstance(value, str | Enum) or (isinstance(value, int) and abs(value) < 8)
-    )
-
-
 def few_samples(inputs: Any, targets: Any) -> tuple[Any, Any]:
-    """A few that have the batch's `traits`, their number unlike any other dimension's size."""
+    """A few that differ as the batch's do, their number unlike any other dimension's size."""
     size = size_of(inputs, targets)
     taken = {n for t in batch.tensors((inputs, targets)) for n in t.shape[t.shape[:1] == (size,) :]}
     count = min(size, next((n for n in (3, 4, 2) if n not in taken), 5))
@@ -76,22 +55,6 @@ def few_samples(inputs: Any, targets: Any) -> tuple[Any, Any]:
     while count < len(chosen) < size and len(chosen) in taken:
         chosen.add(min(set(range(size)) - chosen))
     return batch.cut_out((inputs, targets), sorted(chosen), size)
-
-
-def padded(inputs: Any, targets: Any) -> tuple[Any, Any]:
-    """The batch as if its first two samples were short: their ends are 0, their lengths halved."""
-    size = batch.batch_size(inputs, targets)
-
-    def pad(tensor: Tensor) -> Tensor:
-        new = tensor.detach().clone()
-        if new.dim() > 1:
-            new[:1, (new.shape[1] + 1) // 2 :] = new[1:2, (3 * new.shape[1] + 1) // 4 :] = 0
-        elif new.dtype in (torch.int32, torch.int64):
-            new[0] -= new[0] // 2
-        return batch.as_leaf(new, tensor)
-
-    rows = batch.batched(inputs, size)
-    return batch.replaced((inputs, targets), rows, map(pad, rows))
 
 
 def all_alike(inputs: Any, targets: Any) -> bool:

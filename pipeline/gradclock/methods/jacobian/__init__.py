@@ -1,26 +1,22 @@
 """Each sample's Jacobian. One pass of the whole batch gives every sample's row, or column."""
 
+import copy
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradclock import devices, torch_private
+from gradclock import devices
 from gradclock.methods.base import Method
-from gradclock.methods.jacobian.checks import (
-    MIXED,
-    agrees_with_backward,
-    mixes,
-    pulled_back,
-    require,
-)
-from gradclock.methods.jacobian.ends import output_at, subject
+from gradclock.methods.jacobian.checks import agrees_with_backward, pulled_back, require
+from gradclock.methods.jacobian.ends import Followed, output_at, subject
 from gradclock.methods.jacobian.sizing import Sized, Sizes
 from gradclock.methods.kernels import PlainKernels
-from gradclock.methods.problem import Builder, Problem
+from gradclock.methods.problem import Builder, Call, Problem
 from gradclock.methods.state import State, has_state
 from gradclock.workloads import batch
 
@@ -37,12 +33,34 @@ def _basis(like: Tensor, start: int, count: int) -> Tensor:
     return basis.view(-1, *like.shape)
 
 
-class Loop(Sized, Method):
-    """A backward pass for each number of a sample's output."""
+class _Way(Sized, Method):
+    follows_samples = True
+
+    def __init__(self, problem: Problem, kernels: PlainKernels | None = None) -> None:
+        super().__init__(problem)
+        self.kernels: AbstractContextManager[Any] = kernels or nullcontext()
+        self.followed = Followed(problem, self.kernels)
 
     def forward(self, inputs: Any) -> tuple[Tensor, Tensor]:
+        """A timed case keeps one batch, whose samples have been followed before."""
         point = subject(inputs).detach().requires_grad_()
-        return self.problem.root(output_at, self.problem, inputs, point), point
+        if self.problem.varying:
+            return self.followed(inputs, point), point
+        with self.kernels:
+            return self.problem.root(output_at, self.problem, inputs, point), point
+
+    def for_capture(self, inputs: Any, targets: Any) -> Call:
+        twin = copy.copy(self)
+        twin.followed = copy.copy(self.followed)
+        twin.followed.captured = True
+        return twin
+
+    def notes(self) -> list[str]:
+        return self.kernels.notes() if isinstance(self.kernels, PlainKernels) else []
+
+
+class Loop(_Way):
+    """A backward pass for each number of a sample's output."""
 
     def step(self, inputs: Any) -> int:
         return 1
@@ -59,10 +77,6 @@ class Loop(Sized, Method):
         result = point.new_empty(*flat.shape, *point.shape[1:])
         for number, rows in enumerate(result.split(step, 1)):
             self.fill(rows, flat, point, number * step)
-        if self.problem.varying and len(point) > 1:  # a branch may mix them on this batch alone
-            agrees = agrees_with_backward(self.problem, result, output, point)
-            if torch_private.is_tracing() or (not agrees and mixes(output, point)):
-                require(agrees, f"On this batch the model {MIXED}.")
         return result.view(*output.shape, *point.shape[1:])
 
     def part(self, inputs: Any, targets: Any) -> tuple[Callable[[], Any], int]:
@@ -78,29 +92,20 @@ class Jacrev(Loop):
     """Those passes under `vmap`, as in `torch.func.jacrev`."""
 
     def __init__(self, problem: Problem) -> None:
-        super().__init__(problem)
-        self.kernels = PlainKernels(norms=True)
+        super().__init__(problem, PlainKernels(norms=True))
 
     step = Sized.at_once
-
-    def forward(self, inputs: Any) -> tuple[Tensor, Tensor]:
-        with self.kernels:
-            return super().forward(inputs)
 
     def fill(self, rows: Tensor, output: Tensor, point: Tensor, start: int) -> None:
         mapped = torch.vmap(partial(pulled_back, output, point), out_dims=1, randomness="same")
         rows.copy_(mapped(_basis(output, start, rows.shape[1])))
 
-    def notes(self) -> list[str]:
-        return self.kernels.notes()
 
-
-class Jacfwd(Sized, Method):
+class Jacfwd(_Way):
     """Forward mode for each number of a sample's input, as in `torch.func.jacfwd`."""
 
     def __init__(self, problem: Problem) -> None:
-        super().__init__(problem)
-        self.kernels = PlainKernels(norms=True, fixed_weights=True)
+        super().__init__(problem, PlainKernels(norms=True, fixed_weights=True))
 
     def columns(self, inputs: Any, start: int, count: int) -> Tensor:
         point = subject(inputs).detach().contiguous()
@@ -137,18 +142,12 @@ class Jacfwd(Sized, Method):
 
     def _confirm(self, result: Tensor, inputs: Any) -> None:
         """On some values forward rules differ from autograd's."""
-        point = subject(inputs).detach().requires_grad_()
-        with self.kernels:
-            output = output_at(self.problem, inputs, point)
-        agrees = agrees_with_backward(self.problem, result, output, point)
+        agrees = agrees_with_backward(self.problem, result, *self.forward(inputs))
         require(agrees, "On this batch forward mode disagrees with autograd. Use method=loop.")
 
     def part(self, inputs: Any, targets: Any) -> tuple[Callable[[], Any], int]:
         step = self.at_once(inputs)
         return lambda: self.columns(inputs, 0, step), math.ceil(self.sizes(inputs).inputs / step)
-
-    def notes(self) -> list[str]:
-        return self.kernels.notes()
 
 
 class Order(Sized):

@@ -1,6 +1,4 @@
-"""Testing that samples keep apart, and a whole Jacobian with one backward pass."""
-
-from itertools import product
+"""Testing a whole Jacobian with one backward pass."""
 
 import torch
 from torch import Tensor
@@ -8,8 +6,6 @@ from torch import Tensor
 from gradclock import torch_private
 from gradclock.errors import Unsupported
 from gradclock.methods.problem import Problem
-
-MIXED = "makes samples affect each other, so that no sample has a Jacobian of its own"
 
 
 def pulled_back(output: Tensor, point: Tensor, weights: Tensor) -> Tensor:
@@ -28,18 +24,6 @@ def scattered(like: Tensor) -> Tensor:
         .view(like.shape)
         .to(like.dtype)
     )
-
-
-def mixes(output: Tensor, point: Tensor) -> bool:
-    """Whether a sample's output depends on another's input. Two numbers differ in some bit."""
-    places = torch.arange(len(point), device=point.device)
-    for bit, on in product(range((len(point) - 1).bit_length()), (0, 1)):
-        chosen = places >> bit & 1 == on
-        weights = scattered(output) * chosen.view(-1, *[1] * (output.dim() - 1))
-        found = pulled_back(output, point, weights).reshape(len(point), -1)
-        if found[~chosen].nan_to_num(0, 0, 0).any():
-            return True
-    return False
 
 
 def agrees_with_backward(problem: Problem, result: Tensor, output: Tensor, point: Tensor) -> Tensor:

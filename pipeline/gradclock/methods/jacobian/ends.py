@@ -1,12 +1,19 @@
 """Which input a Jacobian is by, and which output it is of."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor
 
 from gradclock.errors import Unsupported
+from gradclock.methods.ownership.alone import sample_rows
+from gradclock.methods.ownership.places import Place
+from gradclock.methods.ownership.refusals import mixed
+from gradclock.methods.ownership.tracker import Indices, Tracker
+from gradclock.methods.ownership.trial import Traced
 from gradclock.methods.problem import Problem
+from gradclock.torch_private import is_tracing
 from gradclock.workloads import batch
 
 
@@ -54,3 +61,37 @@ def output_at(problem: Problem, inputs: Any, point: Tensor) -> Tensor:
     return rows_of(
         problem.forward(batch.replaced(inputs, [subject(inputs)], [point.clone()])), len(point)
     )
+
+
+def _traced(problem: Problem, inputs: Any, point: Tensor, tracker: Tracker) -> Traced:
+    inputs = batch.replaced(inputs, [subject(inputs)], [point.clone()])
+    inputs = tracker.given(inputs, problem.with_rows(inputs, len(point)))
+    output = rows_of(tracker.run(problem.forward, inputs), len(point))
+    tracker.trace.end_of_model()
+    return Traced(tracker.trace, output)
+
+
+class Followed:
+    """`output_at`, or a refusal if a row of it is not what its sample would have alone."""
+
+    def __init__(self, problem: Problem, kernels: AbstractContextManager[Any]) -> None:
+        self.problem, self.kernels, self.captured = problem, kernels, False
+        self.indices: Indices = []  # that steered the samples in the latest call
+
+    def _again(self, problem: Problem, inputs: Any, _: Any) -> Traced:
+        point = subject(inputs).detach().requires_grad_()
+        with self.kernels:
+            return _traced(problem, inputs, point, Tracker(len(point)))
+
+    def __call__(self, inputs: Any, point: Tensor) -> Tensor:
+        problem, recording = self.problem, self.captured or is_tracing()
+        tracker = Tracker(len(point), self.indices if recording else None)
+        with self.kernels:
+            traced = _traced(problem, inputs, point, tracker)
+        self.indices = self.indices if recording else tracker.indices
+        if len(point) == 1:
+            return traced.result
+        output = sample_rows(problem, self._again, traced, (inputs, None), recording)
+        if not tracker.trace.labels.has_rows(output):
+            raise mixed(problem, tracker.trace, [Place("", problem.model)])
+        return output

@@ -16,9 +16,15 @@ from gradclock.methods.problem import Problem
 from gradclock.torch_private import has_hooks
 
 
+def _is_rowwise(layer: nn.Module) -> bool:
+    """With its present settings."""
+    settings = vars(layer)
+    return not settings.get("inplace") and settings.get("dim") in (None, 1, -1)
+
+
 def _is_activation(layer: nn.Module) -> bool:
     shipped = type(layer).__module__ in (nn.ReLU.__module__, nn.Dropout.__module__)
-    return shipped and not getattr(layer, "inplace", False) and not list(layer.parameters())
+    return shipped and _is_rowwise(layer) and not list(layer.parameters())
 
 
 def is_chain(problem: Problem) -> bool:
@@ -35,8 +41,10 @@ def _squares(tensor: Tensor) -> Tensor:
 
 
 class Chain(Method):
+    follows_samples = True  # none of its layers can mix them
+
     def __init__(self, problem: Problem) -> None:
-        self.loss, self.pool = SampleLosses(problem), Pool()
+        self.problem, self.loss, self.pool = problem, SampleLosses(problem), Pool()
         self.goal, self.parameters = problem.per_sample, problem.trainable()
         self.modules = list(problem.model.modules())
         names = {p: name for name, p in self.parameters.items()}
@@ -53,7 +61,8 @@ class Chain(Method):
         return self.pool.held_bytes()
 
     def __call__(self, inputs: Any, targets: Any) -> Any:
-        if not isinstance(inputs, Tensor) or inputs.dim() != 2 or has_hooks(self.modules):
+        is_plain = all(map(_is_rowwise, self.modules)) and not has_hooks(self.modules)
+        if not (is_plain and isinstance(inputs, Tensor) and inputs.dim() == 2):
             raise Unsupported("This is no plain perceptron on rows. Use the general engine.")
         x, given, made = inputs.detach(), [], []
         for forward, weights in self.steps:
@@ -63,7 +72,9 @@ class Chain(Method):
             else:
                 x = forward(x)
         wanted = [*made, *self.parameters.values()]
-        losses = self.loss.of_output(x, targets, len(x), [], []) if self.goal.has_losses else None
+        losses = (
+            self.loss.of_output(self.problem, x, targets, len(x)) if self.goal.has_losses else None
+        )
         total = self.loss.total(x, targets) if losses is None else losses.sum()
         found = torch.autograd.grad(total, wanted, allow_unused=True)
         if any(gradient is not None for gradient in found[len(made) :]):

@@ -5,6 +5,7 @@ Nothing in the model is replaced, and its graph is read anew on each call.
 
 import copy
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from operator import is_not
 from typing import Any
@@ -38,13 +39,14 @@ def _channels_last(tensor: Tensor) -> Tensor:
 
 
 class Layerwise(Method):
+    follows_samples = True
+
     def __init__(self, problem: Problem, ghost: bool, adapted: bool) -> None:
         self.problem, self.goal, self.weights = problem, problem.per_sample, problem.trainable()
         self.dense = not (ghost or self.goal.has_losses)
-        self.channels_last, self.unfused = _helps(problem) if adapted else (False, False)
-        self.losses, self.pool = SampleLosses(problem), Pool()
+        self.channels_last, unfused = _helps(problem) if adapted else (False, False)
+        self.losses, self.pool = SampleLosses(problem, Unfused if unfused else nullcontext), Pool()
         self.probed: list[list[Rows | None]] = []  # in the latest call
-        self.captured = False
         self.trims: dict[str, bool] = {}  # as in the last layer of a model that reads one token
 
     def held_bytes(self) -> int:
@@ -52,13 +54,9 @@ class Layerwise(Method):
 
     def for_capture(self, inputs: Any, targets: Any) -> Call:
         twin = copy.copy(self)
-        twin.captured, twin.losses = True, SampleLosses(self.problem, captured=True)
-        twin.losses.vectorised = self.losses.vectorised
+        twin.losses = copy.copy(self.losses)
+        twin.losses.captured = True
         return twin
-
-    def _unfused(self, inputs: Any) -> Any:
-        with Unfused():
-            return self.problem.forward(inputs)
 
     def _trimmed(self, name: str, shares: list[Share]) -> list[Share]:
         if not self.trims.get(name, True):
@@ -77,7 +75,7 @@ class Layerwise(Method):
                 if g is not None:
                     settle(name, [Dense(g.to_dense()[None])])
             return
-        eager = not (self.captured or is_tracing())
+        eager = not (self.losses.captured or is_tracing())
         recorded, probed = iter(() if eager else self.probed), []
 
         def prober(node: Node, outputs: dict[int, Rows]) -> list[Rows | None]:
@@ -97,8 +95,7 @@ class Layerwise(Method):
             inputs, targets = batch.replaced(
                 (inputs, targets), given := batch.distinct(inputs), map(_channels_last, given)
             )
-        unfused = self.unfused and batch.batch_size(inputs, targets) > 1
-        losses = self.losses(self._unfused if unfused else self.problem.forward, inputs, targets)
+        losses = self.losses(inputs, targets)
         size, rows, kept, squares, grams = len(losses), {}, {}, [], Grams()
 
         def form(name: str, shares: list[Share]) -> None:

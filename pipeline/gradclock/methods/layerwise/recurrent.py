@@ -8,6 +8,8 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from gradclock.methods.ownership.tracker import row_by_row
+
 _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 
 
@@ -82,7 +84,9 @@ def _lstm(
             hs = gates.new_empty(len(x) + 1, *state[0].shape[1:])
             gates = HiddenProduct.apply(gates, from_hidden, hs[:-1])
             h, c = (s[n : n + 1].to(gates.dtype) for s in state)
-            h, c = Recurrence.apply(gates, h, c, from_hidden.detach().to(gates.dtype), hs)
+            with row_by_row(1, gates, h, c) as results:
+                h, c = Recurrence.apply(gates, h, c, from_hidden.detach().to(gates.dtype), hs)
+                results += h, c
             outputs.append(h.flip(0) if backwards else h)
             last.append((h[-1], c[0]))
         x = torch.cat(outputs, 2)

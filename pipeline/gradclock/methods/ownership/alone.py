@@ -1,0 +1,156 @@
+"""From a traced pass to each sample's result. What the trace leaves open, samples alone settle.
+
+A doubt is settled anew for each batch. A number that the model uses is tried once, as it may be
+the batch's size.
+"""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradclock.errors import Unsupported
+from gradclock.methods.ownership.refusals import mixed
+from gradclock.methods.ownership.totals import Replay, hidden
+from gradclock.methods.ownership.trace import Doubt, Trace
+from gradclock.methods.ownership.trial import SCALED, Run, Traced, Trial
+from gradclock.methods.problem import Problem
+
+_ROUNDING, _ROUGH = 1e-5, 1e-3  # the second, where the model cannot run in float64
+_MOST_NUMBERS = 10_000
+Doubts = dict[Doubt, tuple[Any, ...]]  # with a key to what has been learnt of its like
+
+
+def _doubted(trace: Trace, replay: Replay) -> dict[int, Doubts]:
+    """By sample. One that would have read the same total alone is not in doubt.
+
+    A key ends in what a sample reads alone, if that is one of few answers, and else in None.
+    """
+    found: dict[int, Doubts] = {}
+    for doubt in trace.doubts:
+        samples, answer = list(range(trace.size)), doubt.each
+        with suppress(Unsupported):
+            if doubt.total and (value := doubt.value) is not None:
+                differs = (replay(doubt.total) != value).reshape(trace.size, -1).any(1)
+                samples = differs.nonzero().flatten().tolist()
+                answer = not value if value.dtype == torch.bool and value.numel() == 1 else None
+        for sample in samples:
+            found.setdefault(sample, {})[doubt] = "doubt", trace.way(), doubt.site, answer
+    return found
+
+
+def _numbers(problem: Problem, trace: Trace) -> set[Any]:
+    """As a sample alone would have them. A tensor's value is not looked at."""
+    return {
+        (site, isinstance(value, Tensor) or value / trace.size ** problem.powers.get((site, i), 0))
+        for site, i, (value, _) in trace.counting()
+    }
+
+
+def _has_powers(problem: Problem, trace: Trace, of_totals: bool = False) -> bool:
+    return all(
+        (site, i * number.on_total) in problem.powers
+        for site, i, number in trace.counting()
+        if number.on_total or not of_totals
+    )
+
+
+def _try_numbers(problem: Problem, run: Run, trace: Trace, data: Any) -> str:
+    """Returns what is amiss."""
+    if _numbers(problem, trace) <= problem.numbers:
+        return ""
+    for samples in ((0, trace.size - 1), range(trace.size)):  # those two may skip a term
+        with problem.restored():
+            amiss = Trial(problem, run, data, samples).learn_powers()
+        if amiss or _has_powers(problem, trace):
+            break
+    else:
+        return "takes a way that no sample takes when it is tried alone"
+    if len(problem.numbers) > _MOST_NUMBERS:
+        problem.numbers.clear()
+    problem.numbers.update(() if amiss else _numbers(problem, trace))
+    return amiss
+
+
+def _differing(problem: Problem, run: Run, data: Any, trial: Trial) -> list[int]:
+    def precisely(problem: Problem, *data: Any) -> list[int]:
+        return Trial(problem, run, data, samples).differing(_ROUNDING)
+
+    samples, surely = trial.differing(_ROUNDING), trial.differing(_ROUGH)
+    try:
+        return samples and problem.in_float64(precisely, *data)
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, TypeError):
+        return surely
+
+
+def _unsettled(doubts: Iterable[Doubt], why: str) -> Unsupported:
+    *_, last = doubts
+    return Unsupported(
+        f"The model {last.cause}{last.place.at}, and {why}. Keep that in tensors with a row for "
+        "each sample, or use method=loop."
+    )
+
+
+def _settle(problem: Problem, run: Run, trace: Trace, data: Any, doubted: dict[int, Doubts]) -> str:
+    """Raises unless each of these samples has the same result alone. Returns what else is amiss."""
+    first = next(iter(doubted.values()))
+    if trace.changed_its_input():
+        raise _unsettled(first, "has changed its input in place, so that no sample can be tried")
+    with problem.restored():
+        trial = Trial(problem, run, data, doubted)
+        amiss, whole = trial.learn_powers(), trial.whole.trace
+        is_same = whole.path == trace.path and (
+            not trial.draws
+            or doubted.keys() <= _doubted(whole, Replay(whole.size, problem.powers)).keys()
+        )
+        differing = _differing(problem, run, data, trial) if is_same else []
+    noise = sorted(kind for kind in trial.draws if not kind.startswith("dropout"))
+    if not is_same:
+        raise _unsettled(first, "takes another way when it runs again")
+    if differing and amiss != SCALED:
+        *_, last = doubts = doubted[differing[0]]
+        if last.before_weights and not noise:
+            raise mixed(problem, trace, [doubt.place for doubt in doubts])
+        raise _unsettled(doubts, "a sample alone then has another result")
+    for sample, doubts in doubted.items():
+        harmless = all(key[-1] is not None for key in doubts.values()) and trial.only_masks(sample)
+        if noise and not harmless:
+            raise _unsettled(doubts, f"draws {noise[0]}, so that no sample can be tried alone")
+        for key in doubts.values():
+            problem.learnt.setdefault(key, harmless and not amiss)
+    return amiss
+
+
+def sample_rows(
+    problem: Problem, run: Run, traced: Traced, data: Any, recording: bool = False
+) -> Tensor:
+    """The result that each sample has alone, or a refusal. `run` repeats the pass.
+
+    A way through the model that is new to `problem.learnt` is added to it.
+    """
+    trace, result = traced
+    if mixing := trace.mixing(result):
+        if mixing.only_weighs and not result.dim():
+            raise hidden(f"scales the samples by a sum over the whole batch{mixing.place.at}")
+        raise mixed(problem, trace, [mixing.place])
+    if recording:
+        if trace.doubts:
+            raise _unsettled(trace.doubts, "a compiled or captured pass cannot test that")
+        if not _has_powers(problem, trace, of_totals=True):
+            raise hidden("takes other steps when it is recorded")
+        return traced.rows(Replay(trace.size, problem.powers))
+    problem.learnt.setdefault(("way", trace.way()), True)
+    amiss, replay = _try_numbers(problem, run, trace, data), Replay(trace.size, problem.powers)
+    rows = traced.rows(replay)
+    doubted = {
+        sample: unknown
+        for sample, doubts in _doubted(trace, replay).items()
+        if (unknown := {d: key for d, key in doubts.items() if not problem.learnt.get(key)})
+    }
+    if amiss := (doubted and _settle(problem, run, trace, data, doubted)) or amiss:
+        raise hidden(amiss)
+    return rows

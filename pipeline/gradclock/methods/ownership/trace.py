@@ -1,0 +1,214 @@
+"""What following the samples through one pass has shown.
+
+An operator that puts several samples together makes a total, which can be redone for each sample.
+One that gives such a value back to the samples, or crosses them, mixes them. What leaves the
+operators, as a value that Python reads does, raises a doubt: see `alone.py`.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from gradclock.errors import Unsupported
+from gradclock.methods.ownership.calls import map_operands
+from gradclock.methods.ownership.labels import Labels, home
+from gradclock.methods.ownership.operators import Operator
+from gradclock.methods.ownership.outcomes import Kind, Outcome, kind_of
+from gradclock.methods.ownership.places import Place, Site
+from gradclock.methods.ownership.totals import Cut, Operand, Step
+from gradclock.torch_private import named_arguments, write_count
+from gradclock.workloads import batch
+
+READ = "reads values of the batch into Python"
+_CASTS = {"_to_copy", "clone"}  # precision and layout decide whether these run
+_WEIGHINGS = {"mul", "div", "index", "gather", "index_select"}
+
+
+class Event(NamedTuple):
+    """A call of an operator. Where it overwrote a shared tensor, the arguments hold a copy."""
+
+    operator: Operator
+    args: tuple
+    kwargs: dict
+    results: list[Tensor]
+
+
+class Mixing(NamedTuple):
+    place: Place
+    only_weighs: bool  # a count of the batch scales the terms of a loss, as in a mean
+
+
+@dataclass(eq=False)
+class Doubt:
+    cause: str
+    site: Site
+    place: Place
+    total: Step | None = None  # if Python read one. A sample alone may have the same value
+    value: Tensor | None = None
+    each: int | None = None  # if it read a size: how many entries each sample has, if as many
+    before_weights: bool = False  # whether a weight, or the caller's loss, comes after it
+
+
+class Number(NamedTuple):
+    """One that an elementwise operator got for all the samples."""
+
+    value: complex | Tensor
+    on_total: bool
+
+
+class Trace:
+    def __init__(self, size: int) -> None:
+        self.size, self.labels = size, Labels()
+        self.inputs: list[tuple[Tensor, int]] = []  # with how often each had been written
+        self.path: set[Site] = set()
+        self.numbers: dict[Site, list[Number]] = {}
+        self.doubts: list[Doubt] = []
+        self.mixings: dict[Any, Mixing] = {}  # by a tensor's memory
+        self.totals: dict[Any, dict[int, Step]] = {}  # by that, and by the tensor
+        self.picked: set[int] = set()  # the lengths that depend on values
+        self.cut = False  # whether the code that runs now gets each sample by itself
+        self.top: FrameType | None = None  # the frame that called that code
+
+    def way(self) -> int:
+        """The same for two passes that ran the same operators from the same lines."""
+        return hash(frozenset(self.path))
+
+    def changed_its_input(self) -> bool:
+        return any(write_count(tensor) != count for tensor, count in self.inputs)
+
+    def counting(self) -> Iterator[tuple[Site, int, Number]]:
+        """The numbers that meet floating-point values or totals, with their order at the site."""
+        for site, numbers in self.numbers.items():
+            for i, number in enumerate(numbers):
+                if site.on_values or number.on_total:
+                    yield site, i, number
+
+    def read_numbers(self) -> None:
+        """Put its value in the place of each tensor."""
+        for numbers in self.numbers.values():
+            numbers[:] = [
+                Number(value.item() if isinstance(value, Tensor) else value, on_total)
+                for value, on_total in numbers
+            ]
+
+    def total(self, tensor: Tensor) -> Step | None:
+        return self.totals.get(home(tensor), {}).get(id(tensor))
+
+    def mixing(self, tensor: Tensor) -> Mixing | None:
+        found = self.mixings.get(home(tensor)) if self.mixings else None
+        return found if found and kind_of(self.labels.owners(tensor)).has_several else None
+
+    def end_of_model(self) -> None:
+        """Only the caller's loss follows. So nothing until now was a part of the loss."""
+        self.mixings = {at: Mixing(found.place, False) for at, found in self.mixings.items()}
+        for doubt in self.doubts:
+            doubt.before_weights = True
+
+    def doubt(self, cause: str, site: Site, tensor: Tensor | None = None) -> None:
+        """With the tensor, if Python has read it."""
+        is_own = tensor is None or kind_of(self.labels.owners(tensor)) is Kind.OWN
+        if self.cut and is_own:
+            return
+        if tensor is not None and (total := self.total(tensor)):
+            self.doubts.append(
+                Doubt(cause, site, Place.here(self.top), total, tensor.detach().clone())
+            )
+        elif not any(d.site == site and not (d.total or d.before_weights) for d in self.doubts):
+            self.doubts.append(Doubt(cause, site, Place.here(self.top)))
+
+    def note(self, site: Site, outcome: Outcome, event: Event) -> None:
+        """Before the results get their labels."""
+        on_total = False
+        if not outcome.is_plain or (self.doubts and not self.doubts[-1].before_weights):
+            on_total = self._follow(site, outcome, event)
+        if not (self.cut or site.operator in _CASTS):
+            self.path.add(site)
+            for name, position in outcome.numbers:
+                value = event.kwargs[name] if position is None else event.args[position]
+                if on_total and (step := self.total(event.results[0])):
+                    step.numbers[name] = site, len(self.numbers.get(site, ()))
+                self.numbers.setdefault(site, []).append(Number(value, on_total))
+
+    def _follow(self, site: Site, outcome: Outcome, event: Event) -> bool:
+        """Returns whether the result is a total."""
+        arguments = named_arguments(event.operator.op, event.args, event.kwargs)
+        operands = list(zip(batch.tensors(arguments), outcome.operands, strict=False))
+        has_weight = event.results[0].numel() > 1 and any(
+            kind is Kind.SHARED and tensor.requires_grad for tensor, kind in operands
+        )
+        for doubt in self.doubts if has_weight else ():
+            doubt.before_weights = True
+        if outcome.doubt:
+            self.doubt(outcome.doubt, site)
+        if outcome.picked is not None:
+            self.picked.add(outcome.picked)
+        if site.operator == "scatter":  # `one_hot` has read the extremes, only to test its input
+            self.doubts = [d for d in self.doubts if not _is_range_test(d, site, event)]
+        if not outcome.kind.has_several:
+            return False
+        several = [tensor for tensor, kind in operands if kind.has_several]
+        own = [tensor for tensor, kind in operands if kind in (Kind.OWN, Kind.MIXED)]
+        if earlier := [self.mixings[at] for at in map(home, several) if at in self.mixings]:
+            worst = min(earlier, key=lambda mixing: mixing.only_weighs)
+            self._mix(event, Mixing(worst.place, worst.only_weighs and not has_weight))
+        elif (
+            not own or outcome.terms is not None or all(t.numel() == 1 for t in own + event.results)
+        ):
+            self.add_total(event, outcome.terms)
+            return True
+        else:
+            weighs = site.operator in _WEIGHINGS or "reduction" in arguments
+            is_count = bool(several) and not any(tensor.requires_grad for tensor in several)
+            self._mix(event, Mixing(Place.here(self.top), weighs and is_count))
+        return False
+
+    def _mix(self, event: Event, mixing: Mixing) -> None:
+        for result in event.results:
+            self.mixings[home(result)] = mixing
+
+    def add_total(self, event: Event, terms: Any = None) -> None:
+        """A total that comes from one without a step gets none either."""
+        operator, lost = event.operator, []
+
+        def operand(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            if step := self.total(value):
+                return Operand(value, value.requires_grad, None, step)
+            kind = kind_of(owners := self.labels.owners(value))
+            lost.append(kind.has_several or any(value is result for result in event.results))
+            writes = None if value.is_inference() else write_count(value)
+            return Operand(value, value.requires_grad, writes, owners if kind is Kind.OWN else None)
+
+        given = named_arguments(operator.op, event.args, event.kwargs)
+        arguments = {name: map_operands(operand, value) for name, value in given.items()}
+        for place, result in enumerate(event.results):
+            if operator.writes:  # its other views are no longer what their steps made
+                self.totals.pop(home(result), None)
+            if operator.functional and not any(lost):
+                step = Step(operator.functional, arguments, result, place, terms)
+                self.totals.setdefault(home(result), {})[id(result)] = step
+
+    def measured(self, site: Site, tensor: Tensor, lengths: tuple[int, ...]) -> None:
+        """Python has read sizes. One may tell how many values were picked from the batch."""
+        pairs = ((length, picked) for length in lengths for picked in self.picked)
+        if not any(length % picked == 0 if picked else not length for length, picked in pairs):
+            return
+        each = None
+        with suppress(Unsupported):
+            counts = Cut.of(self.labels.owners(tensor), tuple(tensor.shape), self.size).counts()
+            each = int(counts[0]) if len(set(counts)) == 1 else None
+        if not self.cut:
+            self.doubts.append(Doubt(READ, site, Place.here(self.top), each=each))
+
+
+def _is_range_test(doubt: Doubt, site: Site, event: Event) -> bool:
+    if doubt.total is None or doubt.total.name != "aminmax":
+        return False
+    return (
+        home(doubt.total.operands[0].tensor) == home(event.args[2]) and doubt.site[1:3] == site[1:3]
+    )

@@ -1,0 +1,202 @@
+"""Running a pass so that each operator hands its operands' labels on to its results."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import ref
+
+import numpy as np
+from torch import Tensor
+
+from gradclock.errors import Unsupported
+from gradclock.methods.ownership import reads
+from gradclock.methods.ownership.calls import Call
+from gradclock.methods.ownership.labels import Layout, apart_from, home, joined, labelled
+from gradclock.methods.ownership.operators import Operator, described
+from gradclock.methods.ownership.outcomes import UNKNOWN, Kind, Outcome, kind_of, outcome_of
+from gradclock.methods.ownership.places import Site
+from gradclock.methods.ownership.trace import READ, Event, Trace
+from gradclock.methods.watch import has_memory
+from gradclock.torch_private import (
+    OperatorMode,
+    active_modes,
+    named_arguments,
+    require_later,
+    without_modes,
+    without_top_mode,
+    write_count,
+)
+from gradclock.workloads import batch
+
+Indices = list[tuple[Tensor, np.ndarray]]
+_READERS = {"_local_scalar_dense", "equal", "allclose"}
+_MOVED = "This batch moves its samples in another way than the recorded one. Use an eager method."
+_OPERATORS: dict[int, Operator] = {}  # by id, as an operator's hash is slow
+_OUTCOMES: dict[tuple[Any, ...], Outcome] = {}
+_MOST_OUTCOMES = 50_000
+
+
+class Tracker(OperatorMode):
+    def __init__(self, size: int, recorded: Indices | None = None) -> None:
+        """A recording cannot read indices. It asserts that they are those `recorded` before."""
+        super().__init__()
+        self.trace, self.recorded = Trace(size), None if recorded is None else iter(recorded)
+        self.indices: Indices = []
+        self._labels, self._reads, self._has_label = self.trace.labels, reads.Reads(), False
+
+    def given(self, data: Any, rows: list[Tensor]) -> Any:
+        """The batch, with these tensors labelled. One that shares its memory becomes a copy."""
+        if not all(map(has_memory, rows)):
+            self.trace.doubt(UNKNOWN, Site("a sparse or nested input", "", 0, True))
+        rows = [tensor for tensor in rows if has_memory(tensor) and tensor.numel()]
+        self.trace.inputs += [(tensor, write_count(tensor)) for tensor in rows]
+        return batch.replaced(data, rows, map(self._labels.with_rows, rows))
+
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        self.trace.top = sys._getframe()
+        try:
+            self._reads.report(reads.VALUES, self._read)
+            if self.trace.picked:
+                self._reads.report(reads.SIZES, self._measured)
+            with self:
+                return function(*args)
+        finally:
+            self.trace.top = None
+            self._reads.undo()
+
+    def run_by_sample(self, function: Callable[..., Tensor], *args: Any) -> Tensor | None:
+        """For code that is given each sample by itself. None if a row has more than its sample."""
+        self.trace.cut = True
+        try:
+            rows = self.run(function, *args)
+        finally:
+            self.trace.cut = False
+        return rows if self._labels.has_rows(rows) else None
+
+    def _gist(self, value: Any) -> Any:
+        """What an outcome may depend on."""
+        if isinstance(value, Tensor):
+            label = self._labels.get(ref(value.untyped_storage()))
+            if label is None:
+                return value.shape
+            self._has_label = True
+            return label, value.shape, value.stride(), value.storage_offset(), value.dtype
+        kind = type(value)
+        return tuple(map(self._gist, value)) if kind is list else kind if kind is float else value
+
+    def handle(self, name: str, op: Any, args: tuple, kwargs: dict) -> Any:
+        trace = self.trace
+        operator = _OPERATORS.get(id(op)) or _OPERATORS.setdefault(id(op), described(op))
+        if operator.is_view:
+            result = op(*args, **kwargs)
+            if trace.totals and trace.total(args[0]):
+                trace.add_total(Event(operator, args, kwargs, batch.tensors(result)))
+            return result
+        self._has_label = False
+        try:
+            key = [id(op), not trace.picked, *map(self._gist, args)]
+            if kwargs:
+                key += *kwargs, *map(self._gist, kwargs.values())
+        except RuntimeError:  # a sparse or nested tensor
+            self._escaped(operator, args)
+            return op(*args, **kwargs)
+        if not self._has_label:
+            return op(*args, **kwargs)
+        before = self._kept(args) if operator.writes and trace.totals else args
+        result = op(*args, **kwargs)
+        results = [result] if isinstance(result, Tensor) else batch.tensors(result)
+        try:
+            homes = [ref(t.untyped_storage()) for t in results]
+            for t in results:
+                key += t.stride(), t.dtype, operator.writes and t.untyped_storage().nbytes()
+        except RuntimeError:
+            homes = []
+        if not homes:
+            self._escaped(operator, args)
+            return result
+        outcome = _OUTCOMES.get(tuple(key)) or self._work_out(
+            key, Event(operator, args, kwargs, results)
+        )
+        site = Site.here(operator.name, outcome.on_values)
+        trace.note(site, outcome, Event(operator, before, kwargs, results))
+        self._labels.update(zip(homes, outcome.labels, strict=False))
+        if outcome.picked is not None:
+            self._reads.report(reads.SIZES, self._measured)
+        return result
+
+    def _kept(self, args: tuple) -> tuple:
+        """Where a total is added to a shared tensor, its step needs the value from before."""
+        first, *others = args
+        if not isinstance(first, Tensor) or first.requires_grad or self._labels.get(home(first)):
+            return args
+        return (
+            (first.clone(), *others) if any(map(self.trace.total, batch.tensors(others))) else args
+        )
+
+    def _work_out(self, key: list[Any], event: Event) -> Outcome:
+        operator, args, kwargs, results = event
+        inputs = {n: value for n, value in kwargs.items() if not any(value is t for t in results)}
+        call = Call(
+            named_arguments(operator.op, args, inputs), results, self._labels.owners, self._values
+        )
+        written = [self._labels.get(home(t)) for t in results] if operator.writes else None
+        given = {
+            **{name: i for i, name in enumerate(call) if operator.writes <= i < len(args)},
+            **dict.fromkeys(inputs),
+        }
+        outcome = outcome_of(operator, call, given, written, bool(self.trace.picked))
+        if len(_OUTCOMES) > _MOST_OUTCOMES:
+            _OUTCOMES.clear()
+        if not call.took_values:
+            _OUTCOMES[tuple(key)] = outcome
+        return outcome
+
+    def _values(self, index: Tensor) -> np.ndarray:
+        if self.recorded is None:
+            copy = index.detach().clone()
+            self.indices.append((copy, copy.numpy(force=True)))
+            return self.indices[-1][1]
+        earlier, values = next(self.recorded, (None, np.empty(0)))
+        if earlier is None or earlier.shape != index.shape:
+            raise Unsupported(_MOVED)
+        require_later((index == earlier).all(), _MOVED)
+        return values
+
+    def _escaped(self, operator: Operator, args: tuple) -> None:
+        """The operator gave its result to Python, or to a tensor that takes no label."""
+        for tensor in batch.tensors(args):
+            if kind_of(self._labels.owners(tensor)) is not Kind.SHARED:
+                is_read = operator.name in _READERS
+                site = Site.here(operator.name, depth=3)
+                self.trace.doubt(READ if is_read else UNKNOWN, site, tensor if is_read else None)
+
+    def _read(self, tensor: Tensor, _: Any) -> None:
+        if kind_of(self._labels.owners(tensor)) is not Kind.SHARED:
+            with without_modes():
+                self.trace.doubt(READ, Site.here("read"), tensor)
+
+    def _measured(self, tensor: Tensor, value: Any) -> None:
+        lengths = (value,) if isinstance(value, int) else tensor.shape
+        self.trace.measured(Site.here("size"), tensor, lengths)
+
+
+@contextmanager
+def row_by_row(axis: int, *operands: Tensor) -> Iterator[list[Tensor]]:
+    """For our own loops, whose many operators keep the entries of this axis apart.
+
+    They run untracked. Put the results, which have the operands' rank, in the list.
+    """
+    results: list[Tensor] = []
+    tracker = next((mode for mode in active_modes()[-1:] if isinstance(mode, Tracker)), None)
+    if tracker is None:
+        yield results
+        return
+    labels = tracker.trace.labels
+    owners = joined(*(apart_from(labels.owners(tensor), axis) for tensor in operands))
+    if kind_of(owners).has_several:
+        yield results
+        return
+    with without_top_mode():
+        yield results
+    labels.update({home(tensor): labelled(owners, Layout.of(tensor)) for tensor in results})

@@ -1,0 +1,130 @@
+"""Passes of a batch and of its samples alone, without randomness, to be held against each other."""
+
+import cmath
+import random
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradclock.methods.ownership.outcomes import Kind, kind_of
+from gradclock.methods.ownership.refusals import refusing_uncut
+from gradclock.methods.ownership.totals import Replay, as_used, hidden
+from gradclock.methods.ownership.trace import Number, Trace
+from gradclock.methods.problem import Problem
+from gradclock.methods.state import State, has_state
+from gradclock.workloads import batch
+from gradclock.workloads.randomness import PYTHON_DRAWS, Frozen, python_states
+
+SCALED = "scales by the batch's size before a term's last sum"
+_OTHER_NUMBER = "uses a number that is another for a sample alone"
+_MASKING = {"masked_fill", "where", "copy", "cat", "repeat", "constant_pad_nd"}
+_MASKING |= {"mm", "bmm", "addmm", "baddbmm", "mv", "addmv"}  # the batch's size chooses among them
+
+
+class Traced(NamedTuple):
+    """A pass. Its result has a row for each sample, or is one number for the batch."""
+
+    trace: Trace
+    result: Tensor
+
+    def rows(self, replay: Replay) -> Tensor:
+        """The result that each sample has alone."""
+        trace, result = self
+        if result.dim() or trace.size == 1:
+            return result if result.dim() else result[None]
+        if total := trace.total(result):
+            return as_used(replay(total), result.requires_grad)
+        if kind_of(trace.labels.owners(result)) is Kind.SHARED:
+            return result.expand(trace.size)
+        raise hidden("is made in steps that cannot be repeated for each sample")
+
+
+Run = Callable[[Problem, Any, Any], Traced]
+
+
+def _power(number: Any, alone: list[list[Number]], size: int) -> int | None:
+    """Of the batch's size, that a number holds. Each sample has its candidates."""
+
+    def fits(own: Any, power: int) -> bool:
+        return (
+            cmath.isclose(own * size**power, number, rel_tol=1e-6)
+            or own != own
+            and number != number
+        )
+
+    for power in (0, 1, -1):
+        if all(any(fits(own.value, power) for own in candidates) for candidates in alone):
+            return power
+    return None
+
+
+class Trial:
+    """Make and use it inside `problem.restored()`."""
+
+    def __init__(self, problem: Problem, run: Run, data: Any, samples: Iterable[int]) -> None:
+        self.problem, self.size = problem, batch.batch_size(*data)
+        python, numpy, before = random.getstate(), np.random.get_state(), python_states()
+        state = State(problem) if has_state(problem, data[0]) else None
+
+        def tried(part: Any) -> Traced:
+            random.setstate(python)
+            np.random.set_state(numpy)
+            if state:
+                state.restore()
+            traced = run(problem, *batch.cloned(part))
+            traced.trace.read_numbers()
+            return traced
+
+        self.alone: dict[int, Traced] = {}
+        with Frozen() as frozen:
+            for i in samples:
+                with refusing_uncut():
+                    trace, result = tried(batch.cut_out(data, slice(i, i + 1), self.size))
+                self.alone[i] = Traced(trace, result.detach())
+            self.whole = tried(data)
+        self.draws = frozen.draws | ({PYTHON_DRAWS} if python_states() != before else set())
+
+    def learn_powers(self) -> str:
+        """Returns what is amiss, if the numbers cannot be made those of a sample alone."""
+        whole, amiss = self.whole.trace, set()
+        for site, i, number in whole.counting():
+            lists = [t.numbers[site] for t, _ in self.alone.values() if site in t.numbers]
+            if number.on_total and not lists:
+                continue
+            paired = [own[i : i + 1] for own in lists if len(own) == len(whole.numbers[site])]
+            power = _power(number.value, paired or lists * number.on_total, self.size)
+            self.problem.powers[site, i] = power or 0
+            if power is None or (power and not number.on_total):
+                amiss.add(SCALED if power else _OTHER_NUMBER)
+        return SCALED if SCALED in amiss else min(amiss, default="")
+
+    def differing(self, tolerance: float) -> list[int]:
+        """The samples whose result in the batch is not the one that they have alone."""
+        rows = self.whole.rows(Replay(self.size, self.problem.powers)).detach()
+        own = {i: traced.result.flatten() for i, traced in self.alone.items()}
+        if uneven := [i for i, result in own.items() if len(result) != rows[i].numel()]:
+            return uneven
+        inside = rows[list(own)].reshape(len(own), -1).cpu().double()
+        alone = torch.stack(list(own.values())).cpu().double()
+        same_gaps = (inside.isfinite() == alone.isfinite()).all(1)
+        inside, alone = (t.nan_to_num(0, 0, 0) for t in (inside, alone))
+        sizes = alone.norm(dim=1)
+        agree = same_gaps & ((inside - alone).norm(dim=1) <= tolerance * (sizes + sizes.median()))
+        return [i for i, agrees in zip(own, agree.tolist(), strict=True) if not agrees]
+
+    def only_masks(self, sample: int) -> bool:
+        """Whether its way alone differs from the batch's in nothing but the use of a mask."""
+        whole, alone = self.whole.trace, self.alone[sample].trace
+        if {doubt.site for doubt in alone.doubts} - {doubt.site for doubt in whole.doubts}:
+            return False
+        numbered = whole.numbers.keys() | alone.numbers.keys()
+        return all(
+            site.operator in _MASKING
+            or "scaled_dot_product" in site.operator
+            or (site.operator in ("add", "mul") and site not in numbered)
+            for site in whole.path ^ alone.path
+            if site.on_values
+        )

@@ -1,0 +1,221 @@
+"""Samples that affect each other are refused, wherever and whenever that begins."""
+
+import random
+from contextlib import suppress
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import gradclock
+from support import Apply, by_definition, hold_samples, seeds
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+WIDTH = 4
+
+
+def written(h):
+    copy = h.clone()
+    copy[1:, 0] = h[:-1, 1]
+    return copy
+
+
+def through_memory(h):
+    memory = torch.zeros(h.shape[1:], dtype=h.dtype)
+    memory.view(-1).add_(h.flatten(1).sum(0))
+    return h + memory
+
+
+# Each takes a tensor of shape (B, WIDTH, WIDTH). These mix by their operators, whatever the values.
+CROSSINGS = {
+    "centred": lambda h: h - h.mean(0),
+    "by a zero": lambda h: h + 0 * h.sum(),
+    "never chosen": lambda h: torch.where(h.isnan(), h.nanmean(), h),
+    "masked at random": lambda h: h.masked_fill(torch.rand_like(h) < 0.15, h.mean()),
+    "swapped": lambda h: torch.where(h > 50, h[torch.arange(len(h)).roll(1)], h),
+    "rolled": lambda h: h + 1e-9 * h.roll(1, 0),
+    "flipped": lambda h: h * h.flip(0),
+    "softmax": lambda h: h.softmax(0),
+    "running sum": lambda h: h.flatten(0, 1).cumsum(0).view_as(h),
+    "attention": lambda h: F.scaled_dot_product_attention(*[h.transpose(0, 1)] * 3).transpose(0, 1),
+    "batch norm": lambda h: F.batch_norm(h, None, None, training=True),
+    "layer norm": lambda h: F.layer_norm(h, h.shape),
+    "pooled": lambda h: F.avg_pool1d(h.permute(1, 2, 0), 3, 1, 1).permute(2, 0, 1),
+    "similar": lambda h: h + (h[:, 0] @ h[:, 0].T).amax(1)[:, None, None],
+    "distances": lambda h: h + torch.cdist(h[:, 0], h[:, 1]).sum(1)[:, None, None],
+    "wrong reshape": lambda h: h.transpose(0, 1).reshape(h.shape),
+    "first sample": lambda h: h - h[0],
+    "clamped": lambda h: h.clamp(max=h.max() + 1),
+    "integers": lambda h: h / (h > 0).sum().clamp(min=1),
+    "by class": lambda h: (
+        h + h.new_zeros(1, WIDTH, WIDTH).index_add(0, torch.zeros(len(h), dtype=torch.long), h)
+    ),
+    "written": written,
+    "through memory": through_memory,
+}
+# These mix by what Python, or a sort, makes of the values. On some batches they do not.
+DETOURS = {
+    "branch": lambda h: h / 2 if h.max() > h.new_tensor(1.5) else h,
+    "item": lambda h: h / h.abs().max().item(),
+    "list": lambda h: h + h.new_tensor(h[:, 0, 0].tolist()[::-1])[:, None, None],
+    "numpy": lambda h: h - torch.from_numpy(np.median(h.detach().numpy(), 0)),
+    "floats": lambda h: h * torch.tensor([h[0, 0, 0], *[1] * (WIDTH - 1)]),
+    "count": lambda h: h * len(h[h > 1]),
+    "any picked": lambda h: h.tanh() if h[h > 2].numel() else h,
+    "rank": lambda h: h * h[:, 0, 0].argsort().argsort()[:, None, None],
+    "equal": lambda h: h if torch.equal(h, h.clamp(max=2)) else -h,
+    "size": lambda h: h / len(h),
+    "no rule": lambda h: h.renorm(2, 1, 1.0),
+}
+HARMLESS = [
+    lambda h, w: h @ w,
+    lambda h, w: h.tanh() + w[0],
+    lambda h, w: F.layer_norm(h, [WIDTH], w[0], w[1]),
+    lambda h, w: (h.transpose(0, 1).flatten(0, 1) @ w).view(WIDTH, -1, WIDTH).transpose(0, 1),
+    lambda h, w: F.conv1d(h, w[..., None]),
+    lambda h, w: torch.cat([w[:1].expand(len(h), 1, -1), h[:, 1:]], 1) + h,
+    lambda h, w: F.scaled_dot_product_attention(h, h @ w, h),
+    lambda h, w: h[torch.arange(len(h)), h[:, 0].argmax(1)][:, None] * w + h,
+]
+
+
+class Planted(nn.Module):
+    def __init__(self, r, mix, with_gradient):
+        super().__init__()
+        self.steps = r.choices(HARMLESS, k=r.randint(1, 4))
+        self.weights = nn.Parameter(torch.randn(len(self.steps), WIDTH, WIDTH).double() / 2)
+        self.place, self.mix, self.with_gradient = r.randint(0, len(self.steps)), mix, with_gradient
+        self.is_on = False
+
+    def forward(self, x, y=None):
+        for i, step in enumerate([*self.steps, None]):
+            if i == self.place and self.is_on:
+                x = self.mix(x) if self.with_gradient else x + self.mix(x.detach())
+            x = step(x, self.weights[i]) if step else x
+        return x if y is None else {"loss": F.mse_loss(x, y)}
+
+
+def jacobians(model, x):
+    each = (torch.autograd.functional.jacobian(model, row[None]) for row in x)
+    return torch.stack([rows[0, :, :, 0] for rows in each])
+
+
+def hold_on_a_new_batch(function, model, way, size):
+    x, y = torch.randn(2, size, WIDTH, WIDTH).double()
+    if way == "jacobian":
+        return torch.testing.assert_close(function(x), jacobians(model, x))
+    loss_fn, data = (None, ({"x": x, "y": y}, None)) if way == "own" else (F.mse_loss, (x, y))
+    hold_samples(function(*data), by_definition(model, loss_fn, *data))
+
+
+@pytest.mark.parametrize("seed", seeds(2 * len(CROSSINGS | DETOURS), 20 * len(CROSSINGS | DETOURS)))
+def test_no_result_is_wrong_wherever_and_whenever_mixing_begins(seed):
+    r, mixes = random.Random(seed), CROSSINGS | DETOURS
+    torch.manual_seed(seed)
+    turn, index = divmod(seed, len(mixes))
+    name, way = list(mixes)[index], r.choice(["given", "own", "jacobian"])
+    model = Planted(r, mixes[name], with_gradient=turn % 2)
+    if way == "jacobian":
+        function = gradclock.jacobian(model, r.choice(["auto", "jacrev", "jacfwd"]))
+    else:
+        function = gradclock.sample_gradients(model, None if way == "own" else F.mse_loss)
+    for _ in range(r.randint(0, 2)):
+        hold_on_a_new_batch(function, model, way, r.choice([2, WIDTH, 7]))
+        assert way == "jacobian" or function.method == "layerwise"
+    model.is_on = True
+    for size in (r.choice([WIDTH, 9]), 5):
+        if name in CROSSINGS and (way != "own" or model.place < len(model.steps)):
+            with pytest.raises(gradclock.Unsupported, match="affect each other"):
+                hold_on_a_new_batch(function, model, way, size)
+        elif "random" not in name:
+            with suppress(gradclock.Unsupported):
+                hold_on_a_new_batch(function, model, way, size)
+
+
+@pytest.mark.parametrize("method", ["auto", "layerwise", "vmap", "loop", "opacus_hooks"])
+@pytest.mark.parametrize("name", ["by a zero", "never chosen", "masked at random", "item"])
+def test_every_method_refuses_and_names_the_layer_and_its_line(name, method):
+    mix = (CROSSINGS | DETOURS)[name]
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), Apply(mix), nn.Linear(WIDTH, WIDTH))
+    where = rf"Layer '1' \(Apply\) at .*test_mixing.py:{mix.__code__.co_firstlineno} makes samples"
+    with pytest.raises(gradclock.Unsupported, match=where):
+        gradclock.clipped_sum(model, nn.MSELoss(), method=method)(*torch.randn(2, 6, WIDTH, WIDTH))
+
+
+@pytest.mark.parametrize("outlier", range(6))
+def test_one_sample_that_turns_a_branch_is_found_in_any_place(outlier):
+    model = Apply(lambda x, f: f(x / 255 if x.max() > 1 else x), nn.Linear(3, 3).double())
+    function, (x, y) = gradclock.per_sample(model, nn.MSELoss()), torch.rand(2, 6, 3).double()
+    for inputs in (x, 2 + x):  # each sample alone would go the same way
+        torch.testing.assert_close(
+            function(inputs, y), by_definition(model, nn.MSELoss(), inputs, y)
+        )
+    x[outlier, 0] = 1.01
+    with pytest.raises(gradclock.Unsupported, match="affect each other"):
+        function(x, y)
+
+
+def test_a_branch_that_changes_only_the_gradient_is_found():
+    def forward(x, first, second):
+        return second(first(x).detach() if x.max() > 1 else first(x))
+
+    model = Apply(forward, nn.Linear(3, 3), nn.Linear(3, 3)).double()
+    function, (x, y) = gradclock.per_sample(model, nn.MSELoss()), torch.rand(2, 9, 3).double()
+    function(x, y)
+    x[3, 0] = 2
+    with suppress(gradclock.Unsupported):
+        torch.testing.assert_close(function(x, y), by_definition(model, nn.MSELoss(), x, y))
+
+
+def masked_unless_all_ones(x, layer):
+    mask = x[..., 0] != 0
+    keys = None if mask.all() else mask[:, None]
+    return F.scaled_dot_product_attention(x, layer(x), x, keys)
+
+
+def counted_classes(x, layer):
+    return layer(F.one_hot(x.argmax(2), WIDTH).double())
+
+
+@pytest.mark.parametrize("forward", [masked_unless_all_ones, counted_classes])
+def test_a_harmless_read_of_the_whole_batch_costs_no_further_pass(forward):
+    model, passes = Apply(forward, nn.Linear(WIDTH, WIDTH).double()), []
+    model.register_forward_hook(lambda *_: passes.append(1))
+    function = gradclock.sample_gradients(model, nn.MSELoss(), "layerwise")
+    for short in (1, 4):
+        x, y = torch.randn(2, 6, 3, WIDTH).double()
+        x[short, 2:] = 0
+        expected = by_definition(model, nn.MSELoss(), x, y)
+        passes.clear()
+        hold_samples(function(x, y), expected)
+    assert passes == [1]
+
+
+def test_statistics_that_are_only_logged_mix_nothing():
+    def forward(x, layer):
+        model.seen = (h := layer(x)).detach() - h.detach().mean(0)
+        return h
+
+    model, data = Apply(forward, nn.Linear(3, 3).double()), torch.randn(2, 6, 3).double()
+    found = gradclock.per_sample(model, nn.MSELoss(), "layerwise")(*data)
+    torch.testing.assert_close(found, by_definition(model, nn.MSELoss(), *data))
+
+
+def test_a_loss_that_adds_up_its_samples_in_a_loop_mixes_nothing():
+    def loss_fn(output, y):
+        return sum(F.mse_loss(a, b) for a, b in zip(output, y, strict=True)) / len(y)
+
+    model, data = Apply(lambda x, f: f(x), nn.Linear(3, 3).double()), torch.randn(2, 6, 3).double()
+    found = gradclock.per_sample(model, loss_fn, "layerwise")(*data)
+    torch.testing.assert_close(found, by_definition(model, loss_fn, *data))
+
+
+def test_tensors_are_left_as_they_were_after_a_failure():
+    before = dict(vars(torch.Tensor))
+    with pytest.raises(ZeroDivisionError):
+        gradclock.per_sample(
+            Apply(lambda x, f: f(x[x > 0]) if 1 / 0 else x, nn.Linear(3, 3)), nn.MSELoss()
+        )(*torch.randn(2, 6, 3))
+    assert dict(vars(torch.Tensor)) == before
