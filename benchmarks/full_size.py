@@ -6,17 +6,17 @@ import torch
 import transformers
 
 
-def _words(model: Any, batch_size: int) -> dict[str, torch.Tensor]:
+def words(model: Any, batch_size: int) -> dict[str, torch.Tensor]:
     return {"input_ids": torch.randint(model.config.vocab_size, (batch_size, 128))}
 
 
 def gpt2_base(batch_size: int = 32) -> tuple[Any, ...]:
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False))
-    inputs = _words(model, batch_size)
+    inputs = words(model, batch_size)
     return model, inputs | {"labels": inputs["input_ids"].clone()}, None, None
 
 
 def bert_base(batch_size: int = 64) -> tuple[Any, ...]:
     model = transformers.BertForSequenceClassification(transformers.BertConfig())
     labels = torch.randint(2, (batch_size,))
-    return model, _words(model, batch_size) | {"labels": labels}, None, None
+    return model, words(model, batch_size) | {"labels": labels}, None, None

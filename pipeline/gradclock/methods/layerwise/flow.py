@@ -89,6 +89,10 @@ def _cell(node: Node, out: Shape, axis: int, shapes: list[Shape]) -> Axes:
     return None if axis else (0, 0, 0, None, None)
 
 
+def _recurrence(node: Node, out: Shape, axis: int, shapes: list[Shape]) -> Axes:
+    return (1, 1, 1, None, None) if axis == 1 else None
+
+
 def _one_input(node: Node, out: Shape, axis: int, shapes: list[Shape]) -> Axes:
     """Most operators: they leave alone each axis that they do not name."""
     [shape] = shapes
@@ -107,7 +111,7 @@ _FLOWS: dict[str, Callable[[Node, Shape, int, list[Shape]], Axes]] = {
     **dict.fromkeys(CELLS, _cell),
     **dict.fromkeys(("Cat", "Stack"), _joined),
     **dict.fromkeys(("NllLoss", "NllLoss2D"), lambda node, out, axis, _: [axis + (axis > 0)]),
-    ".RecurrenceBackward": lambda node, out, axis, _: (1, 1, 1, None, None) if axis == 1 else None,
+    **dict.fromkeys((".LstmBackward", ".GruBackward"), _recurrence),
     ".HiddenProductBackward": lambda node, out, axis, _: (1, None, None) if axis == 1 else None,
     "Embedding": lambda node, out, axis, _: None if axis == len(out) - 1 else [None],
     "EmbeddingBag": lambda node, out, axis, shapes: None if axis or any(shapes[1:]) else [None] * 2,

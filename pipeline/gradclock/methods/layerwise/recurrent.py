@@ -26,7 +26,7 @@ class HiddenProduct(torch.autograd.Function):
         return g, None, None
 
 
-class Recurrence(torch.autograd.Function):
+class Lstm(torch.autograd.Function):
     """One direction of an LSTM, time first. It is one node, where torch's steps are ten each."""
 
     @staticmethod
@@ -67,31 +67,80 @@ class Recurrence(torch.autograd.Function):
         return slopes, dh[None], dc[None], None, None
 
 
-def _lstm(
-    x: Tensor, state: Any, weights: list[Tensor], biased: bool, layers: int, dropout: float,
+class Gru(torch.autograd.Function):
+    """One direction of a GRU. `recurrent` holds the bias to which `h @ weight.T` is added."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, gates: Tensor, recurrent: Tensor, h: Tensor, weight: Tensor, hs: Tensor
+    ) -> Any:
+        width, across = hs.shape[2], weight.T.contiguous()
+        sums, new = recurrent.contiguous().clone(), gates[..., 2 * width :].contiguous().clone()
+        sums[..., : 2 * width] += gates[..., : 2 * width]
+        hs[:1], h = h, hs[0]
+        steps = sums, sums[..., : 2 * width], *sums.chunk(3, 2), new, hs[1:]
+        for step, both, reset, update, recalled, n, h_next in zip(*steps, strict=True):
+            step.addmm_(h, across)
+            both.sigmoid_()
+            h = torch.lerp(n.addcmul_(reset, recalled).tanh_(), h, update, out=h_next)
+        ctx.save_for_backward(sums, new, weight)
+        ctx.before = hs[:-1]
+        return hs[1:].clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dhs: Tensor) -> Any:
+        sums, new, weight = ctx.saved_tensors
+        reset, update, recalled = sums.chunk(3, 2)
+        by_new = (1 - new.square()).mul_(1 - update)
+        by_recalled = by_new * reset
+        by_reset = (by_recalled * recalled).mul_(1 - reset)
+        by_update = (ctx.before - new).mul_(update).mul_(1 - update)
+        parts, totals = torch.stack([by_reset, by_update, by_recalled], 2), dhs.contiguous().clone()
+        slopes, dh = parts.flatten(2), torch.zeros_like(dhs[0])
+        for total, kept, part, step in reversed(
+            list(zip(totals, update, parts, slopes, strict=True))
+        ):
+            part.mul_(total.add_(dh)[:, None])
+            dh = (total * kept).addmm_(step, weight)
+        by_gates = torch.cat([parts[:, :, :2].flatten(2), by_new.mul_(totals)], 2)
+        return by_gates, slopes, dh[None], None, None
+
+
+def _direction(x: Tensor, states: list[Tensor], weights: list[Tensor]) -> tuple[Tensor, ...]:
+    """Each step's output, and an LSTM's last cell."""
+    from_input, from_hidden, *biases = weights
+    is_gru = len(states) == 1
+    bias = None if not biases else biases[0] if is_gru else torch.add(*biases)
+    gates = F.linear(x, from_input, bias)
+    hs = gates.new_empty(len(x) + 1, *states[0].shape[1:])
+    *states, fixed = (t.to(gates.dtype) for t in (*states, from_hidden.detach()))
+    if is_gru:
+        added = (biases[1].to(gates.dtype) if biases else gates.new_zeros(())).expand_as(gates)
+        given = gates, HiddenProduct.apply(added, from_hidden, hs[:-1]), *states
+    else:
+        given = HiddenProduct.apply(gates, from_hidden, hs[:-1]), *states
+    with row_by_row(1, *given) as results:
+        results += [Gru.apply(*given, fixed, hs)] if is_gru else Lstm.apply(*given, fixed, hs)
+    return tuple(results)
+
+
+def _layers(
+    x: Tensor, states: list[Tensor], weights: list[Tensor], biased: bool, layers: int, dropout: float,
     training: bool, both_ways: bool, batch_first: bool,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+) -> tuple[Tensor, ...]:  # fmt: skip
     x, each = x.transpose(0, 1) if batch_first else x, 4 if biased else 2
-    last: list[tuple[Tensor, Tensor]] = []
+    last: list[list[Tensor]] = []
     for layer in range(layers):
         x, outputs = F.dropout(x, dropout, training and layer > 0).contiguous(), []
         for backwards in (False, True)[: 1 + both_ways]:
             n = len(last)
-            from_input, from_hidden, *biases = weights[each * n : each * (n + 1)]
-            gates = F.linear(
-                x.flip(0) if backwards else x, from_input, torch.add(*biases) if biased else None
-            )
-            hs = gates.new_empty(len(x) + 1, *state[0].shape[1:])
-            gates = HiddenProduct.apply(gates, from_hidden, hs[:-1])
-            h, c = (s[n : n + 1].to(gates.dtype) for s in state)
-            with row_by_row(1, gates, h, c) as results:
-                h, c = Recurrence.apply(gates, h, c, from_hidden.detach().to(gates.dtype), hs)
-                results += h, c
+            own = [state[n : n + 1] for state in states], weights[each * n : each * (n + 1)]
+            h, *cell = _direction(x.flip(0) if backwards else x, *own)
             outputs.append(h.flip(0) if backwards else h)
-            last.append((h[-1], c[0]))
-        x = torch.cat(outputs, 2)
-    h, c = map(torch.stack, zip(*last, strict=True))
-    return x.transpose(0, 1) if batch_first else x, h, c
+            last.append([h[-1], *(c[0] for c in cell)])
+        x = torch.cat(outputs, 2) if both_ways else outputs[0]
+    return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*last, strict=True))
 
 
 class Unfused(TorchFunctionMode):
@@ -102,7 +151,9 @@ class Unfused(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         is_packed = not isinstance(args[3], bool)
         if func is torch.lstm and not is_packed and args[1][0].shape == args[1][1].shape:
-            return _lstm(*args)
+            return _layers(*args)
+        if func is torch.gru and not is_packed:
+            return _layers(args[0], [args[1]], *args[2:])
         backends: Any = torch.backends.mkldnn, torch.backends.cudnn
         before = [backend.enabled for backend in backends]
         try:

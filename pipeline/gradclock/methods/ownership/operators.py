@@ -107,7 +107,7 @@ def _bilinear(call: Call) -> Owners:
 def _by_group(owners: Owners, groups: int, channels: int) -> Owners:
     """(rows, channels) of a result whose channels each see one group of an image's."""
     owners = apart_from(owners, 0, 1)
-    owners = owners.reshape(owners.shape[:2])
+    owners = owners.reshape(len(owners), -1)
     if owners.shape[1] == 1:
         return owners
     each = pooled(owners.reshape(len(owners), groups, -1), [2])[..., 0]

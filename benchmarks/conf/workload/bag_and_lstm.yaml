@@ -1,0 +1,1 @@
+target: recommenders.py:bag_and_lstm

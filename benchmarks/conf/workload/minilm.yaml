@@ -1,0 +1,1 @@
+target: pretrained.py:minilm

@@ -1,0 +1,34 @@
+"""Small models with an embedding bag and a recurrent layer, where each operator's overhead shows."""
+
+import torch
+from torch import nn
+
+from gradclock import Workload
+
+
+class _Recommender(nn.Module):
+    """A bag of a user's interests, and a recurrent layer over the items that they saw."""
+
+    def __init__(self, kind: type[nn.RNNBase]) -> None:
+        super().__init__()
+        self.interests, self.items = nn.EmbeddingBag(2000, 32), nn.Embedding(5000, 32)
+        self.history = kind(32, 64, batch_first=True)
+        self.head = nn.Sequential(nn.Linear(96, 64), nn.ReLU(), nn.Linear(64, 10))
+
+    def forward(self, interests: torch.Tensor, items: torch.Tensor) -> torch.Tensor:
+        seen = self.history(self.items(items))[0][:, -1]
+        return self.head(torch.cat([self.interests(interests), seen], 1))
+
+
+def _recommender(kind: type[nn.RNNBase], batch_size: int) -> Workload:
+    inputs = torch.randint(2000, (batch_size, 12)), torch.randint(5000, (batch_size, 20))
+    targets = torch.randint(10, (batch_size,))
+    return Workload(_Recommender(kind), inputs, targets, nn.CrossEntropyLoss())
+
+
+def bag_and_gru(batch_size: int = 64) -> Workload:
+    return _recommender(nn.GRU, batch_size)
+
+
+def bag_and_lstm(batch_size: int = 64) -> Workload:
+    return _recommender(nn.LSTM, batch_size)
