@@ -1,4 +1,4 @@
-"""Small models with an embedding bag and a recurrent layer, where each operator's overhead shows."""
+"""Small models with an embedding bag and a recurrent layer, where overhead shows most."""
 
 import torch
 from torch import nn

@@ -94,7 +94,10 @@ def test_a_form_of_loss_that_first_comes_later():
 
 
 def test_a_pass_is_not_repeated_on_an_input_that_it_changed():
-    model = Own(lambda m, ids: next_token(m, ids.clamp_(max=7) if ids.shape[1] > 5 else ids))
+    def loss(m, ids):
+        return next_token(m, ids) if ids.shape[1] < 5 else by_the_first_word(m, ids.clamp_(min=3))
+
+    model = Own(loss)
     function = gradclock.clipped_sum(model, None)
     function(text(4, 4, 4))
     with pytest.raises(gradclock.Unsupported, match="changed its input in place"):

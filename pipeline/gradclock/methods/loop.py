@@ -1,6 +1,7 @@
 """Per-sample gradients by their definition: a backward pass for each sample."""
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ class OwnGradient(dict[str, Any]):
 
     loss: Tensor
 
+    @cached_property
     def norm(self) -> Tensor:
         squares = (squares_of(g[None]).to(self.loss.device) for g in self.values() if g is not None)
         return sum(squares, torch.zeros(1, device=self.loss.device)).sqrt()[0]

@@ -66,6 +66,8 @@ class Problem:
     numbers: set[Any] = field(default_factory=set)
     # The position and rank of the batch's tensors that the samples share, whatever their length.
     shared: set[tuple[int, int]] = field(default_factory=set)
+    # During `in_trials`, a watch that `restored` can use again: starting one takes long.
+    watches: list[Watch] = field(default_factory=list)
     # What `arguments` is made of. A recording reads these tensors where they lie.
     given: dict[str, Tensor] = field(default_factory=dict)
 
@@ -146,9 +148,24 @@ class Problem:
         return Watch([self.model, self.work.loss_fn], sight)
 
     @contextmanager
+    def in_trials(self) -> Iterator[None]:
+        """Around several uses of `restored`."""
+        before, self.watches[:] = self.watches[:], [self._started_watch()]
+        try:
+            yield
+        finally:
+            self.watches[:] = before
+
+    def _started_watch(self) -> Watch:
+        for watch in self.watches:
+            if watch.roots[0] is self.model and not watch.changed():
+                return watch
+        return self.watch().start()
+
+    @contextmanager
     def restored(self) -> Iterator[None]:
         """For trial calls, in full precision. It puts back buffers, attributes, grads and seeds."""
-        watch, python, numpy = self.watch().start(), random.getstate(), np.random.get_state()
+        watch, python, numpy = self._started_watch(), random.getstate(), np.random.get_state()
         grads = [(t, t.grad) for t in watch.tensors if isinstance(t, nn.Parameter)]
         for tensor, _ in grads:
             tensor.grad = None

@@ -252,11 +252,17 @@ class Watch:
         self._dense = list(filter(has_memory, reach.tensors))
         self._copies = list(map(_items, reach.holders))
         self._variables = {slot: read() for slot, read in reach.variables.items()}
-        self._objects, self._facts = self._look(), self._measure()
+        self._first = self._objects = self._look()
+        self._facts = self._measure()
         return self
 
     def _look(self) -> list[Any]:
         return [*chain.from_iterable(self._views), *map(call, self._getters)]
+
+    def _are(self, objects: list[Any]) -> bool:
+        """Whether the slots hold these very objects."""
+        now = self._look()
+        return len(now) == len(objects) and all(map(is_, now, objects))
 
     def _measure(self) -> list[Any]:
         contents = *map(np.ndarray.tobytes, self._arrays), *map(pickle.dumps, self._native)
@@ -265,7 +271,9 @@ class Watch:
     def changes(self) -> list[Change]:
         """The slots that hold something else than at the start."""
         assert self._reach is not None
-        reach, found = self._reach, []
+        reach, found = self._reach, list[Change]()
+        if self._are(self._first):
+            return found
         for holder, old in zip(reach.holders, self._copies, strict=True):
             new = _items(holder) if holder or old else old
             for key in old.keys() | new.keys():
@@ -292,12 +300,11 @@ class Watch:
         """Whether anything but an excused slot differs from the start, or nothing was started."""
         if self._reach is None or self._measure() != self._facts:
             return True
-        now = self._look()
-        if len(now) == len(self._objects) and all(map(is_, now, self._objects)):
+        if self._are(self._objects):
             return False
         if any(change.slot not in self.excused for change in self.changes()):
             return True
-        self._objects = now
+        self._objects = self._look()
         return False
 
     def undo(self) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradclock.errors import BadInput
 from gradclock.methods.layerwise.samples import Clipped, SampleGradients
-from gradclock.methods.loop import OwnGradient, each_sample
+from gradclock.methods.loop import OwnGradient
 from gradclock.methods.problem import Gradients, Problem
 from gradclock.quantities import by_name
 from gradclock.quantities.per_sample import Unformed
@@ -29,7 +29,7 @@ class ClippedSum(Unformed):
     def gather(self, weights: Gradients, samples: Iterable[OwnGradient], size: int) -> Clipped:
         total, norms, losses = {name: torch.zeros_like(p) for name, p in weights.items()}, [], []
         for gradients in samples:
-            norms.append(gradients.norm())
+            norms.append(gradients.norm)
             losses.append(gradients.loss)
             factor = (self.max_norm / norms[-1]).clamp(max=1)
             for name, g in gradients.items():
@@ -37,8 +37,10 @@ class ClippedSum(Unformed):
                     total[name].addcmul_(g, factor.to(g.device))
         return Clipped(total, torch.stack(norms), torch.stack(losses))
 
-    def reference(self, problem: Problem, inputs: Any, targets: Any) -> Iterator[Gradients]:
-        yield self.gather(problem.trainable(), each_sample(problem, inputs, targets), 0).total
+    def reference_of(
+        self, weights: Gradients, samples: Iterable[OwnGradient]
+    ) -> Iterator[Gradients]:
+        yield self.gather(weights, samples, 0).total
 
     def rows(self, problem: Problem, result: Any, inputs: Any, targets: Any) -> Iterator[Gradients]:
         total = result.total if isinstance(result, Clipped) else result

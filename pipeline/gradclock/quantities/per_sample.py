@@ -50,8 +50,12 @@ class BySample(Quantity):
         return "The whole batch's gradient was compared, not each sample's."
 
     def reference(self, problem: Problem, inputs: Any, targets: Any) -> Iterator[Gradients]:
-        weights = problem.trainable()
-        for gradients in each_sample(problem, inputs, targets):
+        return self.reference_of(problem.trainable(), each_sample(problem, inputs, targets))
+
+    def reference_of(
+        self, weights: Gradients, samples: Iterable[OwnGradient]
+    ) -> Iterator[Gradients]:
+        for gradients in samples:
             row = self.of_sample(filled(gradients, weights))
             yield {self.label: row} if isinstance(row, Tensor) else row
 

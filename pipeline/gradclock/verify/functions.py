@@ -53,9 +53,7 @@ class VerifiedMethod(Method):
         self._kind: Any = None
         self._rows: list[bool] = []  # which tensors had a row for each of several samples
         self._several = False  # whether the method has passed on more than one sample
-        self._guard: Problem | None = (
-            None  # if each batch has to be followed before the method runs
-        )
+        self._guard: Problem | None = None  # to follow each batch before the method runs
         self._neutral: list[tuple[torch.Tensor, float]] = []
 
     def held_bytes(self) -> int:
@@ -82,14 +80,17 @@ class VerifiedMethod(Method):
     def _choose(
         self, start: int, inputs: Any, targets: Any, news: Set[Any] = frozenset()
     ) -> Method:
-        problem, verifier = self.problem, ModelVerifier(self.problem, inputs, targets)
+        with self.problem.in_trials():
+            return self._first_right(start, ModelVerifier(self.problem, inputs, targets), news)
+
+    def _first_right(self, start: int, verifier: ModelVerifier, news: Set[Any]) -> Method:
+        problem = self.problem
         for index, (name, build) in list(enumerate(self.candidates))[start:]:
             if build not in _PLAIN:
                 verifier.prepare()
             try:
                 call = as_method(build(problem))
-                if call.cuts_batch:
-                    verifier.require_independent()
+                verifier.require_independent(call)
                 lasts = build in _PLAIN or verifier.verify(build, call.verified_once, news)
             except Exception as error:
                 self._pass_over(name, error)
@@ -152,43 +153,54 @@ class VerifiedMethod(Method):
             call = self._choose(0, inputs, targets)
         if self._guard and size > 1:
             refuse_mixing(self._guard, inputs, targets)
-        restores = self.problem.varying and self.problem.goal.per_sample
-        state = State(self.problem) if restores and has_state(self.problem, inputs) else None
-        learnt, news = self.problem.learnt, set[Any]()
-        writes = list(map(write_count, tensors))
+        call, result, checked = self._run(call, inputs, targets)
+        if fresh or checked:  # what forward itself writes is no reason to choose again
+            self.watch.excuse_changes()
+            self._several = size > 1 or (self._several and self._index == before)
+        self._call = call
+        return result
+
+    def _run(self, call: Method, inputs: Any, targets: Any) -> tuple[Method, Any, bool]:
+        """The method that ran in the end, its result, and whether that took another check."""
+        problem, tensors = self.problem, batch.tensors((inputs, targets))
+        restores = problem.varying and problem.goal.per_sample
+        state = State(problem) if restores and has_state(problem, inputs) else None
+        learnt, writes, checked = problem.learnt, list(map(write_count, tensors)), None
         while True:
-            known, failure = len(learnt), None
+            known, index, failure = len(learnt), self._index, None
             try:
                 result = call(inputs, targets)
-                if len(learnt) == known or news:
+                if len(learnt) == known or index == checked:
                     break
             except RuntimeError as error:
-                if self.candidates[self._index][1] in _PLAIN:
+                if self.candidates[index][1] in _PLAIN:
                     raise
                 failure = error
-            # It failed, or met what no check has, such as another form of loss.
-            news = {learnt.popitem()[0] for _ in range(len(learnt) - known)}
+            # It failed, or met what no check has, such as another way through the model.
+            news = dict(learnt.popitem() for _ in range(len(learnt) - known))
+            if failure:
+                if state:
+                    state.restore()
+                self._pass_over(self.method, failure)
+                with problem.restored():  # a batch that fails here too is the caller's error
+                    Backward(problem)(*batch.cloned((inputs, targets)))
+            call = self._choose(index + bool(failure), inputs, targets, news.keys())
+            checked = index
+            if self._index == index and call.follows_samples:  # it would do the same again
+                learnt |= news
+                break
             if state:
                 state.restore()
-            if failure:
-                self._pass_over(self.method, failure)
-                with self.problem.restored():  # a batch that fails here too is the caller's error
-                    Backward(self.problem)(*batch.cloned((inputs, targets)))
             if writes != list(map(write_count, tensors)):
                 raise Unsupported(
                     "This pass has to be repeated, and the model has changed its input in place. "
                     "Have it change a copy, or use method=loop."
                 )
-            call, fresh = self._choose(self._index + bool(failure), inputs, targets, news), True
         if state and self.method not in _WHOLE:  # leave the model as one plain pass would
             state.restore()
             with devices.keeping_random_state(devices.holding(tensors)):
-                self.problem.loss(*batch.cloned((inputs, targets)))
-        if fresh:  # what forward itself writes is no reason to choose again
-            self.watch.excuse_changes()
-            self._several = size > 1 or (self._several and self._index == before)
-        self._call = call
-        return result
+                problem.loss(*batch.cloned((inputs, targets)))
+        return call, result, checked is not None
 
 
 def _gist(value: Any) -> Any:

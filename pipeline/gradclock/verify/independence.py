@@ -1,6 +1,7 @@
 """Whether each sample has a gradient of its own: no sample may affect another."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -12,6 +13,7 @@ from gradclock.methods.ownership.alone import sample_rows
 from gradclock.methods.ownership.refusals import refusing_uncut
 from gradclock.methods.ownership.tracker import Tracker
 from gradclock.methods.problem import Problem
+from gradclock.methods.state import has_state
 from gradclock.workloads import batch
 from gradclock.workloads.samples import COUPLED, few_samples, refuse_batch_norm
 
@@ -48,20 +50,26 @@ def refuse_mixing(problem: Problem, inputs: Any, targets: Any) -> bool:
     return not (traced.trace.doubts or tracker.indices)
 
 
+def _whole(problem: Problem, inputs: Any, targets: Any) -> None:
+    with problem.restored():
+        problem.loss(*batch.cloned((inputs, targets)))
+
+
+def require_cut(problem: Problem, inputs: Any, targets: Any) -> tuple[Any, Any]:
+    """That the model runs on one sample, and has no layer that is known to mix. Returns a few."""
+    refuse_batch_norm(problem.model)
+    few = few_samples(inputs, targets)
+    one = batch.cut_out(few, slice(1), batch.batch_size(*few))
+    with refusing_uncut(partial(_whole, problem, inputs, targets)):
+        has_state(problem, one[0])
+        with problem.restored():
+            _refuse_rescaled_tables(problem, *one)
+    return few
+
+
 def require_independent(problem: Problem, inputs: Any, targets: Any) -> bool:
     """On a few samples. Returns whether that speaks for other batches."""
-    refuse_batch_norm(problem.model)
+    few = require_cut(problem, inputs, targets)
     problem = replace(problem, learnt=dict(problem.learnt))
-    few = few_samples(inputs, targets)
-    size = batch.batch_size(*few)
-
-    def whole() -> None:
-        with problem.restored():
-            problem.loss(*batch.cloned((inputs, targets)))
-
-    with refusing_uncut(whole):
-        lasts = size > 1 and refuse_mixing(problem, *few)
-        with problem.restored():
-            _refuse_rescaled_tables(problem, *few)
-            problem.loss(*batch.cloned(batch.cut_out(few, slice(1), size)))
-    return lasts
+    with refusing_uncut(partial(_whole, problem, inputs, targets)):
+        return batch.batch_size(*few) > 1 and refuse_mixing(problem, *few)

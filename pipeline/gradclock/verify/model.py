@@ -1,25 +1,26 @@
 """Holding a method to plain autograd on the caller's own model, which is left as it was."""
 
 from collections.abc import Iterator, Set
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradclock.errors import Unsupported, Wrong
-from gradclock.methods.loop import each_sample
-from gradclock.methods.problem import Builder, Problem
+from gradclock.methods.base import Method
+from gradclock.methods.loop import OwnGradient, each_sample
+from gradclock.methods.problem import Builder, Gradients, Problem
 from gradclock.methods.reverse import few_that_run, holds_weights
 from gradclock.torch_private import gradient_hooks
 from gradclock.verify.difference import Difference, difference_of
-from gradclock.verify.independence import require_independent
+from gradclock.verify.independence import require_cut, require_independent
 from gradclock.verify.rule import judge, rounding_of
 from gradclock.workloads import batch
 from gradclock.workloads.randomness import Frozen
-from gradclock.workloads.samples import all_alike, few_samples
+from gradclock.workloads.samples import all_alike
 
 
 @contextmanager
@@ -36,16 +37,26 @@ def _awake(problem: Problem) -> Iterator[None]:
             p.data.zero_()
 
 
-def _figures(build: Builder, problem: Problem, *data: Any) -> Difference:
-    """The losses and norms that come with a result. Clipping would hide a wrong scale."""
-    with problem.restored():
-        found = problem.per_sample.figures(build(problem)(*batch.cloned(data)))
-    with problem.restored():
-        alone = [
-            {"loss": g.loss, "norm": g.norm()} for g in each_sample(problem, *batch.cloned(data))
-        ]
-    rows = [{name: figure[i] for name, figure in found.items()} for i in range(len(alone))]
-    return difference_of(rows, alone)
+def _differences(build: Builder, problem: Problem, *data: Any) -> list[Difference]:
+    """Of the result, and of any losses and norms in it, as clipping would hide a wrong scale."""
+    goal, alone = problem.goal, list[Gradients]()
+    problem = replace(problem, work=replace(problem.work, inputs=data[0], targets=data[1]))
+
+    def noted(gradients: OwnGradient) -> OwnGradient:
+        alone.append({"loss": gradients.loss, "norm": gradients.norm})
+        return gradients
+
+    with problem.restored(), Frozen() as frozen:
+        result = build(problem)(*batch.cloned(data))
+    with problem.restored(), Frozen() if frozen.draws or not goal.per_sample else nullcontext():
+        found = goal.rows(problem, result, *data)
+        if not (goal.per_sample and problem.per_sample.has_losses):
+            return [difference_of(found, goal.reference(problem, *batch.cloned(data)))]
+        samples = map(noted, each_sample(problem, *batch.cloned(data)))
+        first = difference_of(found, problem.per_sample.reference_of(problem.trainable(), samples))
+    figures = problem.per_sample.figures(result)
+    rows = [{name: figure[i] for name, figure in figures.items()} for i in range(len(alone))]
+    return [first] if first.blindness() else [first, difference_of(rows, alone)]
 
 
 class ModelVerifier:
@@ -62,9 +73,7 @@ class ModelVerifier:
         self.problem = replace(problem, autocast="", given={})  # the caller's may be zero
         self.data = batch.map_tensors(own, (inputs, targets))
         self.few: tuple[Any, Any] | None = None
-        self.stays_apart: bool | None = (
-            None  # whether samples do in every batch, once that is tried
-        )
+        self.stays_apart: bool | None = None  # in every batch, as far as that has been tried
         if not problem.goal.of_inputs and not problem.trainable():
             raise Unsupported("The model has no trainable parameter. Unfreeze one.")
         if any(p.is_inference() for p in problem.model.parameters()):
@@ -72,13 +81,15 @@ class ModelVerifier:
         with _awake(problem):
             problem.goal.require_defined(self.problem, *self.data)
         if problem.goal.per_sample:
-            self.require_independent()
+            self.few = require_cut(self.problem, *self.data)
 
-    def require_independent(self) -> None:
-        if self.stays_apart is None:
+    def require_independent(self, method: Method) -> None:
+        """Unless the method will itself follow the samples up to the loss."""
+        by_parts = self.problem.goal.per_sample or method.cuts_batch
+        sees = method.follows_samples and self.problem.work.loss_fn is None
+        if by_parts and not sees and self.stays_apart is None:
             with _awake(self.problem):
                 self.stays_apart = require_independent(self.problem, *self.data)
-            self.few = few_samples(*self.data)
 
     def prepare(self) -> None:
         """Pick the samples. A failure of plain autograd is the caller's to see, as it is."""
@@ -100,28 +111,19 @@ class ModelVerifier:
         """Raises `Wrong`, or returns whether it could have."""
         problem, goal = replace(self.problem, learnt=dict(self.problem.learnt)), self.problem.goal
 
-        def differ(problem: Problem, *data: Any) -> Difference:
-            problem = replace(problem, work=replace(problem.work, inputs=data[0], targets=data[1]))
-            with problem.restored():
-                found = goal.rows(problem, build(problem)(*batch.cloned(data)), *data)
-            with problem.restored():
-                return difference_of(found, goal.reference(problem, *batch.cloned(data)))
-
-        def second_look() -> Difference:
-            with problem.restored():
+        @cache
+        def second_look() -> list[Difference]:
+            with problem.restored(), Frozen():
                 if holds_weights(problem, inputs, targets):  # both sides would lose that term
                     raise TypeError("its weights cannot be swapped for float64 copies")
-            return problem.in_float64(differ, inputs, targets)
+            return problem.in_float64(partial(_differences, build), inputs, targets)
 
         rounding = rounding_of([*problem.model.parameters(), *batch.tensors((inputs, targets))])
         try:
-            with Frozen():
-                first = differ(problem, inputs, targets)
-                judge(first, rounding, second_look)
-                if goal.per_sample and problem.per_sample.has_losses and not first.blindness():
-                    figures = partial(_figures, build)
-                    wide = partial(problem.in_float64, figures, inputs, targets)
-                    judge(figures(problem, inputs, targets), rounding, wide)
+            first, *figures = _differences(build, problem, inputs, targets)
+            judge(first, rounding, lambda: second_look()[0])
+            for difference in figures:
+                judge(difference, rounding, lambda: second_look()[1])
         except Wrong as wrong:
             plain = "the loop" if goal.per_sample else goal.baseline
             raise Wrong(f"it disagrees with {plain}: {wrong}") from None

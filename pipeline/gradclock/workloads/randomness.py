@@ -17,6 +17,7 @@ PYTHON_DRAWS = "Python's or NumPy's random numbers"
 OTHER_DRAWS = "random integers, orders or choices"
 UNFROZEN = {PYTHON_DRAWS, OTHER_DRAWS}  # `Frozen` has no constant for these
 _OTHERS = {"randint", "random", "randperm", "multinomial", "poisson", "binomial", "geometric"}
+_IS_RANDOM: dict[int, bool] = {}  # by operator
 _UNIFORM = 0.55  # not a half, where `rand() > 0.5` would drop everything
 _NORMAL = 0.5  # not zero, where a scale's gradient would vanish
 
@@ -43,7 +44,9 @@ class Frozen(OperatorMode):
             rate = args[1] if args[2] is not False else 0
             self.draws |= {_dropout(rate)} if rate else set()
             return args[0].clone(), torch.full_like(args[0], 1 - rate)
-        is_random = torch.Tag.nondeterministic_seeded in op.tags
+        if id(op) not in _IS_RANDOM:
+            _IS_RANDOM[id(op)] = torch.Tag.nondeterministic_seeded in op.tags
+        is_random = _IS_RANDOM[id(op)]
         # cuDNN's dropout state only holds a seed, and refuses a rate of 0.
         if name == "_cudnn_init_dropout_state" or not (is_random or "backward" in name):
             return op(*args, **kwargs)

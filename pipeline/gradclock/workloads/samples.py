@@ -43,15 +43,24 @@ def _marks(data: Any, size: int) -> dict[tuple[int, str], Tensor]:
     return marks
 
 
+def _is_mask(tensor: Tensor) -> bool:
+    is_whole = not (tensor.is_floating_point() or tensor.is_complex() or tensor.is_sparse)
+    return is_whole and tensor.dim() > 1 and bool(((tensor == 0) | (tensor == 1)).all())
+
+
 def few_samples(inputs: Any, targets: Any) -> tuple[Any, Any]:
     """A few that differ as the batch's do, their number unlike any other dimension's size."""
     size = size_of(inputs, targets)
     taken = {n for t in batch.tensors((inputs, targets)) for n in t.shape[t.shape[:1] == (size,) :]}
     count = min(size, next((n for n in (3, 4, 2) if n not in taken), 5))
-    chosen = {i * (size - 1) // max(count - 1, 1) for i in range(count)}
+    chosen = {0}
     for marks in map(Tensor.tolist, _marks((inputs, targets), size).values()):
         if all(marks[i] == marks[0] for i in chosen):
             chosen.add(next((i for i, mark in enumerate(marks) if mark != marks[0]), 0))
+    for mask in (t for t in batch.batched(inputs, size) if _is_mask(t)):
+        chosen.add(int(mask.flatten(1).sum(1).argmax()))  # it may be the only one with no padding
+    for index in (size - 1, size // 2, *range(size)):
+        chosen |= {index} if len(chosen) < count else set()
     while count < len(chosen) < size and len(chosen) in taken:
         chosen.add(min(set(range(size)) - chosen))
     return batch.cut_out((inputs, targets), sorted(chosen), size)

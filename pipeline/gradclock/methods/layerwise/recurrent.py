@@ -126,8 +126,8 @@ def _direction(x: Tensor, states: list[Tensor], weights: list[Tensor]) -> tuple[
 
 
 def _layers(
-    x: Tensor, states: list[Tensor], weights: list[Tensor], biased: bool, layers: int, dropout: float,
-    training: bool, both_ways: bool, batch_first: bool,
+    x: Tensor, states: list[Tensor], weights: list[Tensor], biased: bool, layers: int,
+    dropout: float, training: bool, both_ways: bool, batch_first: bool,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     x, each = x.transpose(0, 1) if batch_first else x, 4 if biased else 2
     last: list[list[Tensor]] = []
