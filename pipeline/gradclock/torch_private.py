@@ -354,6 +354,11 @@ def global_hooks() -> list[Mapping[int, Any]]:
 
 
 @_serves("Noticing changes")
+def has_backward_hooks(model: nn.Module) -> bool:
+    return any(m._backward_hooks or m._backward_pre_hooks for m in model.modules())
+
+
+@_serves("Noticing changes")
 def has_hooks(modules: list[nn.Module]) -> bool:
     """Whether calling any of them does more than its class's `forward`."""
     return any(global_hooks()) or any(

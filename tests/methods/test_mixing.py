@@ -169,6 +169,40 @@ def test_a_branch_that_changes_only_the_gradient_is_found():
         torch.testing.assert_close(function(x, y), by_definition(model, nn.MSELoss(), x, y))
 
 
+def by_the_batchs_norm(g):
+    return g * (20 / g.norm()).clamp(max=1)
+
+
+class Limited(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * 20 / g.norm() if g.norm() > 20 else g
+
+
+def hooked(h):
+    h.register_hook(by_the_batchs_norm)
+    return h
+
+
+def with_a_module_hook():
+    (layer := nn.Tanh()).register_full_backward_hook(lambda _, g, __: (by_the_batchs_norm(g[0]),))
+    return layer
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: Apply(Limited.apply), lambda: Apply(hooked), with_a_module_hook]
+)
+def test_samples_that_first_meet_in_a_later_backward(make):
+    model = nn.Sequential(nn.Linear(3, 3), make(), nn.Linear(3, 3)).double()
+    function, (x, y) = gradclock.per_sample(model, nn.MSELoss()), torch.randn(2, 9, 3).double()
+    for y[3] in (0, 1000):
+        torch.testing.assert_close(function(x, y), by_definition(model, nn.MSELoss(), x, y))
+
+
 def masked_unless_all_ones(x, layer):
     mask = x[..., 0] != 0
     keys = None if mask.all() else mask[:, None]

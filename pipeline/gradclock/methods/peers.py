@@ -59,7 +59,7 @@ def _losses(problem: Problem) -> Callable[[nn.Module, Any, Any], Tensor]:
         forward, size = partial(problem.cast, call_model, model), batch.batch_size(inputs, targets)
         if has_rows and size > 1:
             return losses.of_output(problem, forward(inputs), targets, size)
-        found = losses(inputs, targets, forward)
+        found = losses(inputs, targets, losses.tracker(size), forward)
         has_rows = size > 1 and not losses.joined
         return found
 

@@ -14,7 +14,7 @@ from gradclock.methods.base import Method
 from gradclock.methods.loop import OwnGradient, each_sample
 from gradclock.methods.problem import Builder, Gradients, Problem
 from gradclock.methods.reverse import few_that_run, holds_weights
-from gradclock.torch_private import gradient_hooks
+from gradclock.torch_private import gradient_hooks, has_backward_hooks
 from gradclock.verify.difference import Difference, difference_of
 from gradclock.verify.independence import require_cut, require_independent
 from gradclock.verify.rule import judge, rounding_of
@@ -101,7 +101,8 @@ class ModelVerifier:
         `news` is what the method has to learn of this batch, which a few samples may not show.
         """
         assert self.few is not None
-        hooked = gradient_hooks(self.problem.trainable().values())  # it may clamp
+        hooked = bool(gradient_hooks(self.problem.trainable().values()))  # it may clamp
+        hooked |= self.problem.goal.per_sample and has_backward_hooks(self.problem.model)
         with _awake(self.problem):
             if hooked or not once or not self._agrees(build, *self.few):
                 return self._agrees(build, *self.data) and once and not hooked

@@ -23,6 +23,10 @@ from gradclock.workloads import batch
 # Fitted on a CPU: a forward direction in backward ones, and the tensor bytes that take as long as
 # forward mode needs to get ready for one operator.
 _FORWARD_COST, _SET_UP_BYTES = 1.25, 1 << 17
+_NOT_LINEAR = (
+    "In backward, samples affect each other or gradients do not add up. Remove the hook, or the "
+    "custom function, that changes them."
+)
 
 
 def _basis(like: Tensor, start: int, count: int) -> Tensor:
@@ -77,6 +81,9 @@ class Loop(_Way):
         result = point.new_empty(*flat.shape, *point.shape[1:])
         for number, rows in enumerate(result.split(step, 1)):
             self.fill(rows, flat, point, number * step)
+        if self.problem.varying and len(point) > 1:  # a hook, or a custom function's backward
+            agrees = agrees_with_backward(self.problem, result, output, point)
+            require(agrees, _NOT_LINEAR)
         return result.view(*output.shape, *point.shape[1:])
 
     def part(self, inputs: Any, targets: Any) -> tuple[Callable[[], Any], int]:

@@ -4,8 +4,8 @@ Nothing in the model is replaced, and its graph is read anew on each call.
 """
 
 import copy
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from operator import is_not
 from typing import Any
@@ -20,12 +20,13 @@ from gradclock.methods.layerwise.chain import Chain, is_chain
 from gradclock.methods.layerwise.flow import Node
 from gradclock.methods.layerwise.losses import SampleLosses
 from gradclock.methods.layerwise.pool import Pool
-from gradclock.methods.layerwise.probe import probe
+from gradclock.methods.layerwise.probe import NOTHING, probe
 from gradclock.methods.layerwise.recurrent import Unfused
-from gradclock.methods.layerwise.rows import Rows
+from gradclock.methods.layerwise.rows import Rows, owners_by
 from gradclock.methods.layerwise.samples import SampleGradients
 from gradclock.methods.layerwise.shares import Dense, Grams, Share, compacted, summed
 from gradclock.methods.layerwise.taps import Taps
+from gradclock.methods.ownership.tracker import Tracker
 from gradclock.methods.problem import Call, Problem
 from gradclock.torch_private import is_tracing
 from gradclock.workloads import batch
@@ -36,6 +37,19 @@ def _channels_last(tensor: Tensor) -> Tensor:
     """With strides that say so even of one channel, so that each convolution keeps the layout."""
     layout = image_format(tensor) if tensor.is_floating_point() else None
     return tensor.to(memory_format=layout) if layout and not tensor.requires_grad else tensor
+
+
+@contextmanager
+def _followed(custom: list[tuple[graph.Op, dict[int, Rows]]], tracker: Tracker) -> Iterator[None]:
+    """The backward of someone's own function could mix the samples too."""
+    for op, outputs in custom:
+        owners = [owners_by(shape, outputs.get(i, NOTHING)) for i, shape in enumerate(op.shapes)]
+        op.node.apply = tracker.around(op.node.apply, owners)
+    try:
+        yield
+    finally:
+        for op, _ in custom:
+            del op.node.apply
 
 
 class Layerwise(Method):
@@ -65,7 +79,9 @@ class Layerwise(Method):
         self.trims[name] = any(map(is_not, trimmed, shares))
         return trimmed
 
-    def _shares(self, losses: Tensor, settle: Callable[[str, list[Share]], None]) -> None:
+    def _shares(
+        self, losses: Tensor, tracker: Tracker, settle: Callable[[str, list[Share]], None]
+    ) -> None:
         ops, size = graph.read(losses, self.weights), len(losses)
         if not ops:
             return
@@ -83,11 +99,9 @@ class Layerwise(Method):
                 probed.append(probe(node, outputs, size, next(recorded, None)))
             return probed[-1]
 
-        Pass(
-            Taps(ops, losses.output_nr, size, prober),
-            lambda name, s: settle(name, self._trimmed(name, s)),
-            eager,
-        ).run(losses)
+        taps = Taps(ops, losses.output_nr, size, prober)
+        with _followed(taps.custom, tracker):
+            Pass(taps, lambda name, s: settle(name, self._trimmed(name, s)), eager).run(losses)
         self.probed = probed
 
     def __call__(self, inputs: Any, targets: Any) -> Any:
@@ -95,7 +109,8 @@ class Layerwise(Method):
             inputs, targets = batch.replaced(
                 (inputs, targets), given := batch.distinct(inputs), map(_channels_last, given)
             )
-        losses = self.losses(inputs, targets)
+        tracker = self.losses.tracker(batch.batch_size(inputs, targets))
+        losses = self.losses(inputs, targets, tracker)
         size, rows, kept, squares, grams = len(losses), {}, {}, [], Grams()
 
         def form(name: str, shares: list[Share]) -> None:
@@ -109,7 +124,7 @@ class Layerwise(Method):
             if self.goal.has_losses:
                 kept[name] = shares
 
-        self._shares(losses, form if self.dense else measure)
+        self._shares(losses, tracker, form if self.dense else measure)
         if self.dense:
             weights = self.weights.items()
             return self.goal.of_rows(

@@ -20,6 +20,7 @@ RESHAPES |= {"Clone", "ToCopy"}
 PERMUTES = {"T", "Transpose", "Permute"}
 BATCH_NORMS = {"NativeBatchNorm", "CudnnBatchNorm", "MiopenBatchNorm"}
 CELLS = {"ThnnFusedLstmCell", "ThnnFusedGruCell"}
+OWN_FUNCTIONS = {".LstmBackward", ".GruBackward", ".HiddenProductBackward"}
 BROADCASTS = {"Add", "Sub", "Rsub", "Mul", "Div", "Pow", "Where", "MaskedFill", "Copy", "Lerp"}
 BROADCASTS |= {"Maximum", "Minimum", "Clamp", "ClampMin", "ClampMax", "Addcmul", "Addcdiv"}
 BROADCASTS |= {"Atan2", "Xlogy", "Logaddexp", "Complex", "PreluKernel", "Expand", "Repeat"}

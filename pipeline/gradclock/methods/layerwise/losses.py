@@ -67,13 +67,14 @@ class SampleLosses:
         self.joined, self.vectorised, self.captured = joined or self.loss_fn is None, True, False
         self.indices: Indices = []  # that steered the samples in the latest call
 
-    def __call__(self, inputs: Any, targets: Any, forward: Any = None) -> Tensor:
+    def tracker(self, size: int) -> Tracker:
+        return Tracker(size, self.indices if self.captured or is_tracing() else None)
+
+    def __call__(self, inputs: Any, targets: Any, tracker: Tracker, forward: Any = None) -> Tensor:
         """Shape (B,). `forward` stands in for the model."""
-        problem, size = self.problem, batch.batch_size(inputs, targets)
-        if size == 1:
+        problem, recording = self.problem, tracker.recorded is not None
+        if tracker.trace.size == 1:
             return problem.loss_from((forward or problem.forward)(inputs), targets)[None]
-        recording = self.captured or is_tracing()
-        tracker = Tracker(size, self.indices if recording else None)
         traced = self.traced(problem, inputs, targets, tracker, forward)
         self.indices = self.indices if recording else tracker.indices
         return sample_rows(problem, self.traced, traced, (inputs, targets), recording)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -59,6 +60,8 @@ def simplest(shape: Shape, axis: int, owners: Sequence[int], size: int) -> Rows:
 def merged(shape: Shape, claims: Sequence[Rows], size: int) -> Rows | None:
     """The one assignment that agrees with all of these, if there is one."""
     axes, known = set(), dict[int, int]()
+    if any(rows.owners is None for rows in claims):  # one sample's part does not show the axis
+        claims = [rows for rows in claims if len({*(rows.owners or ())} - {-1}) != 1]
     for rows in set(claims):
         if not (place := locate(shape, rows.inner, rows.number)):
             return rows if len(set(claims)) == 1 else None
@@ -75,6 +78,14 @@ def numbered(shape: Shape, rows: Rows, device: torch.device) -> Tensor:
     owners = owners if rows.owners is None else owners.new_tensor(rows.owners)
     outer = math.prod(shape) // (rows.inner * rows.number)
     return owners[:, None].expand(outer, -1, rows.inner).reshape(shape)
+
+
+def owners_by(shape: Shape, rows: Rows) -> np.ndarray:
+    """As `numbered`, in an array that is broadcast to the shape."""
+    if place := 0 not in shape and locate(shape, rows.inner, rows.number):
+        axis, fold = place
+        return np.reshape(owners_of(rows, fold, shape[axis]), (-1, *[1] * (len(shape) - axis - 1)))
+    return numbered(shape, rows, torch.device("cpu")).numpy()
 
 
 class Split(NamedTuple):

@@ -14,7 +14,7 @@ from gradclock.errors import Unsupported
 from gradclock.methods.layerwise.convolution import Convolved
 from gradclock.methods.layerwise.flow import BATCH_NORMS, Node
 from gradclock.methods.layerwise.rows import Shape, Split, grouped, owners_of
-from gradclock.methods.layerwise.shares import Dense, Lookup, Outer, Share, wide
+from gradclock.methods.layerwise.shares import Dense, Lookup, Outer, Share, can_read, wide
 from gradclock.torch_private import saved_setting, saved_tensor
 
 
@@ -167,9 +167,18 @@ def _bag(at: Meeting, g: Tensor) -> Share:
     g = g[bags]
     if (factors := saved_tensor(at.node, "per_sample_weights")) is not None:
         g = g * factors[:, None]
-    of_bag = owners_of(split.rows, split.fold, len(offsets))
-    owners = [of_bag[bag] for bag in bags.tolist()]
-    ids, g = (grouped(t, 0, owners, split.size) for t in (ids, g))
+    if (
+        split.rows.owners is None
+        and can_read(ids)
+        and len(ids)
+        and bool((bags.bincount() * len(offsets) == len(ids)).all())
+    ):
+        ids, g = (split(t.unflatten(0, (len(offsets), -1))) for t in (ids, g))  # bags of one length
+    else:
+        of_bag = owners_of(split.rows, split.fold, len(offsets))
+        ids, g = (
+            grouped(t, 0, [of_bag[bag] for bag in bags.tolist()], split.size) for t in (ids, g)
+        )
     return looked_up(at.node, ids, g, at.shape[0])
 
 

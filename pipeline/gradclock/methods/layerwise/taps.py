@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gradclock.errors import Unsupported
-from gradclock.methods.layerwise.flow import RESHAPES, Node, flow
+from gradclock.methods.layerwise.flow import OWN_FUNCTIONS, RESHAPES, Node, flow
 from gradclock.methods.layerwise.graph import Edge, Op, Route, route, shape_of
 from gradclock.methods.layerwise.probe import NOTHING
 from gradclock.methods.layerwise.rows import Rows, Split, locate, merged
@@ -44,6 +44,7 @@ class Taps:
     def __init__(self, ops: list[Op], output: int, size: int, prober: Prober) -> None:
         self.size, self.prober = size, prober
         self.found: list[Tap] = []
+        self.custom: list[tuple[Op, dict[int, Rows]]] = []  # functions that the model defines
         self.derived: list[Op] = []
         self.uses: Counter[Edge] = Counter()
         ops[-1].claims[output] = [Rows(1, size)]
@@ -89,6 +90,8 @@ class Taps:
         if op.kind in RESHAPES and not op.is_weight:
             parent, number = op.inputs[0]
             return parent.claims.setdefault(number, []).append(outputs[0])
+        if op.kind[0] == "." and op.kind not in OWN_FUNCTIONS:
+            self.custom.append((op, outputs))
         (flows, known), tap = self._flows(op, outputs), None
         for i, edge in enumerate(op.inputs):
             if edge is None or flows[0][i] is NOTHING or 0 in (shape := shape_of(edge)):

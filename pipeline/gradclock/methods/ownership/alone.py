@@ -117,7 +117,10 @@ def _settle(problem: Problem, run: Run, trace: Trace, data: Any, doubted: dict[i
             raise mixed(problem, trace, [doubt.place for doubt in doubts])
         raise _unsettled(doubts, "a sample alone then has another result")
     for sample, doubts in doubted.items():
-        harmless = all(key[-1] is not None for key in doubts.values()) and trial.only_masks(sample)
+        alike = trial.only_masks(sample)
+        if not alike and (earlier := [doubt for doubt in doubts if doubt.before_weights]):
+            raise _unsettled(earlier, "a sample alone then runs other operators")
+        harmless = alike and all(key[-1] is not None for key in doubts.values())
         if noise and not harmless:
             raise _unsettled(doubts, f"draws {noise[0]}, so that no sample can be tried alone")
         for key in doubts.values():

@@ -17,7 +17,6 @@ from gradclock.methods.ownership.labels import (
     SEVERAL,
     Owners,
     joined,
-    nobody,
     on_axis,
     pooled,
     small,
@@ -198,13 +197,19 @@ def _embedding(call: Call) -> Owners:
 
 def _in_turn(owners: Owners, lengths: np.ndarray) -> Owners:
     """Of pieces that lie one after another."""
-    bags = Selection([lambda: np.repeat(np.arange(len(lengths)), lengths)], owners.shape, owners)
-    return _put(np.broadcast_to(nobody(1), len(lengths)), bags, owners, {0}, False)
+    filled, found = lengths > 0, np.full(len(lengths), NOBODY, np.int32)
+    starts = (lengths.cumsum() - lengths)[filled]
+    highest = np.maximum.reduceat(owners, starts)
+    lowest = np.minimum.reduceat(
+        np.where(owners == NOBODY, highest.repeat(lengths[filled]), owners), starts
+    )
+    found[filled] = np.where(lowest == highest, highest, SEVERAL)
+    return found
 
 
 def _bags(call: Call) -> Owners:
     factors, ids = call["per_sample_weights"], call["indices"]
-    owners = np.broadcast_to(joined(ids, ids if factors is None else factors), ids.shape)
+    owners = ids if factors is None else np.broadcast_to(joined(ids, factors), ids.shape)
     starts = call.read(call["offsets"])[: call.shape[0]]
     bags = _in_turn(owners, np.diff(starts, append=len(ids)))
     return joined(bags[:, None], pooled(call["weight"], [0]))

@@ -15,6 +15,7 @@ from torch import Tensor
 from gradclock.methods.watch import has_memory
 
 NOBODY, SEVERAL = -1, -2  # any other owner is a sample's number
+_MOST_REMEMBERED = 4096
 Owners = np.ndarray
 Shape = tuple[int, ...]
 
@@ -118,7 +119,15 @@ def labelled(
     """
     if 0 in layout.shape:
         return old
-    owners, outer = small(np.broadcast_to(owners, layout.shape)), layout.long_axes()
+    owners = small(np.broadcast_to(owners, layout.shape)).astype(np.int32, copy=False)
+    label = _remembered if owners.size <= _MOST_REMEMBERED else _label
+    return label(owners.tobytes(), owners.shape, layout, old, nbytes)
+
+
+def _label(
+    data: bytes, shape: Shape, layout: Layout, old: Label | None, nbytes: int
+) -> Label | None:
+    owners, outer = np.frombuffer(data, np.int32).reshape(shape), layout.long_axes()
     nbytes = nbytes or layout.offset + layout.reach(outer) + layout.itemsize
     block = layout.itemsize  # so many bytes in a row have one owner
     while outer and layout.strides[outer[0]] == block and owners.shape[outer[0]] == 1:
@@ -135,6 +144,9 @@ def labelled(
     ordered = np.moveaxis(owners, outer, range(len(outer)))
     written[...] = ordered.reshape(*ordered.shape[: len(outer)], 1)
     return _shortest(cells, grain)
+
+
+_remembered = lru_cache(1024)(_label)
 
 
 def _shortest(cells: Owners, grain: int) -> Label | None:
@@ -169,6 +181,13 @@ class Labels(dict[Any, Label | None]):
         is_whole = tensor.untyped_storage().nbytes() == tensor.nbytes and 0 not in tensor.stride()
         tensor = tensor if is_whole and home(tensor) not in self else tensor.clone()
         self[home(tensor)] = _by_row(Layout.of(tensor))
+        return tensor
+
+    def copy_of(self, tensor: Tensor | None, owners: Owners) -> Tensor | None:
+        if tensor is None or not has_memory(tensor):
+            return tensor
+        tensor = tensor.clone()
+        self[home(tensor)] = labelled(owners, Layout.of(tensor))
         return tensor
 
     def has_rows(self, tensor: Tensor) -> bool:

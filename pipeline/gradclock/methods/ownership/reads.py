@@ -1,4 +1,4 @@
-"""Noticing what Python learns of a tensor without running an operator."""
+"""Noticing what Python learns of a tensor without running an operator, or hooks onto it."""
 
 import sys
 from collections.abc import Callable
@@ -22,8 +22,16 @@ class Reads:
     def report(self, names: tuple[str, ...], notice: Callable[[Tensor, Any], None]) -> None:
         """`notice` gets the tensor, and what was read. Torch's own looks at sizes are left out."""
         for name in (name for name in names if name not in self.before):
-            self.before[name] = vars(Tensor).get(name, _ABSENT)
-            setattr(Tensor, name, _wrapped(getattr(Tensor, name), notice, name in SIZES))
+            self._set(name, _wrapped(getattr(Tensor, name), notice, name in SIZES))
+
+    def wrap_hooks(self, wrap: Callable[[Tensor, Any], Any]) -> None:
+        """A hook on a tensor's gradient gives way to `wrap(tensor, hook)`."""
+        register = Tensor.register_hook
+        self._set("register_hook", lambda tensor, hook: register(tensor, wrap(tensor, hook)))
+
+    def _set(self, name: str, method: Any) -> None:
+        self.before[name] = vars(Tensor).get(name, _ABSENT)
+        setattr(Tensor, name, method)
 
     def undo(self) -> None:
         while self.before:

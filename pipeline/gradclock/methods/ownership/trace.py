@@ -68,7 +68,7 @@ class Trace:
         self.numbers: dict[Site, list[Number]] = {}
         self.doubts: list[Doubt] = []
         self.mixings: dict[Any, Mixing] = {}  # by a tensor's memory
-        self.totals: dict[Any, dict[int, Step]] = {}  # by that, and by the tensor
+        self.totals: dict[int, Step] = {}  # by the id of the result, which the step keeps alive
         self.picked: set[int] = set()  # the lengths that depend on values
         self.cut = False  # whether the code that runs now gets each sample by itself
         self.top: FrameType | None = None  # the frame that called that code
@@ -96,7 +96,7 @@ class Trace:
             ]
 
     def total(self, tensor: Tensor) -> Step | None:
-        return self.totals.get(home(tensor), {}).get(id(tensor))
+        return self.totals.get(id(tensor))
 
     def mixing(self, tensor: Tensor) -> Mixing | None:
         found = self.mixings.get(home(tensor)) if self.mixings else None
@@ -122,16 +122,19 @@ class Trace:
 
     def note(self, site: Site, outcome: Outcome, event: Event) -> None:
         """Before the results get their labels."""
-        on_total = False
+        operator, on_total = event.operator, False
         if not outcome.is_plain or (self.doubts and not self.doubts[-1].before_weights):
             on_total = self._follow(site, outcome, event)
-        if not (self.cut or site.operator in _CASTS):
-            self.path.add(site)
-            for name, position in outcome.numbers:
-                value = event.kwargs[name] if position is None else event.args[position]
-                if on_total and (step := self.total(event.results[0])):
-                    step.numbers[name] = site, len(self.numbers.get(site, ()))
-                self.numbers.setdefault(site, []).append(Number(value, on_total))
+        if self.totals and operator.writes and not on_total:
+            self._forget_overwritten(event)
+        if self.cut or operator.name in _CASTS:
+            return
+        self.path.add(site)
+        for name, position in outcome.numbers:
+            value = event.kwargs[name] if position is None else event.args[position]
+            if on_total and (step := self.total(event.results[0])):
+                step.numbers[name] = site, len(self.numbers.get(site, ()))
+            self.numbers.setdefault(site, []).append(Number(value, on_total))
 
     def _follow(self, site: Site, outcome: Outcome, event: Event) -> bool:
         """Returns whether the result is a total."""
@@ -186,12 +189,17 @@ class Trace:
 
         given = named_arguments(operator.op, event.args, event.kwargs)
         arguments = {name: map_operands(operand, value) for name, value in given.items()}
-        for place, result in enumerate(event.results):
-            if operator.writes:  # its other views are no longer what their steps made
-                self.totals.pop(home(result), None)
-            if operator.functional and not any(lost):
-                step = Step(operator.functional, arguments, result, place, terms)
-                self.totals.setdefault(home(result), {})[id(result)] = step
+        self._forget_overwritten(event)
+        for place, result in enumerate(
+            event.results if operator.functional and not any(lost) else ()
+        ):
+            self.totals[id(result)] = Step(operator.functional, arguments, result, place, terms)
+
+    def _forget_overwritten(self, event: Event) -> None:
+        """Any view of that memory is no longer what its step made."""
+        if event.operator.writes:
+            homes = set(map(home, event.results))
+            self.totals = {i: s for i, s in self.totals.items() if home(s.result) not in homes}
 
     def measured(self, site: Site, tensor: Tensor, lengths: tuple[int, ...]) -> None:
         """Python has read sizes. One may tell how many values were picked from the batch."""

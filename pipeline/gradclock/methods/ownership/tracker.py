@@ -1,7 +1,7 @@
 """Running a pass so that each operator hands its operands' labels on to its results."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 from weakref import ref
@@ -12,7 +12,7 @@ from torch import Tensor
 from gradclock.errors import Unsupported
 from gradclock.methods.ownership import reads
 from gradclock.methods.ownership.calls import Call
-from gradclock.methods.ownership.labels import Layout, apart_from, home, joined, labelled
+from gradclock.methods.ownership.labels import Layout, Owners, apart_from, home, joined, labelled
 from gradclock.methods.ownership.operators import Operator, described
 from gradclock.methods.ownership.outcomes import UNKNOWN, Kind, Outcome, kind_of, outcome_of
 from gradclock.methods.ownership.places import Site
@@ -57,6 +57,7 @@ class Tracker(OperatorMode):
         self.trace.top = sys._getframe()
         try:
             self._reads.report(reads.VALUES, self._read)
+            self._reads.wrap_hooks(self._hooked)
             if self.trace.picked:
                 self._reads.report(reads.SIZES, self._measured)
             with self:
@@ -74,6 +75,30 @@ class Tracker(OperatorMode):
             self.trace.cut = False
         return rows if self._labels.has_rows(rows) else None
 
+    def around(self, code: Callable[..., Any], owners: Sequence[Owners]) -> Callable[..., Any]:
+        """Code of the model's own that backward will call, on gradients that have these owners."""
+        alive = ref(self)  # the graph holds the code, and the trace holds the graph
+
+        def guarded(*gradients: Tensor | None) -> Any:
+            if not (tracker := alive()) or tracker.trace.top:
+                return code(*gradients)
+            trace, known = tracker.trace, len(tracker.trace.doubts)
+            result = tracker.run(code, *map(trace.labels.copy_of, gradients, owners))
+            places = [m.place for m in map(trace.mixing, batch.tensors(result)) if m]
+            places += [doubt.place for doubt in trace.doubts[known:] if doubt.cause != UNKNOWN]
+            if places:
+                raise Unsupported(
+                    f"In backward, the code{places[0].at} lets samples affect each other's "
+                    "gradients. Make it work on each sample by itself, or use method=loop."
+                )
+            return result
+
+        return guarded
+
+    def _hooked(self, tensor: Tensor, hook: Callable[..., Any]) -> Callable[..., Any]:
+        owners = self._labels.owners(tensor)
+        return self.around(hook, [owners]) if kind_of(owners) is Kind.OWN else hook
+
     def _gist(self, value: Any) -> Any:
         """What an outcome may depend on."""
         if isinstance(value, Tensor):
@@ -90,7 +115,7 @@ class Tracker(OperatorMode):
         operator = _OPERATORS.get(id(op)) or _OPERATORS.setdefault(id(op), described(op))
         if operator.is_view:
             result = op(*args, **kwargs)
-            if trace.totals and trace.total(args[0]):
+            if id(args[0]) in trace.totals:
                 trace.add_total(Event(operator, args, kwargs, batch.tensors(result)))
             return result
         self._has_label = False
@@ -105,21 +130,19 @@ class Tracker(OperatorMode):
             return op(*args, **kwargs)
         before = self._kept(args) if operator.writes and trace.totals else args
         result = op(*args, **kwargs)
-        results = [result] if isinstance(result, Tensor) else batch.tensors(result)
+        results, homes = [result] if type(result) is Tensor else batch.tensors(result), []
         try:
-            homes = [ref(t.untyped_storage()) for t in results]
             for t in results:
-                key += t.stride(), t.dtype, operator.writes and t.untyped_storage().nbytes()
+                homes.append(ref(memory := t.untyped_storage()))
+                key += t.stride(), t.dtype, operator.writes and memory.nbytes()
         except RuntimeError:
             homes = []
         if not homes:
             self._escaped(operator, args)
             return result
-        outcome = _OUTCOMES.get(tuple(key)) or self._work_out(
-            key, Event(operator, args, kwargs, results)
-        )
-        site = Site.here(operator.name, outcome.on_values)
-        trace.note(site, outcome, Event(operator, before, kwargs, results))
+        event = Event(operator, before, kwargs, results)
+        outcome = _OUTCOMES.get(tuple(key)) or self._work_out(key, event._replace(args=args))
+        trace.note(Site.here(operator.name, outcome.on_values), outcome, event)
         self._labels.update(zip(homes, outcome.labels, strict=False))
         if outcome.picked is not None:
             self._reads.report(reads.SIZES, self._measured)
