@@ -1,6 +1,7 @@
 """Samples that affect each other are refused, wherever and whenever that begins."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
@@ -167,6 +168,17 @@ def test_a_branch_that_changes_only_the_gradient_is_found():
     x[3, 0] = 2
     with suppress(gradclock.Unsupported):
         torch.testing.assert_close(function(x, y), by_definition(model, nn.MSELoss(), x, y))
+
+
+def test_samples_that_first_meet_in_another_thread():
+    def forward(x, layer):
+        return layer(x * pool.submit(lambda: 1 / x.max().clamp(min=1)).result())
+
+    model = Apply(forward, nn.Linear(3, 3).double())
+    function, (x, y) = gradclock.per_sample(model, nn.MSELoss()), torch.rand(2, 9, 3).double()
+    with ThreadPoolExecutor(1) as pool:
+        for x[3, 0] in (0.5, 2):
+            torch.testing.assert_close(function(x, y), by_definition(model, nn.MSELoss(), x, y))
 
 
 def by_the_batchs_norm(g):

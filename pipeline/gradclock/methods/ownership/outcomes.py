@@ -19,7 +19,7 @@ from gradclock.methods.ownership.labels import (
 )
 from gradclock.methods.ownership.operators import Operator
 
-UNKNOWN = "runs an operator that has no rule"
+UNKNOWN = "does something through which samples cannot be followed"
 
 
 class Kind(Enum):

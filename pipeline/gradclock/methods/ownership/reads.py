@@ -1,7 +1,10 @@
-"""Noticing what Python learns of a tensor without running an operator, or hooks onto it."""
+"""Noticing what Python does with a tensor without running an operator in this thread."""
 
 import sys
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future
+from queue import Queue
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +13,7 @@ from gradclock.workloads.frames import rank
 
 VALUES = "tolist", "numpy", "data_ptr", "__dlpack__", "__float__", "__int__", "__index__"
 SIZES = "size", "numel", "nelement", "__len__", "__iter__", "shape"
+_WAITS = (threading.Thread, "join"), (threading.Event, "wait"), (Future, "result"), (Queue, "get")
 _ABSENT = object()
 
 
@@ -17,26 +21,42 @@ class Reads:
     """Wraps methods of all tensors, until `undo`. That costs the other calls nothing."""
 
     def __init__(self) -> None:
-        self.before: dict[str, Any] = {}
+        self.before: dict[tuple[type, str], Any] = {}
 
     def report(self, names: tuple[str, ...], notice: Callable[[Tensor, Any], None]) -> None:
         """`notice` gets the tensor, and what was read. Torch's own looks at sizes are left out."""
-        for name in (name for name in names if name not in self.before):
-            self._set(name, _wrapped(getattr(Tensor, name), notice, name in SIZES))
+        for name in (name for name in names if (Tensor, name) not in self.before):
+            self._set(Tensor, name, _wrapped(getattr(Tensor, name), notice, name in SIZES))
+
+    def report_threads(self, notice: Callable[[], None]) -> None:
+        """`notice` is called when this thread waits for another's work."""
+        for kind, name in _WAITS:
+            self._set(kind, name, _announced(getattr(kind, name), notice))
 
     def wrap_hooks(self, wrap: Callable[[Tensor, Any], Any]) -> None:
         """A hook on a tensor's gradient gives way to `wrap(tensor, hook)`."""
         register = Tensor.register_hook
-        self._set("register_hook", lambda tensor, hook: register(tensor, wrap(tensor, hook)))
+        self._set(Tensor, "register_hook", lambda t, hook: register(t, wrap(t, hook)))
 
-    def _set(self, name: str, method: Any) -> None:
-        self.before[name] = vars(Tensor).get(name, _ABSENT)
-        setattr(Tensor, name, method)
+    def _set(self, kind: type, name: str, method: Any) -> None:
+        self.before[kind, name] = vars(kind).get(name, _ABSENT)
+        setattr(kind, name, method)
 
     def undo(self) -> None:
         while self.before:
-            name, method = self.before.popitem()
-            delattr(Tensor, name) if method is _ABSENT else setattr(Tensor, name, method)
+            (kind, name), method = self.before.popitem()
+            delattr(kind, name) if method is _ABSENT else setattr(kind, name, method)
+
+
+def _announced(method: Any, notice: Callable[[], None]) -> Any:
+    thread = threading.get_ident()
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread:
+            notice()
+        return method(*args, **kwargs)
+
+    return guarded
 
 
 def _wrapped(method: Any, notice: Callable[[Tensor, Any], None], is_size: bool) -> Any:

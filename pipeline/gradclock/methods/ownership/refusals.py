@@ -25,7 +25,7 @@ def mixed(problem: Problem, trace: Trace, places: list[Place]) -> Unsupported:
     for doubt in (doubt for doubt in trace.doubts if doubt.cause == UNKNOWN):
         return Unsupported(
             f"The samples cannot be followed through {doubt.site[0]}{doubt.place.at}, and seem to "
-            "affect each other. Replace that operator, or use method=loop."
+            "affect each other. Replace that, or use method=loop."
         )
     names = {id(layer): name for name, layer in problem.model.named_modules()}
     layer, at = places[0].layer, " or".join(dict.fromkeys(p.at for p in places if p.at))

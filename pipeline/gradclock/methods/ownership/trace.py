@@ -150,7 +150,7 @@ class Trace:
         if outcome.picked is not None:
             self.picked.add(outcome.picked)
         if site.operator == "scatter":  # `one_hot` has read the extremes, only to test its input
-            self.doubts = [d for d in self.doubts if not _is_range_test(d, site, event)]
+            self.doubts = [d for d in self.doubts if not self._is_range_test(d, site, event)]
         if not outcome.kind.has_several:
             return False
         several = [tensor for tensor, kind in operands if kind.has_several]
@@ -168,6 +168,14 @@ class Trace:
             is_count = bool(several) and not any(tensor.requires_grad for tensor in several)
             self._mix(event, Mixing(Place.here(self.top), weighs and is_count))
         return False
+
+    def _is_range_test(self, doubt: Doubt, site: Site, event: Event) -> bool:
+        if doubt.site[1:3] != site[1:3]:
+            return False
+        if doubt.total is None:
+            return self.size == 1  # the extremes of one sample are no total
+        is_extremes = doubt.total.name == "aminmax"
+        return is_extremes and home(doubt.total.operands[0].tensor) == home(event.args[2])
 
     def _mix(self, event: Event, mixing: Mixing) -> None:
         for result in event.results:
@@ -212,11 +220,3 @@ class Trace:
             each = int(counts[0]) if len(set(counts)) == 1 else None
         if not self.cut:
             self.doubts.append(Doubt(READ, site, Place.here(self.top), each=each))
-
-
-def _is_range_test(doubt: Doubt, site: Site, event: Event) -> bool:
-    if doubt.total is None or doubt.total.name != "aminmax":
-        return False
-    return (
-        home(doubt.total.operands[0].tensor) == home(event.args[2]) and doubt.site[1:3] == site[1:3]
-    )

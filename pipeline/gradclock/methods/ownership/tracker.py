@@ -57,6 +57,7 @@ class Tracker(OperatorMode):
         self.trace.top = sys._getframe()
         try:
             self._reads.report(reads.VALUES, self._read)
+            self._reads.report_threads(self._waited)
             self._reads.wrap_hooks(self._hooked)
             if self.trace.picked:
                 self._reads.report(reads.SIZES, self._measured)
@@ -198,6 +199,9 @@ class Tracker(OperatorMode):
         if kind_of(self._labels.owners(tensor)) is not Kind.SHARED:
             with without_modes():
                 self.trace.doubt(READ, Site.here("read"), tensor)
+
+    def _waited(self) -> None:
+        self.trace.doubt(UNKNOWN, Site.here("another thread"))
 
     def _measured(self, tensor: Tensor, value: Any) -> None:
         lengths = (value,) if isinstance(value, int) else tensor.shape
