@@ -21,7 +21,16 @@ MODELS = ["small_mlp", "wide_mlp", "cnn", "transformer"]
 HEAD = [f"`{model}`" for model in MODELS]
 EAGER_PEERS = {"vmap", "opacus_hooks", "opacus_expanded", "backpack"}
 OPACUS = ["opacus_ghost", "opacus_hooks"]
-TRANSFORMERS = {"gpt2", "llama", "llama_lora", "bert_classifier", "t5", "vit"}
+TRANSFORMERS = {
+    "gpt2",
+    "llama",
+    "llama_lora",
+    "bert_classifier",
+    "t5",
+    "vit",
+    "distilgpt2",
+    "minilm",
+}
 PRODUCT_PEERS = "functional_hvp", "curvlinops"
 SECOND_ORDER = ["products", "plain_norms", "jacobians", "physics"]
 ON_A_GPU = ["gpu", "full_size"]
@@ -115,35 +124,36 @@ def scaling(view: View) -> Iterator[str]:
     yield table("Ten times the batch, `auto`", HEAD, lines)
 
 
-def against(view: View, title: str, quantity: str, peers: list[str], memory: bool) -> str:
+def against(view: View, title: str, quantity: str, peers: list[str], in_full: bool) -> str:
     """A line for each model: our cost, the peers', and our lead over the best of them."""
     lines, costs = {}, []
     for (model,), rows in grouped(view.rows, "workload").items():
         rows = [row for row in rows if row.quantity in (quantity, "gradient")]
         ours, whole, peer = (best(view, rows, names) for names in (["auto"], ["backward"], peers))
         costs += [view.ratio(ours, whole).value] * (model in TRANSFORMERS)
+        more = ours.peak_bytes / whole.peak_bytes, ours.first_call_s / whole.median_s
         lines[f"`{model}`"] = [
             units.seconds(whole.median_s),
             spread(view, ours, whole),
             *(cost(view, rows, name) for name in peers),
             spread(view, peer, ours) if peer else "",
-            *[units.number(ours.peak_bytes / whole.peak_bytes)] * memory,
+            *map(units.number, more * in_full),
         ]
     head = ["batch gradient", "`auto`", *(f"`{name}`" for name in peers), "lead"]
-    head += ["memory"] * memory
+    head += ["memory", "first call"] * in_full
     if costs:
-        mean = f"**{geometric_mean(costs):.2f}**"
-        lines["**the first six, geometric mean**"] = ["", mean, *[""] * (len(head) - 2)]
+        name = "geometric mean" if len(costs) == len(lines) else "the first six, geometric mean"
+        lines[f"**{name}**"] = ["", f"**{geometric_mean(costs):.2f}**", *[""] * (len(head) - 2)]
     return table(f"{title}, {view.rows[0].device}", head, lines)
 
 
-def clipped(view: View) -> Iterator[str]:
-    yield against(view, "Clipped sum", "clipped_sum", OPACUS, memory=True)
+def clipped(title: str, view: View) -> Iterator[str]:
+    yield against(view, title, "clipped_sum", OPACUS, in_full=True)
 
 
 def real(view: View) -> Iterator[str]:
-    yield from clipped(view)
-    yield against(view, "Dense gradients", "per_sample", ["vmap", "loop"], memory=False)
+    yield from clipped("Clipped sum", view)
+    yield against(view, "Dense gradients", "per_sample", ["vmap", "loop"], in_full=False)
 
 
 def growth(view: View) -> Iterator[str]:
@@ -210,12 +220,14 @@ PARTS = {
     "norms": ("study=norms size=eager device=cpu", norms),
     "scaling": ("study=scaling device=cpu", scaling),
     "real": ("study=real workers=5 device=cpu", real),
+    "pretrained": ("study=pretrained workers=5 device=cpu", partial(clipped, "Pretrained")),
+    "overhead": ("study=overhead workers=5 device=cpu", partial(clipped, "Little to save")),
     "growth": ("study=growth workers=5 device=cpu", growth),
     "products": ("study=products seconds=2 device=cpu", products),
     "plain_norms": ("study=plain_norms seconds=1 workers=5 device=cpu", products),
     "jacobians": ("study=jacobians seconds=1 device=cpu", jacobians),
     "physics": ("study=physics seconds=2 device=cpu", physics),
-    "full_size": ("study=full_size seconds=2 device=cuda", clipped),
+    "full_size": ("study=full_size seconds=2 device=cuda", partial(clipped, "Clipped sum")),
     "gpu": ("study=speed seconds=2 device=cuda", partial(race, "One GPU")),
 }
 

@@ -1,1 +1,1 @@
-target: recommenders.py:bag_and_gru
+target: overhead.py:bag_and_gru

@@ -1,1 +1,1 @@
-target: recommenders.py:bag_and_lstm
+target: overhead.py:bag_and_lstm

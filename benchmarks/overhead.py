@@ -1,7 +1,12 @@
-"""Small models with an embedding bag and a recurrent layer, where overhead shows most."""
+"""Models whose weights' gradients are little of the work, so that overhead shows most."""
+
+import runpy
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 from gradclock import Workload
 
@@ -32,3 +37,15 @@ def bag_and_gru(batch_size: int = 64) -> Workload:
 
 def bag_and_lstm(batch_size: int = 64) -> Workload:
     return _recommender(nn.LSTM, batch_size)
+
+
+def _next_word(output: Any, labels: torch.Tensor) -> torch.Tensor:
+    return F.cross_entropy(output.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+
+
+def lora_with_a_loss_fn(batch_size: int = 16) -> Workload:
+    """The loss is outside the model, so a peer needs no help from us to get each sample's."""
+    cases = runpy.run_path(str(Path(__file__).parents[1] / "tests/cases/real.py"))
+    model, inputs, *_ = cases["llama_lora"](batch_size)
+    labels = inputs.pop("labels")
+    return Workload(model, inputs, labels, _next_word)

@@ -1,0 +1,1 @@
+target: overhead.py:lora_with_a_loss_fn
