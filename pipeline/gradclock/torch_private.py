@@ -113,6 +113,12 @@ def writes_an_argument(op: Any) -> bool:
 
 
 @_serves("Following the samples")
+def has_storage(tensor: Tensor) -> bool:
+    """A lazy device's tensor wraps one that has none, and asking for it ends the process."""
+    return torch._C._has_storage(tensor) and not torch._is_functional_tensor(tensor)
+
+
+@_serves("Following the samples")
 def without_top_mode() -> Any:
     return torch.utils._python_dispatch._pop_mode_temporarily()
 

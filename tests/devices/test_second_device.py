@@ -42,7 +42,7 @@ def other(batch_size=4):
 METHODS = {
     "gradient": ["backward", "autograd", "func", "microbatch", "autograd_graph"],
     "input_gradient": ["backward", "func"],
-    "per_sample": ["loop", "vmap", "layerwise", "layerwise_graph"],
+    "per_sample": ["loop", "vmap", "layerwise", "loop_graph"],
     "per_sample_norm": ["loop", "ghost"],
     "step": ["dataloader", "resident"],
     "epoch": ["dataloader"],

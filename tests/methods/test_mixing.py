@@ -170,6 +170,17 @@ def test_a_branch_that_changes_only_the_gradient_is_found():
         torch.testing.assert_close(function(x, y), by_definition(model, nn.MSELoss(), x, y))
 
 
+def test_a_limit_that_one_sample_brings_on_is_tried_in_each_batch():
+    model = Apply(lambda x, f: f(x.clamp(max=0.5) if x.max() > 1 else x), nn.Linear(3, 3).double())
+    function = gradclock.per_sample(model, nn.MSELoss(), "layerwise")
+    x, y = torch.rand(2, 6, 3).double() / 2
+    x[0, 0] = 2
+    torch.testing.assert_close(function(x, y), by_definition(model, nn.MSELoss(), x, y))
+    x[4, 0] = 0.9
+    with pytest.raises(gradclock.Unsupported, match="affect each other"):
+        function(x, y)
+
+
 def test_samples_that_first_meet_in_another_thread():
     def forward(x, layer):
         return layer(x * pool.submit(lambda: 1 / x.max().clamp(min=1)).result())

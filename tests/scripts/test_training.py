@@ -170,15 +170,16 @@ for step in range(20_000):
 @pytest.mark.parametrize(
     ("old", "new", "differs"),
     [
-        ("[]", "collections.deque(maxlen=9000)", True),
-        ("    model(", "    memory = memory[-9000:]\n    model(", True),
-        ("    model(", "    if len(memory) > 9000: memory.pop(0)\n    model(", True),
-        ("[]", "collections.deque(maxlen=20_000)", False),
+        ("[]", "collections.deque(maxlen=300)", True),
+        ("    model(", "    memory = memory[-300:]\n    model(", True),
+        ("    model(", "    if len(memory) > 300: memory.pop(0)\n    model(", True),
+        ("[]", "collections.deque(maxlen=1000)", False),
     ],
 )
 def test_a_replay_buffer_fills_in_the_steps_that_are_skipped(old, new, differs, monkeypatch):
     monkeypatch.setitem(lockstep.PACES, Pace.EVERY_STEP, (1, 16))
-    found = check(REPLAY, REPLAY.replace(old, new))
+    short = REPLAY.replace("20_000", "1000")
+    found = check(short, short.replace(old, new))
     assert (bool(found["difference"]), found["unchecked"]) == (differs, "")
 
 

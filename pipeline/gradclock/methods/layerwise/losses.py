@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from gradclock.errors import Unsupported
 from gradclock.methods.ownership.alone import sample_rows
-from gradclock.methods.ownership.outcomes import Kind, kind_of
+from gradclock.methods.ownership.outcomes import UNKNOWN, Kind, kind_of
 from gradclock.methods.ownership.totals import class_counts
 from gradclock.methods.ownership.tracker import Indices, Tracker
 from gradclock.methods.ownership.trial import Traced
@@ -44,7 +44,8 @@ def _is_plain(tracker: Tracker, tensor: Tensor) -> bool:
     labels = tracker.trace.labels
     is_shared = kind_of(labels.owners(tensor)) is Kind.SHARED
     if batch.is_batched(tensor, tracker.trace.size):
-        return not is_shared and labels.has_rows(tensor)
+        is_lost = any(doubt.cause == UNKNOWN for doubt in tracker.trace.doubts)
+        return (is_lost or not is_shared) and labels.has_rows(tensor)
     return is_shared
 
 

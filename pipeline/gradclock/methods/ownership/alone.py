@@ -20,6 +20,8 @@ from gradclock.methods.problem import Problem
 
 _ROUNDING, _ROUGH = 1e-5, 1e-3  # the second, where the model cannot run in float64
 _MOST_NUMBERS = 10_000
+# Where one of these leaves a value as it is, it leaves its gradient too.
+_LIMITS = {"clamp", "clamp_min", "clamp_max", "nan_to_num"}
 Doubts = dict[Doubt, tuple[Any, ...]]  # with a key to what has been learnt of its like
 
 
@@ -117,10 +119,10 @@ def _settle(problem: Problem, run: Run, trace: Trace, data: Any, doubted: dict[i
             raise mixed(problem, trace, [doubt.place for doubt in doubts])
         raise _unsettled(doubts, "a sample alone then has another result")
     for sample, doubts in doubted.items():
-        alike = trial.only_masks(sample)
-        if not alike and (earlier := [doubt for doubt in doubts if doubt.before_weights]):
+        others = trial.other_operators(sample)
+        if others - _LIMITS and (earlier := [doubt for doubt in doubts if doubt.before_weights]):
             raise _unsettled(earlier, "a sample alone then runs other operators")
-        harmless = alike and all(key[-1] is not None for key in doubts.values())
+        harmless = not others and all(key[-1] is not None for key in doubts.values())
         if noise and not harmless:
             raise _unsettled(doubts, f"draws {noise[0]}, so that no sample can be tried alone")
         for key in doubts.values():

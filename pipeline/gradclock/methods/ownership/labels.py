@@ -13,6 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from gradclock.methods.watch import has_memory
+from gradclock.torch_private import has_storage
 
 NOBODY, SEVERAL = -1, -2  # any other owner is a sample's number
 _MOST_REMEMBERED = 4096
@@ -164,9 +165,13 @@ def _by_row(layout: Layout) -> Label | None:
     return labelled(on_axis(rows, 0, len(layout.shape)), layout)
 
 
+def takes_a_label(tensor: Tensor) -> bool:
+    return has_memory(tensor) and has_storage(tensor)
+
+
 def home(tensor: Tensor) -> Any:
     """A key to the tensor's memory, which does not keep it alive."""
-    return ref(tensor.untyped_storage()) if has_memory(tensor) else None
+    return ref(tensor.untyped_storage()) if takes_a_label(tensor) else None
 
 
 class Labels(dict[Any, Label | None]):
@@ -184,7 +189,7 @@ class Labels(dict[Any, Label | None]):
         return tensor
 
     def copy_of(self, tensor: Tensor | None, owners: Owners) -> Tensor | None:
-        if tensor is None or not has_memory(tensor):
+        if tensor is None or not takes_a_label(tensor):
             return tensor
         tensor = tensor.clone()
         self[home(tensor)] = labelled(owners, Layout.of(tensor))

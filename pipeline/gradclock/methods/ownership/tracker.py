@@ -12,12 +12,19 @@ from torch import Tensor
 from gradclock.errors import Unsupported
 from gradclock.methods.ownership import reads
 from gradclock.methods.ownership.calls import Call
-from gradclock.methods.ownership.labels import Layout, Owners, apart_from, home, joined, labelled
+from gradclock.methods.ownership.labels import (
+    Layout,
+    Owners,
+    apart_from,
+    home,
+    joined,
+    labelled,
+    takes_a_label,
+)
 from gradclock.methods.ownership.operators import Operator, described
 from gradclock.methods.ownership.outcomes import UNKNOWN, Kind, Outcome, kind_of, outcome_of
 from gradclock.methods.ownership.places import Site
 from gradclock.methods.ownership.trace import READ, Event, Trace
-from gradclock.methods.watch import has_memory
 from gradclock.torch_private import (
     OperatorMode,
     active_modes,
@@ -47,9 +54,9 @@ class Tracker(OperatorMode):
 
     def given(self, data: Any, rows: list[Tensor]) -> Any:
         """The batch, with these tensors labelled. One that shares its memory becomes a copy."""
-        if not all(map(has_memory, rows)):
-            self.trace.doubt(UNKNOWN, Site("a sparse or nested input", "", 0, True))
-        rows = [tensor for tensor in rows if has_memory(tensor) and tensor.numel()]
+        if not all(map(takes_a_label, rows)):
+            self.trace.doubt(UNKNOWN, Site("a sparse, nested or lazy input", "", 0, True))
+        rows = [tensor for tensor in rows if takes_a_label(tensor) and tensor.numel()]
         self.trace.inputs += [(tensor, write_count(tensor)) for tensor in rows]
         return batch.replaced(data, rows, map(self._labels.with_rows, rows))
 
@@ -112,6 +119,8 @@ class Tracker(OperatorMode):
         return tuple(map(self._gist, value)) if kind is list else kind if kind is float else value
 
     def handle(self, name: str, op: Any, args: tuple, kwargs: dict) -> Any:
+        if not self._labels:
+            return op(*args, **kwargs)
         trace = self.trace
         operator = _OPERATORS.get(id(op)) or _OPERATORS.setdefault(id(op), described(op))
         if operator.is_view:

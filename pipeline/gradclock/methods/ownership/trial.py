@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradclock.methods.ownership.outcomes import Kind, kind_of
+from gradclock.methods.ownership.places import Site
 from gradclock.methods.ownership.refusals import refusing_uncut
 from gradclock.methods.ownership.totals import Replay, as_used, hidden
 from gradclock.methods.ownership.trace import Number, Trace
@@ -115,16 +116,18 @@ class Trial:
         agree = same_gaps & ((inside - alone).norm(dim=1) <= tolerance * (sizes + sizes.median()))
         return [i for i, agrees in zip(own, agree.tolist(), strict=True) if not agrees]
 
-    def only_masks(self, sample: int) -> bool:
-        """Whether its way alone differs from the batch's in nothing but the use of a mask."""
+    def other_operators(self, sample: int) -> set[str]:
+        """Those in which its way alone differs from the batch's, apart from the use of a mask."""
         whole, alone = self.whole.trace, self.alone[sample].trace
-        if {doubt.site for doubt in alone.doubts} - {doubt.site for doubt in whole.doubts}:
-            return False
+        reads = {doubt.site for doubt in alone.doubts} - {doubt.site for doubt in whole.doubts}
         numbered = whole.numbers.keys() | alone.numbers.keys()
-        return all(
-            site.operator in _MASKING
-            or "scaled_dot_product" in site.operator
-            or (site.operator in ("add", "mul") and site not in numbered)
-            for site in whole.path ^ alone.path
-            if site.on_values
-        )
+
+        def masks(site: Site) -> bool:
+            return (
+                site.operator in _MASKING
+                or "scaled_dot_product" in site.operator
+                or (site.operator in ("add", "mul") and site not in numbered)
+            )
+
+        others = {site for site in whole.path ^ alone.path if site.on_values and not masks(site)}
+        return {site.operator for site in reads | others}
