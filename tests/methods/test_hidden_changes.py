@@ -1,7 +1,10 @@
 """Changes that a proof on the first batch could not see, and what checking must leave alone."""
 
+import contextvars
 import os
 import random
+import sys
+import types
 from array import array
 from collections import deque
 from dataclasses import dataclass
@@ -16,6 +19,7 @@ from torch.nn import functional as F
 
 import gradclock
 from gradclock import torch_private
+from gradclock.methods.watch import Sight, Watch
 from support import Apply, by_definition
 
 
@@ -249,3 +253,23 @@ def test_microbatch_does_not_cut_a_shared_tensor_as_long_as_the_batch():
     function((torch.randn(12, 4), memory), torch.randn(12, 3))
     with pytest.raises(gradclock.Unsupported, match="was shared"):
         function((torch.randn(8, 4), memory), torch.randn(8, 3))
+
+
+FACTOR = contextvars.ContextVar("factor", default=1.0)
+
+
+def by_a_late_import(x, layer):
+    import late_settings
+
+    return layer(x) * late_settings.factor * FACTOR.get()
+
+
+def test_a_recording_follows_a_late_import_and_a_context_variable(monkeypatch):
+    settings = types.ModuleType("late_settings")
+    settings.factor = 1.0
+    monkeypatch.setitem(sys.modules, "late_settings", settings)
+    watch = Watch([Apply(by_a_late_import, nn.Linear(3, 3))], Sight.ALL)
+    for change in (lambda: setattr(settings, "factor", 2.0), lambda: FACTOR.set(2.0)):
+        assert not watch.start().changed()
+        change()
+        assert watch.changed()

@@ -1,5 +1,6 @@
 """Samples that affect each other are refused, wherever and whenever that begins."""
 
+import copy
 import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -18,9 +19,9 @@ WIDTH = 4
 
 
 def written(h):
-    copy = h.clone()
-    copy[1:, 0] = h[:-1, 1]
-    return copy
+    twin = h.clone()
+    twin[1:, 0] = h[:-1, 1]
+    return twin
 
 
 def through_memory(h):
@@ -226,6 +227,127 @@ def test_samples_that_first_meet_in_a_later_backward(make):
         torch.testing.assert_close(function(x, y), by_definition(model, nn.MSELoss(), x, y))
 
 
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h):
+        ctx.scale = max(9, h.abs().max().item())
+        return h.clone()
+
+    @staticmethod
+    def backward(ctx, g):
+        return g / ctx.scale
+
+
+class Damped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h):
+        ctx.save_for_backward(h)
+        return h.clone()
+
+    @staticmethod
+    def backward(ctx, g):
+        return g / 10 if ctx.saved_tensors[0].abs().max() > 9 else g
+
+
+class Clamped(Limited):
+    @staticmethod
+    def backward(ctx, g):
+        return g.clamp(-0.001, 0.001)
+
+
+def running_peak(model, x, h):
+    model.peak = max(model.peak, x.abs().max().item())
+    return h / model.peak
+
+
+def sticky(model, x, h):
+    model.peak = 9 if x.abs().max() > 3 else model.peak
+    return h / model.peak
+
+
+def scaled_by_a_hook(model, x, h):
+    peak = max(3, x.abs().max().item())
+    h.register_hook(lambda g: g / peak)
+    return h
+
+
+def caught(model, x, h):
+    with suppress(IndexError):
+        return h * torch.linspace(1, 2, 4)[x.abs().amax((1, 2)).long(), None, None]
+    return h
+
+
+def factored(model, x, h):
+    with suppress(RuntimeError):
+        return h @ torch.linalg.cholesky(200 * torch.eye(WIDTH) - x.mT @ x) / 10
+    return h
+
+
+def by_degree(model, x, h):
+    kinds = (x[..., 0] > 0) + 2 * torch.arange(len(x))[:, None]
+    return h / torch.bincount(kinds.flatten(), minlength=2 * len(x))[kinds, None]
+
+
+# Each is given the model, its input and a layer's output. None gives a tensor to another sample.
+ROUNDABOUTS = {
+    **{
+        f.__name__: f for f in (running_peak, sticky, scaled_by_a_hook, caught, factored, by_degree)
+    },
+    "scaled in backward": lambda model, x, h: Scaled.apply(h),
+    "damped in backward": lambda model, x, h: Damped.apply(h),
+    "clamped in backward": lambda model, x, h: Clamped.apply(h),
+    "width": lambda model, x, h: h / F.one_hot((x.abs().amax((1, 2)) > 3).long()).shape[1],
+    "first length": lambda model, x, h: h[:, : 5 - 2 * (x.abs().amax((1, 2)) > 3).long()[0]],
+}
+
+
+class Roundabout(nn.Module):
+    def __init__(self, middle):
+        super().__init__()
+        self.first, self.last = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 2)
+        self.middle, self.peak = middle, 3
+
+    def forward(self, x):
+        return self.last(self.middle(self, x, self.first(x)).tanh()).mean(1)
+
+
+@pytest.mark.parametrize("method", ["auto", "loop", "jacobian"])
+@pytest.mark.parametrize("name", ROUNDABOUTS)
+def test_a_value_that_reaches_the_others_by_state_backward_or_an_error(name, method):
+    model, loss_fn = Roundabout(ROUNDABOUTS[name]).double(), nn.MSELoss()
+    is_jacobian = method == "jacobian"
+    function = (
+        gradclock.jacobian(model) if is_jacobian else gradclock.per_sample(model, loss_fn, method)
+    )
+
+    def alone(x, y):
+        twin = copy.deepcopy(model)
+        if is_jacobian:
+            return torch.autograd.functional.jacobian(twin, x)[0, :, 0]
+        return by_definition(twin, loss_fn, x, y)["first.weight"][0]
+
+    answers = 0
+    for outliers in ([], [3], range(5), [1]):
+        x, y = torch.randn(5, 5, WIDTH).clamp(-2, 2).double(), torch.randn(5, 2).double()
+        x[list(outliers)] *= 30
+        expected = torch.stack(list(map(alone, x.split(1), y.split(1))))
+        with suppress(gradclock.Unsupported):
+            found = function(x) if is_jacobian else function(x, y)["first.weight"]
+            torch.testing.assert_close(found, expected)
+            answers += 1
+    if name in ("by_degree", "clamped in backward") and not is_jacobian:
+        assert answers == 4
+
+
+def test_an_attribute_that_is_set_between_calls_outlives_a_trial():
+    model = Roundabout(running_peak).double()
+    function, y = gradclock.per_sample(model, nn.MSELoss()), torch.randn(5, 2).double()
+    for step in range(3):
+        model.note = step
+        function(torch.randn(5, 5, WIDTH).double() * (step + 1) ** 2, y)
+        assert model.note == step
+
+
 def masked_unless_all_ones(x, layer):
     mask = x[..., 0] != 0
     keys = None if mask.all() else mask[:, None]
@@ -241,7 +363,7 @@ def test_a_harmless_read_of_the_whole_batch_costs_no_further_pass(forward):
     model, passes = Apply(forward, nn.Linear(WIDTH, WIDTH).double()), []
     model.register_forward_hook(lambda *_: passes.append(1))
     function = gradclock.sample_gradients(model, nn.MSELoss(), "layerwise")
-    for short in (1, 4):
+    for short in (1, 2, 4):
         x, y = torch.randn(2, 6, 3, WIDTH).double()
         x[short, 2:] = 0
         expected = by_definition(model, nn.MSELoss(), x, y)

@@ -28,7 +28,7 @@ class OwnGradient(dict[str, Any]):
 def each_sample(problem: Problem, inputs: Any, targets: Any) -> Iterator[OwnGradient]:
     """Each starts from the same state of the model, as with spectral norm's buffers."""
     backward, size = Backward(problem), batch.batch_size(inputs, targets)
-    state = State(problem) if has_state(problem, inputs) else None
+    state = State(problem) if problem.varying or has_state(problem, inputs) else None
     for i in range(size):
         if state and i:
             state.restore()

@@ -66,7 +66,7 @@ class Problem:
     numbers: set[Any] = field(default_factory=set)
     # The position and rank of the batch's tensors that the samples share, whatever their length.
     shared: set[tuple[int, int]] = field(default_factory=set)
-    # During `in_trials`, a watch that `restored` can use again: starting one takes long.
+    # The latest of `current_watch`, as starting one takes long. Copies of the problem share it.
     watches: list[Watch] = field(default_factory=list)
     # What `arguments` is made of. A recording reads these tensors where they lie.
     given: dict[str, Tensor] = field(default_factory=dict)
@@ -142,30 +142,22 @@ class Problem:
         wide = {n: batch.widen(t) for n, t in (*both.named_parameters(), *both.named_buffers())}
         data = batch.map_tensors(batch.widen, (inputs, targets))
         problem = replace(self, autocast="", given=batch.map_tensors(batch.widen, self.given))
+        problem.watches = []  # or the copies would be kept
         return substituted(both)(wide, lambda: function(problem, *data))
 
     def watch(self, sight: Sight = Sight.OBJECTS) -> Watch:
         return Watch([self.model, self.work.loss_fn], sight)
 
-    @contextmanager
-    def in_trials(self) -> Iterator[None]:
-        """Around several uses of `restored`."""
-        before, self.watches[:] = self.watches[:], [self._started_watch()]
-        try:
-            yield
-        finally:
-            self.watches[:] = before
-
-    def _started_watch(self) -> Watch:
-        for watch in self.watches:
-            if watch.roots[0] is self.model and not watch.changed():
-                return watch
-        return self.watch().start()
+    def current_watch(self) -> Watch:
+        """One that starts from the model as it is now. The latest serves while nothing changed."""
+        if not any(w.roots[0] is self.model and w.is_untouched() for w in self.watches):
+            self.watches[:] = [self.watch().start()]
+        return self.watches[0]
 
     @contextmanager
     def restored(self) -> Iterator[None]:
         """For trial calls, in full precision. It puts back buffers, attributes, grads and seeds."""
-        watch, python, numpy = self._started_watch(), random.getstate(), np.random.get_state()
+        watch, python, numpy = self.current_watch(), random.getstate(), np.random.get_state()
         grads = [(t, t.grad) for t in watch.tensors if isinstance(t, nn.Parameter)]
         for tensor, _ in grads:
             tensor.grad = None

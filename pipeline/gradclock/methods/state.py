@@ -11,12 +11,15 @@ from gradclock.workloads import batch
 
 class State:
     def __init__(self, problem: Problem) -> None:
-        self.watch = problem.watch().start()
+        self.watch = problem.current_watch()
         buffers = (b for b in problem.model.buffers() if not b.is_inference())
         self.buffers = [(b, write_count(b), b.detach().clone()) for b in buffers]
 
     def has_writes(self) -> bool:
         return any(write_count(b) != n for b, n, _ in self.buffers)
+
+    def has_changed(self) -> bool:
+        return self.has_writes() or bool(self.watch.changes())
 
     def restore(self) -> None:
         self.watch.undo()

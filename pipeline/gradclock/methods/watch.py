@@ -32,7 +32,7 @@ _ALWAYS = {"forward", "__call__", "__getattr__", "__getitem__"}
 _ALWAYS |= {name for name in vars(nn.Module()) if "state_dict" not in name}
 PLAIN = int | float | complex | str | bytes | None | torch.dtype | torch.device
 _COLLECTIONS = np.ndarray | dict | list | deque | set | tuple
-_INERT = logging.Logger, type(threading.Lock()), type(threading.RLock()), ContextVar, CodeType
+_INERT = logging.Logger, type(threading.Lock()), type(threading.RLock()), CodeType
 _ABSENT = object()
 
 
@@ -56,13 +56,15 @@ class Change(NamedTuple):
 
 
 @cache
-def _names(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """Every name that the code may look up, and those of them that are globals."""
+def _names(code: CodeType) -> tuple[set[str], set[str], set[str]]:
+    """Every name that the code may look up, those that are globals, and those that it imports."""
     names = {*code.co_names, *(c for c in code.co_consts if isinstance(c, str))}
-    loaded = {i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"}
+    steps = list(dis.get_instructions(code))
+    loaded = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
+    imported = {step.argval for step in steps if step.opname == "IMPORT_NAME"}
     for inner in (_names(c) for c in code.co_consts if isinstance(c, CodeType)):
-        names, loaded = names | inner[0], loaded | inner[1]
-    return frozenset(names), frozenset(loaded)
+        names, loaded, imported = names | inner[0], loaded | inner[1], imported | inner[2]
+    return names, loaded, imported
 
 
 def _items(holder: Any) -> dict[Any, Any]:
@@ -117,6 +119,8 @@ class _Reach:
                     self._visit(value)
 
     def _visit(self, value: Any) -> None:
+        if isinstance(value, torch_private.OperatorMode):  # ours, behind a method that it wrapped
+            return
         if isinstance(value, Tensor):
             self.tensors.append(value)
         elif isinstance(value, _COLLECTIONS) and _count(value) > self.sight.value:
@@ -136,6 +140,9 @@ class _Reach:
             self.variables[id(value), "training"] = partial(getattr, value, "training")
             self.sees_all = False
             self._todo += [*value.children(), *value.parameters(False), *value.buffers(False)]
+        elif isinstance(value, ContextVar):
+            self.variables[id(value), value.name] = partial(value.get, None)
+            self._todo.append(value.get(None))
         elif isinstance(value, FunctionType):
             self._function(value)
         elif isinstance(value, MethodType):
@@ -193,7 +200,7 @@ class _Reach:
             (self._todo if name in self.names else self._unnamed[name]).append(value)
 
     def _function(self, function: FunctionType) -> None:
-        names, loaded = _names(function.__code__)
+        names, loaded, imported = _names(function.__code__)
         for name in names - self.names:
             self._todo += self._unnamed.pop(name, [])
         self.names |= names
@@ -202,6 +209,9 @@ class _Reach:
         scope, kind = function.__globals__, rank(function.__code__.co_filename)
         if kind == USER:
             found |= {(id(scope), name): partial(scope.get, name) for name in loaded}
+            package = f"{scope.get('__package__')}."  # for a relative import
+            for name in (*imported, *((package + name).rstrip(".") for name in imported)):
+                found[id(sys.modules), name] = partial(sys.modules.get, name)
             self.variables |= found
             self._attributes(vars(function))
             self.any_name |= "getattr" in loaded
@@ -295,6 +305,10 @@ class Watch:
                 self._logs[id(holder)] = holder
         if grown:
             self.start()
+
+    def is_untouched(self) -> bool:
+        """Whether every slot, named or not, still holds the very object that it started with."""
+        return self._are(self._first) and self._measure() == self._facts
 
     def changed(self) -> bool:
         """Whether anything but an excused slot differs from the start, or nothing was started."""

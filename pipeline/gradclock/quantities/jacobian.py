@@ -42,7 +42,7 @@ class Jacobian(InputGradient):
         return leaves
 
     def reference(self, problem: Problem, inputs: Any, targets: Any) -> Iterator[Gradients]:
-        state = State(problem) if has_state(problem, inputs) else None
+        state = State(problem) if problem.varying or has_state(problem, inputs) else None
         for i in range(len(subject(inputs))):
             beat()
             if state and i:

@@ -80,11 +80,7 @@ class VerifiedMethod(Method):
     def _choose(
         self, start: int, inputs: Any, targets: Any, news: Set[Any] = frozenset()
     ) -> Method:
-        with self.problem.in_trials():
-            return self._first_right(start, ModelVerifier(self.problem, inputs, targets), news)
-
-    def _first_right(self, start: int, verifier: ModelVerifier, news: Set[Any]) -> Method:
-        problem = self.problem
+        problem, verifier = self.problem, ModelVerifier(self.problem, inputs, targets)
         for index, (name, build) in list(enumerate(self.candidates))[start:]:
             if build not in _PLAIN:
                 verifier.prepare()
@@ -164,7 +160,9 @@ class VerifiedMethod(Method):
         """The method that ran in the end, its result, and whether that took another check."""
         problem, tensors = self.problem, batch.tensors((inputs, targets))
         restores = problem.varying and problem.goal.per_sample
-        state = State(problem) if restores and has_state(problem, inputs) else None
+        always_changes = restores and has_state(problem, inputs)
+        by_parts = restores and not call.follows_samples
+        state = State(problem) if always_changes or by_parts else None
         learnt, writes, checked = problem.learnt, list(map(write_count, tensors)), None
         while True:
             known, index, failure = len(learnt), self._index, None
@@ -191,12 +189,15 @@ class VerifiedMethod(Method):
                 break
             if state:
                 state.restore()
+            elif restores:
+                state = State(problem)
             if writes != list(map(write_count, tensors)):
                 raise Unsupported(
                     "This pass has to be repeated, and the model has changed its input in place. "
                     "Have it change a copy, or use method=loop."
                 )
-        if state and self.method not in _WHOLE:  # leave the model as one plain pass would
+        if state and self.method not in _WHOLE and (always_changes or state.has_changed()):
+            # Leave the model as one plain pass would.
             state.restore()
             with devices.keeping_random_state(devices.holding(tensors)):
                 problem.loss(*batch.cloned((inputs, targets)))

@@ -11,7 +11,6 @@ from gradclock.methods.layerwise import graph
 from gradclock.methods.layerwise.losses import SampleLosses
 from gradclock.methods.ownership.alone import sample_rows
 from gradclock.methods.ownership.refusals import refusing_uncut
-from gradclock.methods.ownership.tracker import Tracker
 from gradclock.methods.problem import Problem
 from gradclock.methods.state import has_state
 from gradclock.workloads import batch
@@ -37,7 +36,8 @@ def _refuse_rescaled_tables(problem: Problem, inputs: Any, targets: Any) -> None
 
 def refuse_mixing(problem: Problem, inputs: Any, targets: Any) -> bool:
     """Follows the samples through the model and the loss. Returns whether no value steered them."""
-    tracker, losses = Tracker(batch.batch_size(inputs, targets)), SampleLosses(problem, joined=True)
+    losses = SampleLosses(problem, joined=True)
+    tracker = losses.tracker(batch.batch_size(inputs, targets))
     with problem.restored():
         data = batch.cloned((inputs, targets))
         traced = losses.traced(problem, data[0], data[1], tracker)

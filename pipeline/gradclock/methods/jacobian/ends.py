@@ -5,15 +5,19 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from gradclock.errors import Unsupported
+from gradclock.methods.jacobian.checks import pulled_back, scattered
 from gradclock.methods.ownership.alone import sample_rows
+from gradclock.methods.ownership.labels import nobody
 from gradclock.methods.ownership.places import Place
 from gradclock.methods.ownership.refusals import mixed
 from gradclock.methods.ownership.tracker import Indices, Tracker
 from gradclock.methods.ownership.trial import Traced
 from gradclock.methods.problem import Problem
-from gradclock.torch_private import is_tracing
+from gradclock.methods.reverse import nodes_behind
+from gradclock.torch_private import is_tracing, outputs_of
 from gradclock.workloads import batch
 
 
@@ -71,6 +75,14 @@ def _traced(problem: Problem, inputs: Any, point: Tensor, tracker: Tracker) -> T
     return Traced(tracker.trace, output)
 
 
+def _follow_backward(tracker: Tracker, output: Tensor, point: Tensor) -> None:
+    """The model's own backward code could mix the samples by what forward saved for it."""
+    nodes = [node for node in nodes_behind(output) if isinstance(node, BackwardCFunction)]
+    owners = [[nobody(len(each.shape)) for each in outputs_of(node)] for node in nodes]
+    with tracker.around_nodes(list(zip(nodes, owners, strict=True))):
+        pulled_back(output, point, scattered(output))
+
+
 class Followed:
     """`output_at`, or a refusal if a row of it is not what its sample would have alone."""
 
@@ -85,7 +97,7 @@ class Followed:
 
     def __call__(self, inputs: Any, point: Tensor) -> Tensor:
         problem, recording = self.problem, self.captured or is_tracing()
-        tracker = Tracker(len(point), self.indices if recording else None)
+        tracker = Tracker(len(point), self.indices if recording else None, problem)
         with self.kernels:
             traced = _traced(problem, inputs, point, tracker)
         self.indices = self.indices if recording else tracker.indices
@@ -94,4 +106,6 @@ class Followed:
         output = sample_rows(problem, self._again, traced, (inputs, None), recording)
         if not tracker.trace.labels.has_rows(output):
             raise mixed(problem, tracker.trace, [Place("", problem.model)])
+        if not recording and traced.has_own_backward():
+            _follow_backward(tracker, output, point)
         return output

@@ -4,8 +4,8 @@ Nothing in the model is replaced, and its graph is read anew on each call.
 """
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from operator import is_not
 from typing import Any
@@ -39,17 +39,8 @@ def _channels_last(tensor: Tensor) -> Tensor:
     return tensor.to(memory_format=layout) if layout and not tensor.requires_grad else tensor
 
 
-@contextmanager
-def _followed(custom: list[tuple[graph.Op, dict[int, Rows]]], tracker: Tracker) -> Iterator[None]:
-    """The backward of someone's own function could mix the samples too."""
-    for op, outputs in custom:
-        owners = [owners_by(shape, outputs.get(i, NOTHING)) for i, shape in enumerate(op.shapes)]
-        op.node.apply = tracker.around(op.node.apply, owners)
-    try:
-        yield
-    finally:
-        for op, _ in custom:
-            del op.node.apply
+def _gradient_owners(op: graph.Op, outputs: dict[int, Rows]) -> list[Any]:
+    return [owners_by(shape, outputs.get(i, NOTHING)) for i, shape in enumerate(op.shapes)]
 
 
 class Layerwise(Method):
@@ -100,7 +91,8 @@ class Layerwise(Method):
             return probed[-1]
 
         taps = Taps(ops, losses.output_nr, size, prober)
-        with _followed(taps.custom, tracker):
+        custom = [(op.node, _gradient_owners(op, outputs)) for op, outputs in taps.custom]
+        with tracker.around_nodes(custom):
             Pass(taps, lambda name, s: settle(name, self._trimmed(name, s)), eager).run(losses)
         self.probed = probed
 

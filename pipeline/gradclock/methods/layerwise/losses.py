@@ -69,7 +69,7 @@ class SampleLosses:
         self.indices: Indices = []  # that steered the samples in the latest call
 
     def tracker(self, size: int) -> Tracker:
-        return Tracker(size, self.indices if self.captured or is_tracing() else None)
+        return Tracker(size, self.indices if self.captured or is_tracing() else None, self.problem)
 
     def __call__(self, inputs: Any, targets: Any, tracker: Tracker, forward: Any = None) -> Tensor:
         """Shape (B,). `forward` stands in for the model."""

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from gradclock.methods.layerwise.flow import Node
 from gradclock.methods.layerwise.rows import Rows, numbered
@@ -44,7 +45,13 @@ def _runs(node: Node, outputs: dict[int, Rows], size: int) -> list[list[Tensor |
         plain.append((pattern.view(shape) * (numbers >= 0)).to(output.dtype))
         scales.append([scale.to(output.dtype) for scale in _scales(numbers, size)])
     scaled = [list(map(torch.mul, plain, digit)) for digit in zip(*scales, strict=True)]
-    return [backward(node, given) for given in (plain, *scaled)]
+    runs = [backward(node, given) for given in (plain, *scaled)]
+    if isinstance(node, BackwardCFunction):  # if it clamps the gradient, no scale comes through
+        faint = backward(node, [gradient / 1024 for gradient in plain])
+        for i, (full, part) in enumerate(zip(runs[0], faint, strict=True)):
+            if full is not None and part is not None:
+                runs[0][i] = full.where((1024 * part - full).norm() <= full.norm() / 100, torch.nan)
+    return runs
 
 
 def _explains(rows: Rows, plain: Tensor, scaled: list[Tensor], size: int) -> Tensor:

@@ -37,7 +37,8 @@ def _doubted(trace: Trace, replay: Replay) -> dict[int, Doubts]:
             if doubt.total and (value := doubt.value) is not None:
                 differs = (replay(doubt.total) != value).reshape(trace.size, -1).any(1)
                 samples = differs.nonzero().flatten().tolist()
-                answer = not value if value.dtype == torch.bool and value.numel() == 1 else None
+                if value.dtype == torch.bool and value.numel() == 1:
+                    answer = not value
         for sample in samples:
             found.setdefault(sample, {})[doubt] = "doubt", trace.way(), doubt.site, answer
     return found
@@ -78,7 +79,7 @@ def _try_numbers(problem: Problem, run: Run, trace: Trace, data: Any) -> str:
 
 def _differing(problem: Problem, run: Run, data: Any, trial: Trial) -> list[int]:
     def precisely(problem: Problem, *data: Any) -> list[int]:
-        return Trial(problem, run, data, samples).differing(_ROUNDING)
+        return Trial(problem, run, data, samples, trial.has_slopes).differing(_ROUNDING)
 
     samples, surely = trial.differing(_ROUNDING), trial.differing(_ROUGH)
     try:
@@ -97,13 +98,18 @@ def _unsettled(doubts: Iterable[Doubt], why: str) -> Unsupported:
     )
 
 
-def _settle(problem: Problem, run: Run, trace: Trace, data: Any, doubted: dict[int, Doubts]) -> str:
+def _settle(
+    problem: Problem, run: Run, traced: Traced, data: Any, doubted: dict[int, Doubts]
+) -> str:
     """Raises unless each of these samples has the same result alone. Returns what else is amiss."""
-    first = next(iter(doubted.values()))
+    trace, first = traced.trace, next(iter(doubted.values()))
     if trace.changed_its_input():
         raise _unsettled(first, "has changed its input in place, so that no sample can be tried")
     with problem.restored():
-        trial = Trial(problem, run, data, doubted)
+        if trace.state:
+            trace.state.restore()
+        by_slopes = problem.goal.of_inputs or traced.has_own_backward()
+        trial = Trial(problem, run, data, doubted, by_slopes)
         amiss, whole = trial.learn_powers(), trial.whole.trace
         is_same = whole.path == trace.path and (
             not trial.draws
@@ -137,6 +143,15 @@ def sample_rows(
 
     A way through the model that is new to `problem.learnt` is added to it.
     """
+    try:
+        return _sample_rows(problem, run, traced, data, recording)
+    except Unsupported:
+        if traced.trace.state:  # another method must not meet what the model kept of this batch
+            traced.trace.state.restore()
+        raise
+
+
+def _sample_rows(problem: Problem, run: Run, traced: Traced, data: Any, recording: bool) -> Tensor:
     trace, result = traced
     if mixing := trace.mixing(result):
         if mixing.only_weighs and not result.dim():
@@ -156,6 +171,6 @@ def sample_rows(
         for sample, doubts in _doubted(trace, replay).items()
         if (unknown := {d: key for d, key in doubts.items() if not problem.learnt.get(key)})
     }
-    if amiss := (doubted and _settle(problem, run, trace, data, doubted)) or amiss:
+    if amiss := (doubted and _settle(problem, run, traced, data, doubted)) or amiss:
         raise hidden(amiss)
     return rows

@@ -215,6 +215,15 @@ def _bags(call: Call) -> Owners:
     return joined(bags[:, None], pooled(call["weight"], [0]))
 
 
+def _bincount(call: Call) -> Owned:
+    bins, [width] = call.read(call["self"]), call.shape
+    owners = np.broadcast_to(joined(*call.owners), bins.shape)
+    found = _in_turn(owners[bins.argsort()], np.bincount(bins, minlength=width))
+    return Owned(
+        [found], doubt="counts up to the largest value" if width > call["minlength"] else ""
+    )
+
+
 def _alignment(call: Call) -> Owners:
     """The CTC loss of each sequence."""
     targets, lengths = call["targets"], call["target_lengths"]
@@ -247,6 +256,7 @@ RULES: dict[str, Rule] = {
     "masked_scatter": _masked_scatter,
     "masked_select": _masked_select,
     "nonzero": _nonzero,
+    "bincount": _bincount,
     "repeat_interleave": _repeats,
     **dict.fromkeys(("sort", "topk"), _sort),
     "embedding": _embedding,

@@ -239,7 +239,7 @@ _RULES: dict[str, Rule] = {
         "kthvalue linalg_vector_norm logsumexp max mean median min mode nanmedian nansum norm prod "
         "std std_mean sum var var_mean vdot",
     ),
-    **_each(_of_everything, "bincount histc trace"),
+    **_each(_of_everything, "histc trace"),
     **_each(
         _along_axes,
         "_fft_c2c _fft_c2r _fft_r2c _log_softmax _log_softmax_backward_data _logcumsumexp "

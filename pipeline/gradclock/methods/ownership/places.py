@@ -41,8 +41,8 @@ class Place(NamedTuple):
             code = frame.f_code
             if not at and rank(code.co_filename):
                 at = f" at {shown(code.co_filename)}:{frame.f_lineno}"
-            if layer is None and code.co_name == "forward":
-                found = frame.f_locals.get("self")
+            if layer is None and code.co_name == "forward" and code.co_argcount:
+                found = frame.f_locals.get(code.co_varnames[0])
                 layer = found if isinstance(found, nn.Module) else None
             frame = frame.f_back
         return cls(at, layer)

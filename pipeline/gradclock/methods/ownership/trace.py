@@ -5,7 +5,7 @@ One that gives such a value back to the samples, or crosses them, mixes them. Wh
 operators, as a value that Python reads does, raises a doubt: see `alone.py`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from types import FrameType
@@ -20,6 +20,7 @@ from gradclock.methods.ownership.operators import Operator
 from gradclock.methods.ownership.outcomes import Kind, Outcome, kind_of
 from gradclock.methods.ownership.places import Place, Site
 from gradclock.methods.ownership.totals import Cut, Operand, Step
+from gradclock.methods.state import State
 from gradclock.torch_private import named_arguments, write_count
 from gradclock.workloads import batch
 
@@ -61,8 +62,10 @@ class Number(NamedTuple):
 
 
 class Trace:
-    def __init__(self, size: int) -> None:
-        self.size, self.labels = size, Labels()
+    def __init__(self, size: int, save_state: Callable[[], State] | None = None) -> None:
+        self.size, self.labels, self._save_state = size, Labels(), save_state
+        self.state: State | None = None  # the model's, before Python had any value to keep
+        self.has_hooks = False  # on the gradient of a tensor
         self.inputs: list[tuple[Tensor, int]] = []  # with how often each had been written
         self.path: set[Site] = set()
         self.numbers: dict[Site, list[Number]] = {}
@@ -114,11 +117,14 @@ class Trace:
         if self.cut and is_own:
             return
         if tensor is not None and (total := self.total(tensor)):
-            self.doubts.append(
-                Doubt(cause, site, Place.here(self.top), total, tensor.detach().clone())
-            )
+            self._add(Doubt(cause, site, Place.here(self.top), total, tensor.detach().clone()))
         elif not any(d.site == site and not (d.total or d.before_weights) for d in self.doubts):
-            self.doubts.append(Doubt(cause, site, Place.here(self.top)))
+            self._add(Doubt(cause, site, Place.here(self.top)))
+
+    def _add(self, doubt: Doubt) -> None:
+        if self._save_state and not self.state:
+            self.state = self._save_state()
+        self.doubts.append(doubt)
 
     def note(self, site: Site, outcome: Outcome, event: Event) -> None:
         """Before the results get their labels."""
@@ -149,8 +155,8 @@ class Trace:
             self.doubt(outcome.doubt, site)
         if outcome.picked is not None:
             self.picked.add(outcome.picked)
-        if site.operator == "scatter":  # `one_hot` has read the extremes, only to test its input
-            self.doubts = [d for d in self.doubts if not self._is_range_test(d, site, event)]
+        if site.operator == "scatter":
+            self._after_one_hot(site, event)
         if not outcome.kind.has_several:
             return False
         several = [tensor for tensor, kind in operands if kind.has_several]
@@ -169,13 +175,20 @@ class Trace:
             self._mix(event, Mixing(Place.here(self.top), weighs and is_count))
         return False
 
-    def _is_range_test(self, doubt: Doubt, site: Site, event: Event) -> bool:
-        if doubt.site[1:3] != site[1:3]:
-            return False
-        if doubt.total is None:
-            return self.size == 1  # the extremes of one sample are no total
-        is_extremes = doubt.total.name == "aminmax"
-        return is_extremes and home(doubt.total.operands[0].tensor) == home(event.args[2])
+    def _after_one_hot(self, site: Site, event: Event) -> None:
+        """It reads the extremes to test its input. It may also take its width from the largest."""
+        width = event.results[0].shape[-1:]
+        for doubt in [doubt for doubt in self.doubts if doubt.site[1:3] == site[1:3]]:
+            if (total := doubt.total) is None:
+                is_test = self.size == 1  # the extremes of one sample are no total
+            elif total.name == "aminmax" and home(total.operands[0].tensor) == home(event.args[2]):
+                is_test = not (total.place and doubt.value is not None and doubt.value + 1 in width)
+                doubt.each = width[0]
+            else:
+                continue
+            self.path.add(site._replace(operator=f"one_hot{width}", on_values=True))
+            if is_test:
+                self.doubts.remove(doubt)
 
     def _mix(self, event: Event, mixing: Mixing) -> None:
         for result in event.results:
@@ -219,4 +232,4 @@ class Trace:
             counts = Cut.of(self.labels.owners(tensor), tuple(tensor.shape), self.size).counts()
             each = int(counts[0]) if len(set(counts)) == 1 else None
         if not self.cut:
-            self.doubts.append(Doubt(READ, site, Place.here(self.top), each=each))
+            self._add(Doubt(READ, site, Place.here(self.top), each=each))

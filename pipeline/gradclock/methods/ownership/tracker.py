@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from weakref import ref
 
@@ -25,6 +26,8 @@ from gradclock.methods.ownership.operators import Operator, described
 from gradclock.methods.ownership.outcomes import UNKNOWN, Kind, Outcome, kind_of, outcome_of
 from gradclock.methods.ownership.places import Site
 from gradclock.methods.ownership.trace import READ, Event, Trace
+from gradclock.methods.problem import Problem
+from gradclock.methods.state import State
 from gradclock.torch_private import (
     OperatorMode,
     active_modes,
@@ -45,10 +48,16 @@ _MOST_OUTCOMES = 50_000
 
 
 class Tracker(OperatorMode):
-    def __init__(self, size: int, recorded: Indices | None = None) -> None:
-        """A recording cannot read indices. It asserts that they are those `recorded` before."""
+    def __init__(
+        self, size: int, recorded: Indices | None = None, problem: Problem | None = None
+    ) -> None:
+        """A recording cannot read indices. It asserts that they are those `recorded` before.
+
+        With the `problem`, the model's state is saved before Python reads a value of the batch.
+        """
         super().__init__()
-        self.trace, self.recorded = Trace(size), None if recorded is None else iter(recorded)
+        self.trace = Trace(size, partial(State, problem) if problem and recorded is None else None)
+        self.recorded = None if recorded is None else iter(recorded)
         self.indices: Indices = []
         self._labels, self._reads, self._has_label = self.trace.labels, reads.Reads(), False
 
@@ -103,8 +112,19 @@ class Tracker(OperatorMode):
 
         return guarded
 
+    @contextmanager
+    def around_nodes(self, nodes: Sequence[tuple[Any, Sequence[Owners]]]) -> Iterator[None]:
+        """`around` the backward of these custom functions, each with its gradients' owners."""
+        for node, owners in nodes:
+            node.apply = self.around(node.apply, owners)
+        try:
+            yield
+        finally:
+            for node, _ in nodes:
+                del node.apply
+
     def _hooked(self, tensor: Tensor, hook: Callable[..., Any]) -> Callable[..., Any]:
-        owners = self._labels.owners(tensor)
+        owners, self.trace.has_hooks = self._labels.owners(tensor), True
         return self.around(hook, [owners]) if kind_of(owners) is Kind.OWN else hook
 
     def _gist(self, value: Any) -> Any:
@@ -119,8 +139,14 @@ class Tracker(OperatorMode):
         return tuple(map(self._gist, value)) if kind is list else kind if kind is float else value
 
     def handle(self, name: str, op: Any, args: tuple, kwargs: dict) -> Any:
-        if not self._labels:
-            return op(*args, **kwargs)
+        try:
+            return self._follow(op, args, kwargs) if self._labels else op(*args, **kwargs)
+        except (RuntimeError, IndexError, ValueError):  # the model may catch it, for all samples
+            if any(self._labels.get(home(tensor)) for tensor in batch.tensors(args)):
+                self.trace.doubt("goes on after an operator failed", Site.here(name))
+            raise
+
+    def _follow(self, op: Any, args: tuple, kwargs: dict) -> Any:
         trace = self.trace
         operator = _OPERATORS.get(id(op)) or _OPERATORS.setdefault(id(op), described(op))
         if operator.is_view:
@@ -152,7 +178,7 @@ class Tracker(OperatorMode):
             return result
         event = Event(operator, before, kwargs, results)
         outcome = _OUTCOMES.get(tuple(key)) or self._work_out(key, event._replace(args=args))
-        trace.note(Site.here(operator.name, outcome.on_values), outcome, event)
+        trace.note(Site.here(operator.name, outcome.on_values, depth=3), outcome, event)
         self._labels.update(zip(homes, outcome.labels, strict=False))
         if outcome.picked is not None:
             self._reads.report(reads.SIZES, self._measured)
@@ -201,7 +227,7 @@ class Tracker(OperatorMode):
         for tensor in batch.tensors(args):
             if kind_of(self._labels.owners(tensor)) is not Kind.SHARED:
                 is_read = operator.name in _READERS
-                site = Site.here(operator.name, depth=3)
+                site = Site.here(operator.name, depth=4)
                 self.trace.doubt(READ if is_read else UNKNOWN, site, tensor if is_read else None)
 
     def _read(self, tensor: Tensor, _: Any) -> None:

@@ -9,13 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gradclock.methods.layerwise.flow import OWN_FUNCTIONS
 from gradclock.methods.ownership.outcomes import Kind, kind_of
 from gradclock.methods.ownership.places import Site
 from gradclock.methods.ownership.refusals import refusing_uncut
 from gradclock.methods.ownership.totals import Replay, as_used, hidden
 from gradclock.methods.ownership.trace import Number, Trace
 from gradclock.methods.problem import Problem
-from gradclock.methods.state import State, has_state
+from gradclock.methods.reverse import hand_written
+from gradclock.methods.state import State
 from gradclock.workloads import batch
 from gradclock.workloads.randomness import PYTHON_DRAWS, Frozen, python_states
 
@@ -42,6 +44,11 @@ class Traced(NamedTuple):
             return result.expand(trace.size)
         raise hidden("is made in steps that cannot be repeated for each sample")
 
+    def has_own_backward(self) -> bool:
+        """Whether backward runs code of the model's, which may use a value that Python read."""
+        functions = {f".{name}Backward" for name in hand_written(self.result)}
+        return self.trace.has_hooks or bool(functions - {*OWN_FUNCTIONS})
+
 
 Run = Callable[[Problem, Any, Any], Traced]
 
@@ -65,28 +72,62 @@ def _power(number: Any, alone: list[list[Number]], size: int) -> int | None:
 class Trial:
     """Make and use it inside `problem.restored()`."""
 
-    def __init__(self, problem: Problem, run: Run, data: Any, samples: Iterable[int]) -> None:
-        self.problem, self.size = problem, batch.batch_size(*data)
+    def __init__(
+        self,
+        problem: Problem,
+        run: Run,
+        data: Any,
+        samples: Iterable[int],
+        has_slopes: bool = False,
+    ) -> None:
+        """With `has_slopes`, gradients are held against each other too."""
+        self.problem, self.size, self.has_slopes = problem, batch.batch_size(*data), has_slopes
         python, numpy, before = random.getstate(), np.random.get_state(), python_states()
-        state = State(problem) if has_state(problem, data[0]) else None
+        state = State(problem)
 
         def tried(part: Any) -> Traced:
             random.setstate(python)
             np.random.set_state(numpy)
-            if state:
-                state.restore()
+            state.restore()
             traced = run(problem, *batch.cloned(part))
             traced.trace.read_numbers()
             return traced
 
         self.alone: dict[int, Traced] = {}
+        self.slopes: Tensor | None = None  # the sum over those samples
         with Frozen() as frozen:
             for i in samples:
                 with refusing_uncut():
                     trace, result = tried(batch.cut_out(data, slice(i, i + 1), self.size))
+                if has_slopes:
+                    found = self._slopes(trace, result.reshape(1, -1), [i])
+                    self.slopes = found if self.slopes is None else self.slopes + found
                 self.alone[i] = Traced(trace, result.detach())
             self.whole = tried(data)
         self.draws = frozen.draws | ({PYTHON_DRAWS} if python_states() != before else set())
+
+    def _slopes(self, trace: Trace, rows: Tensor, places: Any) -> Tensor:
+        """A gradient of these rows, flat. By inputs, each of their rows goes to its place."""
+        by_inputs = self.problem.goal.of_inputs
+        inputs = [tensor for tensor, _ in trace.inputs if tensor.requires_grad]
+        wanted = inputs if by_inputs else list(self.problem.trainable().values())
+        found: Any = list(map(torch.zeros_like, wanted))
+        if rows.requires_grad:
+            pattern = torch.arange(rows.shape[1], device=rows.device).cos().to(rows.dtype)
+            total = (rows * pattern).sum()
+            found = torch.autograd.grad(total, wanted, retain_graph=True, materialize_grads=True)
+        if by_inputs:
+            places = torch.as_tensor(places, device=found[0].device)
+            found = [g.new_zeros(self.size, *g.shape[1:]).index_copy(0, places, g) for g in found]
+        return torch.cat([g.to_dense().flatten() for g in found]).nan_to_num(0, 0, 0)
+
+    def _slopes_differ(self, rows: Tensor, tolerance: float) -> bool:
+        if self.slopes is None:
+            return False
+        tried = rows[list(self.alone)].reshape(len(self.alone), -1)
+        with Frozen():
+            inside = self._slopes(self.whole.trace, tried, range(self.size))
+        return bool((inside - self.slopes).norm() > tolerance * self.slopes.norm())
 
     def learn_powers(self) -> str:
         """Returns what is amiss, if the numbers cannot be made those of a sample alone."""
@@ -104,16 +145,18 @@ class Trial:
 
     def differing(self, tolerance: float) -> list[int]:
         """The samples whose result in the batch is not the one that they have alone."""
-        rows = self.whole.rows(Replay(self.size, self.problem.powers)).detach()
+        rows = self.whole.rows(Replay(self.size, self.problem.powers))
         own = {i: traced.result.flatten() for i, traced in self.alone.items()}
         if uneven := [i for i, result in own.items() if len(result) != rows[i].numel()]:
             return uneven
-        inside = rows[list(own)].reshape(len(own), -1).cpu().double()
+        inside = rows.detach()[list(own)].reshape(len(own), -1).cpu().double()
         alone = torch.stack(list(own.values())).cpu().double()
         same_gaps = (inside.isfinite() == alone.isfinite()).all(1)
         inside, alone = (t.nan_to_num(0, 0, 0) for t in (inside, alone))
         sizes = alone.norm(dim=1)
         agree = same_gaps & ((inside - alone).norm(dim=1) <= tolerance * (sizes + sizes.median()))
+        if agree.all():
+            return list(own) if self._slopes_differ(rows, tolerance) else []
         return [i for i, agrees in zip(own, agree.tolist(), strict=True) if not agrees]
 
     def other_operators(self, sample: int) -> set[str]:
