@@ -6,33 +6,34 @@ stages:
     outs:
       - results/machine.json: {cache: false}
 
+  profiler:
+    desc: A stamp for each study, so that a change to the profiler retimes only those that explain.
+    cmd: python -m gradclock.sweeps.stamps params.yaml results/profiler
+    deps: [conf/study, pipeline/gradclock/profiler]
+    params: [studies]
+    outs:
+      - results/profiler: {cache: false}
   measure:
     foreach: ${studies}
     do:
       cmd: gradclock run study=${item} size=${size} out=results/${item} report=false params=params.yaml
       deps:
         - results/machine.json
-        - conf/method
+        - results/profiler/${item}.json
         - conf/workload
-        - pipeline/gradclock/config
-        - pipeline/gradclock/core
+        - pipeline/gradclock/checks
+        - pipeline/gradclock/commands
         - pipeline/gradclock/devices
-        - pipeline/gradclock/diagnose
-        - pipeline/gradclock/jobs
-        - pipeline/gradclock/measure
         - pipeline/gradclock/methods
         - pipeline/gradclock/quantities
         - pipeline/gradclock/results
-        - pipeline/gradclock/verify
-        - pipeline/gradclock/workers
-        - pipeline/gradclock/workloads
-        - pipeline/gradclock/built.py
-        - pipeline/gradclock/handlers.py
-        - pipeline/gradclock/heartbeat.py
+        - pipeline/gradclock/runner
+        - pipeline/gradclock/sweeps/config
+        - pipeline/gradclock/sweeps/models
+        - pipeline/gradclock/sweeps/studies.py
+        - pipeline/gradclock/torch_ext
         - pipeline/gradclock/host.py
         - pipeline/gradclock/plugins.py
-        - pipeline/gradclock/switches.py
-        - pipeline/gradclock/torch_private.py
       params:
         - workload
         - quantity
@@ -59,7 +60,7 @@ stages:
     deps:
       - results
       - pipeline/gradclock/report
-      - pipeline/gradclock/tracking
+      - pipeline/gradclock/sweeps/tracking
     params: [studies]
     outs:
       - reports/local/index.html: {cache: false}

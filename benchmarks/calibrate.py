@@ -16,13 +16,13 @@ import numpy as np
 import torch
 from torch.utils.benchmark import Timer
 
-from gradclock.config import compose
-from gradclock.config.plan import Planner
-from gradclock.jobs import calibration
+from gradclock.commands import calibration
 from gradclock.results.files import write_files
-from gradclock.workers.processes import zygote
-from gradclock.workloads.loading import move
-from gradclock.workloads.models.calibration import repeated
+from gradclock.runner.factories.loading import move
+from gradclock.runner.workers.processes import zygote
+from gradclock.sweeps.config import compose
+from gradclock.sweeps.config.plan import Planner
+from gradclock.sweeps.models.calibration import repeated
 
 # Bursts of arithmetic and memory traffic on every core, which start and stop at random.
 BUSY = """

@@ -11,10 +11,10 @@ from unittest import mock
 import calibrate
 
 import gradclock
-from gradclock.jobs import scripts
-from gradclock.measure import lockstep
 from gradclock.results.files import write_files
-from gradclock.workers.processes import zygote
+from gradclock.runner.jobs import loops
+from gradclock.runner.training import lockstep
+from gradclock.runner.workers.processes import zygote
 
 CASES = Path(__file__).parents[1] / "tests/cases/edits"
 SCRIPTS = "policy.py", "by_hand.py", "diffusion.py", "recurrent.py"  # they take turns
@@ -49,7 +49,7 @@ def main(repeats: int, resume: bool) -> None:
     with (
         zygote(),
         mock.patch.object(lockstep, "PACES", {first: (1, 24)}),
-        mock.patch.object(scripts, "_CHECK_SHARE", 1),
+        mock.patch.object(loops, "_CHECK_SHARE", 1),
     ):
         for condition, trials in stored.items():
             with calibrate.machine_kept(condition):

@@ -9,20 +9,29 @@ import sys
 import tempfile
 import time
 import tomllib
-from collections import Counter
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 import gradclock
-from gradclock.workers.processes import zygote
+from gradclock.results import files
+from gradclock.runner.workers.processes import zygote
 
-CASES = Path(__file__).parents[1] / "tests" / "cases"
+ROOT = Path(__file__).parents[1]
+CASES = ROOT / "tests" / "cases"
 BUILT_IN = "small_mlp wide_mlp cnn transformer resnet pointnet regression linear visualiser"
 REAL = "gpt2 llama llama_lora bert_classifier t5 vit resnet_frozen_statistics"
 REAL_IN_TORCH = "torch_transformer lstm unet"
 MOST_SECONDS = 30
+GROUPS = {
+    "unseen": "`unseen/`: from public reports, and no longer blind",
+    "wasteful": "`wasteful/`, which the measures were built on",
+    "slow": "`slow/`, which the detectors were built on",
+    "second": "`second/`: another case for each detector",
+    "twins": "The mended versions of all these",
+    "healthy": "Healthy and real models",
+}
 
 
 class Case(NamedTuple):
@@ -86,32 +95,50 @@ def explained(case: Case) -> tuple[list, str]:
         return [], f"crashed: {error!r}"
 
 
-def main(only: str = "") -> int:
-    right, tried, times = Counter(), Counter(), []
-    with zygote():
-        for case in (case for case in cases() if only in f"{case.group} {case.name}"):
-            start = time.monotonic()
-            findings, crash = explained(case)
-            times.append(time.monotonic() - start)
-            found = ", ".join(
-                f"{f.cause}:{f.line} {f.share:.0%}" + " confirmed" * bool(f.confirmed_speedup)
-                for f in findings
-            )
-            ok = not crash and is_right(case, findings)
-            right[case.group] += ok
-            tried[case.group] += 1
-            name = f"{case.group} {case.name}"
-            print(
-                f"{'ok  ' if ok else 'MISS'} {name:40} {times[-1]:3.0f} s  {crash or found}",
-                flush=True,
-            )
-    for group in tried:
-        print(f"{group}: {right[group]} of {tried[group]}")
-    in_time = sum(seconds <= MOST_SECONDS for seconds in times)
-    print(
-        f"within {MOST_SECONDS} s: {in_time} of {len(times)}; the longest took {max(times):.0f} s"
+def scored(case: Case) -> dict:
+    start = time.monotonic()
+    findings, crash = explained(case)
+    seconds, right = time.monotonic() - start, not crash and is_right(case, findings)
+    found = crash or ", ".join(
+        f"{f.cause}:{f.line} {f.share:.0%}" + (" confirmed" if f.confirmed_speedup else "")
+        for f in findings
     )
-    return 0 if right == tried else 1
+    name = f"{case.group} {case.name}"
+    print(f"{'ok  ' if right else 'MISS'} {name:40} {seconds:3.0f} s  {found}", flush=True)
+    return {
+        "group": case.group,
+        "name": case.name,
+        "right": right,
+        "seconds": seconds,
+        "found": found,
+    }
+
+
+def table(stored: dict) -> str:
+    lines = [
+        f"| Cases for `explain` | right | within {MOST_SECONDS} s | longest |",
+        "| --- | --: | --: | --: |",
+    ]
+    for group, title in GROUPS.items():
+        if scores := [case for case in stored["cases"] if case["group"] == group]:
+            right, times = (
+                sum(case["right"] for case in scores),
+                [case["seconds"] for case in scores],
+            )
+            in_time = sum(seconds <= MOST_SECONDS for seconds in times)
+            lines.append(f"| {title} | {right} of {len(scores)} | {in_time} | {max(times):.0f} s |")
+    return "\n".join(lines)
+
+
+def main(only: str = "") -> int:
+    with zygote():
+        stored = {
+            "cases": [scored(case) for case in cases() if only in f"{case.group} {case.name}"]
+        }
+    if not only:
+        files.write_files({ROOT / "outputs/benchmarks/explain-cases.json": files.to_json(stored)})
+    print(table(stored))
+    return 0 if all(case["right"] for case in stored["cases"]) else 1
 
 
 if __name__ == "__main__":

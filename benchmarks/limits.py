@@ -51,7 +51,7 @@ def timed(name: str, action: Callable[[], object], memory: bool = False) -> dict
 def table(stored: dict) -> str:
     lines = ["| Task | Takes |", "| --- | --: |"]
     for task in stored["tasks"]:
-        memory = f" in {units.size(1e6 * task['peak_mb'], 2)}" * bool(task["peak_mb"])
+        memory = f" in {units.size(1e6 * task['peak_mb'], 2)}" if task["peak_mb"] else ""
         lines.append(f"| {task['task']} | {units.seconds(task['seconds'], 2)}{memory} |")
     return "\n".join(lines)
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import gradclock
 from gradclock.results.files import write_files
-from gradclock.workers.processes import zygote
+from gradclock.runner.workers.processes import zygote
 
 ROOT = Path(__file__).parents[1]
 CASES, OUT = ROOT / "tests/cases/edits", ROOT / "outputs/benchmarks/mutations.json"

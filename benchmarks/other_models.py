@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from gradclock import Workload
-from gradclock.workloads.models.transformer import transformer
+from gradclock.sweeps.models.transformer import transformer
 
 
 def deep_mlp(batch_size: int = 256) -> Workload:

@@ -8,18 +8,23 @@ from pathlib import Path
 
 import calibrate
 import calibrate_scripts
+import explain_cases
 import limits
 import mutations
+import script_cases
 import speed
 
 ROOT = Path(__file__).parents[1]
 STORED = ROOT / "reports/benchmarks"
-_FILES = {
-    "calibration.json": ("method.md", calibrate.table),
-    "calibration-cuda.json": ("method.md", calibrate.table),
-    "calibration-scripts.json": ("method.md", calibrate_scripts.table),
-    "mutations.json": ("trains-alike.md", mutations.table),
-    "limits.json": ("architecture.md", limits.table),
+PAGES = ROOT / "docs/benchmarks"
+_TABLES = {
+    "calibration.json": calibrate.table,
+    "calibration-cuda.json": calibrate.table,
+    "calibration-scripts.json": calibrate_scripts.table,
+    "mutations.json": mutations.table,
+    "explain-cases.json": explain_cases.table,
+    "script-cases.json": script_cases.table,
+    "limits.json": limits.table,
 }
 
 
@@ -28,10 +33,9 @@ def tables() -> Iterator[tuple[Path, str]]:
     for path in sorted(STORED.iterdir()):
         if path.is_dir():
             page = "second-order.md" if path.name in speed.SECOND_ORDER else "per-sample.md"
-            yield from ((ROOT / "docs" / page, table) for table in speed.tables(path))
+            yield from ((PAGES / page, table) for table in speed.tables(path))
         else:
-            page, table = _FILES[path.name]
-            yield ROOT / "docs" / page, table(json.loads(path.read_text()))
+            yield PAGES / "verdicts.md", _TABLES[path.name](json.loads(path.read_text()))
 
 
 if __name__ == "__main__":

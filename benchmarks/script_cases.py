@@ -14,17 +14,19 @@ from pathlib import Path
 from unittest import mock
 
 import gradclock
-from gradclock.core.findings import Candidate
-from gradclock.jobs import scripts
-from gradclock.workers.processes import zygote
+from gradclock.profiler import trials
+from gradclock.profiler.fixes import Fix
+from gradclock.results import files
+from gradclock.runner.workers.processes import zygote
 
-CASES = Path(__file__).parents[1] / "tests" / "cases"
+ROOT = Path(__file__).parents[1]
+CASES, OUT = ROOT / "tests" / "cases", ROOT / "outputs/benchmarks"
 NEEDS = {"with_lightning": "lightning", "with_trainer": "accelerate"}
 MOST_SECONDS, IDLE_TRIES = 30, 20
-SURVEY = scripts.survey
+SURVEY = trials.diagnosis
 
 
-def is_met(name: str, expected: dict) -> bool:
+def scored(name: str, expected: dict) -> dict:
     file, argv = str(CASES / "scripts" / f"{name}.py"), expected.get("words", [])
     starts, began = [], time.monotonic()
 
@@ -32,7 +34,7 @@ def is_met(name: str, expected: dict) -> bool:
         starts.append((found := SURVEY(*given)).start_s)
         return found
 
-    with mock.patch.object(scripts, "survey", survey):
+    with mock.patch.object(trials, "diagnosis", survey):
         findings = gradclock.explain(file, argv=argv).findings
     extra_s, first = time.monotonic() - began - starts[0], next(iter(findings), None)
     is_right = not findings
@@ -40,26 +42,37 @@ def is_met(name: str, expected: dict) -> bool:
         is_right = (
             bool(first) and first.kind in expected["kinds"] and first.line in expected["lines"]
         )
-    found = ", ".join(f"{f.cause}:{f.line} {f.share:.0%}" for f in findings) or "no finding"
-    print(f"{name}: {found}; start-up {starts[0]:.0f} s and {extra_s:.0f} s more", flush=True)
+    score = {"name": name, "first": first.cause if first else "", "explain_s": extra_s}
     if "tuned" in expected:
         began, result = time.monotonic(), gradclock.tune(file, argv=argv)
-        chosen = " and ".join(change.name for change in result.changes if change.recommended)
-        speedup = result.combined_speedup or 1
-        print(
-            f"  tune: {speedup:.2f}× by {chosen}, in {time.monotonic() - began:.0f} s", flush=True
-        )
-        is_right &= speedup >= expected["tuned"]
-    return is_right and extra_s <= MOST_SECONDS
+        score["chosen"] = [change.name for change in result.changes if change.recommended]
+        score["speedup"], score["tune_s"] = result.combined_speedup or 1, time.monotonic() - began
+        is_right &= score["speedup"] >= expected["tuned"]
+    score["met"] = is_right and extra_s <= MOST_SECONDS
+    print(score, flush=True)
+    return score
+
+
+def table(stored: dict) -> str:
+    lines = ["| Script | first finding | `explain`, after start-up | `tune` | as expected |"]
+    lines.append("| --- | --- | --: | --- | --- |")
+    for score in stored["scripts"]:
+        first, tuned = f"`{score['first']}`" if score["first"] else "none", ""
+        if "speedup" in score:
+            chosen = " and ".join(f"`{name}`" for name in score["chosen"]) or "nothing"
+            tuned = f"{score['speedup']:.1f}× by {chosen}, in {score['tune_s']:.0f} s"
+        cells = f"`{score['name']}`", first, f"{score['explain_s']:.0f} s", tuned
+        lines.append(f"| {' | '.join(cells)} | {'yes' if score['met'] else 'no'} |")
+    return "\n".join(lines)
 
 
 def idle_recommendations() -> int:
     def survey(*given: object) -> object:
-        nothing = Candidate("nothing", ("no_anomaly_mode",), "", "")  # it is off already
-        return SURVEY(*given)._replace(candidates=[nothing])
+        nothing = Fix(name="nothing", code="").proposal()
+        return SURVEY(*given)._replace(proposals={"nothing": nothing})
 
     file = str(CASES / "scripts" / "visualise.py")
-    with mock.patch.object(scripts, "survey", survey):
+    with mock.patch.object(trials, "diagnosis", survey):
         return sum(bool(gradclock.tune(file).combined_speedup) for _ in range(IDLE_TRIES))
 
 
@@ -71,11 +84,13 @@ def main(only: str = "") -> int:
             return int(count > 1)
         names = [name for name in expected if only in name]
         lacking = [name for name in names if name in NEEDS and not find_spec(NEEDS[name])]
-        missed = [n for n in names if n not in lacking and not is_met(n, expected[n])]
+        stored = {"scripts": [scored(n, expected[n]) for n in names if n not in lacking]}
     for name in lacking:
         print(f"{name}: not run, as it needs {NEEDS[name]}")
-    print(f"missed: {', '.join(missed) or 'none'}")
-    return int(bool(missed))
+    if not only:
+        files.write_files({OUT / "script-cases.json": files.to_json(stored)})
+    print(table(stored))
+    return 0 if all(score["met"] for score in stored["scripts"]) else 1
 
 
 if __name__ == "__main__":

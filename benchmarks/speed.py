@@ -130,17 +130,19 @@ def against(view: View, title: str, quantity: str, peers: list[str], in_full: bo
     for (model,), rows in grouped(view.rows, "workload").items():
         rows = [row for row in rows if row.quantity in (quantity, "gradient")]
         ours, whole, peer = (best(view, rows, names) for names in (["auto"], ["backward"], peers))
-        costs += [view.ratio(ours, whole).value] * (model in TRANSFORMERS)
+        if model in TRANSFORMERS:
+            costs.append(view.ratio(ours, whole).value)
         more = ours.peak_bytes / whole.peak_bytes, ours.first_call_s / whole.median_s
         lines[f"`{model}`"] = [
             units.seconds(whole.median_s),
             spread(view, ours, whole),
             *(cost(view, rows, name) for name in peers),
             spread(view, peer, ours) if peer else "",
-            *map(units.number, more * in_full),
+            *map(units.number, more if in_full else ()),
         ]
     head = ["batch gradient", "`auto`", *(f"`{name}`" for name in peers), "lead"]
-    head += ["memory", "first call"] * in_full
+    if in_full:
+        head += ["memory", "first call"]
     if costs:
         name = "geometric mean" if len(costs) == len(lines) else "the first six, geometric mean"
         lines[f"**{name}**"] = ["", f"**{geometric_mean(costs):.2f}**", *[""] * (len(head) - 2)]

@@ -9,7 +9,7 @@ from torch import nn
 from gradclock import Unsupported
 from gradclock.methods.loop import loop
 from gradclock.methods.problem import Call, Problem
-from gradclock.torch_private import write_count
+from gradclock.torch_ext.private import write_count
 
 
 def _until_changed(problem: Problem, compute: Call) -> Callable[[Any, Any], Any]:

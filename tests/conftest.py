@@ -1,4 +1,6 @@
+import math
 import os
+import pickle
 
 import pytest
 import torch
@@ -22,7 +24,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def shared_zygote(tmp_path_factory):
     """No test asserts a speed, so test processes need not wait for each other's locks."""
-    from gradclock.workers.processes import zygote
+    from gradclock.runner.workers.processes import zygote
 
     os.environ["GRADCLOCK_LOCKS"] = str(tmp_path_factory.mktemp("locks"))
     with zygote():
@@ -32,8 +34,8 @@ def shared_zygote(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def short_check(monkeypatch):
     """The check of a script ends after a few updates at each pace, however long they take."""
-    from gradclock.core.training import Pace
-    from gradclock.measure import lockstep
+    from gradclock.runner.training import lockstep
+    from gradclock.runner.training.messages import Pace
 
     most = {Pace.EVERY_STEP: 16, Pace.SKIPPING: 48, Pace.FINISHING: 24}
     monkeypatch.setattr(lockstep, "PACES", {pace: (10, most[pace]) for pace in Pace})
@@ -46,3 +48,23 @@ def isolated(tmp_path, monkeypatch):
     torch.manual_seed(0)
     yield
     torch.set_anomaly_enabled(False)
+
+
+@pytest.fixture
+def step_clock(monkeypatch):
+    """A loop's step takes a second, times the factors for its file's name and its fixes'."""
+    from gradclock.runner.scheduler.pool import Copy
+    from gradclock.runner.workers.requests import Taken, TakeSteps
+
+    factors, ask = {}, Copy.ask
+
+    def answer(copy, request, extra_s=0):
+        if not isinstance(request, TakeSteps):
+            return ask(copy, request, extra_s)
+        target = copy.planned.target
+        names = [target.label, *(pickle.loads(edit.pickled).name for edit in target.edits)]
+        seconds = (1 + copy.worker.pid % 7 / 1000) * math.prod(factors.get(n, 1) for n in names)
+        return Taken([seconds] * request.count, 0, 0, {})
+
+    monkeypatch.setattr(Copy, "ask", answer)
+    return factors

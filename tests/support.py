@@ -24,17 +24,23 @@ import pytest
 import torch
 from torch import nn
 
-from gradclock.config import catalogue
-from gradclock.core.cases import Case, MethodSpec, PlannedCase, Sampling, Source
-from gradclock.core.outcomes import Role
-from gradclock.handlers import failure_of
-from gradclock.jobs.provenance import method_record
-from gradclock.measure.timed import TimedCase
-from gradclock.pickling import pickled
+from gradclock.commands.handlers import failure_of
+from gradclock.methods.catalogue import MethodSpec, find
+from gradclock.profiler.charges import Site
+from gradclock.profiler.observer import Observer
+from gradclock.results.axes import Case
+from gradclock.results.outcomes import Role
 from gradclock.results.records import Row, Run, Sample
 from gradclock.results.stats import summarise
-from gradclock.switches import Switches
-from gradclock.workers.requests import Prepare, Slot
+from gradclock.runner.cases import PlannedCase, Sampling, Target
+from gradclock.runner.factories.timed import TimedCase
+from gradclock.runner.jobs.provenance import method_record
+from gradclock.runner.loops.factory import FactoryLoop
+from gradclock.runner.loops.steps import Steps
+from gradclock.runner.workers.pickling import pickled
+from gradclock.runner.workers.requests import Prepare, Slot
+from gradclock.sweeps.config import catalogue
+from gradclock.torch_ext.switches import Switches
 
 ROOT = Path(__file__).parents[1]
 CASES = ROOT / "tests" / "cases"
@@ -114,13 +120,23 @@ def hold_samples(samples, expected, tolerance=1e-9):
 
 def entry(factory, method="backward", batch_size=8, **axes):
     if isinstance(factory, str):
-        source = catalogue.workload("workload", factory).source
+        source = catalogue.workload("workload", factory).target
     else:
-        source = Source("test", pickled=pickled(factory))
+        source = Target("test", pickled=pickled(factory))
     case = Case(source.label, method=method, batch_size=batch_size, **axes)
-    return PlannedCase(
-        0, case, source, catalogue.find(method, METHODS) or MethodSpec(method, method)
-    )
+    return PlannedCase(0, case, source, find(method, METHODS) or MethodSpec(method, method))
+
+
+@contextmanager
+def observed(planned):
+    """An observer of a factory that has taken its first step, in this process."""
+    observer = Observer(steps := Steps(finds_ends=False), Site("", 0, ""), 0, is_disposable=True)
+    observer.factory = FactoryLoop(planned, steps)
+    with observer.watching():
+        observer.factory.build()
+        steps.advance()
+        observer.describe()
+        yield observer
 
 
 def attempt(factory, method="backward", **axes):
@@ -187,6 +203,8 @@ def made_up_run(cases, name="made-up", study="", noise=0.002, machine="test-2c",
             "id": machine,
             "cpu": machine,
             "cores": 2,
+            "memory_gib": 8,
+            "system": "Linux",
             "gpus": [],
             "versions": {"torch": "2.13"},
         },
@@ -195,7 +213,11 @@ def made_up_run(cases, name="made-up", study="", noise=0.002, machine="test-2c",
         "complete": True,
         "joint_ratios": True,
         "workloads": {
-            row.workload: {"loss": "loss_fn(model(inputs), targets)", "lone_input": True}
+            row.workload: {
+                "loss": "loss_fn(model(inputs), targets)",
+                "lone_input": True,
+                "switches": {},
+            }
             for row in rows
         },
         "methods": {name: method_record(method) for name, method in methods.items()},

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import gradclock
-from gradclock.config import compose
+from gradclock.sweeps.config import compose
 from support import QUICK, QUICK_WORDS, TINY_MODEL, shell
 
 

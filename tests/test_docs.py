@@ -12,10 +12,12 @@ from pathlib import Path
 import pytest
 
 from gradclock.cli import main
-from gradclock.config import catalogue
+from gradclock.methods.catalogue import find
+from gradclock.sweeps.config import catalogue
 from support import METHODS, ROOT, shell
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+GUIDES = [page for page in PAGES if page.parent.name != "benchmarks"]
 SLOW = {
     "architecture.md",
     "compare.md",
@@ -35,7 +37,7 @@ def save(name, text):
     Path(name).write_text(text)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_a_pages_links_and_make_targets_exist(page):
     text = page.read_text()
     for link in re.findall(r"\]\((?!https?:)([^)#]+)", text):
@@ -54,11 +56,12 @@ def test_each_method_that_the_manual_names_exists():
     recorded = {name for name, plain in suffixed if plain in METHODS}
     products = (n for n, m in METHODS.items() if m.quantities == ("hvp",) and n == m.base)
     for name in {*named, *recorded, *(n + s for n in products for s in catalogue.SUFFIXES)}:
-        assert catalogue.find(name, METHODS).target, name
+        assert not find(name, METHODS).is_own, name
 
 
 @pytest.mark.parametrize(
-    "page", [pytest.param(p, id=p.name, marks=[pytest.mark.slow] * (p.name in SLOW)) for p in PAGES]
+    "page",
+    [pytest.param(p, id=p.name, marks=[pytest.mark.slow] * (p.name in SLOW)) for p in GUIDES],
 )
 def test_a_page_works_as_written(page):
     shutil.copytree(ROOT / "examples", "examples")

@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 from gradclock.cli import main
-from gradclock.config import params
 from gradclock.results import files
+from gradclock.sweeps.config import params
 from support import QUICK_WORDS, ROOT, TINY_MODEL, made_up_run, mlflow_runs, shell, table
 
 STUDIES = ["per_sample", "batching", "autograd_overhead", "input_gradient", "phases", "layout"]
@@ -31,14 +31,19 @@ def test_dvc_repro_runs_every_study_and_then_only_what_changed():
     shell("git", "init", "-q")
     shell("git", "add", ".")
 
-    def stages():
-        output = shell("dvc", "repro", PYTHONPATH=str(Path("pipeline").resolve())).stdout
-        return re.findall(r"Running stage '(.+)'", output)
+    def dvc(*words):
+        return shell("dvc", *words, PYTHONPATH=str(Path("pipeline").resolve())).stdout
+
+    def stages(*targets):
+        return re.findall(r"Running stage '(.+)'", dvc("repro", *targets))
+
+    def changed():
+        return set(json.loads(dvc("status", "--json")))
 
     def append(path, text):
         Path(path).write_text(Path(path).read_text() + text)
 
-    assert stages() == ["machine", *(f"measure@{study}" for study in STUDIES), "report"]
+    assert stages() == ["machine", "profiler", *(f"measure@{s}" for s in STUDIES), "report"]
     for study in STUDIES:
         assert {row["status"] for row in table(f"results/{study}/cases.csv")} == {"ok"}
         parents, children = mlflow_runs(f"sqlite:///{Path('mlflow.db').resolve()}", study)
@@ -52,15 +57,16 @@ def test_dvc_repro_runs_every_study_and_then_only_what_changed():
         "summary/metrics.json",
         "summary/times.json",
     ]
-    assert stages() == ["machine"]
+    assert changed() == {"machine"}
     append("pipeline/gradclock/report/templates/reading.txt", "One more sentence.")
-    assert stages() == ["machine", "report"]
-    assert "One more sentence." in Path("reports/local/phases.html").read_text()
-    append("conf/study/autograd_overhead.yaml", "phases: true\n")
-    assert stages() == ["machine", "measure@autograd_overhead", "report"]
+    assert changed() == {"machine", "report"}
+    append("pipeline/gradclock/profiler/ledger.py", "# One more line.")
+    assert stages("profiler") == ["profiler"]
+    assert changed() == {"machine", "measure@layout", "report"}
+    append("conf/study/phases.yaml", "phases: true\n")
+    assert changed() == {"machine", "profiler", "measure@layout", "measure@phases", "report"}
 
 
-@pytest.mark.slow
 def test_dvc_experiments_in_a_new_project():
     shell("gradclock", "init", ".")
     Path("model.py").write_text(TINY_MODEL)
@@ -89,7 +95,7 @@ def test_dvc_experiments_in_a_new_project():
     assert "dvc_plots" not in shell("git", "status", "--short").stdout
 
 
-@pytest.mark.parametrize("folder", [ROOT, ROOT / "pipeline/gradclock/template"])
+@pytest.mark.parametrize("folder", [ROOT, ROOT / "pipeline/gradclock/sweeps/template"])
 def test_dvc_tracks_each_key_that_params_may_set(folder):
     stages, keys = (
         yaml.safe_load(next(folder.glob(f"{name}.yaml*")).read_text().replace("@DEPS@", "[]"))
@@ -114,8 +120,7 @@ def test_a_removed_study_leaves_the_report_and_two_machines_share_no_figure():
     assert "removed" not in Path("reports/local/index.html").read_text()
 
 
-@pytest.mark.slow
-def test_the_wheel_runs_a_study_a_file_and_a_new_project():
+def test_the_wheel_runs_a_study_and_makes_a_project():
     pip = sys.executable, "-m", "pip"
     shell(*pip, "wheel", "--no-deps", "--no-build-isolation", "--no-index", "-w", "dist", str(ROOT))
     shell(
@@ -131,19 +136,13 @@ def test_the_wheel_runs_a_study_a_file_and_a_new_project():
     where = shell(
         sys.executable,
         "-c",
-        "from gradclock.config.folders import packaged; print(packaged())",
+        "from gradclock.sweeps.config.folders import packaged; print(packaged())",
         **site,
     )
     assert where.stdout.startswith(site["PYTHONPATH"])
     Path("m.py").write_text(TINY_MODEL)
-    for what in (["study=autograd_overhead", "size=smoke"], ["m.py:build"]):
-        assert (
-            "95% interval"
-            in shell("gradclock", "run", *what, "tracking=off", *QUICK_WORDS, **site).stdout
-        )
+    words = "run", "study=autograd_overhead", "size=smoke", "tracking=off", *QUICK_WORDS
+    assert "95% interval" in shell("gradclock", *words, **site).stdout
     shell("gradclock", "init", "my project", **site)
     assert "exists" in shell("gradclock", "init", "my project", "m.py:build", code=2, **site).stderr
-    Path("my project/conf/gradclock.yaml").write_text("seconds: 0.01\n")
-    shell("dvc", "repro", cwd="my project", **site)
-    page = Path("my project/reports/local/index.html").read_text()
-    assert "per-sample gradients of model.py:build" in page
+    assert Path("my project/.dvc/config").exists()

@@ -12,7 +12,7 @@ import torch.utils.checkpoint
 from torch import nn
 
 import gradclock
-from gradclock import torch_private as private
+from gradclock.torch_ext import private as private
 from support import ROOT, attempt
 
 pytestmark = pytest.mark.end_to_end
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.end_to_end
 def test_no_other_module_touches_a_private_name_of_torch():
     for path in (ROOT / "pipeline").rglob("*.py"):
         pattern = r"torch(\.\w+)*\._[a-zA-Z]|\._(parameters|modules|version|base|schema)\b"
-        assert path.name == "torch_private.py" or not re.search(pattern, path.read_text()), path
+        assert path.parent.name == "private" or not re.search(pattern, path.read_text()), path
 
 
 def test_an_operator_mode_sees_backward_and_its_running_node():

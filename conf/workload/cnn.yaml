@@ -1,1 +1,1 @@
-target: gradclock.workloads.models.convolutional:cnn
+target: gradclock.sweeps.models.convolutional:cnn

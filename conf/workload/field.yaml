@@ -1,2 +1,2 @@
-target: gradclock.workloads.models.fields:field
+target: gradclock.sweeps.models.fields:field
 quantity: jacobian

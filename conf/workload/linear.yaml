@@ -1,2 +1,2 @@
-target: gradclock.workloads.models.linear:linear
+target: gradclock.sweeps.models.linear:linear
 quantity: input_gradient

@@ -1,1 +1,1 @@
-target: gradclock.workloads.models.pointnet:pointnet
+target: gradclock.sweeps.models.pointnet:pointnet

@@ -1,1 +1,1 @@
-target: gradclock.workloads.models.pointnet:pointnet_elementwise
+target: gradclock.sweeps.models.pointnet:pointnet_elementwise

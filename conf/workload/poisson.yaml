@@ -1,1 +1,1 @@
-target: gradclock.workloads.models.fields:poisson
+target: gradclock.sweeps.models.fields:poisson

@@ -1,1 +1,1 @@
-target: gradclock.workloads.models.mlp:regression
+target: gradclock.sweeps.models.mlp:regression

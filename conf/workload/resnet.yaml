@@ -1,1 +1,1 @@
-target: gradclock.workloads.models.convolutional:resnet
+target: gradclock.sweeps.models.convolutional:resnet

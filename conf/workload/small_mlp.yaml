@@ -1,1 +1,1 @@
-target: gradclock.workloads.models.mlp:small_mlp
+target: gradclock.sweeps.models.mlp:small_mlp

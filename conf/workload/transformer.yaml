@@ -1,1 +1,1 @@
-target: gradclock.workloads.models.transformer:transformer
+target: gradclock.sweeps.models.transformer:transformer

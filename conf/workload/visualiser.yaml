@@ -1,2 +1,2 @@
-target: gradclock.workloads.models.convolutional:visualiser
+target: gradclock.sweeps.models.convolutional:visualiser
 quantity: input_gradient

@@ -1,1 +1,1 @@
-target: gradclock.workloads.models.mlp:wide_mlp
+target: gradclock.sweeps.models.mlp:wide_mlp

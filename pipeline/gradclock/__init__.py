@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from gradclock.version import __version__ as __version__
+
 if TYPE_CHECKING:  # for editors. At run time each name is imported when it is first used.
     from gradclock.api import Result, compare, explain, load, run, tune
     from gradclock.errors import BadInput, Unsupported
@@ -17,11 +19,9 @@ if TYPE_CHECKING:  # for editors. At run time each name is imported when it is f
         per_sample_norm,
         sample_gradients,
     )
-    from gradclock.observing import observe
-    from gradclock.workloads.contract import Workload
-    from gradclock.workloads.reads import ScalarReadError, forbid_scalar_reads
-
-__version__ = "0.1.0"
+    from gradclock.methods.workload import Workload
+    from gradclock.profiler.observing import observe
+    from gradclock.torch_ext.reads import ScalarReadError, forbid_scalar_reads
 
 __all__ = [
     "BadInput", "Result", "ScalarReadError", "Unsupported", "Workload", "arrange", "clipped_sum",
@@ -30,10 +30,10 @@ __all__ = [
 ]  # fmt: skip
 _HOMES = {  # the rest are in `functions`
     **dict.fromkeys(("Result", "compare", "explain", "load", "run", "tune"), "api"),
-    "observe": "observing",
+    "observe": "profiler.observing",
     **dict.fromkeys(("BadInput", "Unsupported"), "errors"),
-    **dict.fromkeys(("ScalarReadError", "forbid_scalar_reads"), "workloads.reads"),
-    "Workload": "workloads.contract",
+    **dict.fromkeys(("ScalarReadError", "forbid_scalar_reads"), "torch_ext.reads"),
+    "Workload": "methods.workload",
 }
 
 

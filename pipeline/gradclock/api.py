@@ -7,19 +7,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
-from gradclock.config import compose, settings
-from gradclock.core.cases import Source
-from gradclock.core.findings import Change, Finding, LineCost
-from gradclock.errors import BadInput, summary, unknown
-from gradclock.jobs.dispatch import execute
-from gradclock.pickling import name_of, pickled
+from gradclock.commands.dispatch import execute
+from gradclock.errors import BadInput, name_of, summary, unknown
 from gradclock.report import pages, terminal
 from gradclock.report.answers import answer
 from gradclock.report.view import View
 from gradclock.results import files
+from gradclock.results.findings import Change, Finding, LineCost
 from gradclock.results.records import Row, Run, Sample
 from gradclock.results.tables import columns
-from gradclock.workers.processes import zygote
+from gradclock.runner.cases import Target
+from gradclock.runner.workers.pickling import pickled
+from gradclock.runner.workers.processes import zygote
+from gradclock.sweeps.config import compose, settings
 
 if TYPE_CHECKING:
     import pandas
@@ -114,12 +114,14 @@ class Result:
 def load(folder: Folder) -> Result:
     """Open a run's `out=` folder, of any release. Raises BadInput if it is missing or damaged.
 
+    - `folder`: One run's, a sweep's, or one that holds several of those.
+
     >>> gradclock.load("mine").cases
     """
     return Result(files.load(Path(folder).expanduser()))
 
 
-def _workload(factory: Factory) -> Source | str:
+def _workload(factory: Factory) -> Target | str:
     if isinstance(factory, str):
         return factory
     if not callable(factory) or hasattr(factory, "state_dict"):
@@ -129,7 +131,7 @@ def _workload(factory: Factory) -> Source | str:
         )
     name = name_of(factory)
     try:
-        return Source(name, pickled=pickled(factory))
+        return Target(name, pickled=pickled(factory))
     except Exception as error:
         raise BadInput(
             f"{name} cannot be sent to a worker ({summary(error)}). "
@@ -187,10 +189,27 @@ def run(
 ) -> Result:
     """Time and check each way to compute a quantity, in other processes.
 
-    `build` takes `batch_size` and returns `(model, inputs, targets, loss_fn)` or a `Workload`. It
-    may also be text, as in "model.py:build". The settings, a quantity's own too, are those of
-    docs/settings.md, and a list is measured in turns. Nothing is written without `out=`.
-    An unusable factory or setting raises BadInput. A method that fails only gets a status.
+    A list for an axis is measured in turns. A setting that is left out has the default of
+    docs/settings.md. An unusable one raises BadInput. A method that fails only gets a status.
+
+    - `build`: A function that takes `batch_size` and returns `(model, inputs, targets, loss_fn)` or
+      a `Workload`. Or text: "model.py:build", or a script's path.
+    - `workload`: In its place, names from `conf/workload/`.
+    - `quantity`, `method`: What to compute, and in which ways.
+    - `device`, `batch_size`, `layout`, `precision`, `threads`: The other axes.
+    - `args`: The factory's other arguments, or the values for a script's `{args.NAME}`.
+    - `max_norm`: The bound of `clipped_sum`.
+    - `study`, `size`: A file of `conf/study/`, and `smoke`, `default` or `full`.
+    - `seconds`, `workers`: How long each case is timed, and in how many fresh processes.
+    - `timeout`, `compile_timeout`: The seconds that one call may take, and one that compiles.
+    - `seed`: For the model, its batch and its dropout.
+    - `phases`: Whether to time forward and backward apart.
+    - `max_slowdown`: What `compare` still passes, as in "5%".
+    - `debug`: Whether to check each case in this process, for a debugger, and time nothing.
+    - `out`: A folder for the files. Nothing is written without it.
+    - `name`, `tracking`: The MLflow experiment, and whether to log to it.
+    - `report`: Whether to write `report.html`.
+    - `settings`: Any other, such as a quantity's own, or a script's arguments as `argv`.
 
     >>> gradclock.run(build, quantity="per_sample", batch_size=[8, 64]).answer
     """
@@ -201,8 +220,9 @@ def run(
 def explain(build: Factory, **settings: Any) -> Result:
     """Charge the time to source lines, and find the causes: see `.findings` and `.lines`.
 
-    Arguments and errors are those of `run`, with one value for each axis. In place of a factory it
-    takes a script's path, with the script's own arguments as `argv=`.
+    - `build`: A factory as for `run`, or a script's path.
+    - `settings`: Those of `run`, with one value for each axis. `argv` holds a script's own
+      arguments.
 
     >>> [(f.cause, f.file, f.line) for f in gradclock.explain(build).findings]
     """
@@ -212,7 +232,8 @@ def explain(build: Factory, **settings: Any) -> Result:
 def tune(build: Factory, **settings: Any) -> Result:
     """Try the changes that need no rewrite, for `budget=` seconds: see `.answer` and `.changes`.
 
-    `build` is a factory, or a script's path with its own arguments as `argv=`.
+    - `build`: A factory as for `run`, or a script's path.
+    - `settings`: Those of `explain`, and `budget`.
 
     >>> gradclock.tune("train.py", argv=["--batch-size", "32"]).combined_speedup
     """
@@ -222,8 +243,9 @@ def tune(build: Factory, **settings: Any) -> Result:
 def compare(before: Factory, after: Factory | None = None, **settings: Any) -> Result:
     """Whether two factories or scripts compute the same, and which is faster: see `.passed`.
 
-    Arguments and errors are those of `run`, with one value for each axis. With `rev="main"`, name
-    one file: that git revision of it is compared with the working tree. `rev=["a", "b"]` takes two.
+    - `before`, `after`: Two factories as for `run`, or two scripts' paths. With `rev`, only one.
+    - `settings`: Those of `explain`, and `max_slowdown`. With `rev="main"`, that git revision is
+      compared with the working tree. `rev=["a", "b"]` takes two.
 
     >>> gradclock.compare(build, fixed, max_slowdown="20%").passed
     """

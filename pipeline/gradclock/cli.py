@@ -8,9 +8,9 @@ import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
 
-from gradclock import __version__
-from gradclock.arguments import Arguments, ours, parse
+from gradclock.commands.arguments import Arguments, ours, parse
 from gradclock.errors import BadInput, unknown
+from gradclock.version import __version__
 
 HELP = """\
 gradclock: which way of computing a PyTorch gradient is fastest, is it right, and why is it slow?
@@ -20,10 +20,12 @@ gradclock: which way of computing a PyTorch gradient is fastest, is it right, an
   gradclock compare old.py new.py -- ARGS   trains alike? faster? exits 1 if not, 3 if unchecked
   gradclock compare model.py:build rev=main that git revision against your working tree
   gradclock run model.py:build [SETTINGS]   time and check each way to your model's gradient
+  gradclock run train.py 'batch_size=[32,64]' -- --batch-size {batch_size}
+                                            sweep a script's own flags; also {device}, {args.NAME}
   gradclock run study=per_sample            run a study; -m makes a job of each a,b combination
   gradclock report FOLDER... [out=FOLDER]   render stored results, and log them to MLflow
   gradclock check                           the smallest difference that this machine resolves
-  gradclock init FOLDER [model.py:build]    a DVC and MLflow project around your model
+  gradclock init FOLDER [model.py:build]    a DVC and MLflow project around your model or script
   gradclock machine [out=FILE]              the hardware and versions that timings depend on
 
 A script may also be a module's name, or a factory such as model.py:build: a function that
@@ -83,11 +85,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(command: str, arguments: Arguments) -> int:
-    from gradclock.workers.processes import zygote
+    from gradclock.runner.workers.processes import zygote
 
     times = command not in ("report", "init") and not arguments.show_config
     with zygote() if times else nullcontext():  # torch loads while Hydra and the rest do
-        from gradclock import commands
+        from gradclock.commands import actions
 
         shows = arguments.show_config and command not in ("report", "init", "machine")
-        return vars(commands)["show_config" if shows else command](arguments)
+        return vars(actions)["show_config" if shows else command](arguments)

@@ -1,8 +1,10 @@
-"""The failures that a user can act on."""
+"""The failures that a user can act on, and the words for their messages."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
+from functools import partial
+from typing import Any
 
 YOUR_FRAMES = "Your code, innermost last:"
 
@@ -41,6 +43,11 @@ def unknown(setting: str, value: object, choices: Iterable[str]) -> BadInput:
     return BadInput(message)
 
 
+def counted(count: int, noun: str) -> str:
+    """As in "1 step" and "1,200 steps"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def without_controls(text: str) -> str:
     """A user's text must not steer the terminal."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", text)
@@ -51,3 +58,25 @@ def summary(error: BaseException, limit: int = 300) -> str:
     text = " ".join(str(error).strip().split("\n\n")[0].split())
     text = text if len(text) <= limit else text[:limit] + "…"
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def name_of(function: Any) -> str:
+    """Of a function, a partial's function or an object's class."""
+    function = function.func if isinstance(function, partial) else function
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def spelling(value: Any) -> str:
+    return re.sub(r"[- ]", "_", str(value).strip().lower())
+
+
+def choice(choices: Iterable[str]) -> Callable[[str, Any], str]:
+    names = list(choices)
+
+    def read(setting: str, value: Any) -> str:
+        for name in (value, spelling(value)):
+            if name in names:
+                return str(name)
+        raise unknown(setting, value, names)
+
+    return read

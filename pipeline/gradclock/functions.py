@@ -8,27 +8,38 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from gradclock import quantities
-from gradclock.config import catalogue, values
-from gradclock.core.cases import LAYOUTS, MethodSpec
-from gradclock.errors import BadInput, Skipped, Unsupported, unknown
-from gradclock.methods.assembly import builder, wrap
+from gradclock import plugins, quantities
+from gradclock.checks import builders
+from gradclock.checks.builders import wrap
+from gradclock.checks.verified import VerifiedMethod
+from gradclock.errors import BadInput, Skipped, Unsupported, choice, unknown
+from gradclock.methods import catalogue
 from gradclock.methods.base import Method
+from gradclock.methods.catalogue import MethodSpec
 from gradclock.methods.jacobian.ends import rows_of, subject
 from gradclock.methods.layerwise.samples import SampleGradients, require_finite
 from gradclock.methods.peers import on_an_alias
-from gradclock.methods.problem import Problem
+from gradclock.methods.problem import Builder, Problem
+from gradclock.methods.workload import Workload, call_model
 from gradclock.quantities import Quantity
 from gradclock.quantities.hvp import take_vector
-from gradclock.quantities.per_sample import Unformed
-from gradclock.verify.functions import VerifiedMethod
-from gradclock.workloads import batch, layouts
-from gradclock.workloads.contract import Workload, call_model
-from gradclock.workloads.fixes import weights_to_channels_last
+from gradclock.quantities.per_sample import LazyGradients
+from gradclock.torch_ext import batch, layouts
+from gradclock.torch_ext.layouts import weights_to_channels_last
 
 LossFn = Callable[[Any, Any], Any] | None
 Value = TypeVar("Value")
 _ONE_AT_A_TIME = threading.RLock()  # checks and torch.func swap a model's tensors for a while
+
+
+def _catalogue() -> tuple[dict[str, MethodSpec], Callable[[MethodSpec, str], Builder]]:
+    """The methods, and what builds one. Only a project's own method files need the pipeline."""
+    if (conf := plugins.local_conf()) and (conf / "method").is_dir():
+        from gradclock.runner.factories.assembly import builder
+        from gradclock.sweeps.config.catalogue import methods
+
+        return methods(), builder
+    return catalogue.in_order(catalogue.SHIPPED), builders.shipped
 
 
 def _ordinary(tensor: Tensor) -> Tensor:
@@ -62,7 +73,8 @@ class GradientFunction(Generic[Value]):
         if not isinstance(model, nn.Module):
             raise BadInput(f"The model is a {type(model).__name__}. Pass a torch.nn.Module.")
         goal = quantities.named(quantity) if isinstance(quantity, str) else quantity
-        known = {n: m for n, m in catalogue.methods().items() if self._offers(m, goal.name)}
+        methods, self._builder = _catalogue()
+        known = {n: m for n, m in methods.items() if self._offers(m, goal.name)}
         found = catalogue.find(str(method), known)
         if found is None or not self._offers(found, goal.name):
             raise unknown("method", method, known)
@@ -74,7 +86,7 @@ class GradientFunction(Generic[Value]):
         self._calls: dict[object, tuple[VerifiedMethod | None, Method]] = {}  # by autocast
 
     def _offers(self, method: MethodSpec, quantity: str) -> bool:
-        return quantity in method.quantities and bool(method.target)
+        return quantity in method.quantities and not method.is_own
 
     @property
     def method(self) -> str:
@@ -90,10 +102,10 @@ class GradientFunction(Generic[Value]):
     def _build(
         self, device: str, dtype: torch.dtype | None
     ) -> tuple[VerifiedMethod | None, Method]:
-        problem = Problem(self._work, self._quantity, varying=True, given=self._given)
+        problem = Problem(self._work, self._quantity, dynamic=True, given=self._given)
         if dtype:
             problem.autocast, problem.autocast_dtype = device, dtype
-        model, build = problem.model, builder(self._method, self._quantity.name)
+        model, build = problem.model, self._builder(self._method, self._quantity.name)
         if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
             with torch.no_grad():
                 problem.forward(batch.cloned(self._work.inputs))
@@ -150,6 +162,12 @@ def per_sample(
     Row i is the gradient of the loss on a batch that holds sample i alone. `f` raises Unsupported
     if samples affect each other, or the method cannot run the model. See `GradientFunction`.
 
+    - `model`: Any `nn.Module`. It is not changed, and each call uses its current weights.
+    - `loss_fn`: `loss_fn(output, targets)` gives one number. None if the model returns its own
+      loss.
+    - `method`: A name from docs/per-sample.md.
+    - `reuse_buffers`: Lets the next call overwrite a result, which spares a CUDA graph a copy.
+
     >>> gradclock.per_sample(model, nn.MSELoss())(inputs, targets)["weight"][0]
     """
     return GradientFunction(model, loss_fn, "per_sample", method, reuse_buffers)
@@ -159,6 +177,12 @@ def per_sample_norm(
     model: nn.Module, loss_fn: LossFn, method: str = "auto", reuse_buffers: bool = False
 ) -> GradientFunction[Tensor]:
     """Returns `f(inputs, targets) -> Tensor[B]`: the L2 norms of `per_sample`, with its errors.
+
+    - `model`: Any `nn.Module`. It is not changed, and each call uses its current weights.
+    - `loss_fn`: `loss_fn(output, targets)` gives one number. None if the model returns its own
+      loss.
+    - `method`: A name from docs/per-sample.md.
+    - `reuse_buffers`: Lets the next call overwrite a result, which spares a CUDA graph a copy.
 
     >>> gradclock.per_sample_norm(model, nn.MSELoss())(inputs, targets).argmax()
     """
@@ -185,10 +209,15 @@ def sample_gradients(
     Its `losses`, `norms()`, `weighted_sum(weights)`, `dot(vector)` and `dense()` all come from one
     forward pass, one backward pass and one dropout draw.
 
+    - `model`: Any `nn.Module`. It is not changed, and each call uses its current weights.
+    - `loss_fn`: `loss_fn(output, targets)` gives one number. None if the model returns its own
+      loss.
+    - `method`: A name from docs/per-sample.md.
+
     >>> samples = gradclock.sample_gradients(model, nn.MSELoss())(inputs, targets)
     >>> samples.weighted_sum(1 / samples.norms())["weight"]
     """
-    return _SampleFunction(model, loss_fn, Unformed("per_sample"), method, False)
+    return _SampleFunction(model, loss_fn, LazyGradients("per_sample"), method, False)
 
 
 class ClippedSum(dict[str, Tensor]):
@@ -219,6 +248,13 @@ def clipped_sum(
     Gradient i counts min(1, max_norm / norm i) times, and no noise is added. `f` raises as
     `per_sample`, and also if a gradient is not finite. A `max_norm` not above 0 is BadInput.
 
+    - `model`: Any `nn.Module`. It is not changed, and each call uses its current weights.
+    - `loss_fn`: `loss_fn(output, targets)` gives one number. None if the model returns its own
+      loss.
+    - `max_norm`: The longest that one sample's gradient may be, above 0.
+    - `method`: A name from docs/per-sample.md.
+    - `reuse_buffers`: Lets the next call overwrite a result, which spares a CUDA graph a copy.
+
     >>> total = gradclock.clipped_sum(model, nn.MSELoss(), max_norm=1.0)(inputs, targets)
     >>> total["weight"], total.norms, total.losses
     """
@@ -233,6 +269,12 @@ def gradient(
 
     `f` raises Unsupported if the method cannot run the model. See `GradientFunction`.
 
+    - `model`: Any `nn.Module`. It is not changed, and each call uses its current weights.
+    - `loss_fn`: `loss_fn(output, targets)` gives one number. None if the model returns its own
+      loss.
+    - `method`: A name from docs/settings.md.
+    - `reuse_buffers`: Lets the next call overwrite a result, which spares a CUDA graph a copy.
+
     >>> gradclock.gradient(model, nn.MSELoss(), "func")(inputs, targets)["weight"]
     """
     return GradientFunction(model, loss_fn, "gradient", method, reuse_buffers)
@@ -244,6 +286,12 @@ def input_gradient(
     """Returns `f(inputs, targets) -> {"input 0": Tensor[*its shape], ...}`, raising as `gradient`.
 
     It is for the inputs that require grad, or if none does, all floating-point ones.
+
+    - `model`: Any `nn.Module`. It is not changed, and each call uses its current weights.
+    - `loss_fn`: `loss_fn(output, targets)` gives one number. None if the model returns its own
+      loss.
+    - `method`: A name from docs/settings.md.
+    - `reuse_buffers`: Lets the next call overwrite a result, which spares a CUDA graph a copy.
 
     >>> gradclock.input_gradient(model, nn.MSELoss())(inputs, targets)["input 0"]
     """
@@ -268,6 +316,12 @@ def hvp(
     the same names and shapes. A `vector` that does not is BadInput. `f` raises Unsupported if the
     model has no second derivative. While the batch and the model stay the same, as in conjugate
     gradients, `auto` and `double_backward` keep the graph, and repeat only the last pass.
+
+    - `model`: Any `nn.Module`. It is not changed, and each call uses its current weights.
+    - `loss_fn`: `loss_fn(output, targets)` gives one number. None if the model returns its own
+      loss.
+    - `method`: A name from docs/second-order.md.
+    - `reuse_buffers`: Lets the next call overwrite a result, which spares a CUDA graph a copy.
 
     >>> vector = {name: torch.randn_like(p) for name, p in model.named_parameters()}
     >>> gradclock.hvp(model, nn.MSELoss())(inputs, targets, vector)["weight"]
@@ -294,6 +348,10 @@ def jacobian(
     that requires grad, or else the one of floating point. `f` raises Unsupported if samples affect
     each other. `auto` goes forward or in reverse, whichever the shapes favour.
 
+    - `model`: Any `nn.Module`. It is not changed, and each call uses its current weights.
+    - `method`: A name from docs/second-order.md.
+    - `reuse_buffers`: Lets the next call overwrite a result, which spares a CUDA graph a copy.
+
     >>> gradclock.jacobian(model)(inputs)[0]
     """
     return _JacobianFunction(model, None, "jacobian", method, reuse_buffers)
@@ -306,9 +364,14 @@ def arrange(
 
     `channels_last` also converts the weights, in place. An unknown layout is BadInput.
 
+    - `model`: The `nn.Module` whose device is used.
+    - `inputs`: A tensor, or tuples, dicts and dataclasses of them.
+    - `targets`: The same, or None.
+    - `layout`: `as_built`, `contiguous`, `permuted`, `strided` or `channels_last`.
+
     >>> inputs, targets = gradclock.arrange(model, inputs, targets, "contiguous")
     """
-    layout = values.choice(LAYOUTS)("layout", layout)
+    layout = choice(["as_built", *layouts.LAYOUTS])("layout", layout)
     if layout == "channels_last":
         weights_to_channels_last(model)
     data = inputs, targets

@@ -8,12 +8,25 @@ import platform
 import re
 from pathlib import Path
 
-import psutil
-
-from gradclock.core.run_record import Gpu, Machine
+from typing_extensions import TypedDict
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+class Gpu(TypedDict):
+    name: str
+    memory_bytes: int
+
+
+class Machine(TypedDict):
+    id: str
+    cpu: str
+    cores: int
+    memory_gib: int
+    system: str
+    gpus: list[Gpu]
+    versions: dict[str, object]
 
 
 def _read(path: Path) -> str:
@@ -50,8 +63,18 @@ def usable_cores() -> int:
     return max(1, min(limits))
 
 
+def _total_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def _available_memory() -> int:
+    """Where the system does not say, half of all its memory."""
+    found = re.search(r"MemAvailable: *(\d+) kB", _read(Path("/proc/meminfo")))
+    return 1024 * int(found[1]) if found else _total_memory() // 2
+
+
 def free_memory() -> int:
-    free = [psutil.virtual_memory().available]
+    free = [_available_memory()]
     for group in _groups("memory"):
         limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
         used = re.search(r"^(?:anon|total_rss) (\d+)", _read(group / "memory.stat"), re.MULTILINE)
@@ -90,7 +113,7 @@ def describe(gpus: list[Gpu], versions: dict[str, object]) -> Machine:
         id="",
         cpu=model[1] if model else platform.processor() or platform.machine(),
         cores=usable_cores(),
-        memory_gib=round(psutil.virtual_memory().total / 2**30),
+        memory_gib=round(_total_memory() / 2**30),
         system=f"{platform.system()} {platform.machine()}",
         gpus=gpus,
         versions={"python": platform.python_version(), **versions},

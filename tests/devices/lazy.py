@@ -4,7 +4,7 @@ import torch._lazy.ts_backend
 
 from gradclock import host
 from gradclock.devices import Device
-from gradclock.workloads import batch
+from gradclock.torch_ext import batch
 
 torch._lazy.ts_backend.init()
 

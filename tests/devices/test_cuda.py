@@ -10,15 +10,16 @@ from torch import nn
 from torch.nn import functional as F
 
 import gradclock
-from gradclock import devices, quantities, torch_private
-from gradclock.config.plan import Planner
+from gradclock import devices, quantities
+from gradclock.commands.handlers import failure_of
 from gradclock.devices import cuda
-from gradclock.handlers import failure_of
-from gradclock.jobs import provenance
-from gradclock.measure import inspection
 from gradclock.methods.problem import Problem
 from gradclock.methods.reverse import Autograd
-from gradclock.workloads.randomness import Frozen
+from gradclock.runner.factories import inspection
+from gradclock.runner.jobs import provenance
+from gradclock.sweeps.config.plan import Planner
+from gradclock.torch_ext import private
+from gradclock.torch_ext.randomness import ConstantDraws
 from support import Apply, attempt, entry
 
 
@@ -91,17 +92,17 @@ def test_cudas_own_dropout_is_left_out_of_forward_and_backward_alike(method, qua
 
 
 def test_cudnns_dropout_state_keeps_its_rate():
-    class Below(torch_private.OperatorMode):
+    class Below(private.OperatorMode):
         def handle(self, name, op, args, kwargs):
             return torch.tensor(args[0])
 
-    with Below(), Frozen():
+    with Below(), ConstantDraws():
         rate = torch._cudnn_init_dropout_state(0.25, True, 1, dtype=torch.uint8, device="cpu")
     assert rate == 0.25
 
 
 def test_cudnn_seeding_itself_is_no_draw_of_the_models():
-    with Frozen() as frozen:
+    with ConstantDraws() as frozen:
         torch.empty((), dtype=torch.long).random_()
     assert not frozen.draws
 
@@ -135,7 +136,7 @@ def test_a_failed_capture_raises_the_first_error_and_gives_the_stream_back(monke
         "device": nullcontext,
     }.items():
         monkeypatch.setattr(torch.cuda, name, fake)
-    monkeypatch.setattr(torch_private, "clear_cublas_workspaces", Mock())
+    monkeypatch.setattr(private, "clear_cublas_workspaces", Mock())
     vars(device).update(wait=Mock(), release=Mock(), memory_of=lambda call: call())
     with pytest.raises(RuntimeError, match="the user's"):
         device.capture(Mock(side_effect=[1, 2, 3, RuntimeError("the user's")]), nullcontext())

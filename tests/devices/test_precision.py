@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import gradclock
-from gradclock import switches, torch_private
-from gradclock.built import BuiltCase
-from gradclock.switches import Switches
+from gradclock.runner.factories.built import BuiltCase
+from gradclock.torch_ext import private, switches
+from gradclock.torch_ext.switches import Switches
 from support import Apply, attempt, entry
 
 BACKENDS = torch.backends
@@ -68,7 +68,7 @@ def rounding(batch_size=8):
 
 @pytest.mark.parametrize("method", ["layerwise", "layerwise_compiled"])
 def test_a_case_is_checked_in_full_precision_and_timed_as_built(method, monkeypatch):
-    monkeypatch.setattr(torch_private, "compile_graph", lambda graph, _: graph)
+    monkeypatch.setattr(private, "compile_graph", lambda graph, _: graph)
     result = attempt(rounding, method, quantity="per_sample")
     assert (result.reason, result.rel_error < 1e-6) == ("", True)
     timed = BuiltCase(entry(rounding, method, quantity="per_sample")).start()

@@ -52,7 +52,7 @@ if torch.__version__ >= "2.14":  # its `torch.func` returns lazy tensors that no
 FUNCTIONS = f"""
 import copy
 from gradclock import devices
-from gradclock.workloads import batch
+from gradclock.torch_ext import batch
 
 place = devices.named("lazy").place
 work = build(rate=0)

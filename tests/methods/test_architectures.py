@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import gradclock
-from gradclock.workloads.batch import map_tensors, widen
+from gradclock.torch_ext.batch import map_tensors, widen
 from support import CASES, ROOT, Apply, by_definition, hold_samples, norms_of
 
 REAL = {build.__name__: build for build in runpy.run_path(f"{CASES}/real.py")["MODELS"]}

@@ -6,10 +6,19 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+from hypothesis import seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    rule,
+    run_state_machine_as_test,
+)
 from torch import nn
 
 import gradclock
-from gradclock import torch_private
+from gradclock.torch_ext import private
 from support import METHODS, seeds
 
 QUANTITIES = ("gradient", "input_gradient", "per_sample", "per_sample_norm")
@@ -51,11 +60,12 @@ def by_autograd(quantity, model, loss_fn, x, y):
     return torch.cat([g.flatten(1) for g in stacked.values()], 1).norm(dim=1)
 
 
-class Loop:
+class Loop(RuleBasedStateMachine):
     """A training loop, and the things that may happen to it between two calls."""
 
-    def __init__(self, quantity, method, r):
-        self.r, self.size, self.padded = r, r.choice([1, 6]), False
+    def __init__(self, quantity, method):
+        super().__init__()
+        self.quantity, self.method, self.padded = quantity, method, False
         self.device = "cuda" if METHODS[method].graph else "cpu"
         self.model, self.loss_fn = Net().to(self.device), nn.CrossEntropyLoss()
         self.function = getattr(gradclock, quantity)(self.model, self.loss_fn, method)
@@ -69,47 +79,63 @@ class Loop:
         y[1:3] = -100 if self.padded else y[1:3]
         return 2 * self.random(self.size, 5) - 2, y
 
-    def resize(self):
-        self.size = self.r.choice([n for n in (1, 5, 6, 9) if n != self.size])
+    @initialize(size=st.sampled_from([1, 6]))
+    def begin(self, size):
+        self.size = size
 
+    @rule(size=st.sampled_from([1, 5, 6, 9]))
+    def resize(self, size):
+        self.size = size
+
+    @rule()
     def pad(self):
         self.padded = not self.padded
 
+    @rule()
     def replace_a_buffer(self):
         self.model.scale = self.random(5)
 
+    @rule()
     def write_to_a_buffer(self):
         self.model.scale.mul_(1.3)
 
+    @rule()
     def set_an_attribute(self):
         self.model.temperature += 0.5
 
+    @rule()
     def switch_mode(self):
         self.model.train(not self.model.training)
 
+    @rule()
     def weigh_the_classes(self):
         self.loss_fn.weight = self.random(3) if self.loss_fn.weight is None else None
 
+    @rule()
     def switch_the_reduction(self):
         self.loss_fn.reduction = "sum" if self.loss_fn.reduction == "mean" else "mean"
 
+    @rule()
     def update(self):
         self.model.first.weight.detach().mul_(0.8)
 
+    @rule()
     def replace_a_layer(self):
         self.model.last = nn.Linear(6, 3, device=self.device)
 
+    @rule()
     def freeze(self):
         self.model.first.requires_grad_(not self.model.first.weight.requires_grad)
 
+    @rule()
     def fail(self):
         x, y = self.batch()
         with pytest.raises(RuntimeError):
             self.function(x[:, :4], y)
 
-    def switch_the_context(self):
-        others = [nullcontext, torch.no_grad, torch.inference_mode]
-        self.context = self.r.choice([c for c in others if c is not self.context])
+    @rule(context=st.sampled_from([nullcontext, torch.no_grad, torch.inference_mode]))
+    def switch_the_context(self, context):
+        self.context = context
 
     def refusal(self, method, y):
         """What a method is known not to do."""
@@ -118,29 +144,28 @@ class Loop:
             return "neither the mean nor the sum" * (self.loss_fn.reduction == "mean")
         return "only in train mode" * (method.startswith("opacus") and not self.model.training)
 
-
-CHANGES = [n for n in vars(Loop) if n[0] != "_" and n not in ("random", "batch", "refusal")]
-
-
-@pytest.mark.parametrize("seed", seeds(1, 2))
-@pytest.mark.parametrize(("quantity", "method"), PAIRS)
-def test_after_any_sequence_of_changes(quantity, method, seed, monkeypatch):
-    # A trace bakes in all that compiling it would, and takes a hundredth of the time.
-    monkeypatch.setattr(torch_private, "compile_graph", lambda graph, _: graph)
-    r = random.Random(f"{quantity} {method} {seed}")
-    loop, changes = Loop(quantity, method, r), r.sample(CHANGES * 2, 2 * len(CHANGES))
-    for count, change in enumerate(["update", *changes]):
-        getattr(loop, change)()
-        x, y = loop.batch()
-        expected = by_autograd(quantity, loop.model, loop.loss_fn, x, y)
+    @invariant()
+    def is_right_or_refuses(self):
+        x, y = self.batch()
+        expected = by_autograd(self.quantity, self.model, self.loss_fn, x, y)
         try:
-            with loop.context():
-                found = loop.function(x, y)
+            with self.context():
+                found = self.function(x, y)
         except gradclock.Unsupported as error:
-            assert (loop.refusal(method, y) or "no refusal") in str(error), changes[:count]
+            assert (self.refusal(self.method, y) or "no refusal") in str(error)
         else:
-            torch.testing.assert_close(found, expected, msg=f"after {changes[:count]}")
-    assert all(p.grad is None for p in loop.model.parameters())
+            torch.testing.assert_close(found, expected)
+        assert all(p.grad is None for p in self.model.parameters())
+
+
+@pytest.mark.parametrize("number", seeds(1, 2))
+@pytest.mark.parametrize(("quantity", "method"), PAIRS)
+def test_after_any_sequence_of_changes(quantity, method, number, monkeypatch):
+    # A trace bakes in all that compiling it would, and takes a hundredth of the time.
+    monkeypatch.setattr(private, "compile_graph", lambda graph, _: graph)
+    quick = settings(max_examples=4, stateful_step_count=10, deadline=None, database=None)
+    machine = seed(f"{quantity} {method} {number}")(lambda: Loop(quantity, method))
+    run_state_machine_as_test(machine, settings=quick)
 
 
 @pytest.fixture
@@ -194,7 +219,7 @@ def test_inference_mode_leaves_the_fast_method_in_place(data):
     ("quantity", "method"), [p for p in PAIRS if "compiled" not in p.values[1]]
 )
 def test_under_autocast_the_forward_pass_is_in_half_precision(quantity, method):
-    loop = Loop(quantity, method, random.Random(0))
+    loop = Loop(quantity, method)
     loop.size = 6
     x, y = loop.batch()
     full = loop.function(x, y)

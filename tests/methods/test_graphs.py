@@ -86,6 +86,12 @@ VECTORS = [
     lambda a, b, u: (a @ u).softmax(0),
     lambda a, b, u: a.unbind(1)[1] + b.mean(0),
 ]
+NOT_TWICE = dict.fromkeys(["bag", "distances"], "no second derivative")
+REFUSED = {
+    "double_backward": NOT_TWICE,
+    "forward_over_reverse": NOT_TWICE,
+    "reverse_over_forward": NOT_TWICE | {"recomputed": "saved tensor hooks"},
+}
 
 
 class Graph(nn.Module):
@@ -138,9 +144,10 @@ def test_a_random_graphs_product_agrees_with_finite_differences_or_is_refused(se
     vector = {name: torch.randn_like(p) for name, p in model.named_parameters()}
     expected = finite_product(model, *data, vector, step=1e-7)
     for method in ("double_backward", "forward_over_reverse", "reverse_over_forward"):
-        try:
-            found = gradclock.hvp(model, data[0], method)(*data[1:], vector)
-        except gradclock.Unsupported as refusal:
-            assert method != "double_backward" or {"bag", "distances"} & set(moves), refusal
+        product = gradclock.hvp(model, data[0], method)
+        causes = [REFUSED[method][move] for move in moves if move in REFUSED[method]]
+        if causes:
+            with pytest.raises(gradclock.Unsupported, match="|".join(causes)):
+                product(*data[1:], vector)
         else:
-            torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+            torch.testing.assert_close(product(*data[1:], vector), expected, rtol=1e-4, atol=1e-5)

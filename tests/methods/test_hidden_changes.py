@@ -18,14 +18,14 @@ from torch import nn
 from torch.nn import functional as F
 
 import gradclock
-from gradclock import torch_private
 from gradclock.methods.watch import Sight, Watch
+from gradclock.torch_ext import private
 from support import Apply, by_definition
 
 
 @pytest.fixture(autouse=True)
 def traced_only(monkeypatch):
-    monkeypatch.setattr(torch_private, "compile_graph", lambda graph, _: graph)
+    monkeypatch.setattr(private, "compile_graph", lambda graph, _: graph)
 
 
 def hold(function, model, loss_fn, x, *shared):

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradclock
 from gradclock.methods import kernels
-from gradclock.workloads.models.fields import Laplacian
+from gradclock.sweeps.models.fields import Laplacian
 from support import Apply, attempt, finite_product
 
 WAYS = ["double_backward", "forward_over_reverse", "reverse_over_forward"]

@@ -8,7 +8,7 @@ from torch import nn
 
 import gradclock
 from gradclock.devices.cpu import Cpu
-from gradclock.workloads.models.fields import field
+from gradclock.sweeps.models.fields import field
 from support import QUICK, Apply, attempt
 
 WAYS = ["loop", "jacrev", "jacfwd"]

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import gradclock
-from gradclock import torch_private
+from gradclock.torch_ext import private
 from support import by_definition, hold_samples
 
 
@@ -66,7 +66,7 @@ def test_a_term_that_stays_zero_costs_one_pass():
 
 
 def test_a_compiled_pass_follows_a_term_that_is_zero_at_first(monkeypatch):
-    monkeypatch.setattr(torch_private, "compile_graph", lambda graph, _: graph)
+    monkeypatch.setattr(private, "compile_graph", lambda graph, _: graph)
     function = gradclock.per_sample(
         model := Towers(TERMS["time first"]), None, "layerwise_compiled"
     )

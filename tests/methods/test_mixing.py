@@ -2,6 +2,7 @@
 
 import copy
 import random
+from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -311,7 +312,7 @@ class Roundabout(nn.Module):
         return self.last(self.middle(self, x, self.first(x)).tanh()).mean(1)
 
 
-@pytest.mark.parametrize("method", ["auto", "loop", "jacobian"])
+@pytest.mark.parametrize("method", ["auto", "loop", "vmap", "opacus_hooks", "jacobian"])
 @pytest.mark.parametrize("name", ROUNDABOUTS)
 def test_a_value_that_reaches_the_others_by_state_backward_or_an_error(name, method):
     model, loss_fn = Roundabout(ROUNDABOUTS[name]).double(), nn.MSELoss()
@@ -335,12 +336,12 @@ def test_a_value_that_reaches_the_others_by_state_backward_or_an_error(name, met
             found = function(x) if is_jacobian else function(x, y)["first.weight"]
             torch.testing.assert_close(found, expected)
             answers += 1
-    if name in ("by_degree", "clamped in backward") and not is_jacobian:
+    if name in ("by_degree", "clamped in backward") and method in ("auto", "loop"):
         assert answers == 4
 
 
 def test_an_attribute_that_is_set_between_calls_outlives_a_trial():
-    model = Roundabout(running_peak).double()
+    model = Roundabout(lambda m, x, h: setattr(m, "peak", x.max().item()) or h).double()
     function, y = gradclock.per_sample(model, nn.MSELoss()), torch.randn(5, 2).double()
     for step in range(3):
         model.note = step
@@ -398,3 +399,86 @@ def test_tensors_are_left_as_they_were_after_a_failure():
             Apply(lambda x, f: f(x[x > 0]) if 1 / 0 else x, nn.Linear(3, 3)), nn.MSELoss()
         )(*torch.randn(2, 6, 3))
     assert dict(vars(torch.Tensor)) == before
+
+
+class Keeping(nn.Linear):
+    """Keeps something of each pass in the way that `keep` says, and scales its output by that."""
+
+    def __init__(self, kind):
+        super().__init__(WIDTH, 2, dtype=torch.float64)
+        make, self.keep = KEEPERS[kind]
+        self.kept = make()
+
+    def forward(self, x):
+        h = super().forward(x)
+        return h * (1 + self.keep(self, h.detach()))
+
+
+KEEPERS = {
+    "deque": (lambda: deque(maxlen=99), lambda m, h: m.kept.append(h) or len(m.kept)),
+    "set": (set, lambda m, h: (len(m.kept), m.kept.update(h.flatten().tolist()))[0]),
+    "counter": (Counter, lambda m, h: (m.kept.total(), m.kept.update(h.argmax(1).tolist()))[0]),
+    "array": (
+        lambda: np.zeros(1),
+        lambda m, h: (m.kept[0], np.add(m.kept, h.sum().item(), m.kept))[0],
+    ),
+    "tensor": (lambda: torch.zeros(()), lambda m, h: m.kept.data.add_(1).clone()),
+    "weight": (lambda: nn.Parameter(torch.ones(()), False), lambda m, h: m.kept.mul_(0.9).clone()),
+    "data": (
+        lambda: nn.Parameter(torch.ones(()), False),
+        lambda m, h: setattr(m.kept, "data", m.kept.data * 0.9) or m.kept.clone(),
+    ),
+}
+
+
+@pytest.mark.parametrize("method", ["auto", "loop"])
+@pytest.mark.parametrize("kind", KEEPERS)
+def test_each_sample_starts_from_the_same_state_and_one_pass_is_left(kind, method):
+    model, loss_fn = Keeping(kind), nn.MSELoss()
+    function = gradclock.per_sample(model, loss_fn, method)
+    for _ in range(3):
+        x, y, plain = (
+            torch.randn(5, WIDTH).double(),
+            torch.randn(5, 2).double(),
+            copy.deepcopy(model),
+        )
+        rows = [
+            by_definition(copy.deepcopy(model), loss_fn, *sample)["weight"]
+            for sample in zip(x.split(1), y.split(1), strict=True)
+        ]
+        torch.testing.assert_close(function(x, y)["weight"], torch.cat(rows))
+        plain(x)
+        assert repr(model.kept).count(",") == repr(plain.kept).count(",")
+        torch.testing.assert_close(copy.deepcopy(model)(x), plain(x))
+
+
+def through_numpy(gate, x):
+    peak = np.full(1, 9.0)
+    torch.from_numpy(peak).copy_((gate * 30 * x.abs()).max().clamp(min=9))
+    return x / torch.tensor(peak)
+
+
+def ragged(gate, x):
+    rows = [row[row > (-1 if gate else -9)] for row in x]
+    return x * nn.utils.rnn.pad_sequence(rows, batch_first=True).mean(1, keepdim=True)
+
+
+GATED = {
+    "batch size": lambda gate, x: x * (1 + gate / len(x)),
+    "place": lambda gate, x: x + gate * torch.arange(len(x))[:, None],
+    "numpy": through_numpy,
+    "ragged": ragged,
+}
+
+
+@pytest.mark.parametrize("method", ["auto", "layerwise", "opacus_hooks"])
+@pytest.mark.parametrize("name", GATED)
+def test_what_a_gate_hid_in_the_first_batch(name, method):
+    model = Apply(lambda x, f: f(GATED[name](model.gate, x)), nn.Linear(WIDTH, 2).double())
+    model.register_buffer("gate", torch.zeros(()))
+    function = gradclock.per_sample(model, nn.MSELoss(), method)
+    x, y = torch.randn(6, WIDTH).double(), torch.randn(6, 2).double()
+    torch.testing.assert_close(function(x, y), by_definition(model, nn.MSELoss(), x, y))
+    model.gate.fill_(1)
+    with suppress(gradclock.Unsupported):
+        torch.testing.assert_close(function(x, y), by_definition(model, nn.MSELoss(), x, y))

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
 
 import gradclock
-from gradclock import torch_private
+from gradclock.torch_ext import private
 from support import METHODS, Apply, by_definition, hold_samples, norms_of
 
 OURS = ["layerwise", "vmap", "loop"]
@@ -48,7 +48,7 @@ def clipping_methods():
 @pytest.mark.parametrize("build", [perceptron, general])
 @pytest.mark.parametrize("method", list(clipping_methods()))
 def test_a_clipped_sum_follows_training(method, build, monkeypatch):
-    monkeypatch.setattr(torch_private, "compile_graph", lambda graph, _: graph)
+    monkeypatch.setattr(private, "compile_graph", lambda graph, _: graph)
     device = "cuda" if METHODS[method].graph else "cpu"
     model = build().to(device)
     clip = gradclock.clipped_sum(model, LOSS, 1.5, method)
@@ -77,6 +77,19 @@ def test_all_figures_come_from_one_dropout_draw(method, build):
     # The last bias's gradient holds the chance that the model gave to the right class.
     missed = -list(dense.values())[-1].gather(1, batch[1][:, None])[:, 0]
     torch.testing.assert_close(samples.losses, -(1 - missed).log())
+
+
+@pytest.mark.parametrize(
+    "noisy", [lambda x: nn.functional.dropout(x), lambda x: x + torch.randn(x.shape) / 10]
+)
+def test_noise_is_not_taken_for_a_samples_place(noisy):
+    passes = []
+    model = general(Apply(lambda x: passes.append(len(x)) or noisy(x)))
+    function = gradclock.sample_gradients(model, LOSS, "layerwise")
+    function(*data())
+    passes.clear()
+    function(*data())
+    assert passes == [8]
 
 
 def test_a_call_is_one_pass_each_way():
@@ -250,7 +263,7 @@ def trimmed(model, logits, labels):
     ],
 )
 def test_a_batch_speaks_only_for_what_it_has(loss, method, monkeypatch):
-    monkeypatch.setattr(torch_private, "compile_graph", lambda graph, _: graph)
+    monkeypatch.setattr(private, "compile_graph", lambda graph, _: graph)
     function = gradclock.per_sample(model := Tagger(loss), None, method)
     for length, padded in ((1, False), (5, False), (5, True), (1, False), (5, True)):
         inputs = {"x": torch.randn(9, length, 4).double(), "labels": torch.randint(5, (9, length))}

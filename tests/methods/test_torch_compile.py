@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import gradclock
-from gradclock import torch_private
-from gradclock.workloads.models.fields import poisson
+from gradclock.sweeps.models.fields import poisson
+from gradclock.torch_ext import private
 from support import Apply, attempt
 
 
@@ -39,7 +39,7 @@ def test_a_model_with_dropout_is_checked_as_compiled_code(monkeypatch):
     row = attempt(build, "torch_compile", quantity="input_gradient")
     assert row.status == "ok" and "1 graph, with no graph break" in row.note
     monkeypatch.setattr(
-        torch_private, "compile_graph", lambda graph, _: lambda *given: [2 * graph(*given)[0]]
+        private, "compile_graph", lambda graph, _: lambda *given: [2 * graph(*given)[0]]
     )
     assert attempt(build, "torch_compile").status == "wrong"
 

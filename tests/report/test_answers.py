@@ -2,10 +2,10 @@
 
 import pytest
 
-from gradclock.core.outcomes import Verdict
 from gradclock.report import units
 from gradclock.report.answers import answer
 from gradclock.report.view import View
+from gradclock.results.outcomes import Verdict
 from gradclock.results.records import PHASES
 from support import made_up_run
 

@@ -10,15 +10,15 @@ import torch
 from torch import nn
 
 import gradclock
-from gradclock import torch_private
-from gradclock.built import BuiltCase
-from gradclock.core.cases import LAYOUTS
-from gradclock.measure.inspection import inspect
+from gradclock.methods.items import Splitter
 from gradclock.report.snippet import snippet
 from gradclock.report.view import View
-from gradclock.workers.requests import InspectWorkload
-from gradclock.workloads import batch
-from gradclock.workloads.items import Splitter
+from gradclock.results.axes import LAYOUTS
+from gradclock.results.upgrade import upgrade
+from gradclock.runner.factories.built import BuiltCase
+from gradclock.runner.factories.inspection import inspect
+from gradclock.runner.workers.requests import InspectWorkload
+from gradclock.torch_ext import batch, private
 from support import METHODS, attempt, entry, made_up_run
 
 
@@ -58,7 +58,7 @@ def hold(factory, method, **axes):
     """Run the case's lines on a model as its factory builds it, and compare with the case."""
     case = entry(factory, method, **axes)
     quantity, args = case.case.quantity, case.case.args
-    seen = inspect(InspectWorkload(case.source, 8, args, 0, "cpu", (quantity,), {}))
+    seen = inspect(InspectWorkload(case.target, 8, args, 0, "cpu", (quantity,), {}))
     facts = {case.case.workload: seen.record}
     view = View([made_up_run([(1, vars(case.case))], workloads=facts)])
     plain = replace(case.case, layout="as_built", precision="as_built")
@@ -92,11 +92,11 @@ def hold(factory, method, **axes):
         pytest.param(name, quantity, marks=[pytest.mark.gpu] * method.graph)
         for name, method in METHODS.items()
         for quantity in method.quantities
-        if method.target and find_spec(method.requires or "torch")
+        if not method.is_own and find_spec(method.requires or "torch")
     ],
 )
 def test_each_method(method, quantity, reduction, monkeypatch):
-    monkeypatch.setattr(torch_private, "compile_graph", lambda graph, _: graph)
+    monkeypatch.setattr(private, "compile_graph", lambda graph, _: graph)
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     device = "cuda" if method.endswith("graph") else "cpu"
     args = json.dumps({"reduction": reduction})
@@ -194,6 +194,7 @@ def test_a_released_result_does_not_print_its_stored_lines():
     case = {"method": "backpack", "quantity": "per_sample"}
     run = made_up_run([(1, case)], workloads={"model": {"loss": "loss_fn(model(inputs), targets)"}})
     run.meta["methods"]["backpack"]["usage"] = "{loss}.backward()"
+    upgrade(run.meta, run.rows, None)
     assert 'gradclock.per_sample(model, loss_fn, method="backpack")' in snippet(
         View([run]), run.rows[0]
     )
@@ -203,11 +204,15 @@ def test_a_released_step_in_a_layout_prints_no_half_of_a_loop():
     case = {"method": "dataloader", "quantity": "step", "layout": "contiguous"}
     run = made_up_run([(1, case)], workloads={"model": {"loss": "loss_fn(model(inputs), targets)"}})
     run.meta["methods"]["dataloader"]["usage"] = "for inputs, targets in loader: ..."
+    upgrade(run.meta, run.rows, None)
     assert snippet(View([run]), run.rows[0]) == ""
 
 
 @pytest.mark.parametrize("quantity", ["clipped_sum", "per_sample"])
 def test_a_quantity_prints_its_own_settings(quantity):
-    case, facts = {"method": "vmap", "quantity": quantity}, {"model": {"loss": "loss_fn()"}}
+    case, facts = (
+        {"method": "vmap", "quantity": quantity},
+        {"model": {"loss": "loss_fn()", "lone_input": True}},
+    )
     run = made_up_run([(1, case)], workloads=facts, settings={"max_norm": 0.25})
     assert ("max_norm=0.25" in snippet(View([run]), run.rows[0])) == (quantity == "clipped_sum")

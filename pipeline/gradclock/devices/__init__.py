@@ -9,8 +9,9 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
-from gradclock import plugins, switches, torch_private
-from gradclock.core.run_record import Gpu
+from gradclock import devices, plugins
+from gradclock.host import Gpu
+from gradclock.torch_ext import private, switches
 
 Result = TypeVar("Result")
 
@@ -93,8 +94,8 @@ class Device:
         """Record a call, inside `watching`. Returns its replay, its result and the bytes held."""
         raise NotImplementedError
 
-    def profiled(self) -> AbstractContextManager[list[torch_private.Event]]:
-        return torch_private.profiled(self.kind if self.profiles_kernels else None)
+    def profiled(self) -> AbstractContextManager[list[private.Event]]:
+        return private.profiled(self.kind if self.profiles_kernels else None)
 
     def refusal(self, error: BaseException) -> str:
         """What to tell the user, if the error means that the device turned this process away."""
@@ -135,3 +136,22 @@ def full_precision(devices: Iterable[Device]) -> Iterator[None]:
         yield
     finally:
         switches.set_precisions(before)
+
+
+@contextmanager
+def undisturbed(model: nn.Module) -> Iterator[None]:
+    """Put the model's buffers and torch's random state back afterwards."""
+    saved = {name: buffer.detach().clone() for name, buffer in model.named_buffers()}
+    with devices.keeping_random_state(devices.holding(model.parameters())):
+        try:
+            yield
+        finally:
+            for name, buffer in model.named_buffers():
+                old = saved.get(name)
+                alike = old is not None and old.shape == buffer.shape
+                if (
+                    alike
+                    and buffer.layout == torch.strided
+                    and not torch.equal(saved[name], buffer)
+                ):
+                    buffer.detach().copy_(saved[name])

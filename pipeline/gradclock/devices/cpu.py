@@ -6,8 +6,9 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from gradclock import host, switches, torch_private
+from gradclock import host
 from gradclock.devices import Device
+from gradclock.torch_ext import private, switches
 
 
 class Cpu(Device):
@@ -34,7 +35,7 @@ class Cpu(Device):
         return host.free_memory()
 
     def memory_of(self, call: Callable[[], object]) -> tuple[int, int] | None:
-        with torch_private.profiled(operators=False) as events:
+        with private.profiled(operators=False) as events:
             call()
         changes = [event.nbytes for event in events if event.name == "[memory]"]
         return max(accumulate(changes, initial=0)), sum(change > 0 for change in changes)

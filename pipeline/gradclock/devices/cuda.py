@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradclock import switches, torch_private
-from gradclock.core.run_record import Gpu
 from gradclock.devices import Device, Result
 from gradclock.errors import Unsupported
+from gradclock.host import Gpu
+from gradclock.torch_ext import private, switches
 
 
 def _driver() -> str | None:
@@ -85,16 +85,18 @@ class Cuda(Device):
                 torch.cuda.set_sync_debug_mode(mode)
             self.wait()
             # The graph gets a cuBLAS workspace in its own pool, or another's end could free it.
-            torch_private.clear_cublas_workspaces()
+            private.clear_cublas_workspaces()
             self.release()
             peak, _ = self.memory_of(record) or (0, 0)
             with_workspace = self.module.memory_allocated(self.place)
-            torch_private.clear_cublas_workspaces()
+            private.clear_cublas_workspaces()
         workspace = with_workspace - self.module.memory_allocated(self.place)
         return graph.replay, results[0], peak - workspace  # other methods' is not counted either
 
     def refusal(self, error: BaseException) -> str:
-        return ("busy or unavailable" in str(error)) * (
+        if "busy or unavailable" not in str(error):
+            return ""
+        return (
             "The GPU takes no further process: it is in exclusive mode (see nvidia-smi -q -d "
             "COMPUTE). compare and explain need up to three at a time. Use its default mode."
         )

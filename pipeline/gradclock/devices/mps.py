@@ -3,8 +3,8 @@
 import torch
 
 from gradclock import host
-from gradclock.core.run_record import Gpu
 from gradclock.devices import Device
+from gradclock.host import Gpu
 
 
 class Mps(Device):

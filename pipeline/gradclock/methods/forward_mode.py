@@ -10,8 +10,8 @@ from gradclock import devices
 from gradclock.methods.base import Method
 from gradclock.methods.problem import Gradients, Problem
 from gradclock.methods.reverse import Functional
-from gradclock.workloads import batch
-from gradclock.workloads.samples import BatchNorm
+from gradclock.torch_ext import batch
+from gradclock.torch_ext.samples import BatchNorm
 
 
 class ForwardMode(Method):

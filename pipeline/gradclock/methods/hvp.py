@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from gradclock import torch_private
 from gradclock.errors import Unsupported, summary
 from gradclock.methods.base import Method
 from gradclock.methods.kernels import PlainKernels, differentiates
@@ -23,7 +22,7 @@ from gradclock.methods.reverse import (
     muted,
     on_aliases,
 )
-from gradclock.workloads import batch
+from gradclock.torch_ext import batch, private
 
 _DIFFERENTIATES = "the loss differentiates"
 
@@ -64,13 +63,13 @@ class _Product(Method):
 
     def __call__(self, inputs: Any, targets: Any) -> Gradients:
         weights, [vector] = self.problem.trainable(), self.problem.arguments()
-        with muted(torch_private.gradient_hooks(weights.values())):  # or each would run twice
+        with muted(private.gradient_hooks(weights.values())):  # or each would run twice
             return _filled(weights, vector, self.product(weights, vector, inputs, targets))
 
     def noted(self, loss: Tensor) -> Tensor:
         """A hand-written backward that only this batch reaches sets off a new check."""
-        if self.problem.varying:
-            self.problem.learnt.update(dict.fromkeys(("function", n) for n in hand_written(loss)))
+        if self.problem.dynamic:
+            self.problem.cache.update(dict.fromkeys(("function", n) for n in hand_written(loss)))
         return loss
 
     def require_swappable(self) -> None:
@@ -89,9 +88,9 @@ class DoubleBackward(_Product):
     """Backward through the gradient. With `reuse`, as in a function, a repeat skips to that."""
 
     def __init__(self, problem: Problem, reuse: bool | None = None) -> None:
-        inside = _DIFFERENTIATES in problem.learnt or differentiates(problem, *problem.data)
+        inside = _DIFFERENTIATES in problem.cache or differentiates(problem, *problem.data)
         super().__init__(problem, PlainKernels(norms=inside))
-        self.reuse = problem.varying if reuse is None else reuse
+        self.reuse = problem.dynamic if reuse is None else reuse
         self.snapshot: Snapshot | None = None
         self.gradients: Gradients | None = None  # with their graph
         self.loss: Tensor | None = None
@@ -101,7 +100,7 @@ class DoubleBackward(_Product):
         with self.kernels:
             loss = self.problem.loss(inputs, targets)
         if self.kernels.saw_derivatives:  # if that is new, the method is built and checked again
-            self.problem.learnt[_DIFFERENTIATES] = None
+            self.problem.cache[_DIFFERENTIATES] = None
         return self.noted(loss)
 
     def _gradients(self, loss: Tensor) -> Gradients:
@@ -126,7 +125,7 @@ class DoubleBackward(_Product):
         return gradients
 
     def product(self, weights: Gradients, vector: Gradients, inputs: Any, targets: Any) -> Any:
-        if self.reuse and not torch_private.is_tracing():
+        if self.reuse and not private.is_tracing():
             gradients = self._kept(inputs, targets)
         else:
             gradients = self._gradients(self._forward(inputs, targets))

@@ -13,8 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from gradclock.methods.problem import Problem
-from gradclock.torch_private import is_transformed, weight_norm
-from gradclock.workloads import batch
+from gradclock.torch_ext import batch
+from gradclock.torch_ext.private import is_transformed, weight_norm
 
 _ATTENTION = {F.scaled_dot_product_attention, F.multi_head_attention_forward}
 _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
@@ -60,7 +60,7 @@ def _by_channel(native: Any, x: Tensor, *args: Any, **named: Any) -> Tensor:
         return native(x, *args, **named)
     if any(t is not None for t in (*args, named.get("running_mean"))):
         native(x.detach(), *args, **named | {"weight": None, "bias": None})
-    axes = [0] * (native is F.batch_norm) + list(range(2, x.dim()))
+    axes = ([0] if native is F.batch_norm else []) + list(range(2, x.dim()))
     return _affine(
         _standardised(x, axes, named["eps"]), named["weight"], named["bias"], x.dim() - 2
     )
@@ -152,7 +152,7 @@ class PlainKernels(TorchFunctionMode):
     def notes(self) -> list[str]:
         what = " and ".join(filter(None, self.replaced))
         said = f"It ran {what} as plain operators, as the fast kernels lack what it needs."
-        return [said] * bool(what)
+        return [said] if what else []
 
 
 def differentiates(problem: Problem, inputs: Any, targets: Any) -> bool:

@@ -10,8 +10,8 @@ from torch import Tensor
 from gradclock.methods.layerwise.shares import squares_of
 from gradclock.methods.problem import Call, Problem
 from gradclock.methods.reverse import Backward
-from gradclock.methods.state import State, has_state
-from gradclock.workloads import batch
+from gradclock.methods.state import has_state
+from gradclock.torch_ext import batch
 
 
 class OwnGradient(dict[str, Any]):
@@ -28,7 +28,7 @@ class OwnGradient(dict[str, Any]):
 def each_sample(problem: Problem, inputs: Any, targets: Any) -> Iterator[OwnGradient]:
     """Each starts from the same state of the model, as with spectral norm's buffers."""
     backward, size = Backward(problem), batch.batch_size(inputs, targets)
-    state = State(problem) if problem.varying or has_state(problem, inputs) else None
+    state = problem.state() if problem.dynamic or has_state(problem, inputs) else None
     for i in range(size):
         if state and i:
             state.restore()

@@ -6,7 +6,7 @@ from gradclock.methods.base import Method
 from gradclock.methods.problem import Gradients, Problem
 from gradclock.methods.reverse import Backward
 from gradclock.methods.weighting import is_mean, parts_of
-from gradclock.workloads.samples import refuse_batch_norm
+from gradclock.torch_ext.samples import refuse_batch_norm
 
 
 class Microbatch(Method):

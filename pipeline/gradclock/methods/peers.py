@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +14,8 @@ from gradclock.methods.layerwise.losses import SampleLosses
 from gradclock.methods.layerwise.samples import Clipped
 from gradclock.methods.loop import norms
 from gradclock.methods.problem import Builder, Call, Gradients, Problem
-from gradclock.workloads import batch
-from gradclock.workloads.contract import call_model
-
-if TYPE_CHECKING:
-    from gradclock.quantities.clipped_sum import ClippedSum
+from gradclock.methods.workload import call_model
+from gradclock.torch_ext import batch
 
 
 def _alias(problem: Problem) -> Problem:
@@ -99,8 +96,12 @@ def _collect(problem: Problem, attribute: str) -> Callable[[Tensor], Any]:
                 )
         if problem.autocast:
             found = {n: g if g is None else g.to(parameters[n].dtype) for n, g in found.items()}
-        if problem.varying:
+        if problem.dynamic:
             _require_adding_up(found, totals, bool(problem.autocast))
+        unused = {
+            n: p.new_zeros(len(losses), *p.shape) for n, p in parameters.items() if found[n] is None
+        }
+        found |= unused
         return problem.per_sample.with_losses(parameters, problem.per_sample.of_rows(found), losses)
 
     return collect
@@ -133,7 +134,7 @@ def opacus_ghost(problem: Problem) -> Call:
 
     _require_training(problem)
     each, weights = _losses(problem), problem.trainable()
-    max_norm = cast("ClippedSum", problem.goal).max_norm
+    max_norm = cast(Any, problem.goal).max_norm
     wrapped = GradSampleModuleFastGradientClipping(problem.model, loss_reduction="sum")
 
     def call(inputs: Any, targets: Any) -> Clipped:

@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -12,14 +12,13 @@ from torch import Tensor, nn
 
 from gradclock import devices
 from gradclock.errors import Unsupported
+from gradclock.methods.snapshot import State, generator_states
 from gradclock.methods.watch import Sight, Watch
-from gradclock.workloads import batch
-from gradclock.workloads.contract import Workload, call_model
-from gradclock.workloads.randomness import undisturbed
+from gradclock.methods.workload import Workload, call_model, loss_of
+from gradclock.torch_ext import batch
 
 if TYPE_CHECKING:
-    from gradclock.quantities import Quantity
-    from gradclock.quantities.per_sample import BySample
+    from gradclock.methods.sample_goal import SampleGoal
 
 Call = Callable[[Any, Any], Any]
 Gradients = dict[str, Any]  # by name; None where the loss does not depend on that tensor
@@ -47,27 +46,59 @@ def substituted(model: nn.Module) -> Callable[[Mapping[str, Tensor], Callable[[]
     return run
 
 
+@dataclass(frozen=True)
+class Goal:
+    """What methods may ask of the quantity that they compute. `Quantity` adds the reference."""
+
+    name: str
+    noun: ClassVar = "gradient"  # what a message calls the result
+    baseline: ClassVar = "backward"  # the method that runs wherever plain autograd does
+    per_sample: ClassVar = False  # whether it needs samples that do not affect each other
+    of_inputs: ClassVar = False  # whether it differentiates by the inputs
+    trains: ClassVar = False  # whether a call fetches its own batches, and changes the weights
+
+    def loss_of(self, problem: "Problem", output: Any, targets: Any) -> Any:
+        """The number whose plain gradient shows that the workload can be differentiated."""
+        return loss_of(output, targets, problem.work.loss_fn)
+
+    def arguments(self, problem: "Problem") -> tuple[Any, ...]:
+        """See `Problem.arguments`."""
+        return ()
+
+    def leaves(self, problem: "Problem") -> Callable[..., tuple[Any, ...]]:
+        """See `Problem.leaves`."""
+        parameters = problem.trainable()
+        return lambda *data: (*data, parameters)
+
+    def bind(self, point: Gradients, inputs: Any, targets: Any) -> tuple[Gradients, Any, Any]:
+        """The weights and the batch that put the loss at `point`, which is named as the leaves."""
+        return point, inputs, targets
+
+
 @dataclass
 class Problem:
     """A workload, and the quantity that is wanted of it."""
 
     work: Workload
-    goal: "Quantity"
+    goal: Goal
     autocast: str = ""  # the device type on which the forward pass runs in `autocast_dtype`
     batch_size: int = 0  # these two serve `step` and `epoch`, which fetch their own batches
     place: Callable[[Any, Any], tuple[Any, Any]] = lambda inputs, targets: (inputs, targets)
     autocast_dtype: torch.dtype = torch.bfloat16
-    varying: bool = False  # whether each call may bring another batch, as in a training loop
+    dynamic: bool = False  # whether each call may bring another batch, as in a training loop
     # Until the model or the loss changes. A call that adds a key is checked, and made again.
-    learnt: dict[Any, Any] = field(default_factory=dict)
+    cache: dict[Any, Any] = field(default_factory=dict)
     # Of the numbers in the model's arithmetic: the power of the batch's size that each holds, and
     # the values that have been held to those of a sample alone.
     powers: dict[Any, int] = field(default_factory=dict)
     numbers: set[Any] = field(default_factory=set)
+    first_values: dict[Any, Any] = field(default_factory=dict)  # of those that are tensors
     # The position and rank of the batch's tensors that the samples share, whatever their length.
     shared: set[tuple[int, int]] = field(default_factory=set)
     # The latest of `current_watch`, as starting one takes long. Copies of the problem share it.
     watches: list[Watch] = field(default_factory=list)
+    # The ids of the tensors that forward writes, each with whether it gives that other memory.
+    written: dict[int, bool] = field(default_factory=dict)
     # What `arguments` is made of. A recording reads these tensors where they lie.
     given: dict[str, Tensor] = field(default_factory=dict)
 
@@ -84,9 +115,9 @@ class Problem:
         return self.goal.name
 
     @property
-    def per_sample(self) -> "BySample":
+    def per_sample(self) -> "SampleGoal":
         """The goal, for a method that serves only such quantities."""
-        return cast("BySample", self.goal)
+        return cast("SampleGoal", self.goal)
 
     def trainable(self) -> dict[str, Tensor]:
         return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
@@ -154,22 +185,32 @@ class Problem:
             self.watches[:] = [self.watch().start()]
         return self.watches[0]
 
+    def state(self) -> State:
+        """The model's state now."""
+        return State(self.current_watch(), self.model.buffers(), self.written)
+
     @contextmanager
     def restored(self) -> Iterator[None]:
-        """For trial calls, in full precision. It puts back buffers, attributes, grads and seeds."""
-        watch, python, numpy = self.current_watch(), random.getstate(), np.random.get_state()
-        grads = [(t, t.grad) for t in watch.tensors if isinstance(t, nn.Parameter)]
+        """For trial calls, in full precision. It puts back the state, the grads and the seeds."""
+        state = self.state()
+        seeds: list[Any] = [
+            (random.setstate, random.getstate()),
+            (np.random.set_state, np.random.get_state()),
+        ]
+        seeds += generator_states(state.watch)
+        grads = [(t, t.grad) for t in state.watch.tensors if isinstance(t, nn.Parameter)]
         for tensor, _ in grads:
             tensor.grad = None
-        with undisturbed(self.model), devices.full_precision(devices.holding(watch.tensors)):
+        used = devices.holding(state.watch.tensors)
+        with devices.keeping_random_state(used), devices.full_precision(used):
             try:
                 yield
             finally:
-                watch.undo()
+                state.restore()
                 for tensor, grad in grads:
                     tensor.grad = grad
-                random.setstate(python)
-                np.random.set_state(numpy)
+                for set_state, seed in seeds:
+                    set_state(seed)
 
 
 Builder = Callable[[Problem], Call]

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 
 from gradclock.errors import Skipped, Unsupported, Wrong, summary
-from gradclock.workloads import contract
-from gradclock.workloads.frames import PACKAGE, USER, located, rank, shown
+from gradclock.methods import workload
+from gradclock.torch_ext.frames import PACKAGE, USER, located, rank, shown
 
 OURS = "A fault in gradclock"
 _TORCH = Path(torch.__file__).parent
@@ -50,7 +50,7 @@ def is_fault(error: BaseException) -> bool:
             inside = path.relative_to(_TORCH).as_posix()
             if _MACHINERY.match(inside):
                 return False
-        elif frame.filename == contract.__file__ or _PEERS & set(path.parts[:-1]):
+        elif frame.filename == workload.__file__ or _PEERS & set(path.parts[:-1]):
             return False
         elif (
             path.is_relative_to(PACKAGE) and not rank(frame.filename) and frame.name not in _RELAYS

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from gradclock import devices
 from gradclock.errors import Unsupported
-from gradclock.methods.baking import describe, refuse_objects
+from gradclock.methods.guards import describe, refuse_objects
 from gradclock.methods.problem import Problem
 from gradclock.methods.watch import has_memory
-from gradclock.torch_private import write_count
-from gradclock.workloads import batch
-from gradclock.workloads.randomness import python_states
+from gradclock.torch_ext import batch
+from gradclock.torch_ext.private import write_count
+from gradclock.torch_ext.randomness import python_states
 
 
 class Snapshot:

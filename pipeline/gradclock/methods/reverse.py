@@ -12,9 +12,9 @@ from torch.autograd.function import BackwardCFunction
 from gradclock.errors import Unsupported
 from gradclock.methods.base import Method
 from gradclock.methods.problem import Call, Gradients, Problem, substituted
-from gradclock.torch_private import accumulation_hooks, gradient_hooks
-from gradclock.workloads import batch
-from gradclock.workloads.samples import few_samples
+from gradclock.torch_ext import batch
+from gradclock.torch_ext.private import accumulation_hooks, gradient_hooks
+from gradclock.torch_ext.samples import few_samples
 
 
 @contextmanager
@@ -158,9 +158,6 @@ def on_aliases(problem: Problem, call: Call, inputs: Any, targets: Any) -> Call 
     if not weights or gradient_hooks(weights.values()):
         return None
     return None if holds_weights(problem, inputs, targets) else partial(_aliased, problem, call)
-
-
-autograd = Autograd  # the name that released method files use
 
 
 class Functional:

@@ -5,19 +5,19 @@ from typing import Any
 
 import torch
 
-from gradclock import torch_private
+from gradclock.errors import counted
 from gradclock.methods.base import Method
 from gradclock.methods.problem import Gradients, Problem
 from gradclock.methods.reverse import Backward
 from gradclock.methods.wrappers import require_a_compiler
-from gradclock.workloads import batch
-from gradclock.workloads.frames import rank, shown
-from gradclock.workloads.randomness import Frozen
+from gradclock.torch_ext import batch, private
+from gradclock.torch_ext.frames import rank, shown
+from gradclock.torch_ext.randomness import ConstantDraws
 
 _MOST_NAMED = 8
 
 
-class _BetweenGraphs(torch_private.BesideCompiler, Frozen):
+class _BetweenGraphs(private.BesideCompiler, ConstantDraws):
     pass
 
 
@@ -25,19 +25,19 @@ def _without_randomness(graph: Any, examples: list[Any]) -> Any:
     """Inductor draws numbers of its own, so for a check the draws become constants before it."""
 
     def quietly(*given: Any) -> Any:
-        with Frozen():
+        with ConstantDraws():
             return graph(*given)
 
-    return torch_private.compile_graph(torch_private.trace(quietly, *examples), examples)
+    return private.compile_graph(private.trace(quietly, *examples), examples)
 
 
 class TorchCompile(Method):
     def __init__(self, problem: Problem) -> None:
         require_a_compiler(problem.model.parameters())
         self.problem = problem
-        if not problem.varying:  # a worker's cases share one cache, where each user has their own
-            torch_private.make_room_to_compile()
-        self.plain = self._compiled(dynamic=None if problem.varying else False)
+        if not problem.dynamic:  # a worker's cases share one cache, where each user has their own
+            private.make_room_to_compile()
+        self.plain = self._compiled(dynamic=None if problem.dynamic else False)
         self.quiet = self._compiled(dynamic=False, backend=_without_randomness)
 
     def _compiled(self, **options: Any) -> Backward:
@@ -47,9 +47,9 @@ class TorchCompile(Method):
         return backward
 
     def __call__(self, inputs: Any, targets: Any) -> Gradients:
-        if not Frozen.is_active():
+        if not ConstantDraws.is_active():
             return self.plain(inputs, targets)
-        with torch_private.without_modes(), _BetweenGraphs():  # or nothing would be compiled
+        with private.without_modes(), _BetweenGraphs():  # or nothing would be compiled
             return self.quiet(inputs, targets)
 
     def notes(self) -> list[str]:
@@ -59,16 +59,16 @@ class TorchCompile(Method):
             graphs.append(graph)
             return graph.forward
 
-        with self.problem.restored(), torch_private.graph_breaks() as breaks:
+        with self.problem.restored(), private.graph_breaks() as breaks:
             self._compiled(backend=count)(*batch.cloned(self.problem.data))
         places: dict[str, str] = {}
         for stack, reason in breaks:
             file, line = max(reversed(stack), key=lambda frame: rank(frame[0]))
             places.setdefault(f"{shown(file)}:{line}", reason)
-        made = f"It compiled {len(graphs)} graph{'s' * (len(graphs) != 1)}"
+        made = f"It compiled {counted(len(graphs), 'graph')}"
         if not places:
             return [f"{made}, with no graph break."]
         named = [f"{place} ({reason})" for place, reason in places.items()]
-        more = [f"{len(named) - _MOST_NAMED} more"] * (len(named) > _MOST_NAMED)
+        more = [f"{len(named) - _MOST_NAMED} more"] if len(named) > _MOST_NAMED else []
         listed = "; ".join(named[:_MOST_NAMED] + more)
-        return [f"{made}, with {len(named)} graph break{'s' * (len(named) != 1)}: {listed}."]
+        return [f"{made}, with {counted(len(named), 'graph break')}: {listed}."]

@@ -10,12 +10,12 @@ from torch.utils.data import DataLoader, Dataset
 
 from gradclock.errors import Unsupported
 from gradclock.methods.base import Method
+from gradclock.methods.items import Splitter
 from gradclock.methods.problem import Problem
-from gradclock.workloads import batch
-from gradclock.workloads.contract import Workload
-from gradclock.workloads.items import Splitter
-from gradclock.workloads.loading import seed_all
-from gradclock.workloads.samples import size_of
+from gradclock.methods.workload import Workload
+from gradclock.torch_ext import batch
+from gradclock.torch_ext.randomness import seed_all
+from gradclock.torch_ext.samples import size_of
 
 _RESIDENT_STEPS = 4  # how many batches `step` keeps on the device
 
@@ -85,9 +85,11 @@ class Trainer(Method):
 
     def notes(self) -> list[str]:
         work = self.problem.work
-        notes = ["The workload has no optimizer, so SGD ran."] * (work.optimizer is None)
-        return notes + ["The workload has no loader, so its one batch was the data."] * (
-            work.loader is None
+        notes = ["The workload has no optimizer, so SGD ran."] if work.optimizer is None else []
+        return notes + (
+            ["The workload has no loader, so its one batch was the data."]
+            if work.loader is None
+            else []
         )
 
     def _rewound(self) -> Iterator[tuple[Any, Any]]:
@@ -131,6 +133,7 @@ class Trainer(Method):
             pairs = self.on_device if self.resident else self._pairs()
         self.taken = 0
         for pair in pairs:
+            self.latest = pair
             yield "data"
             if not self.resident:
                 pair = self.problem.place(*pair)

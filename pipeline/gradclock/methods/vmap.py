@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from gradclock.errors import Unsupported
 from gradclock.methods.problem import Call, Problem
 from gradclock.methods.reverse import Functional
-from gradclock.workloads import batch
+from gradclock.torch_ext import batch
 
 
 def vmap(problem: Problem, chunk_size: int | None = None, math_attention: bool = False) -> Call:
@@ -20,6 +21,8 @@ def vmap(problem: Problem, chunk_size: int | None = None, math_attention: bool =
     loss, goal, weights = Functional(problem), problem.per_sample, problem.trainable()
 
     def call(inputs: Any, targets: Any) -> Any:
+        if any(problem.written.values()):  # that would end the process
+            raise Unsupported("Under vmap, forward cannot assign to .data. Use method=layerwise.")
         point, _ = loss.arguments(inputs)
         size = batch.batch_size(inputs, targets)
 

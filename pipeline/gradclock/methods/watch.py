@@ -25,8 +25,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradclock import torch_private
-from gradclock.workloads.frames import LIBRARY, USER, rank
+from gradclock.torch_ext import private
+from gradclock.torch_ext.frames import LIBRARY, USER, rank
 
 _ALWAYS = {"forward", "__call__", "__getattr__", "__getitem__"}
 _ALWAYS |= {name for name in vars(nn.Module()) if "state_dict" not in name}
@@ -75,6 +75,18 @@ def _items(holder: Any) -> dict[Any, Any]:
     )
 
 
+def _refill(holder: dict | list | deque | set, items: dict[Any, Any]) -> None:
+    """Make it hold what `_items` once gave."""
+    holder.clear()
+    if isinstance(holder, dict):
+        for key, value in items.items():
+            holder[key] = value
+    elif isinstance(holder, set):
+        holder.update(items.values())
+    else:
+        holder.extend(items.values())
+
+
 def _count(collection: Any) -> int:
     return collection.size if isinstance(collection, np.ndarray) else len(collection)
 
@@ -88,7 +100,7 @@ def _same(old: Any, new: Any) -> bool:
 
 
 def has_memory(tensor: Tensor) -> bool:
-    unborn = nn.parameter.is_lazy(tensor) or torch_private.is_transformed(tensor)
+    unborn = nn.parameter.is_lazy(tensor) or private.is_transformed(tensor)
     return not unborn and tensor.layout == torch.strided and not tensor.is_nested
 
 
@@ -107,6 +119,8 @@ class _Reach:
         self.holders: list[Any] = []  # dicts, lists and sets
         self.by_name: set[int] = set()  # the holders that are an object's attributes
         self.variables: dict[tuple[int, Any], Callable[[], Any]] = {}  # globals and closures
+        self.setters: dict[tuple[int, Any], Callable[[Any], None]] = {}  # of those, the user's
+        self.may_catch = False  # whether the user's code handles any exception
         self.tensors: list[Tensor] = []
         self.arrays: list[np.ndarray] = []
         self._unnamed: dict[str, list[Any]] = defaultdict(list)
@@ -119,7 +133,7 @@ class _Reach:
                     self._visit(value)
 
     def _visit(self, value: Any) -> None:
-        if isinstance(value, torch_private.OperatorMode):  # ours, behind a method that it wrapped
+        if isinstance(value, private.OperatorMode):  # ours, behind a method that it wrapped
             return
         if isinstance(value, Tensor):
             self.tensors.append(value)
@@ -132,10 +146,12 @@ class _Reach:
         elif isinstance(value, torch.Generator):
             self.torch_generators.append(value)
         elif isinstance(value, dict | list | deque | set | tuple):
-            self.holders += [value] * (not isinstance(value, tuple))
+            if not isinstance(value, tuple):
+                self.holders.append(value)
             self._todo += value.values() if isinstance(value, dict) else value
         elif isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
-            self.generators += [value] * (not isinstance(value, random.SystemRandom))
+            if not isinstance(value, random.SystemRandom):
+                self.generators.append(value)
         elif isinstance(value, torch.jit.ScriptModule):  # its attributes are not Python's
             self.variables[id(value), "training"] = partial(getattr, value, "training")
             self.sees_all = False
@@ -204,7 +220,7 @@ class _Reach:
         for name in names - self.names:
             self._todo += self._unnamed.pop(name, [])
         self.names |= names
-        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        cells = list(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         found = {(id(c), name): partial(getattr, c, "cell_contents", None) for name, c in cells}
         scope, kind = function.__globals__, rank(function.__code__.co_filename)
         if kind == USER:
@@ -213,6 +229,9 @@ class _Reach:
             for name in (*imported, *((package + name).rstrip(".") for name in imported)):
                 found[id(sys.modules), name] = partial(sys.modules.get, name)
             self.variables |= found
+            self.setters |= {(id(scope), n): partial(scope.__setitem__, n) for n in loaded}
+            self.setters |= {(id(c), n): partial(setattr, c, "cell_contents") for n, c in cells}
+            self.may_catch |= bool(function.__code__.co_exceptiontable)
             self._attributes(vars(function))
             self.any_name |= "getattr" in loaded
         elif kind == LIBRARY:
@@ -249,17 +268,22 @@ class Watch:
         return self._reach is not None and self._reach.sees_all
 
     @property
+    def may_catch(self) -> bool:
+        return self._reach is not None and self._reach.may_catch
+
+    @property
     def hidden(self) -> list[Any]:
         return self._reach.hidden if self._reach else []
 
     def start(self) -> "Watch":
         """Take things as they stand."""
-        roots = [*self.roots, *torch_private.global_hooks()]
+        roots = [*self.roots, *private.global_hooks()]
         reach = self._reach = _Reach(roots, self._logs, self.sight)
         self._native = reach.native
         self._views = [h.values() if isinstance(h, Mapping) else h for h in reach.holders]
         self._getters, self._arrays = list(reach.variables.values()), reach.arrays
         self._dense = list(filter(has_memory, reach.tensors))
+        self._array_copies = list(map(np.copy, reach.arrays))
         self._copies = list(map(_items, reach.holders))
         self._variables = {slot: read() for slot, read in reach.variables.items()}
         self._first = self._objects = self._look()
@@ -276,7 +300,7 @@ class Watch:
 
     def _measure(self) -> list[Any]:
         contents = *map(np.ndarray.tobytes, self._arrays), *map(pickle.dumps, self._native)
-        return [*torch_private.tensor_facts(self._dense), *contents]
+        return [*private.tensor_facts(self._dense), *contents]
 
     def changes(self) -> list[Change]:
         """The slots that hold something else than at the start."""
@@ -322,16 +346,17 @@ class Watch:
         return False
 
     def undo(self) -> None:
-        """Put back the attributes, dicts and lists. Layers that were made meanwhile stay."""
+        """Put back the containers, variables and arrays. Layers that were made meanwhile stay."""
         assert self._reach is not None
-        changes = self.changes()
+        changes, reach = self.changes(), self._reach
         if any(c.old is _ABSENT and isinstance(c.new, nn.Module | nn.Parameter) for c in changes):
             return
         touched = {change.slot[0] for change in changes}
-        for holder, old in zip(self._reach.holders, self._copies, strict=True):
-            if id(holder) in touched and isinstance(holder, list):
-                holder[:] = old.values()
-            elif id(holder) in touched and isinstance(holder, dict):
-                for key in holder.keys() - old.keys():
-                    del holder[key]
-                holder.update(old)
+        for holder, old in zip(reach.holders, self._copies, strict=True):
+            if id(holder) in touched and isinstance(holder, dict | list | deque | set):
+                _refill(holder, old)
+        for change in (change for change in changes if change.slot in reach.setters):
+            reach.setters[change.slot](change.old)
+        for array, values in zip(self._arrays, self._array_copies, strict=True):
+            if array.flags.writeable and array.shape == values.shape:
+                array[...] = values

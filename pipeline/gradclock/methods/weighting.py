@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from gradclock.errors import Unsupported
 from gradclock.methods.problem import Problem, substituted
 from gradclock.methods.reverse import Backward
-from gradclock.workloads import batch
-from gradclock.workloads.randomness import Frozen
-from gradclock.workloads.samples import size_of
+from gradclock.torch_ext import batch
+from gradclock.torch_ext.randomness import ConstantDraws
+from gradclock.torch_ext.samples import size_of
 
 ELEMENTWISE = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
 _BINARY, _CLASSES = (nn.BCELoss, nn.BCEWithLogitsLoss), (nn.CrossEntropyLoss, nn.NLLLoss)
@@ -42,7 +42,7 @@ def _probe(problem: Problem, data: Any) -> Tensor:
     fixed = {name: p.detach() for name, p in problem.model.named_parameters()}
     *data, wanted = problem.leaves()(*batch.cloned(data))
     if not problem.goal.of_inputs:
-        wanted = {name: fixed[name].requires_grad_() for name in problem.learnt["probed"]}
+        wanted = {name: fixed[name].requires_grad_() for name in problem.cache["probed"]}
     loss = substituted(problem.model)(fixed, lambda: problem.loss(*data))
     found = torch.autograd.grad(loss, list(wanted.values()), materialize_grads=True)
     if problem.goal.of_inputs:  # a part has fewer rows, so add them up
@@ -60,11 +60,11 @@ def is_mean(problem: Problem, data: Any, parts: int, remedy: str) -> bool:
     """Raises where it is neither: padding can make it so on any batch."""
     if declared := _declared(problem.work.loss_fn, data[1]):
         return declared == "mean"
-    if "mean" in problem.learnt and not problem.varying:
-        return problem.learnt["mean"]
-    with problem.restored(), Frozen():
-        if not problem.goal.of_inputs and "probed" not in problem.learnt:
-            problem.learnt["probed"] = _last_layer(problem, data, parts)
+    if "mean" in problem.cache and not problem.dynamic:
+        return problem.cache["mean"]
+    with problem.restored(), ConstantDraws():
+        if not problem.goal.of_inputs and "probed" not in problem.cache:
+            problem.cache["probed"] = _last_layer(problem, data, parts)
         whole = _probe(problem, data)
         pieces = [(_probe(problem, part), share) for part, share in parts_of(data, parts)]
     coarse = problem.autocast or any(p.element_size() < 4 for p in problem.model.parameters())
@@ -80,5 +80,5 @@ def is_mean(problem: Problem, data: Any, parts: int, remedy: str) -> bool:
             "The loss is neither the mean nor the sum of the parts' losses: it weights samples "
             f"unequally (class weights, padding) or couples them. {remedy}"
         )
-    problem.learnt["mean"] = mean
+    problem.cache["mean"] = mean
     return mean

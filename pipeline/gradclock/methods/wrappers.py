@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradclock import devices, torch_private
+from gradclock import devices
+from gradclock.devices import undisturbed
 from gradclock.errors import Skipped, Unsupported
-from gradclock.methods.baking import Recording, describe, refuse_hidden, refuse_objects
 from gradclock.methods.base import Method, as_method
+from gradclock.methods.guards import Recording, describe, refuse_hidden, refuse_objects
 from gradclock.methods.problem import Call, Problem
 from gradclock.methods.reasons import is_fault, why_not
 from gradclock.methods.watch import Sight
-from gradclock.workloads import batch
-from gradclock.workloads.randomness import undisturbed
+from gradclock.torch_ext import batch, private
 
 
 class _Recorded(Method):
@@ -104,7 +104,7 @@ def _lift_constants(graph: Any) -> list[Tensor]:
 
 
 def require_a_compiler(tensors: Iterable[Tensor]) -> None:
-    if all(t.is_cpu for t in tensors) and not torch_private.has_cpp_compiler():
+    if all(t.is_cpu for t in tensors) and not private.has_cpp_compiler():
         raise Skipped("No C++ compiler was found. Install g++ or clang, or set CXX.")
 
 
@@ -126,7 +126,7 @@ class Compiled(_Recorded):
             return batch.tensors(result)
 
         try:
-            graph = torch_private.trace(
+            graph = private.trace(
                 flat, *batch.distinct(self._copied(batch.copy_strided, inputs, targets))
             )
         except RuntimeError as error:
@@ -136,7 +136,7 @@ class Compiled(_Recorded):
         recording.judge()
         weights = _lift_constants(graph)
         with torch.no_grad():
-            compiled = torch_private.compile_graph(graph, [t.detach() for t in example] + weights)
+            compiled = private.compile_graph(graph, [t.detach() for t in example] + weights)
 
         def run(inputs: Any, targets: Any) -> Any:
             return batch.refill(shape, compiled(*batch.distinct((inputs, targets)), *weights))
@@ -167,7 +167,7 @@ class Captured(_Recorded):
         slots = [tensor.detach() for tensor in batch.tensors(static)]
         call, recording = method.for_capture(*static), Recording(self.problem)
         replay, result, peak = devices.at(slots[0].device).capture(lambda: call(*static), recording)
-        self.held = self.held * bool(self.versions) + peak + sum(t.nbytes for t in slots)
+        self.held = (self.held if self.versions else 0) + peak + sum(t.nbytes for t in slots)
         recording.judge()
 
         def run(inputs: Any, targets: Any) -> Any:

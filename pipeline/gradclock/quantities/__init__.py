@@ -5,34 +5,27 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
 from functools import cache
 from numbers import Real
-from typing import Any, ClassVar, get_type_hints
+from typing import Any, ClassVar, cast, get_type_hints
 
 from torch import Tensor
 
 from gradclock import plugins
 from gradclock.errors import BadInput, Wrong
 from gradclock.methods.base import Method
-from gradclock.methods.problem import Gradients, Problem
+from gradclock.methods.problem import Goal, Gradients, Problem
 from gradclock.methods.reverse import Backward
-from gradclock.workloads.contract import loss_of
 
 Quiet = Callable[[], AbstractContextManager[Any]]  # a context without the model's randomness
 
 
 @dataclass(frozen=True)
-class Quantity:
+class Quantity(Goal):
     """The defaults are those of the batch's gradient by the trainable weights.
 
     A subclass that is a dataclass has its fields as settings, as in `max_norm=1`.
     """
 
-    name: str
-    noun: ClassVar = "gradient"  # what a message calls the result
-    baseline: ClassVar = "backward"  # the method that runs wherever plain autograd does
     yardstick: ClassVar = ""  # a quantity whose baseline is timed beside it
-    per_sample: ClassVar = False  # whether it needs samples that do not affect each other
-    of_inputs: ClassVar = False  # whether it differentiates by the inputs
-    trains: ClassVar = False  # whether a call fetches its own batches, and changes the weights
     waits: ClassVar[tuple[bool, ...]] = (True,)  # its phases are timed with each
     needs: ClassVar = "a trainable parameter", "Unfreeze one, or use quantity=input_gradient"
     compared_as: ClassVar = "gradient"  # what `compare` holds two workloads to
@@ -40,30 +33,15 @@ class Quantity:
 
     def not_compared(self) -> str:
         """What comparing two workloads by `compared_as` leaves out."""
-        return f"Only the batch's gradient was compared, not {self.name}." * (
-            self.name != self.compared_as
+        return (
+            f"Only the batch's gradient was compared, not {self.name}."
+            if self.name != self.compared_as
+            else ""
         )
-
-    def loss_of(self, problem: Problem, output: Any, targets: Any) -> Any:
-        """The number whose plain gradient shows that the workload can be differentiated."""
-        return loss_of(output, targets, problem.work.loss_fn)
-
-    def arguments(self, problem: Problem) -> tuple[Any, ...]:
-        """See `Problem.arguments`."""
-        return ()
 
     def require_defined(self, problem: Problem, inputs: Any, targets: Any) -> list[str]:
         """Raise `Unsupported` where even the reference would be wrong. Returns any doubts."""
         return []
-
-    def leaves(self, problem: Problem) -> Callable[..., tuple[Any, ...]]:
-        """See `Problem.leaves`."""
-        parameters = problem.trainable()
-        return lambda *data: (*data, parameters)
-
-    def bind(self, point: Gradients, inputs: Any, targets: Any) -> tuple[Gradients, Any, Any]:
-        """The weights and the batch that put the loss at `point`, which is named as the leaves."""
-        return point, inputs, targets
 
     def reference(self, problem: Problem, inputs: Any, targets: Any) -> Iterator[Gradients]:
         """The result by its definition, in rows that are compared one at a time."""
@@ -92,6 +70,11 @@ class Quantity:
     def result_bytes(self, problem: Problem) -> int:
         """The result's size, where it may be too large to try."""
         return 0
+
+
+def of(problem: Problem) -> Quantity:
+    """The problem's goal, with what the checks need of it."""
+    return cast(Quantity, problem.goal)
 
 
 @cache

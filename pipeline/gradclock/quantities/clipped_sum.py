@@ -12,11 +12,11 @@ from gradclock.methods.layerwise.samples import Clipped, SampleGradients
 from gradclock.methods.loop import OwnGradient
 from gradclock.methods.problem import Gradients, Problem
 from gradclock.quantities import by_name
-from gradclock.quantities.per_sample import Unformed
+from gradclock.quantities.per_sample import LazyGradients
 
 
 @dataclass(frozen=True)
-class ClippedSum(Unformed):
+class ClippedSum(LazyGradients):
     max_norm: float = 1.0
 
     def __post_init__(self) -> None:

@@ -10,20 +10,20 @@ from gradclock.methods.kernels import PlainKernels, differentiates
 from gradclock.methods.problem import Problem
 from gradclock.methods.reverse import Backward
 from gradclock.quantities import Quantity
-from gradclock.workloads import batch
-from gradclock.workloads.randomness import Frozen
-from gradclock.workloads.samples import BatchNorm
+from gradclock.torch_ext import batch
+from gradclock.torch_ext.randomness import ConstantDraws
+from gradclock.torch_ext.samples import BatchNorm
 
 
 class Gradient(Quantity):
     def require_defined(self, problem: Problem, inputs: Any, targets: Any) -> list[str]:
         """A loss with second derivatives makes this the third, which some kernels get wrong."""
         has_norm = any(isinstance(m, nn.LayerNorm | BatchNorm) for m in problem.model.modules())
-        if problem.varying or not (has_norm and differentiates(problem, inputs, targets)):
+        if problem.dynamic or not (has_norm and differentiates(problem, inputs, targets)):
             return []
         sides = []
         for kernels in (nullcontext(), PlainKernels(norms=True)):
-            with suppress(RuntimeError), problem.restored(), Frozen(), kernels:
+            with suppress(RuntimeError), problem.restored(), ConstantDraws(), kernels:
                 found = Backward(problem)(*batch.cloned((inputs, targets))).values()
                 sides.append(torch.cat([g.to_dense().flatten() for g in found if g is not None]))
         if (

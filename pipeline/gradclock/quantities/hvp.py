@@ -9,17 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from gradclock.errors import BadInput, Unsupported
+from gradclock.errors import BadInput, Unsupported, name_of
 from gradclock.methods.hvp import twice_differentiable
 from gradclock.methods.kernels import PlainKernels, differentiates
 from gradclock.methods.problem import Call, Gradients, Problem, substituted
 from gradclock.methods.reverse import Autograd, Backward, few_that_run, hand_written, muted
-from gradclock.pickling import name_of
+from gradclock.methods.sample_goal import filled
 from gradclock.quantities import Quantity
-from gradclock.quantities.per_sample import filled
-from gradclock.torch_private import gradient_hooks
-from gradclock.workloads import batch
-from gradclock.workloads.randomness import Frozen
+from gradclock.torch_ext import batch
+from gradclock.torch_ext.private import gradient_hooks
+from gradclock.torch_ext.randomness import ConstantDraws
 
 # A step, and how far its finite difference may be off. The small ones slip between a ReLU's kinks;
 # the large ones are for a model that rounds to float32 on the way.
@@ -164,7 +163,7 @@ class Hvp(Quantity):
                 n: (p.detach() + 1e-4 * nudge[n] + step * vector[n]).requires_grad_()
                 for n, p in weights.items()
             }
-            with problem.restored(), Frozen():
+            with problem.restored(), ConstantDraws():
                 return run(point, lambda: compute(*batch.cloned((inputs, targets))))
 
         def flat(found: Gradients) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradclock.methods.problem import Gradients, Problem
 from gradclock.quantities import Quantity
-from gradclock.workloads import batch
+from gradclock.torch_ext import batch
 
 
 def _fresh_leaves(inputs: Any, *rest: Any) -> tuple[Any, ...]:

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from gradclock.errors import Wrong
-from gradclock.heartbeat import beat
 from gradclock.methods.jacobian.checks import scattered
 from gradclock.methods.jacobian.ends import Followed, output_at, rows_of, subject
 from gradclock.methods.jacobian.sizing import sizes
 from gradclock.methods.ownership.refusals import refusing_uncut
 from gradclock.methods.problem import Gradients, Problem
-from gradclock.methods.state import State, has_state
+from gradclock.methods.state import has_state
 from gradclock.quantities.input_gradient import InputGradient
-from gradclock.workloads import batch
-from gradclock.workloads.samples import COUPLED, refuse_batch_norm
+from gradclock.torch_ext import batch
+from gradclock.torch_ext.heartbeat import beat
+from gradclock.torch_ext.samples import COUPLED, refuse_batch_norm
 
 
 def _alone(inputs: Any, index: int) -> Any:
@@ -42,7 +42,7 @@ class Jacobian(InputGradient):
         return leaves
 
     def reference(self, problem: Problem, inputs: Any, targets: Any) -> Iterator[Gradients]:
-        state = State(problem) if problem.varying or has_state(problem, inputs) else None
+        state = problem.state() if problem.dynamic or has_state(problem, inputs) else None
         for i in range(len(subject(inputs))):
             beat()
             if state and i:
@@ -67,9 +67,11 @@ class Jacobian(InputGradient):
     def require_defined(self, problem: Problem, inputs: Any, targets: Any) -> list[str]:
         refuse_batch_norm(problem.model, COUPLED.replace("gradient", self.noun))
         point = subject(inputs).detach().requires_grad_()
-        trial = replace(problem, learnt=dict(problem.learnt))
+        trial = replace(problem, cache=dict(problem.cache))
         with problem.restored():
             Followed(trial, nullcontext())(batch.cloned(inputs), point)
         with problem.restored(), refusing_uncut():
             output_at(problem, batch.cloned(_alone(inputs, 0)), point[:1])
-        return ["One sample cannot show that a method keeps samples apart."] * (len(point) == 1)
+        return (
+            ["One sample cannot show that a method keeps samples apart."] if len(point) == 1 else []
+        )

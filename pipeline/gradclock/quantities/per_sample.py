@@ -10,37 +10,16 @@ from gradclock.errors import Wrong
 from gradclock.methods.layerwise.samples import SampleGradients
 from gradclock.methods.loop import OwnGradient, each_sample
 from gradclock.methods.problem import Gradients, Problem
+from gradclock.methods.sample_goal import SampleGoal, filled
 from gradclock.quantities import Quantity, by_name
-from gradclock.workloads import batch
+from gradclock.torch_ext import batch
 
 
-class BySample(Quantity):
+class BySample(SampleGoal, Quantity):
     """Something of each sample's gradient. A subclass needs only `of_sample`."""
 
     baseline, yardstick, per_sample = "loop", "gradient", True
-    norms_suffice = has_losses = False
     label = "result"  # the name of a result that is one tensor
-
-    def of_sample(self, gradients: Gradients) -> Any:
-        """A row of the result, from that sample's gradient: a dict by parameter, or one tensor."""
-        raise NotImplementedError
-
-    def of_rows(self, gradients: Gradients) -> Any:
-        """The result, from all the samples' gradients at once."""
-        return torch.vmap(self.of_sample)({n: g for n, g in gradients.items() if g is not None})
-
-    def gather(self, weights: Gradients, samples: Iterable[OwnGradient], size: int) -> Any:
-        """The result, from one sample's gradient after another."""
-        rows = [self.of_sample(filled(gradients, weights)) for gradients in samples]
-        return batch.refill(rows[0], map(torch.stack, zip(*map(batch.tensors, rows), strict=True)))
-
-    def of_samples(self, samples: SampleGradients) -> Any:
-        """The result, from gradients that may never have been formed."""
-        return self.of_rows(samples.dense())
-
-    def with_losses(self, weights: Gradients, result: Any, losses: Tensor) -> Any:
-        """The last step after `of_sample` or `of_rows`, for a quantity that `has_losses`."""
-        return result
 
     def figures(self, result: Any) -> dict[str, Tensor]:
         """Each sample's `loss` and `norm`, if the result has them beside its rows."""
@@ -71,11 +50,7 @@ class BySample(Quantity):
         return ({n: t if t is None else t[i] for n, t in named.items()} for i in range(size))
 
 
-def filled(gradients: Gradients, weights: Gradients) -> Gradients:
-    return {n: torch.zeros_like(weights[n]) if g is None else g for n, g in gradients.items()}
-
-
-class Unformed(BySample):
+class LazyGradients(BySample):
     """By default `SampleGradients`: the losses, and gradients that are formed only on demand."""
 
     has_losses = True

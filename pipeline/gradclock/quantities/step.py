@@ -8,7 +8,7 @@ from gradclock.methods.base import Method
 from gradclock.methods.problem import Gradients, Problem
 from gradclock.methods.training import Trainer
 from gradclock.quantities import Quantity, Quiet
-from gradclock.workloads.loading import seed_all
+from gradclock.torch_ext.randomness import seed_all
 
 
 class Step(Quantity):

@@ -1,6 +1,6 @@
 """Choosing what answers a page, and which plots show it."""
 
-from gradclock.report import findings, plots, recommendation, tuning
+from gradclock.report import findings, plots, recommendation, scripts, tuning
 from gradclock.report.studies import STUDIES
 from gradclock.report.verdict import verdict
 from gradclock.report.view import Answer, Plot, View, grouped, varying
@@ -13,7 +13,7 @@ def answer(view: View) -> Answer:
     if view.meta["kind"] == DEBUG:
         return Answer.of(
             "Nothing was timed or stored, and there is no verdict, as debug is on.",
-            ["No case was compared with another." * (len(view.rows) > 1)],
+            ["No case was compared with another." if len(view.rows) > 1 else ""],
         )
     if view.meta["kind"] == "explain" and view.explanation:
         return findings.summarise(view.explanation)
@@ -21,6 +21,8 @@ def answer(view: View) -> Answer:
         return tuning.advise(view)
     if view.meta["kind"] == "compare":
         return verdict(view)
+    if view.is_of_scripts:
+        return scripts.answer(view)
     if study := STUDIES.get(view.meta["study"]):
         # A study run with other settings may lack the cases that its answer needs.
         parts = {d: part for d in view.values("device") if (part := study.answer(view, d))}
@@ -38,13 +40,18 @@ def figures(view: View) -> list[Plot]:
     own = study.figures(view) if study else []
     by_device = grouped(view.ok, "workload", "device").values()
     scaling = [plots.scaling(view, rows) for rows in by_device if "batch_size" in varying(rows)]
+    if view.is_of_scripts and view.meta["kind"] == "run":
+        own = [
+            plots.throughput(view, rows) for rows in by_device if all(r.samples_per_s for r in rows)
+        ]
     by_group = [rows for rows in grouped(view.ok, "group").values() if len(rows) > 1]
     ratios = [plots.ratios(view, [row for rows in by_group for row in rows])] if by_group else []
     scopes = grouped(view.ok, "workload", "device", "batch_size").values()
     largest = sorted(
         (rows for rows in scopes if len(rows) > 1), key=lambda rows: -rows[0].batch_size
     )
-    memory = [plots.memory(view, rows) for rows in largest[:1] if view.meta["kind"] == "run"]
+    has_memory = view.meta["kind"] == "run" and not view.is_of_scripts
+    memory = [plots.memory(view, rows) for rows in largest[:1] if has_memory]
     in_phases = [row for row in view.find(quantity="step") if row.forward_s]
     steps = [plots.phases(view, in_phases)] if in_phases else []
     usual = [*steps, *scaling[:_MOST_PLOTS], *ratios, *memory, plots.distributions(view, view.ok)]

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from statistics import geometric_mean, median
 from typing import Any
 
-from gradclock.core.cases import AXES
 from gradclock.report import units
 from gradclock.report.table import Cell, Column
 from gradclock.report.view import View
+from gradclock.results.axes import AXES
 from gradclock.results.records import Row
 from gradclock.results.stats import unpaired_ratio
 
@@ -33,8 +33,8 @@ def circumstances(view: View) -> dict[str, object]:
     }
     facts |= machine["versions"] | {"gradclock": meta["libraries"]["gradclock"]}
     facts |= meta.get("settings", {})
-    facts["commit"] = (
-        meta["git"] and meta["git"]["commit"][:10] + " with changes" * meta["git"]["dirty"]
+    facts["commit"] = meta["git"] and meta["git"]["commit"][:10] + (
+        " with changes" if meta["git"]["dirty"] else ""
     )
     return {name: value for name, value in facts.items() if value is not None}
 

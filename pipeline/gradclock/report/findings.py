@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gradclock.core.cases import SCRIPT
-from gradclock.core.findings import FLOOR, KINDS, UNEXPLAINED, Explanation, Finding, Place
 from gradclock.report import units
 from gradclock.report.view import Answer
+from gradclock.results.axes import SCRIPT
+from gradclock.results.findings import FLOOR, KINDS, UNEXPLAINED, Explanation, Finding, Place
 
 _HEALTHY = 0.6
 _WITHOUT_A_LINE = {"overhead": " A larger batch, or compiling, makes that matter less."}
@@ -21,7 +21,7 @@ def place(item: Place) -> str:
 
 
 def title(finding: Finding) -> str:
-    return finding.cause + f" ({finding.kind})" * (finding.cause != finding.kind)
+    return finding.cause + (f" ({finding.kind})" if finding.cause != finding.kind else "")
 
 
 def cost(finding: Finding) -> str:
@@ -50,7 +50,7 @@ def overview(explanation: Explanation) -> str:
     phases = ", ".join(f"{phase} {share:.0%}" for phase, share in explanation["phases"].items())
     kernels = " Lines are charged their kernels' time." if explanation["on_gpu"] else ""
     method = explanation.get("method", "backward")
-    call = "A call" + f" of {method}" * (method != "backward")
+    call = "A call" + (f" of {method}" if method != "backward" else "")
     call = "A step" if "optimizer" in explanation["phases"] or method == SCRIPT else call
     return f"{call} takes about {units.seconds(explanation['call_s'], 2)}: {phases}.{kernels}"
 
@@ -58,13 +58,13 @@ def overview(explanation: Explanation) -> str:
 def _without_findings(explanation: Explanation) -> tuple[str, list[str]]:
     lines, near = explanation["lines"], explanation.get("near_floor")
     costliest = [f"The costliest line is {place(top)}, with {top.share:.0%}." for top in lines[:1]]
-    if near is None:  # a compiled model, or a result of the first release
+    if near is None:  # as of a compiled model
         return "No detector found a cause.", costliest
     evidence = f"{near:.0%} of the time goes to needed operators within 3 times of their floor."
     if near >= _HEALTHY:
         return "Nothing stands out.", [evidence, *costliest]
     shares = explanation["kinds"]
-    kind = max(shares, key=lambda kind: shares[kind] * (kind != FLOOR))
+    kind = max(shares, key=lambda kind: 0 if kind == FLOOR else shares[kind])
     where = f"{shares[kind]:.0%} {'is' if kind == UNEXPLAINED else 'goes to'} {KINDS[kind]}."
     points = [evidence, where + _WITHOUT_A_LINE.get(kind, ""), *costliest]
     return "The cause is unknown: no line to mend was found.", points
@@ -73,7 +73,7 @@ def _without_findings(explanation: Explanation) -> tuple[str, list[str]]:
 def summarise(explanation: Explanation) -> Answer:
     findings = explanation["findings"]
     if findings and (top := findings[0]).share:
-        share = f"{'up to ' * (not top.confirmed_speedup)}{top.share:.0%}"
+        share = f"{top.share:.0%}" if top.confirmed_speedup else f"up to {top.share:.0%}"
         opening = f"{place(top)} loses {share} of the time to {KINDS[top.kind]}: {top.cause}."
         points = [f"Also {title(f)} at {place(f)}: {cost(f)}." for f in findings[1:4] if f.share]
     else:

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from gradclock.core.cases import AXES, LAYOUTS
-from gradclock.core.outcomes import Verdict
 from gradclock.report import style, units
 from gradclock.report.view import Plot, View, grouped, label, varying
+from gradclock.results.axes import AXES, LAYOUTS
+from gradclock.results.outcomes import Verdict
 from gradclock.results.records import PHASES, Row
 from gradclock.results.stats import Estimate
 
@@ -73,7 +73,7 @@ def _log_axis(axes: Any, which: str, text: Callable[[float], str]) -> None:
 
 
 def _times(value: float) -> str:
-    return f"{units.number(value)}×"
+    return f"1/{units.number(1 / value)}" if 0 < value < 0.1 else f"{units.number(value)}×"
 
 
 def _bars(estimates: Sequence[Estimate]) -> list[list[float]]:
@@ -94,7 +94,7 @@ def _rows_axis(axes: Any, names: Sequence[str]) -> None:
 
 
 def _capped(caption: str, count: int) -> str:
-    return caption + f" The first {_MOST_ROWS} of {count:,} cases." * (count > _MOST_ROWS)
+    return caption + (f" The first {_MOST_ROWS} of {count:,} cases." if count > _MOST_ROWS else "")
 
 
 def crossovers(view: View, a: Sequence[Row], b: Sequence[Row]) -> list[tuple[float, float]]:
@@ -170,6 +170,44 @@ def scaling(view: View, rows: Sequence[Row], over: str = "") -> Plot:
     )
 
 
+def throughput(view: View, rows: Sequence[Row]) -> Plot:
+    """A script's samples a second: against the batch size if that varies, and else as bars."""
+    lines = dict(list(curves(rows).items())[:_MOST_SERIES])
+    sizes = sorted({row.batch_size for row in rows})
+
+    def speed(row: Row) -> Estimate:
+        return view.time(row).apply(lambda seconds: (row.samples_per_call or 0) / seconds)
+
+    def draw(figure: Any) -> None:
+        axes = figure.subplots()
+        for i, (name, line) in enumerate(lines.items()):
+            points = list(map(speed, line))
+            values, look = [p.value for p in points], {"color": style.colour(name), "capsize": 2}
+            if len(sizes) > 1:
+                at, marker = [row.batch_size for row in line], style.MARKERS[i % 10]
+                axes.errorbar(at, values, _bars(points), marker=marker, label=name, **look)
+            else:
+                axes.barh(i, values, xerr=_bars(points), ecolor=style.INK, **look)
+        if len(sizes) > 1:
+            axes.set(xscale="log", xlabel="batch size", ylabel="samples a second", ylim=(0, None))
+            axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
+            axes.minorticks_off()
+            axes.grid(True, axis="y")
+            _legend(figure, axes)
+        else:
+            _rows_axis(axes, list(lines))
+            axes.set_xlabel("samples a second")
+
+    where = f"{rows[0].workload} on {rows[0].device}"
+    height = 3.5 + 0.14 * len(lines) if len(sizes) > 1 else 0.9 + 0.3 * _lines(list(lines))
+    return Plot(
+        slug(f"throughput {where}"),
+        f"Samples a second for {where}, with 95% intervals.",
+        draw,
+        height,
+    )
+
+
 def paired(
     view: View, name: str, caption: str, unit: str, pairs: Sequence[tuple[Row, Row]]
 ) -> Plot:
@@ -184,7 +222,7 @@ def paired(
             axes.errorbar(
                 ratio.value, i, xerr=_bars([ratio]), color=_colour(view, row), marker="o", capsize=3
             )
-            values.append("baseline" if row is base else _times(ratio.value))
+            values.append("baseline" if row is base else units.factor(ratio.value))
         axes.axvline(1, color=style.INK, linewidth=0.8)
         _log_axis(axes, "x", _times)
         _rows_axis(axes, _names([row for row, _ in shown]))
@@ -231,7 +269,7 @@ def phases(view: View, rows: Sequence[Row]) -> Plot:
 
     shown = rows[: _MOST_ROWS // 2]
     bars = [
-        (name + " (wrong: no wait)" * bool(prefix), row, prefix)
+        (name + (" (wrong: no wait)" if prefix else ""), row, prefix)
         for row, name in zip(shown, _names(shown), strict=True)
         for prefix in ("", "unwaited_")
         if view.timings.seconds(row, f"{prefix}forward")

@@ -1,12 +1,12 @@
 """The answer for a user's own model, and for a sweep."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from gradclock.core.outcomes import Role, Status, Verdict
 from gradclock.report import units
 from gradclock.report.snippet import snippet
 from gradclock.report.view import Answer, Part, View, axis_text, grouped, label, varying
+from gradclock.results.outcomes import Role, Status, Verdict
 from gradclock.results.records import UNCHECKED, Row
 
 _CHOICES = ("method", "layout", "precision", "threads", "args")
@@ -57,7 +57,7 @@ def _what_each_change_buys(view: View, rows: list[Row], best: Row) -> Iterator[s
             yield text + "."
 
 
-def _variant(view: View, row: Row, first: Row) -> tuple[str, str]:
+def standing_of(view: View, row: Row, first: Row) -> tuple[str, str]:
     """How the gradient with the row's arguments stands to that with the first's, and why."""
     key = row.workload, row.quantity, row.args, first.args
     for record in (record for run in view.runs for record in run.meta.get("variants", [])):
@@ -66,14 +66,15 @@ def _variant(view: View, row: Row, first: Row) -> tuple[str, str]:
     return "same" if row.args == first.args else "not compared", ""
 
 
-def _how_variants_stand(view: View, rows: list[Row]) -> Iterator[str]:
+def variant_sentences(view: View, rows: list[Row], words: Mapping[str, str]) -> Iterator[str]:
+    """How each set of arguments stands to the first. `words` has a sentence for each outcome."""
     first, *others = (same[0] for same in grouped(rows, "args").values())
     names: dict[tuple[str, str], list[str]] = {}
     for row in others:
-        names.setdefault(_variant(view, row, first), []).append(_arguments(row))
+        names.setdefault(standing_of(view, row, first), []).append(_arguments(row))
     for (outcome, evidence), alike in list(names.items())[:_MOST_SHOWN]:
-        more = f" and {len(alike) - 3:,} more" * (len(alike) > 3)
-        opening = _STANDINGS[outcome].format("; ".join(alike[:3]) + more, _arguments(first))
+        more = f" and {len(alike) - 3:,} more" if len(alike) > 3 else ""
+        opening = words[outcome].format("; ".join(alike[:3]) + more, _arguments(first))
         yield f"{opening} {evidence}".strip()
 
 
@@ -86,21 +87,23 @@ def _standing(view: View, rows: list[Row], usable: list[Row], best: Row) -> tupl
     baseline, axes = view.baselines[best.group], ["method", *varying(rows, _CHOICES[1:])]
     name, first = label(best, axes), label(baseline, axes)
     if not (rivals := [row for row in usable if label(row, axes) != name]):
-        if any(_variant(view, row, rows[0])[0] != "same" for row in rows):
+        if any(standing_of(view, row, rows[0])[0] != "same" for row in rows):
             return f"keep {name}", []
         others = len(usable) < len(rows) or len(view.ok) < len(view.rows)
-        return f"only {name} ran{' correctly' * others}", []
+        return f"only {name} ran correctly" if others else f"only {name} ran", []
     rival = view.fastest(rivals)
     against = f"It is {view.versus(best, rival, label(rival, axes))}."
     if best is baseline:
         is_close = rival.verdict == Verdict.UNCLEAR and (rival.ratio or 1) < 0.9
-        return f"keep {name}", [against + " More workers= or seconds= may settle that." * is_close]
+        return f"keep {name}", [
+            against + (" More workers= or seconds= may settle that." if is_close else "")
+        ]
     points = [f"It is {view.versus(best, baseline, first)}."]
-    return f"use {name}", points + [against] * (label(rival, axes) != first)
+    return f"use {name}", points + ([against] if label(rival, axes) != first else [])
 
 
 def _one(view: View, rows: list[Row]) -> tuple[Part, Row]:
-    alike = [row for row in rows if _variant(view, row, rows[0])[0] == "same"]
+    alike = [row for row in rows if standing_of(view, row, rows[0])[0] == "same"]
     usable = [row for row in alike if (row.rel_error or 0) <= _TOO_INEXACT] or alike
     best = view.fastest([row for row in usable if row.verdict == Verdict.FASTER] or usable)
     if best.verdict != Verdict.FASTER and (baseline := view.baselines[best.group]) in usable:
@@ -117,7 +120,7 @@ def _one(view: View, rows: list[Row]) -> tuple[Part, Row]:
     if whole := view.one(role=Role.YARDSTICK, quantity="gradient", group=best.group):
         points.append(f"That is {view.as_long_as(best, whole, 'one batch gradient')}.")
     points += [payoff_sentence(view, usable), *_what_each_change_buys(view, rows, best)]
-    points += _how_variants_stand(view, rows)
+    points += variant_sentences(view, rows, _STANDINGS)
     return Part(f"For {_subject(best)}, {advice}.", list(filter(None, points))), best
 
 
@@ -132,7 +135,9 @@ def _code(view: View, winners: list[Row]) -> str:
     for best in winners:
         code = snippet(view, best)
         uses[code] = uses.get(code, "") + f"# For {_subject(best)}\n"
-    return "\n\n".join(heading * (len(uses) > 1) + code for code, heading in uses.items() if code)
+    return "\n\n".join(
+        heading + code if len(uses) > 1 else code for code, heading in uses.items() if code
+    )
 
 
 def _metrics(winners: list[Row]) -> dict[str, float]:
@@ -140,8 +145,8 @@ def _metrics(winners: list[Row]) -> dict[str, float]:
     metrics: dict[str, float] = {}
     for best in winners:
         apart = (axis_text(axis, best[axis]) for axis in varying(winners, _SCOPE))
-        prefix = re.sub(r"\W+", "_", "".join(f"{text}_" for text in apart)) * (
-            best is not winners[0]
+        prefix = (
+            "" if best is winners[0] else re.sub(r"\W+", "_", "".join(f"{text}_" for text in apart))
         )
         figures = {"best_median_s": best.median_s or 0, "best_speedup": 1 / (best.ratio or 1)}
         metrics |= {prefix + k: v for k, v in figures.items()}
@@ -162,6 +167,8 @@ def recommend(view: View) -> Answer:
     if wrong := sorted({row.method for row in view.rows if row.status == Status.WRONG}):
         last.append(f"Wrong, and so not timed: {', '.join(wrong)}.")
     if scopes and (unchecked := [row for row in view.rows if row.reason.startswith(UNCHECKED)]):
-        names = "; ".join(map(view.label, unchecked[:3])) + " and others" * (len(unchecked) > 3)
+        names = "; ".join(map(view.label, unchecked[:3])) + (
+            " and others" if len(unchecked) > 3 else ""
+        )
         last.append(f"{names}: {unchecked[0].reason}")
     return Answer(parts, _metrics(winners), _code(view, winners))

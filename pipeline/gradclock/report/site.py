@@ -33,7 +33,8 @@ def write(runs: Sequence[Run], out: Path) -> dict[str, Page]:
     uses = Counter(["index", "readme"])
     for page in pages:
         uses[page.slug] += 1
-        page.slug += f"-{uses[page.slug]}" * (uses[page.slug] > 1)
+        if uses[page.slug] > 1:
+            page.slug += f"-{uses[page.slug]}"
     changed = changes(views)
     contents: dict[str, str | bytes] = {}
     for page in pages:

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gradclock.core.outcomes import Verdict
 from gradclock.report import units
 from gradclock.report.view import View, axis_text, method_text
+from gradclock.results.outcomes import Verdict
 from gradclock.results.records import PHASES, Row
-from gradclock.results.stats import NOISY
+from gradclock.results.stats import NOISY, Estimate
 
 
 class Cell(NamedTuple):
@@ -36,9 +36,13 @@ def _axis(view: View, axis: str) -> Column:
 
 def _ratio(row: Row) -> Cell:
     if row.ratio is None or row.verdict == Verdict.BASELINE:
-        return Cell("" if row.ratio is None else "1", row.ratio)
-    low, high = (units.number(end or 0) for end in (row.ratio_low, row.ratio_high))
-    return Cell(f"{units.number(row.ratio)} ({low}–{high})", row.ratio)
+        return Cell("" if row.ratio is None else "1×", row.ratio)
+    ratio = Estimate(row.ratio, row.ratio_low or 0, row.ratio_high or 0)
+    if row.verdict == Verdict.FASTER:
+        ratio = ratio.apply(lambda share: 1 / share)
+    word = {Verdict.FASTER: "faster", Verdict.SLOWER: "slower"}.get(row.verdict, "the time")
+    value, low, high = map(units.number, (ratio.value, ratio.low, ratio.high))
+    return Cell(f"{value}× {word} ({low}–{high})", row.ratio)
 
 
 def columns(view: View) -> list[Column]:
@@ -54,19 +58,20 @@ def columns(view: View) -> list[Column]:
         time = view.timings.time(row)
         return Cell(f"±{(half := (time.high - time.low) / 2 / time.value):.0%}", half)
 
+    is_sweep = view.is_of_scripts and view.meta["kind"] == "run"
     found = [
         *([figure("job", "job", str, True)] if len(view.runs) > 1 else []),
         *(_axis(view, axis) for axis in view.axes),
         figure("time", "median_s", units.seconds, True),
         Column("spread", list(map(spread, view.rows)), True, False),
-        Column("ratio (95%)", list(map(_ratio, view.rows)), True),
+        Column("against the baseline (95%)", list(map(_ratio, view.rows)), True),
         Column("verdict", [Cell(row.verdict or row.status) for row in view.rows]),
         figure("memory", "peak_bytes", units.size, True),
-        *(figure(phase, f"{phase}_s", units.seconds) for phase in PHASES),
+        *(figure(phase, f"{phase}_s", units.seconds, is_sweep) for phase in PHASES),
         figure("convert", "convert_s", units.seconds),
         figure("reads", "scalar_reads", "{:,}".format),
         figure("allocations", "allocations", "{:,}".format),
-        figure("samples/s", "samples_per_s", units.count),
+        figure("samples/s", "samples_per_s", units.count, is_sweep),
         figure("first call", "first_call_s", units.seconds),
         figure("error", "rel_error", units.error),
     ]
@@ -84,7 +89,9 @@ def _warnings(view: View) -> list[str]:
 def cautions(view: View, most: int = 3) -> list[str]:
     """What must stand beside the answer. Noise need not, as the verdicts allow for it."""
     said = [warning for warning in _warnings(view) if NOISY not in warning]
-    return said[:most] + [f"The notes have {len(said) - most:,} more."] * (len(said) > most)
+    return said[:most] + (
+        [f"The notes have {len(said) - most:,} more."] if len(said) > most else []
+    )
 
 
 def remarks(view: View) -> list[str]:
@@ -95,7 +102,7 @@ def remarks(view: View) -> list[str]:
         if text := f"{row.status}. {row.reason}\n{row.note}".strip() if not row.ok else row.note:
             cases.setdefault(text, []).append(view.label(row))
     for text, names in cases.items():
-        more = f" and {len(names) - 2:,} more" * (len(names) > 2)
+        more = f" and {len(names) - 2:,} more" if len(names) > 2 else ""
         said.append(
             text if len(names) == len(view.rows) > 1 else f"{'; '.join(names[:2])}{more}: {text}"
         )

@@ -11,10 +11,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gradclock.core.findings import Explanation
 from gradclock.errors import without_controls
 from gradclock.report import answers, findings, table, units
 from gradclock.report.view import View
+from gradclock.results.findings import Explanation
 from gradclock.results.records import Run
 
 _MOST_ROWS = 100
@@ -89,7 +89,9 @@ def _print(console: Console, runs: Sequence[Run]) -> None:
             _print_explanation(console, view.explanation)
         answer = answers.answer(view)
         for number, (opening, points) in enumerate(answer.parts):
-            console.print(_plain("\n" * bool(remarks or number) + opening, "bold"), soft_wrap=True)
+            console.print(
+                _plain(("\n" if remarks or number else "") + opening, "bold"), soft_wrap=True
+            )
             for point in points:
                 console.print(_plain(f"- {point}"), soft_wrap=True)
         if answer.code:

@@ -2,9 +2,10 @@
 
 import re
 
-from gradclock.core.findings import Change
-from gradclock.report import reach, units
+from gradclock.report import units
 from gradclock.report.view import Answer, View
+from gradclock.results import likeness
+from gradclock.results.findings import Change
 
 
 def _gain(change: Change) -> str:
@@ -37,15 +38,15 @@ def _headline(view: View, label: str, speedup: float | None, chosen: list[Change
     row = min(afresh, key=lambda row: abs((row.ratio or 0) * speedup - 1))
     original = view.baselines[row.group]
     ratio, names = view.ratio(original, row), " and ".join(change.name for change in chosen)
-    checked = "The first 3 steps' losses, gradients and updates agree."  # in an older result
+    checked = " ".join(view.meta.get("caveats", []))
     if like := view.meta.get("check"):
-        checked = reach.outcome(like)
+        checked = likeness.outcome(like)
     return [
         f"With {names}, a step of {label} is {units.number(ratio.value)}× faster.",
         f"Measured afresh, it takes {units.seconds(row.median_s)} against "
         f"{units.seconds(original.median_s)}. The speed-up has a 95% interval of "
         f"{units.interval(ratio)}.",
-        f"{checked} The gradients {units.agreement(row.rel_error)}.",
+        f"{checked} The gradients {units.agreement(row.rel_error)}.".lstrip(),
     ]
 
 

@@ -45,8 +45,13 @@ def interval(estimate: Estimate) -> str:
 
 
 def doubt(estimate: Estimate) -> str:
-    unpaired = ", unpaired" * (isinstance(estimate, Ratio) and not estimate.paired)
+    unpaired = ", unpaired" if isinstance(estimate, Ratio) and not estimate.paired else ""
     return f"95% interval {interval(estimate)}{unpaired}"
+
+
+def factor(share: float) -> str:
+    """Of one time over another. A small one is turned over, to be readable."""
+    return f"{number(1 / share)}× faster" if share < 0.5 else f"{number(share)}×"
 
 
 def ratio(estimate: Estimate, of_what: str = "") -> str:

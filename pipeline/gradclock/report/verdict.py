@@ -1,11 +1,10 @@
 """The answer of `compare`."""
 
-from gradclock.core.outcomes import Status, Verdict
-from gradclock.core.run_record import Span
-from gradclock.report import reach, units
+from gradclock.report import units
 from gradclock.report.view import Answer, View
-
-_ONCE = "They were compared once, by the batch's gradient, as built and without randomness."
+from gradclock.results import likeness
+from gradclock.results.outcomes import Status, Verdict
+from gradclock.results.run_record import Span
 
 
 def _span(timed: Span) -> str:
@@ -19,18 +18,18 @@ def _evidence(view: View) -> tuple[str, list[str]]:
     """What the check showed, as a clause and as points."""
     error = view.rows[1].rel_error
     if not (like := view.meta.get("check")):
-        caveats = view.meta.get("caveats", [_ONCE])  # the first release stored none
-        same = f"the gradient is the same{' as far as it was compared' * bool(caveats)}"
+        caveats = view.meta.get("caveats", [])
+        same = "the gradient is the same" + (" as far as it was compared" if caveats else "")
         return same, [f"The two gradients {units.agreement(error)}.", *caveats]
     if like["unchecked"]:
         advice = "Seed what it draws, and keep the order of its batches fixed."
         points = [
-            reach.outcome(like),
-            advice * like["unchecked"].startswith("the original differs"),
+            likeness.outcome(like),
+            advice if like["unchecked"].startswith("the original differs") else "",
         ]
         return "it could not be checked", [*points, _span(view.meta["timed"])]
     return "it trains alike as far as it was compared", [
-        f"Weights, buffers, averages and settings were compared over {reach.reach(like)}.",
+        f"Weights, buffers, averages and settings were compared over {likeness.reach(like)}.",
         f"In each step the gradient is the same, with a typical error of {units.error(error)}.",
         _span(view.meta["timed"]),
     ]

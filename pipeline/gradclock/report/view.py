@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from gradclock.core.cases import AXES
-from gradclock.core.outcomes import Role, Verdict
+from gradclock.errors import counted
 from gradclock.report import units
+from gradclock.results.axes import AXES, SCRIPT
+from gradclock.results.outcomes import Role, Verdict
 from gradclock.results.records import Row, Run
 from gradclock.results.stats import Estimate, Ratio, Timings
 
@@ -55,7 +56,7 @@ def axis_text(axis: str, value: Any) -> str:
             f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in json.loads(value or "{}").items()
         )
     if axis == "threads":
-        return f"{value} thread{'s' * (value != 1)}"
+        return counted(value, "thread")
     return f"batch {value:,}" if axis == "batch_size" else str(value)
 
 
@@ -65,8 +66,8 @@ def varying(rows: Sequence[Row], axes: Iterable[str] = AXES) -> list[str]:
 
 
 def method_text(row: Row) -> str:
-    return row.method + " (whole batch)" * (
-        row.role == Role.YARDSTICK and row.quantity == "gradient"
+    return row.method + (
+        " (whole batch)" if row.role == Role.YARDSTICK and row.quantity == "gradient" else ""
     )
 
 
@@ -98,12 +99,14 @@ class View:
             samples += [
                 s._replace(case=s.case + shift, worker=s.worker + shift) for s in run.samples
             ]
-        self.timings = Timings(self.rows, samples, self.meta.get("joint_ratios", False))
+        self.timings = Timings(self.rows, samples, self.meta["joint_ratios"])
         self.ok = [row for row in self.rows if row.ok]
         self.baselines = {row.group: row for row in self.ok if row.verdict == Verdict.BASELINE}
         self._agree_with_the_ratios()
         self.methods = {name: m for run in runs for name, m in run.meta["methods"].items()}
         self.axes = [a for a in AXES if a == "method" or a in varying(self.rows)]
+        if self.is_of_scripts and len(self.axes) > 1:
+            self.axes.remove("method")
         self.explanation = next((run.explanation for run in runs if run.explanation), None)
 
     def _agree_with_the_ratios(self) -> None:
@@ -121,6 +124,10 @@ class View:
                 row.median_s = (first.median_s or 0) * ratio.value
             if row.samples_per_call and row.median_s:
                 row.samples_per_s = row.samples_per_call / row.median_s
+
+    @property
+    def is_of_scripts(self) -> bool:
+        return bool(self.rows) and all(row.method == SCRIPT for row in self.rows)
 
     def time(self, row: Row) -> Estimate:
         """The row's time as it is shown, with its interval."""

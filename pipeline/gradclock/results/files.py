@@ -8,11 +8,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
-from gradclock.core.findings import Change, Explanation, Finding, LineCost, kind_of
-from gradclock.core.run_record import MethodRecord, RunRecord
+from pydantic import TypeAdapter, ValidationError
+
 from gradclock.errors import BadInput
+from gradclock.results.findings import Change, Explanation, Finding, LineCost
 from gradclock.results.records import FORMAT, Row, Run, Sample
+from gradclock.results.run_record import RunRecord
 from gradclock.results.tables import from_csv, read_text, to_csv
+from gradclock.results.upgrade import upgrade
 
 NAMES = ("run.json", "cases.csv", "samples.csv", "findings.json", "report.html")
 SUMMARY = "summary.md"  # left unwritten where somebody else's is, as no run needs it
@@ -151,7 +154,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _load_job(folder: Path, meta: dict[str, Any]) -> Run:
-    if missing := sorted({*RunRecord.__required_keys__, "contents", "files"} - meta.keys()):
+    if missing := sorted({"contents", "files"} - meta.keys()):
         raise BadInput(f"{folder / 'run.json'} lacks {missing[0]!r}. Restore it, or run again.")
     rows = sorted(from_csv(Row, folder / "cases.csv"), key=lambda row: row.case)
     run = Run(cast(RunRecord, meta), rows, from_csv(Sample, folder / "samples.csv"))
@@ -167,15 +170,19 @@ def _load_job(folder: Path, meta: dict[str, Any]) -> Run:
                 f"{folder / name} no longer holds the values that were written: a spreadsheet or "
                 "an editor rounded or changed them. Restore it, or run again."
             )
-    for row in rows:  # the first release left out the plain methods that `explain` tried
-        plain = MethodRecord(base=row.method, own=False, compiled=False, captured=False, usage="")
-        run.meta["methods"].setdefault(row.method, plain)
-    if "findings.json" in meta["files"]:
-        stored = _read_json(folder / "findings.json")
-        for item in stored["findings"]:  # the first release had neither `kind` nor `calls`
-            item.setdefault("kind", kind_of(item["cause"], stored["on_gpu"]))
-        stored["findings"] = [Finding(**{"calls": None} | item) for item in stored["findings"]]
-        stored["lines"] = [LineCost(**{"calls": None} | item) for item in stored["lines"]]
+    stored = _read_json(folder / "findings.json") if "findings.json" in meta["files"] else None
+    try:
+        upgrade(meta, rows, stored)
+        TypeAdapter(RunRecord).validate_python(meta)
+    except (ValidationError, AttributeError, KeyError, TypeError) as error:
+        at = error.errors()[0]["loc"] if isinstance(error, ValidationError) else error.args
+        raise BadInput(
+            f"{folder} holds a JSON file that was edited or damaged ({'.'.join(map(str, at))}). "
+            "Restore it, or run again."
+        ) from None
+    if stored:
+        stored["findings"] = [Finding(**item) for item in stored["findings"]]
+        stored["lines"] = [LineCost(**item) for item in stored["lines"]]
         if "changes" in stored:
             stored["changes"] = [Change(**item) for item in stored["changes"]]
         run.explanation = cast(Explanation, stored)

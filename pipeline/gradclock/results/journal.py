@@ -9,9 +9,10 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from gradclock.core.outcomes import Role, Status, Verdict
-from gradclock.core.training import Likeness
+from pydantic import TypeAdapter
+
 from gradclock.results.files import write_files
+from gradclock.results.likeness import TrainingMatch
 from gradclock.results.records import Row, Sample
 
 
@@ -23,7 +24,7 @@ class Measured:
     samples: list[Sample] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)  # on "the same gradient", between sides
-    likeness: dict[int, Likeness] = field(default_factory=dict)  # of loops, by case
+    likeness: dict[int, TrainingMatch] = field(default_factory=dict)  # of loops, by case
 
 
 def journal_folder(out: Path) -> Path:
@@ -57,13 +58,7 @@ class Journal:
             return None
         if entry.get("id") != self.run_id:  # a cluster's job outlived the sweep that started it
             return None
-        kinds = {"status": Status, "verdict": Verdict, "role": Role}
-        rows = [
-            Row(**row | {k: kind(row[k]) for k, kind in kinds.items()}) for row in entry["rows"]
-        ]
-        samples = [Sample(*sample)._replace(role=Role(sample[-1])) for sample in entry["samples"]]
-        likeness = {int(case): like for case, like in entry["likeness"].items()}
-        return Measured(rows, samples, entry["warnings"], entry["caveats"], likeness)
+        return TypeAdapter(Measured).validate_python(entry)
 
     def write(self, comparison: int, measured: Measured) -> None:
         entry = {"id": self.run_id, **asdict(measured)}

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from gradclock.core.cases import PlannedCase
-from gradclock.core.findings import Explanation
-from gradclock.core.outcomes import Role, Status, Verdict
-from gradclock.core.run_record import RunRecord
+from gradclock.results.findings import Explanation
+from gradclock.results.outcomes import Role, Status, Verdict
+from gradclock.results.run_record import RunRecord
 
 FORMAT = 1
 PHASES = ("data", "transfer", "forward", "backward", "optimizer")
@@ -62,10 +61,6 @@ class Row:
     group: int = 0
     comparison: int = 0
     role: Role = Role.CASE
-
-    @staticmethod
-    def of(planned: PlannedCase) -> "Row":
-        return Row(**vars(planned.case), case=planned.id, group=planned.group, role=planned.role)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(vars(self).values())

@@ -10,7 +10,7 @@ from statistics import fmean, median, variance
 import numpy as np
 from scipy.special import stdtrit
 
-from gradclock.core.outcomes import Role, Verdict
+from gradclock.results.outcomes import Role, Verdict
 from gradclock.results.records import PHASES, SUSTAINED, Row, Sample
 
 SAME_WITHIN = 0.03
@@ -40,6 +40,15 @@ class Ratio(Estimate):
     noise: float
     sure_low: float  # the low end of the 99% interval
 
+    def scaled(self, factor: float) -> "Ratio":
+        """The ratio times a known factor, with the verdict that this one has."""
+        value, low, high, sure_low = (
+            factor * x for x in (self.value, self.low, self.high, self.sure_low)
+        )
+        centre = math.log(value)
+        verdict = _verdict(centre, centre - math.log(low), centre - math.log(sure_low), self.noise)
+        return Ratio(value, low, high, verdict, self.paired, self.noise, sure_low)
+
     def exceeds(self, limit: float) -> bool:
         """Whether the ratio is above `limit` by more than chance or the noise can explain."""
         if self.noise == math.inf:  # a gate must not open because its control failed
@@ -58,16 +67,21 @@ def mean_interval(values: Sequence[float]) -> Estimate:
     return Estimate(centre, centre - half, centre + half)
 
 
+def _verdict(centre: float, half: float, sure: float, noise: float) -> Verdict:
+    """From a log ratio, and half the widths of its 95% and 99% intervals."""
+    if math.exp(centre - half) >= 1 - SAME_WITHIN and math.exp(centre + half) <= 1 + SAME_WITHIN:
+        return Verdict.SAME if noise <= math.log1p(SAME_WITHIN) else Verdict.UNCLEAR
+    if abs(centre) > sure and abs(centre) - half > noise:
+        return Verdict.FASTER if centre < 0 else Verdict.SLOWER
+    return Verdict.UNCLEAR
+
+
 def _judge(centre: float, error: float, freedom: float, noise: float, paired: bool) -> Ratio:
     half, sure = (_half_width(error, freedom, level) for level in (0.95, 0.99))
-    low, high = math.exp(centre - half), math.exp(centre + half)
-    if low >= 1 - SAME_WITHIN and high <= 1 + SAME_WITHIN:
-        verdict = Verdict.SAME if noise <= math.log1p(SAME_WITHIN) else Verdict.UNCLEAR
-    elif abs(centre) > sure and abs(centre) - half > noise:
-        verdict = Verdict.FASTER if centre < 0 else Verdict.SLOWER
-    else:
-        verdict = Verdict.UNCLEAR
-    return Ratio(math.exp(centre), low, high, verdict, paired, noise, math.exp(centre - sure))
+    value, low, high, sure_low = map(
+        math.exp, (centre, centre - half, centre + half, centre - sure)
+    )
+    return Ratio(value, low, high, _verdict(centre, half, sure, noise), paired, noise, sure_low)
 
 
 def _paired_logs(top: Blocks, bottom: Blocks) -> list[float]:
@@ -111,7 +125,7 @@ class Timings:
     """The statistics of one job's samples.
 
     With `joint`, ratios come from one fit for each worker, so that they agree with each other.
-    Without, each is the median for its own pair, as in results that were stored that way.
+    Without, each is the median for its own pair.
     """
 
     def __init__(self, rows: Iterable[Row], samples: Iterable[Sample], joint: bool = True) -> None:

@@ -17,8 +17,8 @@ from gradclock.methods.jacobian.ends import Followed, output_at, subject
 from gradclock.methods.jacobian.sizing import Sized, Sizes
 from gradclock.methods.kernels import PlainKernels
 from gradclock.methods.problem import Builder, Call, Problem
-from gradclock.methods.state import State, has_state
-from gradclock.workloads import batch
+from gradclock.methods.state import has_state
+from gradclock.torch_ext import batch
 
 # Fitted on a CPU: a forward direction in backward ones, and the tensor bytes that take as long as
 # forward mode needs to get ready for one operator.
@@ -48,7 +48,7 @@ class _Way(Sized, Method):
     def forward(self, inputs: Any) -> tuple[Tensor, Tensor]:
         """A timed case keeps one batch, whose samples have been followed before."""
         point = subject(inputs).detach().requires_grad_()
-        if self.problem.varying:
+        if self.problem.dynamic:
             return self.followed(inputs, point), point
         with self.kernels:
             return self.problem.root(output_at, self.problem, inputs, point), point
@@ -81,7 +81,7 @@ class Loop(_Way):
         result = point.new_empty(*flat.shape, *point.shape[1:])
         for number, rows in enumerate(result.split(step, 1)):
             self.fill(rows, flat, point, number * step)
-        if self.problem.varying and len(point) > 1:  # a hook, or a custom function's backward
+        if self.problem.dynamic and len(point) > 1:  # a hook, or a custom function's backward
             agrees = agrees_with_backward(self.problem, result, output, point)
             require(agrees, _NOT_LINEAR)
         return result.view(*output.shape, *point.shape[1:])
@@ -131,11 +131,11 @@ class Jacfwd(_Way):
         problem, x = self.problem, subject(inputs)
         found, step = self.sizes(inputs), self.at_once(inputs)
         starts = range(0, found.inputs, step)
-        repeats = len(starts) > 1 or problem.varying
-        state = State(problem) if repeats and has_state(problem, inputs) else None
+        repeats = len(starts) > 1 or problem.dynamic
+        state = problem.state() if repeats and has_state(problem, inputs) else None
         result, shape = x.new_empty(len(x), found.outputs, found.inputs), torch.Size()
         for start in starts:  # each pass starts as the first did, and sees the same dropout
-            again = problem.varying or start != starts[-1]
+            again = problem.dynamic or start != starts[-1]
             with devices.keeping_random_state(devices.holding([x]) if again else ()):
                 columns = self.columns(inputs, start, step)
             if state and again:
@@ -143,7 +143,7 @@ class Jacfwd(_Way):
             flat = columns.reshape(len(columns), len(x), -1)
             result[..., start : start + step] = flat.permute(1, 2, 0)
             shape = columns.shape[1:]
-        if problem.varying:
+        if problem.dynamic:
             self._confirm(result, inputs)
         return result.view(*shape, *x.shape[1:])
 

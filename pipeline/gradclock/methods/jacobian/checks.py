@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from gradclock import torch_private
 from gradclock.errors import Unsupported
 from gradclock.methods.problem import Problem
+from gradclock.torch_ext import private
 
 
 def pulled_back(output: Tensor, point: Tensor, weights: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ def agrees_with_backward(problem: Problem, result: Tensor, output: Tensor, point
 
 
 def require(condition: Tensor, message: str) -> None:
-    if torch_private.is_tracing():
-        torch_private.require_later(condition, message)
+    if private.is_tracing():
+        private.require_later(condition, message)
     elif not condition:
         raise Unsupported(message)

@@ -5,20 +5,17 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 
 from gradclock.errors import Unsupported
-from gradclock.methods.jacobian.checks import pulled_back, scattered
 from gradclock.methods.ownership.alone import sample_rows
-from gradclock.methods.ownership.labels import nobody
+from gradclock.methods.ownership.backward import follow_backward
 from gradclock.methods.ownership.places import Place
 from gradclock.methods.ownership.refusals import mixed
 from gradclock.methods.ownership.tracker import Indices, Tracker
 from gradclock.methods.ownership.trial import Traced
 from gradclock.methods.problem import Problem
-from gradclock.methods.reverse import nodes_behind
-from gradclock.torch_private import is_tracing, outputs_of
-from gradclock.workloads import batch
+from gradclock.torch_ext import batch
+from gradclock.torch_ext.private import is_tracing
 
 
 def subject(inputs: Any) -> Tensor:
@@ -75,14 +72,6 @@ def _traced(problem: Problem, inputs: Any, point: Tensor, tracker: Tracker) -> T
     return Traced(tracker.trace, output)
 
 
-def _follow_backward(tracker: Tracker, output: Tensor, point: Tensor) -> None:
-    """The model's own backward code could mix the samples by what forward saved for it."""
-    nodes = [node for node in nodes_behind(output) if isinstance(node, BackwardCFunction)]
-    owners = [[nobody(len(each.shape)) for each in outputs_of(node)] for node in nodes]
-    with tracker.around_nodes(list(zip(nodes, owners, strict=True))):
-        pulled_back(output, point, scattered(output))
-
-
 class Followed:
     """`output_at`, or a refusal if a row of it is not what its sample would have alone."""
 
@@ -107,5 +96,5 @@ class Followed:
         if not tracker.trace.labels.has_rows(output):
             raise mixed(problem, tracker.trace, [Place("", problem.model)])
         if not recording and traced.has_own_backward():
-            _follow_backward(tracker, output, point)
+            follow_backward(tracker, output, [point])
         return output

@@ -3,11 +3,11 @@
 import math
 from typing import Any, NamedTuple
 
-from gradclock import devices, torch_private
+from gradclock import devices
 from gradclock.methods.jacobian.ends import output_at, subject
 from gradclock.methods.kernels import PlainKernels
 from gradclock.methods.problem import Problem
-from gradclock.workloads import batch
+from gradclock.torch_ext import batch, private
 
 
 class Sizes(NamedTuple):
@@ -18,7 +18,7 @@ class Sizes(NamedTuple):
     operators: int
 
 
-class _Sizing(torch_private.OperatorMode):
+class _Sizing(private.OperatorMode):
     largest = total = operators = 0
 
     def handle(self, name: str, op: Any, args: tuple, kwargs: dict) -> Any:

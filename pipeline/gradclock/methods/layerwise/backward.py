@@ -13,10 +13,10 @@ from gradclock.methods.layerwise.flow import BROADCASTS, CELLS
 from gradclock.methods.layerwise.graph import Edge, Op, Route, route, shape_of
 from gradclock.methods.layerwise.probe import NOTHING, backward
 from gradclock.methods.layerwise.rows import Split, locate, numbered
-from gradclock.methods.layerwise.rules import Meeting, looked_up
-from gradclock.methods.layerwise.shares import Dense, Share, gathered, summed
+from gradclock.methods.layerwise.rules import ParameterUse, looked_up
+from gradclock.methods.layerwise.shares import Dense, FactoredGradient, gathered, summed
 from gradclock.methods.layerwise.taps import Tap, Taps
-from gradclock.torch_private import outputs_of, run_node, saved_tensor
+from gradclock.torch_ext.private import outputs_of, run_node, saved_tensor
 
 Incoming = Sequence[Tensor | None]
 _SPREADS = BROADCASTS - {"Expand", "Repeat"} | CELLS  # their backward leaves the sum to the engine
@@ -25,9 +25,11 @@ _SPREADS = BROADCASTS - {"Expand", "Repeat"} | CELLS  # their backward leaves th
 class Pass:
     """Hands `settle` each weight's name and shares, as soon as its last use has been seen."""
 
-    def __init__(self, taps: Taps, settle: Callable[[str, list[Share]], None], eager: bool) -> None:
+    def __init__(
+        self, taps: Taps, settle: Callable[[str, list[FactoredGradient]], None], eager: bool
+    ) -> None:
         self.taps, self.size, self.settle, self.eager = taps, taps.size, settle, eager
-        self.waiting: dict[Edge, list[Share]] = {}
+        self.waiting: dict[Edge, list[FactoredGradient]] = {}
         self.later: list[tuple[Tap, Incoming]] = []
 
     def run(self, losses: Tensor) -> None:
@@ -55,7 +57,7 @@ class Pass:
             for (op, _), shares in self.waiting.items():
                 self.settle(op.name, gathered(shares))
 
-    def _deliver(self, way: Route, share: Share) -> None:
+    def _deliver(self, way: Route, share: FactoredGradient) -> None:
         for shape in way.swaps:
             share = share.swapped(*shape)
         (shares := self.waiting.setdefault(way.edge, [])).append(share)
@@ -64,14 +66,14 @@ class Pass:
 
     def _tapped(self, tap: Tap, incoming: Incoming) -> None:
         if incoming[0] is not None:
-            for rule, meeting, way in tap.ruled:
-                self._deliver(way, rule(meeting, incoming[0]))
+            for rule, use, way in tap.ruled:
+                self._deliver(way, rule(use, incoming[0]))
         if tap.others and any(g is not None for g in incoming):
             self.later.append((tap, incoming))
 
-    def _unsummed(self, tap: Tap, incoming: Incoming) -> dict[int, Share]:
+    def _unsummed(self, tap: Tap, incoming: Incoming) -> dict[int, FactoredGradient]:
         """From one run of an elementwise operator's backward."""
-        op, rows, shares = tap.op, tap.outputs.get(0, NOTHING), dict[int, Share]()
+        op, rows, shares = tap.op, tap.outputs.get(0, NOTHING), dict[int, FactoredGradient]()
         if op.kind in _SPREADS and (place := locate(op.shapes[0], rows.inner, rows.number)):
             spread = run_node(op.node, incoming)
             if op.kind in CELLS:  # a bias was added to the gates
@@ -81,7 +83,7 @@ class Pass:
                 is_spread = g is not None and (op.kind in CELLS or g.shape == op.shapes[0])
                 own = place[0] - len(op.shapes[0]) + len(shape)
                 if is_spread and (own < 0 or shape[own] == 1):
-                    shares[i] = Meeting(
+                    shares[i] = ParameterUse(
                         op.node, op.kind, i, shape, Split(*place, rows, self.size)
                     ).summed(g)
         return shares
@@ -94,7 +96,7 @@ class Pass:
             g if g is None else numbered(g.shape, tap.outputs.get(i, NOTHING), g.device)
             for i, g in enumerate(incoming)
         ]
-        for sample in range(self.size * bool(parts)):
+        for sample in range(self.size if parts else 0):
             pairs = zip(incoming, numbers, strict=True)
             found = backward(
                 tap.op.node, [g if g is None else g.where(n == sample, 0) for g, n in pairs]

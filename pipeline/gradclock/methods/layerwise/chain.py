@@ -11,9 +11,9 @@ from gradclock.methods.base import Method
 from gradclock.methods.layerwise.losses import SampleLosses
 from gradclock.methods.layerwise.pool import Pool
 from gradclock.methods.layerwise.samples import SampleGradients
-from gradclock.methods.layerwise.shares import Dense, Outer, Share
+from gradclock.methods.layerwise.shares import Dense, FactoredGradient, Outer
 from gradclock.methods.problem import Problem
-from gradclock.torch_private import has_hooks
+from gradclock.torch_ext.private import has_hooks
 
 
 def _is_rowwise(layer: nn.Module) -> bool:
@@ -84,7 +84,7 @@ class Chain(Method):
             first, *rest = (_squares(g).mul_(_squares(x).add_(len(n) - 1)) for n, x, g in layers)
             return sum(rest, first).sqrt_()
         if losses is not None:
-            shares: dict[str, list[Share]] = {}
+            shares: dict[str, list[FactoredGradient]] = {}
             for (weight, *bias), x, g in layers:
                 shares[weight] = [Outer(g[:, None], x[:, None])]
                 shares |= {name: [Dense(g)] for name in bias}

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from gradclock.methods.layerwise.shares import Dense, Outer, Share, scaled, wide
-from gradclock.torch_private import is_tracing
+from gradclock.methods.layerwise.shares import Dense, FactoredGradient, Outer, scaled, wide
+from gradclock.torch_ext.private import is_tracing
 
 _CACHE_BYTES = 1 << 20  # a few samples at a time stay in the processor's cache
 
@@ -21,7 +21,7 @@ def _as_groups(tensor: Tensor, channels_last: bool) -> Tensor:
 
 
 @dataclass
-class Convolved(Share):
+class Convolved(FactoredGradient):
     """`x` and the output's gradient `g`, each of shape (B, a sample's images, channels, ...)."""
 
     x: Tensor
@@ -93,5 +93,5 @@ class Convolved(Share):
         rows, columns = self.shape[0] // self.groups, math.prod(self.shape[1:])
         return spots[0].numel() // spots.shape[2] * (rows + columns) < rows * columns
 
-    def compact(self) -> Share:
+    def compact(self) -> FactoredGradient:
         return self if self._has_few_spots() else Dense(self.dense())

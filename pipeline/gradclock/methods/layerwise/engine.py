@@ -24,13 +24,13 @@ from gradclock.methods.layerwise.probe import NOTHING, probe
 from gradclock.methods.layerwise.recurrent import Unfused
 from gradclock.methods.layerwise.rows import Rows, owners_by
 from gradclock.methods.layerwise.samples import SampleGradients
-from gradclock.methods.layerwise.shares import Dense, Grams, Share, compacted, summed
+from gradclock.methods.layerwise.shares import Dense, FactoredGradient, Grams, compacted, summed
 from gradclock.methods.layerwise.taps import Taps
 from gradclock.methods.ownership.tracker import Tracker
 from gradclock.methods.problem import Call, Problem
-from gradclock.torch_private import is_tracing
-from gradclock.workloads import batch
-from gradclock.workloads.fixes import image_format
+from gradclock.torch_ext import batch
+from gradclock.torch_ext.layouts import image_format
+from gradclock.torch_ext.private import is_tracing
 
 
 def _channels_last(tensor: Tensor) -> Tensor:
@@ -63,7 +63,7 @@ class Layerwise(Method):
         twin.losses.captured = True
         return twin
 
-    def _trimmed(self, name: str, shares: list[Share]) -> list[Share]:
+    def _trimmed(self, name: str, shares: list[FactoredGradient]) -> list[FactoredGradient]:
         if not self.trims.get(name, True):
             return shares
         trimmed = [share.trimmed() for share in shares]
@@ -71,7 +71,10 @@ class Layerwise(Method):
         return trimmed
 
     def _shares(
-        self, losses: Tensor, tracker: Tracker, settle: Callable[[str, list[Share]], None]
+        self,
+        losses: Tensor,
+        tracker: Tracker,
+        settle: Callable[[str, list[FactoredGradient]], None],
     ) -> None:
         ops, size = graph.read(losses, self.weights), len(losses)
         if not ops:
@@ -105,12 +108,12 @@ class Layerwise(Method):
         losses = self.losses(inputs, targets, tracker)
         size, rows, kept, squares, grams = len(losses), {}, {}, [], Grams()
 
-        def form(name: str, shares: list[Share]) -> None:
+        def form(name: str, shares: list[FactoredGradient]) -> None:
             p = self.weights[name]
             out = self.pool.lease(name, size, p) if p.element_size() > 2 else None
             rows[name] = summed(shares, out).reshape(size, *p.shape).to(p)
 
-        def measure(name: str, shares: list[Share]) -> None:
+        def measure(name: str, shares: list[FactoredGradient]) -> None:
             shares, square = compacted(shares, grams)
             squares.append(square)
             if self.goal.has_losses:

@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 from gradclock.methods.layerwise.rows import Rows, Shape, along, locate
-from gradclock.torch_private import dimensions, saved_setting
+from gradclock.torch_ext.private import dimensions, saved_setting
 
 Node = Any
 Axes = Sequence[int | None] | None  # for each input; None for one that all the samples share

@@ -7,7 +7,7 @@ from torch import Tensor
 from gradclock.errors import Unsupported
 from gradclock.methods.layerwise.flow import PERMUTES, RESHAPES, Node, kind_of, permutation
 from gradclock.methods.layerwise.rows import Rows, Shape
-from gradclock.torch_private import outputs_of
+from gradclock.torch_ext.private import outputs_of
 
 _VIEWS = RESHAPES | PERMUTES
 

@@ -15,8 +15,8 @@ from gradclock.methods.ownership.totals import class_counts
 from gradclock.methods.ownership.tracker import Indices, Tracker
 from gradclock.methods.ownership.trial import Traced
 from gradclock.methods.problem import Problem
-from gradclock.torch_private import has_hooks, is_tracing
-from gradclock.workloads import batch
+from gradclock.torch_ext import batch
+from gradclock.torch_ext.private import has_hooks, is_tracing
 
 _KNOWN = nn.MSELoss, nn.CrossEntropyLoss
 

@@ -13,7 +13,7 @@ from torch.autograd.function import BackwardCFunction
 
 from gradclock.methods.layerwise.flow import Node
 from gradclock.methods.layerwise.rows import Rows, numbered
-from gradclock.torch_private import outputs_of, require_later, run_node
+from gradclock.torch_ext.private import outputs_of, require_later, run_node
 
 NOTHING = Rows(1, 1, (-1,))  # no gradient gets there
 _BASE = 8  # each run tells one digit of the sample's number

@@ -49,7 +49,7 @@ def owners_of(rows: Rows, fold: int, length: int) -> list[int]:
 def simplest(shape: Shape, axis: int, owners: Sequence[int], size: int) -> Rows:
     """Rows in the samples' order, where that explains these owners."""
     stride, (each, rest) = math.prod(shape[axis + 1 :]), divmod(len(owners), size)
-    for fold in (fold for fold in range(each * (not rest), 0, -1) if each % fold == 0):
+    for fold in (fold for fold in range(0 if rest else each, 0, -1) if each % fold == 0):
         if all(owner in (-1, i // fold % size) for i, owner in enumerate(owners)):
             return Rows(stride * fold, size)
     if len(set(owners)) == 1:  # all of it is one sample's, on whichever axis that showed

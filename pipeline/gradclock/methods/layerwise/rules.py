@@ -14,11 +14,18 @@ from gradclock.errors import Unsupported
 from gradclock.methods.layerwise.convolution import Convolved
 from gradclock.methods.layerwise.flow import BATCH_NORMS, Node
 from gradclock.methods.layerwise.rows import Shape, Split, grouped, owners_of
-from gradclock.methods.layerwise.shares import Dense, Lookup, Outer, Share, can_read, wide
-from gradclock.torch_private import saved_setting, saved_tensor
+from gradclock.methods.layerwise.shares import (
+    Dense,
+    FactoredGradient,
+    Lookup,
+    Outer,
+    can_read,
+    wide,
+)
+from gradclock.torch_ext.private import saved_setting, saved_tensor
 
 
-class Meeting(NamedTuple):
+class ParameterUse(NamedTuple):
     node: Node
     kind: str
     number: int
@@ -44,32 +51,32 @@ class Meeting(NamedTuple):
         return Dense(rows.sum(axes, dtype=torch.promote_types(g.dtype, torch.float32)), fresh=True)
 
 
-Rule = Callable[[Meeting, Tensor], Share]
+Rule = Callable[[ParameterUse, Tensor], FactoredGradient]
 
 
 def _times(factor: float, g: Tensor) -> Tensor:
     return g if factor == 1 else g * factor
 
 
-def _add(at: Meeting, g: Tensor) -> Share:
+def _add(at: ParameterUse, g: Tensor) -> FactoredGradient:
     sign = -1 if at.kind == "Sub" else 1
     return at.summed(_times(sign * at.setting("alpha"), g) if at.number else g)
 
 
-def _multiply(at: Meeting, g: Tensor) -> Share:
+def _multiply(at: ParameterUse, g: Tensor) -> FactoredGradient:
     return at.summed(g * at.saved("self" if at.number else "other"))
 
 
-def _divide(at: Meeting, g: Tensor) -> Share:
+def _divide(at: ParameterUse, g: Tensor) -> FactoredGradient:
     g = g / (other := at.saved("other"))
     return at.summed(-g * at.saved("self") / other if at.number else g)
 
 
-def _prelu(at: Meeting, g: Tensor) -> Share:
+def _prelu(at: ParameterUse, g: Tensor) -> FactoredGradient:
     return at.summed(at.saved("self").clamp(max=0).mul_(g))
 
 
-def _repeat(at: Meeting, g: Tensor) -> Share:
+def _repeat(at: ParameterUse, g: Tensor) -> FactoredGradient:
     rows, shape = at.split(g), (1,) * (g.dim() - len(at.shape)) + at.shape
     tiles = rows.reshape(
         len(rows), *(x for i, n in enumerate(shape, 1) for x in (rows.shape[i] // n, n))
@@ -81,7 +88,7 @@ _OPERANDS = {"Mm": ("self", "mat2"), "Addmm": ("", "mat1", "mat2"), "Bmm": ("sel
 _OPERANDS |= {"Baddbmm": ("", "batch1", "batch2"), "Mv": ("self", "vec")}
 
 
-def _product(at: Meeting, g: Tensor) -> Share:
+def _product(at: ParameterUse, g: Tensor) -> FactoredGradient:
     names = _OPERANDS[at.kind]
     if len(names) == 3:
         g = _times(at.setting("alpha" if at.number else "beta"), g)
@@ -97,15 +104,15 @@ def _product(at: Meeting, g: Tensor) -> Share:
     return Outer(left.flatten(1, -2), right.flatten(1, -2))
 
 
-def _hidden_product(at: Meeting, g: Tensor) -> Share:
+def _hidden_product(at: ParameterUse, g: Tensor) -> FactoredGradient:
     return Outer(at.split(g).flatten(1, 2), at.split(at.node.hidden).flatten(1, 2))
 
 
-def _channels(at: Meeting, g: Tensor) -> Dense:
+def _channels(at: ParameterUse, g: Tensor) -> Dense:
     return at.summed(g, (g.shape[1], *[1] * (g.dim() - 2)))
 
 
-def _convolution(at: Meeting, g: Tensor) -> Share:
+def _convolution(at: ParameterUse, g: Tensor) -> FactoredGradient:
     if at.number == 2:
         return _channels(at, g)
     names = "stride", "padding", "dilation", "transposed", "output_padding", "groups"
@@ -115,7 +122,7 @@ def _convolution(at: Meeting, g: Tensor) -> Share:
     return Convolved(at.split(at.saved("input")), at.split(g), at.shape, **settings)
 
 
-def _layer_norm(at: Meeting, g: Tensor) -> Share:
+def _layer_norm(at: ParameterUse, g: Tensor) -> FactoredGradient:
     if at.number == 2:
         return at.summed(g)
     x = wide(at.saved("input"))
@@ -124,7 +131,7 @@ def _layer_norm(at: Meeting, g: Tensor) -> Share:
     return at.summed((x - at.saved("result1")).mul_(at.saved("result2")).mul_(g))
 
 
-def _group_norm(at: Meeting, g: Tensor) -> Share:
+def _group_norm(at: ParameterUse, g: Tensor) -> FactoredGradient:
     if at.number == 2:
         return _channels(at, g)
     x, repeats = wide(at.saved("input")), g.shape[1] // at.setting("group")
@@ -135,7 +142,7 @@ def _group_norm(at: Meeting, g: Tensor) -> Share:
     return _channels(at, (x - mean).mul_(scale).mul_(g))
 
 
-def _frozen_batch_norm(at: Meeting, g: Tensor) -> Share:
+def _frozen_batch_norm(at: ParameterUse, g: Tensor) -> FactoredGradient:
     if at.number == 2:
         return _channels(at, g)
     mean = at.saved("running_mean").view(-1, *[1] * (g.dim() - 2))
@@ -154,11 +161,11 @@ def looked_up(node: Node, ids: Tensor, g: Tensor, words: int) -> Lookup:
     return Lookup(ids, g, words)
 
 
-def _embedding(at: Meeting, g: Tensor) -> Share:
+def _embedding(at: ParameterUse, g: Tensor) -> FactoredGradient:
     return looked_up(at.node, at.split(at.saved("indices")), at.split(g), at.shape[0])
 
 
-def _bag(at: Meeting, g: Tensor) -> Share:
+def _bag(at: ParameterUse, g: Tensor) -> FactoredGradient:
     ids, offsets, split = at.saved("indices"), at.saved("offsets")[: len(g)], at.split
     bags = torch.bucketize(torch.arange(len(ids), device=ids.device), offsets, right=True) - 1
     if at.setting("mode") == 1:  # the mean
@@ -182,7 +189,7 @@ def _bag(at: Meeting, g: Tensor) -> Share:
     return looked_up(at.node, ids, g, at.shape[0])
 
 
-def _rows_of_table(at: Meeting, g: Tensor) -> Share:
+def _rows_of_table(at: ParameterUse, g: Tensor) -> FactoredGradient:
     ids = at.saved("index") if at.kind == "IndexSelect" else saved_setting(at.node, "indices")[0]
     ids, g = at.split(ids.long() % at.shape[0]).flatten(1), at.split(g)
     return Lookup(ids, g.reshape(*ids.shape, math.prod(at.shape[1:])), at.shape[0])
@@ -208,7 +215,7 @@ _RULES: dict[str, Rule] = {
     "Mul": _multiply,
     "Div": _divide,
     "PreluKernel": _prelu,
-    "Expand": Meeting.summed,
+    "Expand": ParameterUse.summed,
     "Repeat": _repeat,
     "Convolution": _convolution,
     "NativeGroupNorm": _group_norm,
@@ -217,7 +224,7 @@ _RULES: dict[str, Rule] = {
 }
 
 
-def rule_for(at: Meeting, out: Shape) -> Rule | None:
+def rule_for(at: ParameterUse, out: Shape) -> Rule | None:
     match at.kind:
         case "Repeat":  # each sample must have whole copies
             own = at.split.axis - len(out) + len(at.shape)

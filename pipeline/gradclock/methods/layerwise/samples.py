@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from gradclock.errors import BadInput, Unsupported
-from gradclock.methods.layerwise.shares import Dense, Share, summed
+from gradclock.methods.layerwise.shares import Dense, FactoredGradient, summed
 from gradclock.methods.watch import has_memory
-from gradclock.torch_private import write_count
-from gradclock.workloads import batch
+from gradclock.torch_ext import batch
+from gradclock.torch_ext.private import write_count
 
 
 def require_finite(norms: Tensor, counted: Tensor | None = None) -> None:
     bad = ~norms.isfinite() if counted is None else ~norms.isfinite() & counted
     if rows := bad.nonzero().flatten().tolist():
-        named = ", ".join(map(str, rows[:5])) + " and others" * (len(rows) > 5)
+        named = ", ".join(map(str, rows[:5])) + (" and others" if len(rows) > 5 else "")
         raise Unsupported(
             f"The gradient of sample {named} is not finite, and would spoil the sum. "
             "Mend its data, or leave it out."
@@ -32,7 +32,7 @@ class SampleGradients:
     def __init__(
         self,
         weights: dict[str, Tensor],
-        shares: dict[str, list[Share]],
+        shares: dict[str, list[FactoredGradient]],
         losses: Tensor,
         squares: list[Tensor],
     ) -> None:
@@ -64,7 +64,7 @@ class SampleGradients:
         self._shares = batch.map_tensors(own, self._shares)
         self._writes = [(t, write_count(t)) for t in batch.tensors(self._shares)]
 
-    def _current(self) -> dict[str, list[Share]]:
+    def _current(self) -> dict[str, list[FactoredGradient]]:
         if any(write_count(tensor) != count for tensor, count in self._writes):
             raise Unsupported(
                 "A tensor of the forward pass was changed in place after these gradients were "

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from gradclock.torch_private import is_tracing
+from gradclock.torch_ext.private import is_tracing
 
 
 def can_read(tensor: Tensor) -> bool:
@@ -37,7 +37,7 @@ def scaled(tensor: Tensor, weights: Tensor) -> Tensor:
 
 
 @dataclass
-class Share:
+class FactoredGradient:
     """Each tensor in it has a row for each sample. Results have the weight's order of elements."""
 
     def dense(self, out: Tensor | None = None) -> Tensor:
@@ -61,27 +61,27 @@ class Share:
     def squares(self) -> Tensor:
         return squares_of(self.dense())
 
-    def compact(self) -> "Share":
+    def compact(self) -> "FactoredGradient":
         """The form to keep: the one in which norms and sums are cheapest."""
         return self
 
-    def trimmed(self) -> "Share":
+    def trimmed(self) -> "FactoredGradient":
         """Without the positions that add nothing for any sample, if those are most."""
         return self
 
-    def swapped(self, rows: int, columns: int) -> "Share":
+    def swapped(self, rows: int, columns: int) -> "FactoredGradient":
         """For a weight that was transposed into this shape."""
         return Dense(self.dense().reshape(-1, rows, columns).mT, fresh=True)
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
-    def take(self, samples: Any) -> "Share":
+    def take(self, samples: Any) -> "FactoredGradient":
         return replace(self, **{name: t[samples] for name, t in self.tensors().items()})
 
 
 @dataclass
-class Dense(Share):
+class Dense(FactoredGradient):
     rows: Tensor
     fresh: bool = False  # whether `dense` may give its memory away
 
@@ -109,7 +109,7 @@ class Dense(Share):
     def squares(self) -> Tensor:
         return squares_of(self.rows)
 
-    def compact(self) -> Share:
+    def compact(self) -> FactoredGradient:
         return Dense(self.rows)
 
 
@@ -133,7 +133,7 @@ class Grams:
 
 
 @dataclass
-class Outer(Share):
+class Outer(FactoredGradient):
     """`left` (B, positions, rows) times `right` (B, positions, columns), summed over positions."""
 
     left: Tensor
@@ -183,12 +183,12 @@ class Outer(Share):
         left = self.left.gather(2, other.ids[:, None].expand(-1, self.left.shape[1], -1))
         return _gram(self.right, other.right).mul_(left).sum((1, 2))
 
-    def compact(self) -> Share:
+    def compact(self) -> FactoredGradient:
         rows, columns = self.shape
         is_smaller = rows * columns <= self.left.shape[1] * (rows + columns)
         return Dense(self.dense()) if is_smaller else self
 
-    def trimmed(self) -> Share:
+    def trimmed(self) -> FactoredGradient:
         length = self.left.shape[1]
         for factor in (self.left, self.right) if can_read(self.left) else ():
             if factor.numel() and 2 * factor[:, :, 0].any(0).sum() <= length:  # a glance first
@@ -197,14 +197,14 @@ class Outer(Share):
                     return Outer(self.left.index_select(1, kept), self.right.index_select(1, kept))
         return self
 
-    def swapped(self, rows: int, columns: int) -> Share:
+    def swapped(self, rows: int, columns: int) -> FactoredGradient:
         if self.shape == (rows, columns):
             return Outer(self.right, self.left)
         return super().swapped(rows, columns)
 
 
 @dataclass
-class Lookup(Share):
+class Lookup(FactoredGradient):
     """`right` (B, positions, columns), added into the rows `ids` (B, positions) of a table."""
 
     ids: Tensor
@@ -244,36 +244,38 @@ class Lookup(Share):
         renumbered = torch.empty_like(ranks).scatter_(1, order, ranks)
         return squares_of(Lookup(renumbered, self.right, ids.shape[1]).dense())
 
-    def compact(self) -> Share:
+    def compact(self) -> FactoredGradient:
         return Dense(self.dense()) if self.words <= self.ids.shape[1] else self
 
 
-def _concatenated(shares: Sequence[Any]) -> Share:
+def _concatenated(shares: Sequence[Any]) -> FactoredGradient:
     if len(shares) == 1:
         return shares[0]
     names = shares[0].tensors()
     return replace(shares[0], **{n: torch.cat([vars(s)[n] for s in shares], 1) for n in names})
 
 
-def gathered(shares: Sequence[Share]) -> list[Share]:
+def gathered(shares: Sequence[FactoredGradient]) -> list[FactoredGradient]:
     """The uses of one weight, with those of one form joined as further positions."""
     if len(shares) == 1:
         return list(shares)
-    alike: dict[object, list[Share]] = {}
+    alike: dict[object, list[FactoredGradient]] = {}
     for share in shares:
         form = (type(share), share.shape) if isinstance(share, Outer | Lookup) else id(share)
         alike.setdefault(form, []).append(share)
     return sorted(map(_concatenated, alike.values()), key=lambda share: isinstance(share, Lookup))
 
 
-def summed(shares: Sequence[Share], out: Tensor | None = None) -> Tensor:
+def summed(shares: Sequence[FactoredGradient], out: Tensor | None = None) -> Tensor:
     total = shares[0].dense(out)
     for share in shares[1:]:
         total = share.added_to(total.contiguous())
     return total
 
 
-def compacted(shares: Sequence[Share], grams: Grams) -> tuple[list[Share], Tensor]:
+def compacted(
+    shares: Sequence[FactoredGradient], grams: Grams
+) -> tuple[list[FactoredGradient], Tensor]:
     """The `gathered` uses of one weight in their cheapest form, and their sum's squared norms."""
     match kept := [share.compact() for share in shares]:
         case [Outer() as product]:

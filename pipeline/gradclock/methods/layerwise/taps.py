@@ -13,8 +13,8 @@ from gradclock.methods.layerwise.flow import OWN_FUNCTIONS, RESHAPES, Node, flow
 from gradclock.methods.layerwise.graph import Edge, Op, Route, route, shape_of
 from gradclock.methods.layerwise.probe import NOTHING
 from gradclock.methods.layerwise.rows import Rows, Split, locate, merged
-from gradclock.methods.layerwise.rules import Meeting, Rule, reads_table, rule_for
-from gradclock.torch_private import outputs_of
+from gradclock.methods.layerwise.rules import ParameterUse, Rule, reads_table, rule_for
+from gradclock.torch_ext.private import outputs_of
 
 Prober = Callable[[Node, dict[int, Rows]], list[Rows | None]]
 
@@ -22,7 +22,7 @@ Prober = Callable[[Node, dict[int, Rows]], list[Rows | None]]
 class Tap(NamedTuple):
     op: Op
     outputs: dict[int, Rows]
-    ruled: list[tuple[Rule, Meeting, Route]]
+    ruled: list[tuple[Rule, ParameterUse, Route]]
     others: dict[int, Route]  # by input, where no rule fits
 
     @property
@@ -106,7 +106,9 @@ class Taps:
             place = (
                 known and is_real and flows[0][i] is None and locate(op.shapes[0], *outputs[0][:2])
             )
-            at = place and Meeting(op.node, op.kind, i, shape, Split(*place, outputs[0], self.size))
+            at = place and ParameterUse(
+                op.node, op.kind, i, shape, Split(*place, outputs[0], self.size)
+            )
             if at and (rule := rule_for(at, op.shapes[0])):
                 tap.ruled.append((rule, at, self._share(edge)))
             else:

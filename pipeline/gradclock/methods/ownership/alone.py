@@ -14,7 +14,7 @@ from torch import Tensor
 from gradclock.errors import Unsupported
 from gradclock.methods.ownership.refusals import mixed
 from gradclock.methods.ownership.totals import Replay, hidden
-from gradclock.methods.ownership.trace import Doubt, Trace
+from gradclock.methods.ownership.trace import BY_PLACE, Doubt, Trace
 from gradclock.methods.ownership.trial import SCALED, Run, Traced, Trial
 from gradclock.methods.problem import Problem
 
@@ -44,10 +44,20 @@ def _doubted(trace: Trace, replay: Replay) -> dict[int, Doubts]:
     return found
 
 
+def _has_moved(problem: Problem, key: Any, number: Tensor) -> bool:
+    """Whether it has ever been far from its first value, which may have hidden the batch's size."""
+    if (key, True) in problem.numbers:
+        return True
+    first = problem.first_values.setdefault(key, value := number.item())
+    return abs(value - first) > abs(first) / 100
+
+
 def _numbers(problem: Problem, trace: Trace) -> set[Any]:
-    """As a sample alone would have them. A tensor's value is not looked at."""
+    """As a sample alone would have them. A tensor is tried at first, and again once it moves."""
     return {
-        (site, isinstance(value, Tensor) or value / trace.size ** problem.powers.get((site, i), 0))
+        ((site, i), _has_moved(problem, (site, i), value))
+        if isinstance(value, Tensor)
+        else (site, value / trace.size ** problem.powers.get((site, i), 0))
         for site, i, (value, _) in trace.counting()
     }
 
@@ -82,6 +92,7 @@ def _differing(problem: Problem, run: Run, data: Any, trial: Trial) -> list[int]
         return Trial(problem, run, data, samples, trial.has_slopes).differing(_ROUNDING)
 
     samples, surely = trial.differing(_ROUNDING), trial.differing(_ROUGH)
+    trial.state.restore()
     try:
         return samples and problem.in_float64(precisely, *data)
     except torch.OutOfMemoryError:
@@ -111,9 +122,10 @@ def _settle(
         by_slopes = problem.goal.of_inputs or traced.has_own_backward()
         trial = Trial(problem, run, data, doubted, by_slopes)
         amiss, whole = trial.learn_powers(), trial.whole.trace
+        # The trial's draws are constants, so its noise is the same at every place.
+        due = {i for i, doubts in doubted.items() if any(d.cause != BY_PLACE for d in doubts)}
         is_same = whole.path == trace.path and (
-            not trial.draws
-            or doubted.keys() <= _doubted(whole, Replay(whole.size, problem.powers)).keys()
+            not trial.draws or due <= _doubted(whole, Replay(whole.size, problem.powers)).keys()
         )
         differing = _differing(problem, run, data, trial) if is_same else []
     noise = sorted(kind for kind in trial.draws if not kind.startswith("dropout"))
@@ -132,7 +144,7 @@ def _settle(
         if noise and not harmless:
             raise _unsettled(doubts, f"draws {noise[0]}, so that no sample can be tried alone")
         for key in doubts.values():
-            problem.learnt.setdefault(key, harmless and not amiss)
+            problem.cache.setdefault(key, harmless and not amiss)
     return amiss
 
 
@@ -141,7 +153,7 @@ def sample_rows(
 ) -> Tensor:
     """The result that each sample has alone, or a refusal. `run` repeats the pass.
 
-    A way through the model that is new to `problem.learnt` is added to it.
+    A way through the model that is new to `problem.cache` is added to it.
     """
     try:
         return _sample_rows(problem, run, traced, data, recording)
@@ -163,13 +175,13 @@ def _sample_rows(problem: Problem, run: Run, traced: Traced, data: Any, recordin
         if not _has_powers(problem, trace, of_totals=True):
             raise hidden("takes other steps when it is recorded")
         return traced.rows(Replay(trace.size, problem.powers))
-    problem.learnt.setdefault(("way", trace.way()), True)
+    problem.cache.setdefault(("way", trace.way()), True)
     amiss, replay = _try_numbers(problem, run, trace, data), Replay(trace.size, problem.powers)
     rows = traced.rows(replay)
     doubted = {
         sample: unknown
         for sample, doubts in _doubted(trace, replay).items()
-        if (unknown := {d: key for d, key in doubts.items() if not problem.learnt.get(key)})
+        if (unknown := {d: key for d, key in doubts.items() if not problem.cache.get(key)})
     }
     if amiss := (doubted and _settle(problem, run, traced, data, doubted)) or amiss:
         raise hidden(amiss)

@@ -83,7 +83,9 @@ def _advanced(call: Call, indices: list[Owners | None]) -> Selection:
     def values(read: Callable[[], np.ndarray]) -> np.ndarray:
         return placed(read())
 
-    places: dict[int, _Place] = {a: i + len(inner) * (i >= before) for i, a in enumerate(free)}
+    places: dict[int, _Place] = {
+        a: i + len(inner) if i >= before else i for i, a in enumerate(free)
+    }
     places |= {axis: partial(values, read) for axis, (_, read) in steered.items()}
     steering = placed(joined(*(owners for owners, _ in steered.values())))
     return Selection([places[axis] for axis in range(source.ndim)], shape, steering, picked)

@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from gradclock.methods.watch import has_memory
-from gradclock.torch_private import has_storage
+from gradclock.torch_ext.private import has_storage
 
 NOBODY, SEVERAL = -1, -2  # any other owner is a sample's number
 _MOST_REMEMBERED = 4096
@@ -86,7 +86,7 @@ def joined(*owners: Owners) -> Owners:
 
 def pooled(owners: Owners, axes: list[int] | range) -> Owners:
     """Of a result whose elements are each computed from all the entries along these axes."""
-    owners, along = small(owners), tuple(axes) * bool(owners.ndim)
+    owners, along = small(owners), tuple(axes) if owners.ndim else ()
     highest = owners.max(along, keepdims=True)
     lowest = np.where(owners == NOBODY, highest, owners).min(along, keepdims=True)
     return np.where(highest == lowest, highest, SEVERAL)

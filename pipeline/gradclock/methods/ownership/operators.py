@@ -21,7 +21,7 @@ from gradclock.methods.ownership.labels import (
     pooled,
     small,
 )
-from gradclock.torch_private import writes_an_argument
+from gradclock.torch_ext.private import writes_an_argument
 
 
 def _pointwise(call: Call) -> Owned:
@@ -292,6 +292,7 @@ _RULES: dict[str, Rule] = {
     "stack": partial(_cat, stacks=True),
 }
 _WINDOWS = re.compile(r".*(pool|pad|upsample)[a-z_]*(\d)d(_with_indices|_aa)?")
+_SIZED = re.compile(r"(new_)?(empty|zeros|ones|full)")
 _NO_VALUES = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "is_same_size"}
 _NO_VALUES |= {"is_pinned", "record_stream", "_assert_async", "_assert_tensor_metadata"}
 _NO_VALUES |= {"_linalg_check_errors", "_use_cudnn_ctc_loss", "_fused_sdp_choice", "is_set_to"}
@@ -304,6 +305,7 @@ class Operator(NamedTuple):
     rule: Rule | None
     is_view: bool  # or else leaves all values as they are, and gives none to Python
     writes: bool
+    takes_a_size: bool  # of a new tensor
 
     @property
     def is_pointwise(self) -> bool:
@@ -328,5 +330,11 @@ def described(op: Any) -> Operator:
         rule = _attention
     is_view = op.is_view or torch.Tag.inplace_view in op.tags or name in _NO_VALUES
     return Operator(
-        op, name, None if functional is op and writes else functional, rule, is_view, writes
+        op,
+        name,
+        None if functional is op and writes else functional,
+        rule,
+        is_view,
+        writes,
+        bool(_SIZED.fullmatch(name)),
     )

@@ -51,6 +51,7 @@ class Outcome(NamedTuple):
     picked: int | None
     on_values: bool  # whether a sample's floating-point numbers go in
     numbers: list[tuple[str, int | None]]  # the arguments that are one number for all samples
+    by_place: list[tuple[int, int]]  # shared arguments that run along the samples, with that axis
     is_plain: bool  # whether the labels are all that there is to it
 
 
@@ -77,6 +78,18 @@ def _is_number(value: object) -> bool:
     if isinstance(value, np.ndarray):
         return value.size == 1 and kind_of(value) is Kind.SHARED
     return type(value) in (int, float)
+
+
+def _by_place(call: Call, given: dict[str, int | None], result: Owners) -> list[tuple[int, int]]:
+    """Of an elementwise operator. An axis is counted from the end."""
+    axes = [axis - result.ndim for axis, size in enumerate(small(result).shape) if size > 1]
+    return [
+        (position, axis)
+        for name, position in given.items()
+        if position is not None and isinstance(owners := call[name], np.ndarray)
+        for axis in axes
+        if owners.ndim >= -axis and owners.shape[axis] > 1 and kind_of(owners) is Kind.SHARED
+    ]
 
 
 def _owned(operator: Operator, call: Call, kinds: list[Kind]) -> Owned:
@@ -109,6 +122,7 @@ def outcome_of(
     sampled = (
         t for (_, t), own in zip(call.operands, kinds, strict=True) if own is not Kind.SHARED
     )
+    is_elementwise = operator.is_pointwise and kind is Kind.OWN
     return Outcome(
         labels,
         kind,
@@ -118,6 +132,7 @@ def outcome_of(
         found.picked,
         any(tensor.is_floating_point() for tensor in sampled),
         [(n, at) for n, at in given.items() if operator.is_pointwise and _is_number(call[n])],
+        _by_place(call, given, np.asarray(found.results[0])) if is_elementwise else [],
         not (
             kind.has_several
             or found.doubt

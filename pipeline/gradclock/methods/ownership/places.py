@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from gradclock.workloads.frames import rank, shown
+from gradclock.torch_ext.frames import rank, shown
 
 _RELAYS = {"__torch_dispatch__", "__torch_function__", "guarded"}
 

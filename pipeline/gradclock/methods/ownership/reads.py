@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gradclock.workloads.frames import rank
+from gradclock.torch_ext.frames import rank
 
 VALUES = "tolist", "numpy", "data_ptr", "__dlpack__", "__float__", "__int__", "__index__"
 SIZES = "size", "numel", "nelement", "__len__", "__iter__", "shape"

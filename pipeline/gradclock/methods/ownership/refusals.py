@@ -6,12 +6,11 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from gradclock.errors import Mixed, Unsupported, summary
+from gradclock.errors import Mixed, Unsupported, name_of, summary
 from gradclock.methods.ownership.outcomes import UNKNOWN
 from gradclock.methods.ownership.places import Place
 from gradclock.methods.ownership.trace import Trace
 from gradclock.methods.problem import Problem
-from gradclock.pickling import name_of
 
 _SEQUENTIAL = nn.RNNBase, nn.MultiheadAttention
 _BATCH_FIRST = (
@@ -38,8 +37,7 @@ def mixed(problem: Problem, trace: Trace, places: list[Place]) -> Unsupported:
     return Mixed(
         f"{who} ({what}){at} makes samples affect each other, so that no sample has a "
         f"{problem.goal.noun} of its own. Make that work on each sample by itself."
-        + _BATCH_FIRST
-        * any(not layer.batch_first for layer in layers)
+        + ("" if all(layer.batch_first for layer in layers) else _BATCH_FIRST)
     )
 
 

@@ -15,7 +15,7 @@ from gradclock.errors import Unsupported
 from gradclock.methods.layerwise.rows import Rows, Split, grouped
 from gradclock.methods.ownership.calls import map_operands
 from gradclock.methods.ownership.labels import Owners, apart_from
-from gradclock.torch_private import write_count
+from gradclock.torch_ext.private import write_count
 
 _UNEVEN = "reduces unequal parts of the samples by something other than a sum or a mean"
 
@@ -60,7 +60,7 @@ class Step:
         given = (v if isinstance(v, list) else [v] for v in self.arguments.values())
         return [value for values in given for value in values if isinstance(value, Operand)]
 
-    def run(self, tensors: list[Tensor], **changes: Any) -> Tensor:
+    def run(self, tensors: list[Tensor], /, **changes: Any) -> Tensor:
         remaining = iter(tensors)
 
         def filled(value: Any) -> Any:

@@ -20,11 +20,12 @@ from gradclock.methods.ownership.operators import Operator
 from gradclock.methods.ownership.outcomes import Kind, Outcome, kind_of
 from gradclock.methods.ownership.places import Place, Site
 from gradclock.methods.ownership.totals import Cut, Operand, Step
-from gradclock.methods.state import State
-from gradclock.torch_private import named_arguments, write_count
-from gradclock.workloads import batch
+from gradclock.methods.snapshot import State
+from gradclock.torch_ext import batch
+from gradclock.torch_ext.private import named_arguments, write_count
 
 READ = "reads values of the batch into Python"
+BY_PLACE = "gives the samples values that depend on their place in the batch"
 _CASTS = {"_to_copy", "clone"}  # precision and layout decide whether these run
 _WEIGHINGS = {"mul", "div", "index", "gather", "index_select"}
 
@@ -122,8 +123,10 @@ class Trace:
             self._add(Doubt(cause, site, Place.here(self.top)))
 
     def _add(self, doubt: Doubt) -> None:
-        if self._save_state and not self.state:
-            self.state = self._save_state()
+        if save := self._save_state:
+            self._save_state, known = None, len(self.doubts)
+            self.state = save()
+            del self.doubts[known:]  # saving looks at the tensors too
         self.doubts.append(doubt)
 
     def note(self, site: Site, outcome: Outcome, event: Event) -> None:
@@ -221,6 +224,14 @@ class Trace:
         if event.operator.writes:
             homes = set(map(home, event.results))
             self.totals = {i: s for i, s in self.totals.items() if home(s.result) not in homes}
+
+    def placed(self, site: Site, operand: Tensor, axis: int) -> None:
+        """A shared operand has an entry for each sample. If they differ, its place may count.
+
+        Noise is like that too, so one trial settles it for all later batches.
+        """
+        if not self.cut and (operand != operand.narrow(axis, 0, 1)).any():
+            self._add(Doubt(BY_PLACE, site, Place.here(self.top), each=0))
 
     def measured(self, site: Site, tensor: Tensor, lengths: tuple[int, ...]) -> None:
         """Python has read sizes. One may tell how many values were picked from the batch."""

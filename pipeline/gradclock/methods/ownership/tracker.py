@@ -3,12 +3,11 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 from weakref import ref
 
 import numpy as np
-from torch import Tensor
+from torch import Tag, Tensor
 
 from gradclock.errors import Unsupported
 from gradclock.methods.ownership import reads
@@ -27,8 +26,8 @@ from gradclock.methods.ownership.outcomes import UNKNOWN, Kind, Outcome, kind_of
 from gradclock.methods.ownership.places import Site
 from gradclock.methods.ownership.trace import READ, Event, Trace
 from gradclock.methods.problem import Problem
-from gradclock.methods.state import State
-from gradclock.torch_private import (
+from gradclock.torch_ext import batch
+from gradclock.torch_ext.private import (
     OperatorMode,
     active_modes,
     named_arguments,
@@ -37,7 +36,6 @@ from gradclock.torch_private import (
     without_top_mode,
     write_count,
 )
-from gradclock.workloads import batch
 
 Indices = list[tuple[Tensor, np.ndarray]]
 _READERS = {"_local_scalar_dense", "equal", "allclose"}
@@ -45,6 +43,11 @@ _MOVED = "This batch moves its samples in another way than the recorded one. Use
 _OPERATORS: dict[int, Operator] = {}  # by id, as an operator's hash is slow
 _OUTCOMES: dict[tuple[Any, ...], Outcome] = {}
 _MOST_OUTCOMES = 50_000
+
+
+def _is_borrowed(value: Any) -> bool:
+    """Whether it is a tensor in the memory of something else, such as a NumPy array."""
+    return isinstance(value, Tensor) and value.is_cpu and not value.untyped_storage().resizable()
 
 
 class Tracker(OperatorMode):
@@ -56,9 +59,10 @@ class Tracker(OperatorMode):
         With the `problem`, the model's state is saved before Python reads a value of the batch.
         """
         super().__init__()
-        self.trace = Trace(size, partial(State, problem) if problem and recorded is None else None)
+        self.trace = Trace(size, problem.state if problem and recorded is None else None)
         self.recorded = None if recorded is None else iter(recorded)
         self.indices: Indices = []
+        self._noise: set[Any] = set()
         self._labels, self._reads, self._has_label = self.trace.labels, reads.Reads(), False
 
     def given(self, data: Any, rows: list[Tensor]) -> Any:
@@ -162,8 +166,16 @@ class Tracker(OperatorMode):
         except RuntimeError:  # a sparse or nested tensor
             self._escaped(operator, args)
             return op(*args, **kwargs)
+        if trace.picked and operator.takes_a_size:  # as in `pad_sequence`, which reads sizes in C++
+            sizes = (size for value in args if type(value) is list for size in value)
+            if not trace.picked.isdisjoint(sizes):
+                trace.doubt(READ, Site.here(operator.name, depth=3))
         if not self._has_label:
+            if operator.writes:
+                self._note_noise(op, batch.tensors(args))
             return op(*args, **kwargs)
+        if operator.writes and _is_borrowed(args[0]) and not self._labels.get(home(args[0])):
+            trace.doubt(READ, Site.here(operator.name, depth=3))
         before = self._kept(args) if operator.writes and trace.totals else args
         result = op(*args, **kwargs)
         results, homes = [result] if type(result) is Tensor else batch.tensors(result), []
@@ -178,11 +190,24 @@ class Tracker(OperatorMode):
             return result
         event = Event(operator, before, kwargs, results)
         outcome = _OUTCOMES.get(tuple(key)) or self._work_out(key, event._replace(args=args))
-        trace.note(Site.here(operator.name, outcome.on_values, depth=3), outcome, event)
+        site = Site.here(operator.name, outcome.on_values, depth=3)
+        for position, axis in outcome.by_place if self.recorded is None else ():
+            operand = args[position]
+            is_real = operand.stride(axis) and operand.is_floating_point()
+            if is_real and home(operand) not in self._noise:
+                trace.placed(site, operand, axis)
+        trace.note(site, outcome, event)
         self._labels.update(zip(homes, outcome.labels, strict=False))
         if outcome.picked is not None:
             self._reads.report(reads.SIZES, self._measured)
         return result
+
+    def _note_noise(self, op: Any, tensors: list[Tensor]) -> None:
+        """A tensor that is filled at random, like dropout's mask, favours no sample's place."""
+        if len(tensors) > 1:
+            self._noise.discard(home(tensors[0]))
+        elif tensors and Tag.nondeterministic_seeded in op.tags:
+            self._noise.add(home(tensors[0]))
 
     def _kept(self, args: tuple) -> tuple:
         """Where a total is added to a shared tensor, its step needs the value from before."""

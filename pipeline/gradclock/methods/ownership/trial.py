@@ -17,9 +17,8 @@ from gradclock.methods.ownership.totals import Replay, as_used, hidden
 from gradclock.methods.ownership.trace import Number, Trace
 from gradclock.methods.problem import Problem
 from gradclock.methods.reverse import hand_written
-from gradclock.methods.state import State
-from gradclock.workloads import batch
-from gradclock.workloads.randomness import PYTHON_DRAWS, Frozen, python_states
+from gradclock.torch_ext import batch
+from gradclock.torch_ext.randomness import PYTHON_DRAWS, ConstantDraws, python_states
 
 SCALED = "scales by the batch's size before a term's last sum"
 _OTHER_NUMBER = "uses a number that is another for a sample alone"
@@ -83,19 +82,19 @@ class Trial:
         """With `has_slopes`, gradients are held against each other too."""
         self.problem, self.size, self.has_slopes = problem, batch.batch_size(*data), has_slopes
         python, numpy, before = random.getstate(), np.random.get_state(), python_states()
-        state = State(problem)
+        self.state = problem.state()
 
         def tried(part: Any) -> Traced:
             random.setstate(python)
             np.random.set_state(numpy)
-            state.restore()
+            self.state.restore()
             traced = run(problem, *batch.cloned(part))
             traced.trace.read_numbers()
             return traced
 
         self.alone: dict[int, Traced] = {}
         self.slopes: Tensor | None = None  # the sum over those samples
-        with Frozen() as frozen:
+        with ConstantDraws() as frozen:
             for i in samples:
                 with refusing_uncut():
                     trace, result = tried(batch.cut_out(data, slice(i, i + 1), self.size))
@@ -125,7 +124,7 @@ class Trial:
         if self.slopes is None:
             return False
         tried = rows[list(self.alone)].reshape(len(self.alone), -1)
-        with Frozen():
+        with ConstantDraws():
             inside = self._slopes(self.whole.trace, tried, range(self.size))
         return bool((inside - self.slopes).norm() > tolerance * self.slopes.norm())
 

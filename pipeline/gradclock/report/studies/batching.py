@@ -2,9 +2,9 @@
 
 import math
 
-from gradclock.core.outcomes import Verdict
 from gradclock.report import plots, units
 from gradclock.report.view import Answer, Plot, View
+from gradclock.results.outcomes import Verdict
 from gradclock.results.records import PHASES
 from gradclock.results.stats import Ratio
 

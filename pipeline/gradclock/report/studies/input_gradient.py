@@ -1,16 +1,16 @@
 """What is the fastest gradient for the input image of a frozen CNN?"""
 
-from gradclock.core.outcomes import Verdict
 from gradclock.report import plots, units
 from gradclock.report.recommendation import payoff_sentence
 from gradclock.report.view import Answer, Plot, View, axis_text
+from gradclock.results.outcomes import Verdict
 from gradclock.results.records import Row
 
 
 def _in_words(row: Row) -> str:
     weights = {"frozen=true": "frozen weights", "frozen=false": "trainable weights"}
     args = axis_text("args", row.args)
-    parts = [weights.get(args, args), row.layout * (row.layout != "as_built")]
+    parts = [weights.get(args, args), "" if row.layout == "as_built" else row.layout]
     return " with ".join(filter(None, (row.method, " and ".join(filter(None, parts)))))
 
 

@@ -10,7 +10,7 @@ _SLIGHT, _CLIFF = 1.25, 2.0
 def _against_the_cpu(view: View, device: str, worst: Row, reader: Row | None) -> list[str]:
     if device == "cpu":
         alone = view.values("device") == ["cpu"]
-        return ["No GPU took part, so this run cannot set one against the CPU."] * alone
+        return ["No GPU took part, so this run cannot set one against the CPU."] if alone else []
     healthy = view.one(device="cpu", workload="pointnet", layout="contiguous")
     cases = {"Its worst layout": worst, "With element-wise reads it": reader}
     return [

@@ -1,8 +1,8 @@
 """Can each sample's gradient cost as little as the batch's?"""
 
-from gradclock.core.outcomes import Verdict
 from gradclock.report import plots, units
 from gradclock.report.view import Answer, Plot, View, grouped, label
+from gradclock.results.outcomes import Verdict
 from gradclock.results.records import Row
 
 _OPENING = {"faster": "Yes", "same": "Yes", "unclear": "No clear difference", "slower": "No"}
@@ -46,7 +46,7 @@ def answer(view: View, device: str) -> Answer | None:
         metrics["loop_cost"] = view.ratio(loop, whole).value
         counts = f", with {loop.allocations or 0:,} allocations against {whole.allocations or 0:,}"
         cost = f"A loop takes {units.number(metrics['loop_cost'])} times as long"
-        points.append(f"{cost}{counts * bool(loop.allocations)}.")
+        points.append(f"{cost}{counts}." if loop.allocations else f"{cost}.")
     where = {"workload": whole.workload, "device": device, "batch_size": whole.batch_size}
     if parts := view.one(**where, method="microbatch"):
         cost = units.number(view.ratio(parts, whole).value)

@@ -1,8 +1,8 @@
 """Which phases of a training step grow with the batch?"""
 
-from gradclock.core.outcomes import Verdict
 from gradclock.report import plots, units
 from gradclock.report.view import Answer, Plot, View
+from gradclock.results.outcomes import Verdict
 from gradclock.results.records import PHASES
 
 _NOTABLE = 0.2  # growth over the batch sizes tried, as a share of the phase's time
@@ -28,8 +28,10 @@ def answer(view: View, device: str) -> Answer | None:
     *most, final = [*growing] or ["no phase clearly"]
     subject = f"{', '.join(most)} and {final} grow" if most else f"{final} grows"
     points = [*growing.values()]
-    points += [f"Flat: {', '.join(flat)}."] * bool(flat)
-    points += [f"No clear growth: {', '.join(unclear)}."] * bool(unclear)
+    if flat:
+        points.append(f"Flat: {', '.join(flat)}.")
+    if unclear:
+        points.append(f"No clear growth: {', '.join(unclear)}.")
     last = rows[-1]
     misread = view.timings.ratio(last, last, "unwaited_backward", "backward")
     times = [units.seconds(view.timings.median(last, p)) for p in ("unwaited_backward", "backward")]

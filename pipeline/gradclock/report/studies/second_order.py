@@ -3,10 +3,10 @@
 import json
 from collections.abc import Iterator
 
-from gradclock.core.outcomes import Role, Verdict
 from gradclock.report import plots, units
 from gradclock.report.recommendation import payoff_sentence
 from gradclock.report.view import Answer, Plot, View, grouped
+from gradclock.results.outcomes import Role, Verdict
 from gradclock.results.records import Row
 
 Points = Iterator[tuple[str, dict[str, float]]]

@@ -1,3 +1,0 @@
-base: backpack
-options: {save_memory: true}
-listed: false

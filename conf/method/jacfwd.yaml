@@ -1,4 +1,0 @@
-target: gradclock.methods.jacobian:Jacfwd
-quantities: [jacobian]
-order: 30
-listed_with: [_compiled]

@@ -1,4 +1,0 @@
-target: gradclock.methods.jacobian:Jacrev
-quantities: [jacobian]
-order: 20
-listed_with: [_compiled]

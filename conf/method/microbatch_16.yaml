@@ -1,3 +1,0 @@
-base: microbatch
-options: {parts: 16}
-listed: false

@@ -1,3 +1,0 @@
-base: microbatch
-options: {parts: 64}
-listed: false

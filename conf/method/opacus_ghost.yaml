@@ -1,4 +1,0 @@
-target: gradclock.methods.peers:opacus_ghost
-quantities: [clipped_sum]
-order: 59
-requires: opacus

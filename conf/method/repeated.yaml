@@ -1,4 +1,0 @@
-target: gradclock.methods.hvp:Repeated
-quantities: [hvp]
-order: 60
-yardstick: true

@@ -1,3 +1,0 @@
-base: vmap
-options: {chunk_size: 16}
-listed: false

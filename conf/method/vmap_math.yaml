@@ -1,3 +1,0 @@
-base: vmap
-options: {math_attention: true}
-listed: false

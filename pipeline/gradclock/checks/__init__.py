@@ -1,0 +1,1 @@
+"""Holding a method to plain autograd, and choosing the first method that agrees with it."""

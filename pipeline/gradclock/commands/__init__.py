@@ -1,0 +1,1 @@
+"""What each command does, and the worker process that serves them all."""

@@ -1,1 +1,0 @@
-"""Plain typed data that every layer shares. Nothing here needs torch."""

@@ -1,1 +1,0 @@
-"""Carrying out a plan: one job, a sweep, a comparison of two factories, an explanation."""

@@ -1,1 +1,0 @@
-"""Timing: the clock, the schedule of turns, and recovery from failures."""

@@ -1,0 +1,1 @@
+"""Why a loop is slow, and which fixes help: `explain`, `tune` and `observe`."""

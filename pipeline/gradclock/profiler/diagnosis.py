@@ -1,0 +1,190 @@
+"""From what was observed of a loop to its suspects, its fixes, and its time by line."""
+
+import linecache
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from os.path import commonprefix
+
+from gradclock.profiler import origins
+from gradclock.profiler.charges import Charge, Proof, Site, Suspect
+from gradclock.profiler.detectors import DETECTORS
+from gradclock.profiler.evidence import Clue, Evidence, Spot
+from gradclock.profiler.fixes.base import Fix, Model, Observed
+from gradclock.profiler.kinds import MEASURES, words
+from gradclock.profiler.later import Later
+from gradclock.profiler.ledger import Ledger
+from gradclock.profiler.observer import Observer
+from gradclock.profiler.requests import Diagnosis
+from gradclock.profiler.roofline import Machine
+from gradclock.results.axes import Case
+from gradclock.results.findings import Explanation, Finding, LineCost, Place, kind_of
+from gradclock.torch_ext.frames import USER, rank, shown
+
+LEAST_SHARE = 0.05
+LEAST_SHARE_TO_TRY = 0.1  # a smaller cause could not give the speed-up that confirms it
+LEAST_SHARE_TOGETHER = 0.15
+
+
+def clues(seen: Evidence) -> list[Clue]:
+    return [
+        clue
+        for detector in DETECTORS
+        for clue in detector(seen)
+        if clue.share >= (LEAST_SHARE_TO_TRY if clue.proof is not Proof.NEVER else LEAST_SHARE)
+        or clue.cause == "growing_graph"  # however small it is now
+    ]
+
+
+def _together(small: list[Clue]) -> Clue:
+    """One kind of waste that is spread over lines, told at the costliest."""
+    first, others = small[0], list(dict.fromkeys(words.line(c.site, small[0].site) for c in small))
+    named = ", ".join(others[1:6]) + (f" and {len(others) - 6} more" if len(others) > 6 else "")
+    return replace(
+        first,
+        share=sum(clue.share for clue in small),
+        charges=[charge for clue in small for charge in clue.charges],
+        evidence=first.evidence
+        + (
+            f" That is {first.share:.0%} of the time, and the rest is alike: {named}."
+            if named
+            else ""
+        ),
+    )
+
+
+def measure(book: Ledger) -> tuple[list[Clue], list[Charge]]:
+    """The kinds' clues that are worth a look, and the rest of the time."""
+    kept = []
+    for kind in MEASURES:
+        found = sorted(kind(book), key=lambda clue: -clue.share)
+        kept += [clue for clue in found if clue.share >= LEAST_SHARE_TO_TRY]
+        small = [clue for clue in found if clue.share < LEAST_SHARE_TO_TRY]
+        if sum(clue.share for clue in small) >= LEAST_SHARE_TOGETHER:
+            kept.append(_together(small))
+        else:
+            book.uncharged += [charge for clue in small for charge in clue.charges]
+    return kept, book.rest()
+
+
+def _lines(seen: Evidence, default: Site) -> list[LineCost]:
+    """A line's module holds all that ran it. Our own loader and optimizer have no line."""
+    total = sum(seen.cost.values()) or 1
+    blank = partial(LineCost, forward_s=0, backward_s=0, share=0, forward_bytes=0, backward_bytes=0)
+    lines: dict[tuple[str, int], LineCost] = {}
+    for spot, seconds in sorted(seen.cost.items(), key=lambda item: -item[1]):
+        if spot.phase in ("forward", "backward") or spot.site != default:
+            file, number, module = spot.site
+            calls = seen.trace.calls_of(file, number)
+            line = lines.setdefault(
+                (file, number), blank(file=shown(file), line=number, module=module, calls=calls)
+            )
+            line["module"] = ".".join(commonprefix([line.module.split("."), module.split(".")]))
+            half = "backward" if spot.phase == "backward" else "forward"
+            line[f"{half}_s"] += seconds
+            line[f"{half}_bytes"] += seen.allocated.get(spot, 0)
+            line["share"] += seconds / total
+    return sorted(lines.values(), key=lambda line: -line.share)
+
+
+def _sources(files: Iterable[str], places: Sequence[Place]) -> dict[str, dict[str, str]]:
+    """The user's files whole, and of a library only the lines that took time."""
+    sources = {}
+    for file in sorted(filter(None, files), key=shown):
+        wanted = {place.line for place in places if place.file == shown(file)}
+        text = enumerate(linecache.getlines(file), 1)
+        sources[shown(file)] = {
+            str(n): t.rstrip() for n, t in text if rank(file) == USER or n in wanted
+        }
+    return sources
+
+
+def _shares(times: dict[Spot, float], key: Callable[[Spot], str]) -> dict[str, float]:
+    total, shares = sum(times.values()) or 1, defaultdict[str, float](float)
+    for spot, seconds in times.items():
+        shares[key(spot)] += seconds / total
+    return {k: share for k, share in sorted(shares.items(), key=lambda item: -item[1])[:50] if k}
+
+
+def _misread(observer: Observer) -> Iterator[Clue]:
+    for first, second, read_s, true_s in observer.misread:
+        site = Site(*second, "")
+        yield Clue(
+            "unwaited_timing",
+            site,
+            0,
+            f"The clock is read here and at {words.line(Site(*first, ''), site)} with no wait for "
+            f"the device. It shows {words.duration(read_s)}, and the work takes "
+            f"{words.duration(true_s)}.",
+            "Call torch.accelerator.synchronize() before each reading.",
+        )
+
+
+def _told(
+    book: Ledger, found: list[Clue], fixes: list[Fix], default: Site, case: Case
+) -> tuple[Explanation, list[Suspect]]:
+    seen, machine = book.seen, book.machine
+    suspects, files = [], {spot.site.file for spot in seen.wall}
+    for clue in found:
+        file, line, module = clue.site
+        files.add(file)
+        finding = Finding(
+            cause=clue.cause,
+            kind=kind_of(clue.cause, seen.on_gpu),
+            file=shown(file),
+            line=line,
+            module=module,
+            calls=seen.trace.calls_of(file, line),
+            share=clue.share,
+            evidence=clue.evidence,
+            fix=clue.fix,
+            confirmed_speedup=None,
+        )
+        sites, names = (
+            frozenset([clue.site, *clue.sites]),
+            [f.name for f in fixes if f.clue is clue],
+        )
+        suspects.append(Suspect(finding, sites, clue.charges, clue.proof, names))
+    lines = _lines(seen, default)
+    explanation = Explanation(
+        findings=[],
+        lines=lines,
+        modules=_shares(seen.cost, lambda spot: spot.site.module),
+        phases=_shares(seen.wall, lambda spot: spot.phase),
+        call_s=sum(seen.wall.values()),
+        on_gpu=seen.has_kernels,
+        workload=case.workload,
+        dropped=[],
+        sources=_sources(files, [*lines, *(suspect.finding for suspect in suspects)]),
+        quantity=case.quantity,
+        method=case.method,
+        rates={
+            "flops_per_s": machine.flops_per_s("torch.float32"),
+            "bytes_per_s": machine.bytes_per_s,
+        },
+    )
+    if not seen.compiled:
+        explanation["near_floor"] = book.near_floor
+    return explanation, suspects
+
+
+def diagnose(
+    observer: Observer,
+    case: Case,
+    kinds: Sequence[type[Fix]],
+    models: Sequence[Model] = (),
+    later: Later | None = None,
+) -> Diagnosis:
+    """After `observer.gather()`. Each of the `kinds` of fix is asked whether it applies."""
+    measured, rest = measure(book := Ledger(observer.evidence, Machine(observer.steps.device)))
+    found = [*clues(observer.evidence), *measured, *_misread(observer)]
+    seen = Observed(observer, found, list(models), later)
+    fixes = [fix for kind in kinds for fix in kind.find(seen)]
+    found = list(dict.fromkeys([*found, *(fix.clue for fix in fixes if fix.clue)]))
+    if observer.factory and (clue := seen.clue("float64")):
+        entry = origins.float64_entry(observer.factory.planned, clue.site)
+        clue.sites, clue.site = [clue.site, *clue.sites], entry
+    explanation, suspects = _told(book, found, fixes, observer.default, case)
+    proposals = {fix.name: fix.proposal() for fix in fixes}
+    return Diagnosis(explanation, suspects, rest, observer.warnings, proposals)

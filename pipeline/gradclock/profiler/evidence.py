@@ -1,0 +1,211 @@
+"""What was seen of a few passes. Kinds and detectors work from this, never from source text."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+from gradclock.profiler.charges import Charge, Proof, Site
+from gradclock.quantities import Quantity
+
+Item = TypeVar("Item")
+MODEL_PHASES = "forward", "backward", "other"  # the last is the rest of a script's step
+OCCASIONAL = "occasional"  # the phase of what only some steps do, spread over all
+MANY = 8  # repeats that make a loop
+EARLIER = -1  # in place of an operator's index: it was there before the pass
+
+
+class Spot(NamedTuple):
+    """Where time goes: a site, in a phase, and in backward an autograd node's kind."""
+
+    site: Site
+    phase: str
+    node: str = ""
+
+
+class Zeros(NamedTuple):
+    share: float = 0.0
+    in_rows: bool = False  # whether the share is of whole rows, along some axis
+
+
+class Operand(NamedTuple):
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: str
+    device: str
+    storage: int  # 0 for a sparse tensor
+    held: int = 0  # the elements that it really holds, however it is expanded
+    nbytes: int = 0  # of those
+    source: int = EARLIER  # the operator that last wrote to its storage
+    value: int = 0  # the same for operands that are known to be equal
+    is_weight: bool = False
+    zeros: Zeros = Zeros()
+    denormal: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(slots=True)
+class Op:
+    """One ATen operator that ran. Operators refer to each other by their index in the pass."""
+
+    name: str
+    spot: Spot
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]  # neither is kept for a view
+    is_view: bool = False
+    flops: float = 0
+    nbytes: int = 0
+    seconds: float = 0
+    forward: int | None = None  # in backward, the operator whose gradient it helps to take
+    repeats: int | None = None  # an earlier operator that gave the same result
+    leaves_torch: bool = False  # whether the loss, Python or a lasting tensor takes its result
+    unused: float = 0  # how much of its work is for gradients that nothing reads
+
+    @property
+    def site(self) -> Site:
+        return self.spot.site
+
+    @property
+    def backward(self) -> bool:
+        return self.spot.phase == "backward"
+
+    @property
+    def in_model(self) -> bool:
+        return self.spot.phase in MODEL_PHASES
+
+    @property
+    def output(self) -> Operand | None:
+        return self.outputs[0] if self.outputs else None
+
+    @property
+    def largest(self) -> int:
+        return max((x.size for x in (*self.inputs, *self.outputs)), default=0)
+
+
+class Node(NamedTuple):
+    """An autograd node that ran. Its source is the nearest node before it that is not a view."""
+
+    name: str
+    site: Site
+    taken: int  # elements of the gradient that it received
+    given: int  # elements of the dense gradient that it passed on
+    source: int
+    source_name: str
+
+
+@dataclass
+class Loop:
+    """One run of a loop, or of a line that calls the same function again and again."""
+
+    site: Site
+    starts: list[int]  # the first operator of each round
+    end: int
+    callee: str = ""  # what each round calls
+    inside: str = ""  # the place in a library, where the loop itself is not at `site`
+
+
+@dataclass
+class Trace:
+    """All that one pass ran."""
+
+    ops: list[Op] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    loops: list[Loop] = field(default_factory=list)
+    calls: dict[tuple[str, int], int] = field(default_factory=dict)  # by file and line
+    functions: dict[Spot, object] = field(default_factory=dict)  # where a line of Python ran
+    reads: dict[Site, int] = field(default_factory=dict)  # single elements that the code asked for
+    unread: list[tuple[int, bool]] = field(default_factory=list)  # leaves: size, and if a weight
+
+    def calls_of(self, file: str, line: int) -> int | None:
+        """None if no pass was recorded."""
+        return self.calls.get((file, line), 1) if self.ops else None
+
+
+class Part(NamedTuple):
+    """The user's loader or optimizer."""
+
+    name: str
+    site: Site  # where it was built
+    nbytes: int  # the least that it must read and write for one step
+    workers: int = 0  # a loader's processes
+    options: Sequence[str] = ()  # an optimizer's faster kernels that are not in use
+
+
+@dataclass
+class Evidence:
+    goal: Quantity
+    on_gpu: bool = False  # whether the device's work runs behind Python's
+    has_kernels: bool = False  # whether its profiler timed that work
+    can_capture: bool = False
+    wall: dict[Spot, float] = field(default_factory=dict)  # seconds on the host
+    cost: dict[Spot, float] = field(default_factory=dict)  # the kernels', or else the same
+    op_seconds: dict[tuple[Site, str], float] = field(default_factory=dict)
+    allocated: dict[Spot, int] = field(default_factory=dict)
+    hidden_copies: dict[Site, int] = field(default_factory=dict)  # inside products' kernels
+    trace: Trace = field(default_factory=Trace)  # of the method that is followed
+    plain: Trace = field(default_factory=Trace)  # of plain backward, which may be the same
+    graph_sizes: list[int] = field(default_factory=list)  # nodes, pass by pass
+    old_nodes: dict[Site, int] = field(default_factory=dict)  # from earlier passes, by their link
+    embeddings: set[str] = field(default_factory=set)  # modules that can have sparse gradients
+    anomaly_mode: bool = False
+    anomaly_site: Site | None = None  # where it was turned on
+    anomaly_seconds: tuple[float, float] | None = None  # a step with it, and one without
+    compiled: bool = False  # then the trace is not of the operators that were timed
+    recompiling_s: list[float] = field(default_factory=list)  # later calls that compiled again
+    vmap_fallbacks: dict[tuple[Site, str], float] = field(default_factory=dict)  # to its share
+    occasions: dict[Site, tuple[int, int]] = field(default_factory=dict)  # steps, out of how many
+    loader: Part | None = None
+    optimizer: Part | None = None
+
+    @property
+    def ops(self) -> list[Op]:
+        """The model's own operators in plain backward."""
+        return [op for op in self.plain.ops if op.in_model]
+
+    def share(self, where: Callable[[Spot], object], wall: bool = False) -> float:
+        times = self.wall if wall else self.cost
+        return sum(s for spot, s in times.items() if where(spot)) / (sum(times.values()) or 1)
+
+    def share_of(self, sites: Iterable[Site], wall: bool = False) -> float:
+        chosen = set(sites)
+        return self.share(lambda spot: spot.site in chosen, wall)
+
+    def costliest(self, sites: Iterable[Site] | None = None, phase: str = "") -> Site:
+        chosen = None if sites is None else set(sites)
+        totals: dict[Site, float] = dict.fromkeys(chosen or (), 0.0)
+        for spot, seconds in (dict.fromkeys(self.wall, 0.0) | self.cost).items():
+            if (chosen is None or spot.site in chosen) and phase in ("", spot.phase):
+                totals[spot.site] = totals.get(spot.site, 0) + seconds
+        return max(totals, key=totals.__getitem__)
+
+
+@dataclass(eq=False)
+class Clue:
+    """What a kind's measure or a detector saw. The first has `charges`, and the second `sites`."""
+
+    cause: str
+    site: Site
+    share: float
+    evidence: str
+    fix: str
+    proof: Proof = Proof.NEVER
+    sites: Iterable[Site] = ()  # where its time goes, beside `site`
+    charges: Sequence[Charge] = ()
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], object]) -> list[list[Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
+
+
+def by_site(items: Iterable[Item]) -> dict[Site, list[Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[item.site].append(item)  # type: ignore[attr-defined]
+    return groups

@@ -1,0 +1,30 @@
+"""The changes that `explain` and `tune` can try. Each is one subclass of `Fix`.
+
+They are offered in the order of these modules and of their classes, the likeliest gain first.
+A project adds its own in `conf/fixes/`.
+"""
+
+import runpy
+
+from gradclock import plugins
+from gradclock.errors import BadInput, summary
+from gradclock.profiler.fixes import data, models, optimizers, precision, settings
+from gradclock.profiler.fixes.base import Fix, Observed
+
+__all__ = ["Fix", "Observed", "kinds"]
+_SHIPPED = settings, data, optimizers, models, precision
+
+
+def kinds() -> list[type[Fix]]:
+    """The shipped fixes, and then the project's."""
+    members = [member for module in _SHIPPED for member in vars(module).values()]
+    conf = plugins.local_conf()
+    for path in sorted(conf.glob("fixes/[a-z]*.py")) if conf else ():
+        try:
+            members += runpy.run_path(str(path)).values()
+        except Exception as error:
+            raise BadInput(
+                f"Cannot import {path}. {summary(error)}. Mend that, and run again."
+            ) from None
+    found = (m for m in members if isinstance(m, type) and issubclass(m, Fix))
+    return list(dict.fromkeys(found))

@@ -1,0 +1,124 @@
+"""Time outside the model's operators: the loader, the transfer, the update, and Python."""
+
+from collections.abc import Iterator
+
+from gradclock.profiler.charges import Proof, Site
+from gradclock.profiler.evidence import MODEL_PHASES, OCCASIONAL, Clue, Part, Spot, grouped
+from gradclock.profiler.kinds import words
+from gradclock.profiler.ledger import NEAR, Ledger, clue
+from gradclock.torch_ext.frames import USER, rank
+
+_LEAST_PYTHON_S = 250e-6  # less is what any function costs around its operators
+
+
+def _spots(book: Ledger, phase: str) -> list[Spot]:
+    return [spot for spot in book.outside if spot.phase == phase]
+
+
+def _time(book: Ledger, spots: list[Spot]) -> float:
+    return sum(book.outside[spot] for spot in spots)
+
+
+def _costliest(book: Ledger, spots: list[Spot]) -> Site:
+    line = max(grouped(spots, lambda spot: spot.site[:2]), key=lambda line: _time(book, line))
+    return line[0].site
+
+
+def _own_code(book: Ledger, spots: list[Spot], part: Part) -> list[Spot]:
+    """The user's lines within the loader or the optimizer, if they take most of its time."""
+    own = [spot for spot in spots if spot.site != part.site and rank(spot.site.file) == USER]
+    return own if 2 * _time(book, own) > _time(book, spots) else []
+
+
+def _each_run(book: Ledger, site: Site, spots: list[Spot]) -> str:
+    calls = book.seen.trace.calls.get(site[:2], 1)
+    seconds = _time(book, [spot for spot in spots if spot.site[:2] == site[:2]])
+    return (
+        f"Line {site.line} runs {words.times(calls)} a pass, for {words.duration(seconds / calls)}"
+        + (" each time." if calls > 1 else ".")
+    )
+
+
+def loader(book: Ledger) -> Iterator[Clue]:
+    if not (part := book.seen.loader) or not (spots := _spots(book, "data")):
+        return
+    floor, site = book.machine.copy_s(part.nbytes), part.site
+    evidence = (
+        f"A step waits {words.duration(_time(book, spots))} for a batch that would take "
+        f"{words.duration(floor)} to copy."
+    )
+    elsewhere = (
+        f"with more than num_workers={part.workers}, if there are cores to spare"
+        if part.workers
+        else "in other processes with num_workers"
+    )
+    fix = f"Fetch each batch with one indexing operation, or {elsewhere}."
+    if own := _own_code(book, spots, part):
+        site = _costliest(book, own)
+        evidence += f" {_each_run(book, site, own)}"
+        fix = (
+            "Do this work once, before training, and keep plain tensors or arrays. What must be "
+            f"new each time can be done on the whole batch, or {elsewhere}."
+        )
+    charges = book.charge_outside("loader", spots, floor)
+    yield clue(site, charges, evidence, fix)
+
+
+def transfer(book: Ledger) -> Iterator[Clue]:
+    if book.seen.on_gpu and (spots := _spots(book, "transfer")):
+        evidence = f"A batch takes {words.duration(_time(book, spots))} to reach the device."
+        site = book.seen.loader.site if book.seen.loader else spots[0].site
+        fix = "Keep the data on the device, or load with pin_memory=True and non_blocking=True."
+        yield clue(site, book.charge_outside("sync", spots), evidence, fix)
+
+
+def optimizer(book: Ledger) -> Iterator[Clue]:
+    if not (part := book.seen.optimizer) or not (spots := _spots(book, "optimizer")):
+        return
+    floor, seconds = book.machine.copy_s(part.nbytes), _time(book, spots)
+    count = sum(op.spot.phase == "optimizer" and not op.is_view for op in book.ops)
+    evidence = (
+        f"{part.name} takes {words.duration(seconds)} a step, in {count:,} operators. One pass "
+        f"over its weights, gradients and state would take {words.duration(floor)}."
+    )
+    site, fix = part.site, "Update less often, with a larger batch or by accumulating gradients."
+    if own := _own_code(book, spots, part):
+        site = _costliest(book, own)
+        evidence += f" {_each_run(book, site, own)}"
+        fix = "Update in place and all tensors at once, or use one of torch's with fused=True."
+    stands = seconds > NEAR * floor and (bool(own) or not part.options)
+    charges = book.charge_outside("optimizer", spots, floor)
+    if not (stands or part.options):
+        book.uncharged += charges
+    else:
+        yield clue(site, charges, evidence, fix, proof=Proof.NEVER if stands else Proof.IF_TRIED)
+
+
+def occasional(book: Ledger) -> Iterator[Clue]:
+    for spot in _spots(book, OCCASIONAL):
+        (count, total), seconds = book.seen.occasions[spot.site], book.outside[spot]
+        evidence = (
+            f"{count} of {total} steps in a row took {words.duration(seconds * total / count)} "
+            f"longer than the others, most of all on this line."
+        )
+        charges = book.charge_outside("python", [spot])
+        fix = "If it saves, logs or validates, do it less often."
+        yield clue(spot.site, charges, evidence, fix, cause="occasional_work")
+
+
+def python(book: Ledger) -> Iterator[Clue]:
+    functions = {} if book.seen.compiled else book.seen.trace.functions
+    lines = (s for phase in MODEL_PHASES for s in _spots(book, phase) if s in functions)
+    for spots in grouped(lines, functions.get):
+        site, seconds = _costliest(book, spots), _time(book, spots)
+        if seconds < _LEAST_PYTHON_S:
+            continue
+        evidence = (
+            f"This function spends {words.duration(seconds)} a pass outside torch's operators. "
+            f"{_each_run(book, site, spots)}"
+        )
+        fix = (
+            "If its result never changes, compute it once. If it only logs or tidies up, do it "
+            "less often. Otherwise write it with operations on whole tensors."
+        )
+        yield clue(site, book.charge_outside("python", spots), evidence, fix)

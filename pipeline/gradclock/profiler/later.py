@@ -1,0 +1,221 @@
+"""Reading the code that a script has yet to run, for what could make a change unsafe by then."""
+
+import ast
+import inspect
+import linecache
+import sys
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from functools import cache, cached_property
+from types import FrameType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradclock.torch_ext.frames import USER, rank, rank_of, shown
+
+_LOOPS = ast.For, ast.While
+_FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
+_TRAINING_MORE = {"add_param_group", "requires_grad", "requires_grad_", "fit", "unfreeze"}
+_SIZES = {"shape", "size", "dtype", "device"}
+_IMMUTABLE = str, bytes, int, float, type(None)
+_DEEPEST, _MOST_ITEMS = 4, 16  # of the objects within a dataset
+_IN_A_LIBRARY = "the loop is a library's, whose later steps cannot be read"
+
+
+class Mention(NamedTuple):
+    """A name or an attribute in the user's code."""
+
+    word: str
+    node: ast.Name | ast.Attribute
+    parent: ast.AST
+    file: str
+
+    @property
+    def is_called(self) -> bool:
+        return isinstance(self.parent, ast.Call) and self.parent.func is self.node
+
+    @property
+    def asks_for_size(self) -> bool:
+        if isinstance(self.parent, ast.Call):
+            return _word(self.parent.func) == "len"
+        if isinstance(self.parent, ast.Attribute):
+            return self.parent.attr in _SIZES and isinstance(self.parent.ctx, ast.Load)
+        return False
+
+    @property
+    def reads_items(self) -> bool:
+        return isinstance(self.parent, ast.Subscript) and isinstance(self.parent.ctx, ast.Load)
+
+    def __str__(self) -> str:
+        return f"`{self.word}` at {shown(self.file)}:{self.node.lineno} suggests otherwise"
+
+
+def _word(node: ast.AST) -> str:
+    return node.id if isinstance(node, ast.Name) else getattr(node, "attr", "")
+
+
+@cache
+def _tree(file: str) -> ast.Module:
+    return ast.parse("".join(linecache.getlines(file)))
+
+
+def _mentions(code: ast.AST, file: str) -> Iterator[Mention]:
+    for parent in ast.walk(code):
+        for node in ast.iter_child_nodes(parent):
+            if isinstance(node, ast.Name | ast.Attribute):
+                yield Mention(_word(node), node, parent, file)
+
+
+def _left_to_run(file: str, line: int) -> list[ast.stmt]:
+    """Of the function that is at `line`: the loops around that line, and all that follows."""
+    left: list[ast.stmt] = []
+    block: ast.AST | None = _tree(file)
+    while block:
+        parts = [part for part in ast.iter_child_nodes(block) if isinstance(part, ast.stmt)]
+        left += [part for part in parts if part.lineno > line]
+        block = next((p for p in parts if p.lineno <= line <= (p.end_lineno or 0)), None)
+        if isinstance(block, _FUNCTIONS):
+            left = []
+        elif isinstance(block, _LOOPS):
+            left.append(block)
+    return left
+
+
+def _definitions(files: Collection[str]) -> dict[str, list[tuple[ast.stmt, str]]]:
+    """What may run when each name is used. For a class, that is its special methods."""
+    found: dict[str, list[tuple[ast.stmt, str]]] = defaultdict(list)
+    for file in files:
+        for node in ast.walk(_tree(file)):
+            if isinstance(node, _FUNCTIONS):
+                found[node.name].append((node, file))
+            elif isinstance(node, ast.ClassDef):
+                methods = [part for part in node.body if isinstance(part, _FUNCTIONS)]
+                found[node.name] += [(m, file) for m in methods if m.name.startswith("__")]
+                found[""] += [(m, file) for m in methods if m.name == "__call__"]
+    return found
+
+
+def _subclass_names(kind: type) -> set[str]:
+    return {kind.__name__}.union(*map(_subclass_names, kind.__subclasses__()))
+
+
+def _users_functions(value: object) -> list[FunctionType]:
+    """Itself, or the methods of its class but for the constructor."""
+    members = [m for kind in type(value).__mro__ for m in vars(kind).values()]
+    functions = [f for f in (value, *members) if isinstance(f, FunctionType)]
+    return [f for f in functions if f.__name__ != "__init__" and _is_users(f.__code__.co_filename)]
+
+
+def _is_users(file: str) -> bool:
+    return file.endswith(".py") and rank(file) == USER
+
+
+def _attributes(value: object) -> dict[str, Any]:
+    return getattr(value, "__dict__", {})
+
+
+def _within(value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """The objects that a dataset's items may depend on. Outer variables come with their names."""
+    if depth > _DEEPEST or isinstance(value, (*_IMMUTABLE, type, ModuleType)):
+        return
+    yield "", value
+    parts = list(_attributes(value).values())
+    if isinstance(value, list | tuple | dict) and len(value) <= _MOST_ITEMS:
+        parts += value.values() if isinstance(value, dict) else value
+    for function in _users_functions(value):
+        outer = inspect.getclosurevars(function)
+        for name, part in {**outer.globals, **outer.nonlocals}.items():
+            parts.append(part)
+            yield name, part
+    for part in parts:
+        yield from _within(part, depth + 1)
+
+
+class Later:
+    """What a loop that is paused at `frame` may still run. Each answer is a doubt, or empty."""
+
+    def __init__(self, frame: FrameType | None) -> None:
+        self.lines: list[tuple[str, int]] = []
+        self.variables: list[tuple[str, Any]] = []
+        while frame:
+            if rank_of(frame) == USER and _is_users(frame.f_code.co_filename):
+                self.lines.append((frame.f_code.co_filename, frame.f_lineno))
+                self.variables += [*frame.f_globals.items(), *frame.f_locals.items()]
+            frame = frame.f_back
+
+    @cached_property
+    def _statements(self) -> list[tuple[ast.stmt, str]]:
+        return [(part, file) for file, line in self.lines for part in _left_to_run(file, line)]
+
+    @cached_property
+    def _has_own_loop(self) -> bool:
+        return any(
+            isinstance(part, _LOOPS) and part.lineno <= line
+            for file, line in self.lines
+            for part in _left_to_run(file, line)
+        )
+
+    @cached_property
+    def _mentions(self) -> list[Mention]:
+        """In what is left of the running functions, and in any function that they name."""
+        modules = [m for m in list(sys.modules.values()) if isinstance(m, ModuleType)]
+        files = {vars(module).get("__file__") or "" for module in modules}
+        definitions = _definitions({*filter(_is_users, files), *dict(self.lines)})
+        found, waiting = [], self._statements + definitions.pop("", [])
+        while waiting:
+            for mention in _mentions(*waiting.pop()):
+                found.append(mention)
+                waiting += definitions.pop(mention.word, [])
+        return found
+
+    def _first(self, doubts: Iterator[Mention]) -> str:
+        return str(next(doubts, "")) if self._has_own_loop else _IN_A_LIBRARY
+
+    def may_train(self, frozen: Collection[int]) -> str:
+        """Whether the tensors of these ids may get an optimizer, or have their gradients read."""
+        optimizers = _subclass_names(Optimizer)
+        others = {n for n, v in self.variables if isinstance(v, Tensor) and id(v) not in frozen}
+
+        def is_doubtful(mention: Mention) -> bool:
+            if mention.word == "grad" and isinstance(mention.node, ast.Attribute):
+                return _word(mention.node.value) not in others
+            makes_one = mention.is_called and "optim" in mention.word.lower()
+            return makes_one or mention.word in optimizers | _TRAINING_MORE
+
+        return self._first(filter(is_doubtful, self._mentions))
+
+    def may_read(self, attributes: Collection[str], of: object) -> str:
+        """Whether one of these attributes may be read from that object."""
+        others = {name for name, value in self.variables if value is not of}
+        others -= {name for name, value in self.variables if value is of}
+
+        def is_doubtful(mention: Mention) -> bool:
+            if not (isinstance(mention.node, ast.Attribute) and mention.word in attributes):
+                return False
+            return _word(mention.node.value) not in others
+
+        return str(next(filter(is_doubtful, self._mentions), ""))
+
+    def _names_of(self, parts: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+        held = {id(part) for _, part in parts if not isinstance(part, (*_IMMUTABLE, ModuleType))}
+        owners = [value for _, value in self.variables if _users_functions(value)]
+        named = self.variables + [item for owner in owners for item in _attributes(owner).items()]
+        names = {name: value for name, value in named if id(value) in held}
+        return names | {name: part for name, part in parts if isinstance(part, _IMMUTABLE) and name}
+
+    def may_change(self, dataset: object) -> str:
+        """Whether the dataset may come to give other items."""
+        names = self._names_of(list(_within(dataset))) | {"dataset": dataset}
+
+        def is_doubtful(mention: Mention) -> bool:
+            if mention.word not in names or mention.asks_for_size:
+                return False
+            value = names[mention.word]
+            if isinstance(value, (*_IMMUTABLE, FunctionType)):
+                return not isinstance(mention.node.ctx, ast.Load)
+            return not (mention.reads_items and isinstance(value, Tensor | np.ndarray | list))
+
+        return self._first(filter(is_doubtful, self._mentions))

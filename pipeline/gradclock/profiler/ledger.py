@@ -1,0 +1,128 @@
+"""Sharing a pass's time out among its operators, so that each kind can charge its part."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from itertools import chain
+from typing import Any
+
+from gradclock.profiler.charges import Charge, Site
+from gradclock.profiler.evidence import OCCASIONAL, Clue, Evidence, Op, Spot, grouped
+from gradclock.profiler.roofline import Machine
+from gradclock.results.findings import FLOOR, UNEXPLAINED
+
+SMALL_S = 10e-6  # with a floor below this, an operator costs mostly the calling of it
+NEAR = 3  # times its floor
+_SMALL_AT_MOST_S = 200e-6
+_TINY_OPS_A_CALL = 10  # a module and autograd make a call cost up to this many bare ones
+_KIND_OF_PHASE = {"data": "loader", "optimizer": "optimizer", OCCASIONAL: "python"}
+
+
+class Ledger:
+    """Times come from the timeline. An operator's own time, seen under a mode, only divides them.
+
+    `kernel[i]` is the time inside operator i, and `seconds[i]` adds the calling of it.
+    `outside` is the time of no operator. Charging takes a time out of `open` or `outside`.
+    """
+
+    def __init__(self, seen: Evidence, machine: Machine) -> None:
+        self.seen, self.machine, self.ops = seen, machine, seen.trace.ops
+        host, busy = sum(seen.wall.values()), sum(seen.cost.values())
+        self.total = max(host, busy) or 1
+        self.outside = defaultdict[Spot, float](float, seen.cost)
+        for spot, seconds in seen.wall.items():  # a device idles while the host is at work
+            self.outside[spot] += max(0, 1 - busy / (host or 1)) * seconds
+        own = [] if seen.compiled else [i for i, op in enumerate(self.ops) if op.in_model]
+        self.open = set(own)
+        self.floor = {i: machine.floor(self.ops[i]) for i in own}
+        self.kept = defaultdict[str, dict[Site, float]](lambda: defaultdict(float))  # by kind
+        self.uncharged: list[Charge] = []  # measured, but no clue
+        self.kernel: dict[int, float] = {}
+        self.seconds: dict[int, float] = {}
+        for indices in grouped(own, lambda i: self.ops[i].spot):
+            self._divide(self.ops[indices[0]].spot, indices)
+        self._spread(own)
+
+    @property
+    def near_floor(self) -> float:
+        """Needless work can run at full speed, so only what no kind has charged counts."""
+        near = (i for i in self.open if 0 < self.seconds[i] <= NEAR * self.floor[i])
+        return self.time_of(near) / self.total
+
+    def _divide(self, spot: Spot, indices: list[int]) -> None:
+        tiny_s, spent = self.machine.tiny_s, self.outside[spot]
+        raw = {i: max(self.ops[i].seconds - tiny_s, tiny_s / 10) for i in indices}
+        calling = _TINY_OPS_A_CALL * tiny_s * len(indices)
+        inside = self.seen.cost.get(spot, 0) if self.seen.has_kernels else sum(raw.values())
+        calling = min(calling, max(0, spent - inside))
+        rest = spent - inside - calling
+        if rest < inside + calling or spot not in self.seen.trace.functions:
+            inside, rest = inside + rest, 0  # noise between the passes, and freeing memory
+        scale = inside / sum(raw.values())
+        for i in indices:
+            self.kernel[i] = raw[i] * scale
+            self.seconds[i] = self.kernel[i] + calling / len(indices)
+        self.outside[spot] = rest
+
+    def _spread(self, own: list[int]) -> None:
+        """Autograd's time at a node that ran no operator goes to the operators of its site."""
+        nodes = defaultdict[Site, list[Spot]](list)
+        for spot in self.outside:
+            if spot.node and spot not in self.seen.trace.functions:
+                nodes[spot.site].append(spot)
+        for indices in grouped(own, lambda i: self.ops[i].site):
+            extra = sum(self.outside.pop(spot) for spot in nodes[self.ops[indices[0]].site])
+            scale = 1 + extra / (self.time_of(indices) or 1)
+            self.seconds.update({i: self.seconds[i] * scale for i in indices})
+
+    def is_small(self, index: int) -> bool:
+        return self.floor[index] < SMALL_S and self.kernel[index] < _SMALL_AT_MOST_S
+
+    def time_of(self, indices: Iterable[int]) -> float:
+        return sum(self.seconds[i] for i in indices)
+
+    def costliest(self, indices: Iterable[int]) -> Op:
+        """The costliest operator on the costliest line."""
+        line = max(grouped(indices, lambda i: self.ops[i].site[:2]), key=self.time_of)
+        return self.ops[max(line, key=self.seconds.__getitem__)]
+
+    def _charges(self, kind: str, seconds: Mapping[Site, float]) -> list[Charge]:
+        return [Charge(site, kind, spent / self.total) for site, spent in seconds.items()]
+
+    def charge(self, kind: str, needed: Mapping[int, float]) -> list[Charge]:
+        """Charge what these operators take above the seconds that they would still need."""
+        lost = defaultdict[Site, float](float)
+        for i, seconds in needed.items():
+            self.open.remove(i)
+            lost[self.ops[i].site] += self.seconds[i] - (kept := min(seconds, self.seconds[i]))
+            self._keep(i, kept)
+        return self._charges(kind, lost)
+
+    def _keep(self, index: int, seconds: float) -> None:
+        site, floor = self.ops[index].site, min(seconds, self.floor[index])
+        self.kept[FLOOR][site] += floor
+        self.kept["overhead" if self.is_small(index) else UNEXPLAINED][site] += seconds - floor
+
+    def charge_outside(self, kind: str, spots: Iterable[Spot], needed: float = 0) -> list[Charge]:
+        times = {spot: self.outside.pop(spot) for spot in list(spots)}
+        kept = min(1, needed / (sum(times.values()) or 1))
+        lost = defaultdict[Site, float](float)
+        for spot, seconds in times.items():
+            lost[spot.site] += seconds * (1 - kept)
+            self.kept[FLOOR][spot.site] += seconds * kept
+        return self._charges(kind, lost)
+
+    def rest(self) -> list[Charge]:
+        """All that no clue has charged."""
+        for i in self.open:
+            self._keep(i, self.seconds[i])
+        for spot, seconds in self.outside.items():
+            kind = UNEXPLAINED if self.seen.compiled else "overhead"
+            self.kept[_KIND_OF_PHASE.get(spot.phase, kind)][spot.site] += seconds
+        kept = (self._charges(kind, seconds) for kind, seconds in self.kept.items())
+        return [*self.uncharged, *chain.from_iterable(kept)]
+
+
+def clue(site: Site, charges: list[Charge], evidence: str, fix: str, **more: Any) -> Clue:
+    """Its cause is the charges' kind, unless `cause=` names a sharper one."""
+    share, cause = sum(c.share for c in charges), more.pop("cause", charges[0].kind)
+    return Clue(cause, site, share, evidence, fix, charges=charges, **more)

@@ -1,0 +1,338 @@
+"""Gathering the evidence from a loop. Each probe has its own step, so none slows another."""
+
+import gc
+import os
+import re
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from statistics import median
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from gradclock import host, quantities
+from gradclock.errors import Moved
+from gradclock.profiler import events, occasional, unsynchronised
+from gradclock.profiler.anomaly import AnomalySwitch
+from gradclock.profiler.charges import Site
+from gradclock.profiler.evidence import Evidence, Spot
+from gradclock.profiler.following import Following
+from gradclock.profiler.operators import Recorder, Stopwatch
+from gradclock.profiler.parts import Makers, follow_workers, loader_part, optimizer_part
+from gradclock.profiler.readers import Readers
+from gradclock.profiler.rounds import Rounds
+from gradclock.profiler.timeline import Timeline, medians
+from gradclock.runner.loops.factory import FactoryLoop
+from gradclock.runner.loops.steps import Ended, Listener, Step, Steps, alive, gradient_reads
+from gradclock.torch_ext import private
+
+Seen = TypeVar("Seen")
+LEAST_STEPS = 3  # one to warm up, one to time the lines, and one to record the operators
+_TRIES = 4  # for a step like the others
+_WARM, _TIMING, _IN_A_ROW = 2, 4, 10  # each takes up to so many times the setting `seconds`
+_ENOUGH_S = 18.0
+_MOST_IN_A_ROW = 250
+_MOST_TO_RETIME = 20_000  # more operators than this even out their own noise
+CROWDED = (
+    "It had to fight for cores, which can make any operator look slow. Stop other work, and run "
+    "it again."
+)
+ONE_THREAD = (
+    "Its threads had to fight for cores, so the lines were timed on one thread. Stop other work "
+    "to time them on all."
+)
+COMPILED = (
+    "torch.compile runs kernels of its own, so no operator was held to its floor. "
+    "Explain the model without it to see those."
+)
+NO_KERNELS = (
+    "The device's profiler timed no kernel, so each line waited for the device and is charged its "
+    "wall time."
+)
+
+
+class Observer:
+    """It takes the steps in order of their worth, as a script may end at any one.
+
+    `default` has the time of no other line. With `is_disposable`, the loop runs only for our sake,
+    so looking at it may change its results.
+    """
+
+    def __init__(
+        self, steps: Steps, default: Site, seconds: float = 0.5, is_disposable: bool = False
+    ) -> None:
+        self.steps, self.default, self.seconds = steps, default, seconds
+        self.is_disposable = is_disposable
+        self.factory: FactoryLoop | None = None  # if the loop is one
+        self.makers, self.readers, self.anomaly = Makers(), Readers(), AnomalySwitch()
+        self.evidence = Evidence(quantities.named("step"))
+        self.warnings: list[str] = []
+        self.modules: dict[int, Site] = {}
+        self.plain_s: list[float] = []
+        self.without_anomaly_s: list[float] = []
+        self.passes: list[dict[Spot, float]] = []
+        self.in_a_row: list[dict[Spot, float]] = []
+        self.misread: list[unsynchronised.Misreading] = []
+        self.loader: object = None
+        self.loader_name = ""
+        self.began = time.monotonic()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around all of the loop that is to be seen, from before its models are built."""
+        with (
+            self.makers.watching(),
+            gradient_reads(self.readers.note),
+            self.anomaly.watching(),
+            self.steps.watching(),
+        ):
+            yield
+
+    @contextmanager
+    def _optional(self, cause: str) -> Iterator[None]:
+        try:
+            yield
+        except Moved as error:
+            self.warnings.append(f"{cause} was not looked for. {error}")
+
+    def _has_time(self) -> bool:
+        return time.monotonic() - self.began + 3 * self.steps.history[-1].seconds < _ENOUGH_S
+
+    def _usual(self, take: Callable[[], tuple[Step, Seen]]) -> Seen:
+        for _ in range(_TRIES):
+            step, seen = take()
+            if self.steps.is_usual(step) or not self._has_time():
+                break
+        return seen
+
+    def _plain(self) -> tuple[Step, float]:
+        return (step := self.steps.advance()), step.seconds
+
+    def _follow(self, timeline: Timeline) -> tuple[Step, Following]:
+        following = Following(timeline, self.makers, self.steps)
+        return self._advance(following), following
+
+    def _advance(self, listener: Listener) -> Step:
+        with torch.autograd.set_multithreading_enabled(False):  # a trace sees one thread
+            return self.steps.advance(listener)
+
+    def _name_modules(self) -> None:
+        """Give each module its name within its model, and the line that built it."""
+        modules = [module for module in alive(nn.Module) if hasattr(module, "training")]
+        children = {id(child) for module in modules for child in module.children()}
+        roots = [("", module) for module in modules if id(module) not in children]
+        if self.factory:
+            work = self.factory.built.work
+            own = [("", work.model), ("loss", work.loss_fn)]
+            roots[:0] = [(name, root) for name, root in own if isinstance(root, nn.Module)]
+        for prefix, root in roots:
+            for name, module in root.named_modules(prefix=prefix):
+                self.modules.setdefault(id(module), self.makers.site(module, self.default, name))
+                if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+                    self.evidence.embeddings.add(name)
+
+    def _time_lines(self) -> None:
+        seen, wait = self.evidence, self.steps.device.wait
+        waits = wait if seen.on_gpu and not seen.has_kernels else None
+        following = self._usual(lambda: self._follow(Timeline(self.modules, self.default, waits)))
+        timeline, seen.compiled = following.timeline, following.ran_compiled
+        self.passes.append(timeline.seconds(median(self.plain_s) if self.plain_s else None))
+        seen.graph_sizes.append(timeline.graph_size)
+        seen.old_nodes = dict(timeline.old_nodes)
+
+    def _time_more_lines(self) -> None:
+        end = time.monotonic() + _TIMING * self.seconds
+        while len(self.passes) < (16 if time.monotonic() < end else 4 if self._has_time() else 2):
+            self.plain_s.append(self._usual(self._plain))
+            self._time_lines()
+            if self.evidence.anomaly_mode:
+                with self.anomaly.held_off():
+                    self.without_anomaly_s.append(self._usual(self._plain))
+
+    def _time_on_one_thread(self) -> None:
+        """Every parallel operator waits for its last thread, which would pass for a slow kernel."""
+        torch.set_num_threads(1)
+        self.plain_s = [self._usual(self._plain)]
+        earlier, self.passes, self.without_anomaly_s = self.passes, [], []
+        try:
+            self._time_more_lines()
+            self.warnings.append(ONE_THREAD)
+        finally:
+            self.passes = self.passes or earlier
+
+    def _record_once(self) -> tuple[Step, tuple[Recorder, Following]]:
+        wait = self.steps.device.wait
+
+        def is_read(leaf: Tensor) -> bool:
+            return following.is_aimed or self.readers.is_read(leaf)
+
+        def on_batch(item: Any) -> None:
+            following.batches.append(item)
+            recorder.note_new(item)
+
+        recorder = Recorder(self.modules, self.default, wait, is_read)
+        following = Following(recorder.timeline, self.makers, self.steps)
+        following.on_batch = on_batch
+        with self.anomaly.held_off(), recorder.watching():
+            step = self._advance(following)
+        recorder.retime([])
+        return step, (recorder, following)
+
+    def record(self) -> Recorder:
+        """Record each operator of a step, and describe the loader and the optimizer."""
+        self.readers.close()
+        recorder, following = self._usual(self._record_once)
+        seen, homes = self.evidence, following.homes
+        seen.trace = seen.plain = recorder.trace()
+        for op in seen.trace.ops:
+            seen.op_seconds[op.site, op.name] = (
+                seen.op_seconds.get((op.site, op.name), 0) + op.seconds
+            )
+            made = (x.nbytes for x in op.outputs if all(x.storage != y.storage for y in op.inputs))
+            seen.allocated[op.spot] = seen.allocated.get(op.spot, 0) + sum(made)
+        self.loader, self.loader_name = following.loader, following.loader_name
+        ours = self.factory.our_phases() if self.factory else set()
+        if "data" in homes.keys() - ours:
+            seen.loader = loader_part(self.loader, homes["data"], following.batches)
+        if "optimizer" in homes.keys() - ours:
+            seen.optimizer = optimizer_part(self.steps.optimizers, homes["optimizer"])
+        return recorder
+
+    def _retime(self, recorder: Recorder) -> None:
+        watches = [Stopwatch(self.steps.device.wait) for _ in range(2)]
+        for watch in watches:
+            with self.anomaly.held_off(), watch:
+                self._advance(Listener())
+        recorder.retime(watches)
+
+    def _profile(self) -> None:
+        """For a device's kernels, and for the copies that a CPU's kernels hide."""
+        with self.steps.device.profiled() as found:
+            _, following = self._follow(Timeline(self.modules, self.default))
+        events.charge(self.evidence, found, following.timeline.spot_at)
+        if self.evidence.on_gpu and not self.evidence.has_kernels:
+            self.warnings.append(NO_KERNELS)
+
+    def _count_compilations(self) -> None:
+        """A second compilation is usual, so the steps that count come after the warm-up."""
+        for _ in range(2):
+            before, step = private.compilations(), self.steps.advance()
+            if private.compilations() > before:
+                self.evidence.recompiling_s.append(step.seconds)
+
+    def find_vmap_fallbacks(self) -> None:
+        """Note each operator that `vmap` runs once for each sample."""
+        timeline, found = Timeline(self.modules, self.default), set()
+
+        def note(message: Any, *_: Any, **__: Any) -> None:
+            if operator := re.search(r"batching rule for (\S+?)\.?\s", str(message)):
+                found.add((timeline.site, operator[1]))
+
+        private.warn_of_vmap_fallbacks(True)
+        with warnings.catch_warnings():
+            warnings.simplefilter("always")
+            warnings.showwarning = note
+            self._follow(timeline)
+        step = Evidence(self.evidence.goal, cost=timeline.seconds())
+        self.evidence.vmap_fallbacks = {(s, op): step.share_of([s]) for s, op in found}
+
+    def _follow_in_a_row(self) -> None:
+        """The collector runs between the steps, lest our own garbage pass for the loop's work."""
+        end, collects = time.monotonic() + _IN_A_ROW * self.seconds, gc.isenabled()
+        gc.disable()
+        try:
+            while (
+                len(self.in_a_row) < _MOST_IN_A_ROW and self._has_time() and time.monotonic() < end
+            ):
+                _, following = self._follow(Timeline(self.modules, self.default))
+                self.in_a_row.append(following.timeline.seconds())
+                gc.collect(1)
+        finally:
+            if collects:
+                gc.enable()
+
+    def warm_up(self) -> None:
+        """Stop early if the steps are slow, or if they are so quick that they may be few."""
+        self.steps.advance()
+        end = time.monotonic() + _WARM * self.seconds
+        while len(self.steps.history) < 3 or (
+            len(self.steps.history) < 6 and time.monotonic() < end
+        ):
+            self.steps.advance()
+        self.plain_s += [s.seconds for s in self.steps.history[-1:] if self.steps.is_usual(s)]
+
+    def describe(self) -> None:
+        """After the first step: note the device, the quantity and the modules."""
+        seen, device = self.evidence, self.steps.device
+        seen.on_gpu, seen.anomaly_mode = device.queues_work, self.anomaly.is_used
+        if self.factory:
+            seen.goal, seen.can_capture = self.factory.built.goal, device.captures
+        self._name_modules()
+
+    def _gather(self) -> None:
+        seen, self.began = self.evidence, time.monotonic()
+        self.describe()
+        self._time_lines()
+        recorder = None
+        if seen.compiled:  # under a recorder it runs uncompiled, and rounds otherwise
+            self.warnings.append(COMPILED)
+            with self._optional("Recompilation"):
+                self._count_compilations()
+        else:
+            recorder = self.record()
+        self.plain_s.append(self._usual(self._plain))
+        if seen.on_gpu or self.factory:  # a script may run a profiler of its own
+            self._profile()
+        cores = host.core_times(os.getpid())
+        self._time_more_lines()
+        if host.was_crowded(os.getpid(), cores):
+            if self.is_disposable and torch.get_num_threads() > 1 and recorder and not seen.on_gpu:
+                self._time_on_one_thread()
+            else:
+                self.warnings.append(CROWDED)
+        if recorder and self._has_time() and len(recorder.ops) < _MOST_TO_RETIME:
+            self._retime(recorder)
+        if seen.on_gpu:
+            self.misread = unsynchronised.misreadings(self.steps)
+        self._follow_in_a_row()
+        if self.is_disposable:
+            self._gather_the_rest()
+
+    def _gather_the_rest(self) -> None:
+        """What would disturb a loop that is still of use."""
+        seen = self.evidence
+        with self._optional("A loop inside vmap"):
+            self.find_vmap_fallbacks()
+        if seen.compiled:
+            self.record()
+        if self.factory and self.factory.use_plain_backward():
+            seen.plain = self._record_once()[1][0].trace()
+
+    def gather(self) -> bool:
+        """After at least one step. Returns whether the loop went on for long enough."""
+        with suppress(Ended):
+            self._gather()
+        seen, passes = self.evidence, self.passes[1:] or self.passes
+        seen.wall = medians(passes)
+        occasional.add(seen, self.in_a_row)
+        seen.cost = seen.cost or seen.wall
+        seen.anomaly_site = Site(*self.anomaly.line, "") if self.anomaly.line else None
+        if self.without_anomaly_s:
+            seen.anomaly_seconds = median(self.plain_s), median(self.without_anomaly_s)
+        if self.is_disposable and seen.loader and seen.loader.workers:
+            follow_workers(seen, self.loader, Rounds({}, self.default, ()), seen.loader.site)
+        if len(passes) < 3 and self.steps.ended:
+            self.warnings.append(
+                f"The loop ended after {len(self.steps.history)} steps, so the lines were timed in "
+                f"only {len(passes)}. About 20 steps give steadier times."
+            )
+        if validation_s := median([step.validation_s for step in self.steps.history] or [0]):
+            whole_s = validation_s + sum(seen.wall.values())
+            self.warnings.append(
+                f"{validation_s * 1e3:,.1f} ms a step, between eval() and train(), was taken for "
+                f"validation and left out. That is {validation_s / whole_s:.0%} of the loop's time."
+            )
+        return bool(passes and (seen.trace.ops or seen.compiled))

@@ -1,0 +1,94 @@
+"""`gradclock.observe`: the findings for a few steps of a loop in the caller's own process."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from greenlet import greenlet
+
+from gradclock.errors import BadInput
+from gradclock.profiler import fixes
+from gradclock.profiler.charges import Site
+from gradclock.profiler.diagnosis import diagnose
+from gradclock.profiler.observer import LEAST_STEPS, Observer
+from gradclock.report import findings, terminal
+from gradclock.results.axes import SCRIPT, Case
+from gradclock.results.findings import Explanation, Finding, LineCost
+from gradclock.runner.loops.steps import Ended, Steps
+from gradclock.torch_ext.frames import calling_line, shown
+
+
+class Observation:
+    """Filled in when its `with` block ends. Until then, or after too few steps, it raises."""
+
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+        self._explanation: Explanation | None = None
+        self._why_not = "observe() has its answer once the with block has ended. Read it there."
+
+    def _explained(self) -> Explanation:
+        if self._explanation is None:
+            raise BadInput(self._why_not)
+        return self._explanation
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Largest first."""
+        return self._explained()["findings"]
+
+    @property
+    def lines(self) -> list[LineCost]:
+        """Costliest first."""
+        return self._explained()["lines"]
+
+    @property
+    def answer(self) -> str:
+        return findings.summarise(self._explained()).text
+
+    def __repr__(self) -> str:
+        if self._explanation is None:
+            return self._why_not
+        said = [f"Warning: {warning}" for warning in self.warnings]
+        return "\n".join([terminal.explanation_as_text(self._explanation), *said, self.answer])
+
+
+@contextmanager
+def observe() -> Iterator[Observation]:
+    """Watch 3 or more steps of your own training loop; about 20 give steadier times.
+
+    The loop's results are unchanged, and nothing of ours is left when the block ends.
+
+    >>> with gradclock.observe() as seen:
+    ...     for inputs, targets in itertools.islice(loader, 20):
+    ...         train_step(inputs, targets)
+    >>> seen.findings, seen.lines
+    """
+    if sys.gettrace() and "gradclock" in getattr(sys.gettrace(), "__module__", ""):
+        raise BadInput("observe() is already watching this loop. Use it once, and not in explain.")
+    seen, steps = Observation(), Steps()
+    observer = Observer(steps, Site(*(calling_line() or ("", 0)), ""))
+    outcome: list[bool | Exception] = []
+
+    def study() -> None:
+        try:
+            steps.advance()
+            outcome.append(observer.gather())
+        except Exception as error:  # it must not surface inside the caller's step
+            outcome.append(False if isinstance(error, Ended) else error)
+
+    with observer.watching():
+        greenlet(study).switch()
+        try:
+            yield seen
+        finally:
+            steps.end(Ended())
+    if isinstance(outcome[0], Exception):
+        raise outcome[0]
+    if not outcome[0]:
+        seen._why_not = (
+            f"observe() saw {len(steps.history)} training steps, and needs {LEAST_STEPS} or more "
+            "that are alike. Put more of the loop in its with block."
+        )
+        return
+    found = diagnose(observer, Case(shown(observer.default.file), "step", SCRIPT), fixes.kinds())
+    seen._explanation, seen.warnings = found.settled(), found.warnings

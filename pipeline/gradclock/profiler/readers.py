@@ -1,0 +1,36 @@
+"""Which tensors' gradients a loop ever reads."""
+
+from torch import Tensor, nn
+
+from gradclock.runner.loops.steps import held_by_any
+from gradclock.torch_ext import private
+
+
+class Readers:
+    """`note` is told of each look at a `.grad`. `unread` collects the leaves that had none."""
+
+    def __init__(self) -> None:
+        self.read: dict[int, Tensor] = {}  # holding each keeps its id its own
+        self.shapes: set[tuple[int, ...]] = set()  # of those that are no weights
+        self.held: set[Tensor] = set()  # by an optimizer
+        self.unread: dict[int, Tensor] = {}
+        self.is_closed = False
+
+    def note(self, tensor: Tensor, gradient: Tensor) -> None:
+        if not isinstance(tensor, nn.Parameter):  # such as an input, which is new in each step
+            self.shapes.add(tuple(tensor.shape))
+        elif not self.is_closed:
+            self.read[id(tensor)] = tensor
+
+    def close(self) -> None:
+        """Stop collecting, as the loop may go on for long after it was observed."""
+        self.is_closed, self.held = True, held_by_any()
+
+    def is_read(self, leaf: Tensor) -> bool:
+        """With no reader at all, the loop takes its gradients in a way that we cannot see."""
+        is_like_one = not isinstance(leaf, nn.Parameter) and tuple(leaf.shape) in self.shapes
+        is_known = id(leaf) in self.read or leaf in self.held or is_like_one
+        if is_known or private.is_hooked(leaf) or not (self.read or self.held or self.shapes):
+            return True
+        self.unread[id(leaf)] = leaf
+        return False

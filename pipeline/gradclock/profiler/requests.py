@@ -1,0 +1,51 @@
+"""What the profiler asks of a worker. Nothing here needs torch."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from gradclock.profiler.charges import Charge, Suspect, settle
+from gradclock.results.findings import Explanation
+from gradclock.runner.cases import Edit, PlannedCase
+from gradclock.runner.workers.requests import Request
+
+
+class Proposal(NamedTuple):
+    """A `Fix` that applies to a loop. Its fields are described there."""
+
+    name: str
+    edit: Edit
+    where: str
+    code: str
+    advice: str
+    condition: str
+    rivals: str
+    method: str
+
+
+class Diagnosis(NamedTuple):
+    explanation: Explanation  # as yet without findings
+    suspects: list[Suspect]
+    rest: list[Charge]  # the time that no suspect has
+    warnings: list[str]
+    proposals: dict[str, Proposal]  # by name, the likeliest gain first
+    start_s: float = 0  # until the first step had ended
+    bytes_held: int = 0
+
+    def settled(self) -> Explanation:
+        """The explanation with its findings, once any fixes have been tried."""
+        for suspect in (s for s in self.suspects if s.fixes and not s.was_tried):
+            suspect.finding["fix"] = self.proposals[suspect.fixes[0]].advice or suspect.finding.fix
+        self.explanation["findings"], self.explanation["kinds"] = settle(self.suspects, self.rest)
+        return self.explanation
+
+
+class Diagnose(Request[Diagnosis]):
+    """Observe a target as a loop."""
+
+    planned: PlannedCase
+    sandbox: Path
+    seconds: float
+
+
+class FindLoopInVmap(Request[bool]):
+    planned: PlannedCase

@@ -1,0 +1,79 @@
+"""A worker's whole answer about a target: it runs that as a loop, observes it and diagnoses it."""
+
+import os
+import time
+
+import psutil
+import torch
+from torch import nn
+
+from gradclock import quantities
+from gradclock.checks.independence import require_independent
+from gradclock.profiler import fixes
+from gradclock.profiler.charges import Site
+from gradclock.profiler.diagnosis import diagnose
+from gradclock.profiler.fixes.base import Model
+from gradclock.profiler.later import Later
+from gradclock.profiler.observer import LEAST_STEPS, Observer
+from gradclock.profiler.requests import Diagnose, Diagnosis
+from gradclock.runner.cases import PlannedCase
+from gradclock.runner.factories.importing import find_factory, forget_user_modules
+from gradclock.runner.loops import scripts, stepping
+from gradclock.runner.loops.factory import FactoryLoop
+from gradclock.runner.loops.roots import variable_of, watching_roots
+from gradclock.runner.loops.steps import Ended, Steps
+from gradclock.torch_ext.frames import first_line
+
+
+def _build(observer: Observer, factory: FactoryLoop) -> None:
+    if torch.is_anomaly_enabled():  # a parent imported the line that did it, unseen
+        forget_user_modules()
+    factory.build()
+    observer.default = Site(*(first_line(find_factory(factory.planned.target)) or ("", 0)), "")
+    if (problem := factory.built.problem).goal.per_sample:
+        require_independent(problem, *problem.data)
+
+
+def survey(request: Diagnose) -> Diagnosis:
+    """Raises `BadInput` if a script ends too soon."""
+    planned, target, began = request.planned, request.planned.target, time.monotonic()
+    followed = quantities.kind(planned.case.quantity).explained_as or planned.case.quantity
+    kinds, folder, models = fixes.kinds(), os.getcwd(), list[Model]()
+    steps = Steps(finds_ends=target.is_script)
+    observer = Observer(steps, Site(target.location, 1, ""), request.seconds, is_disposable=True)
+    observer.factory = stepping.start(planned.changed(quantity=followed), steps, request.sandbox)
+    follow = stepping.follow_thread_variable()
+
+    def on_root(number: int, root: nn.Module) -> None:
+        follow(number, root)
+        is_model = observer.factory and root is observer.factory.built.work.model
+        unknown = "model" if is_model else f"YOUR_{type(root).__name__.upper()}"
+        models.append(Model(number, root, variable_of(root) or unknown))
+
+    with observer.watching():
+        if observer.factory:
+            _build(observer, observer.factory)
+        try:
+            with watching_roots(on_root):
+                steps.advance()
+                later = None if observer.factory else Later(steps.loop.gr_frame)
+                start_s = time.monotonic() - began
+                observer.warm_up()
+            is_enough = observer.gather()
+        except Ended:
+            is_enough = False
+    if not is_enough:
+        raise scripts.too_few(target.label, len(steps.history), LEAST_STEPS + 2)
+    os.chdir(folder)  # which the script may have left
+    found = diagnose(observer, planned.case, kinds, models, later)
+    return found._replace(start_s=start_s, bytes_held=psutil.Process().memory_info().rss)
+
+
+def loops_in_vmap(planned: PlannedCase) -> bool:
+    """Whether `vmap` runs one of the factory's operators once for each sample."""
+    observer = Observer(steps := Steps(finds_ends=False), Site("", 0, ""))
+    observer.factory = FactoryLoop(planned, steps)
+    observer.factory.build()
+    steps.advance()
+    observer.find_vmap_fallbacks()
+    return bool(observer.evidence.vmap_fallbacks)

@@ -1,0 +1,123 @@
+"""What `findings.json` holds. Times are in seconds, and a share is of one call's time."""
+
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, dataclass_transform
+
+FLOOR, UNEXPLAINED = "floor", "unexplained"
+KINDS = {
+    FLOOR: "the least that the needed arithmetic and memory take here",
+    "overhead": "many small or repeated operations",
+    "zeros": "values that are mostly zero, or ignored",
+    "inflated": "an intermediate far larger than what it comes from",
+    "slow_kernel": "operators far slower than this machine can be",
+    "unused": "gradients that nothing uses",
+    "loader": "waiting for data",
+    "optimizer": "the update of the weights",
+    "python": "work outside torch",
+    "sync": "waiting for the device, or copying to and from it",
+    "setting": "a switch, a precision or a layout",
+    UNEXPLAINED: "above the floor, with no cause found",
+}
+# Any other cause is named after its kind.
+KIND_OF = {
+    "select_in_loop": "zeros",
+    "cat_in_loop": "inflated",
+    "inplace_write_loop": "inflated",
+    "growing_graph": "overhead",
+    "dense_embedding": "zeros",
+    "strided_operand": "setting",
+    "broadcast_matmul": "inflated",
+    "memory_format": "setting",
+    "denormals": "setting",
+    "float64": "setting",
+    "anomaly_mode": "setting",
+    "unneeded_gradients": "unused",
+    "scalar_reads": "overhead",
+    "host_copies": "sync",
+    "launch_overhead": "overhead",
+    "vmap_fallback": "overhead",
+    "recompilation": "setting",
+    "occasional_work": "python",
+    "unwaited_timing": "sync",
+}
+
+
+def kind_of(cause: str, on_gpu: bool) -> str:
+    """A cause that a project's own fix brings is a `setting`, unless it is named after a kind."""
+    if on_gpu and cause == "scalar_reads":
+        return "sync"
+    return cause if cause in KINDS else KIND_OF.get(cause, "setting")
+
+
+@dataclass_transform(kw_only_default=True)
+class _Record(dict[str, Any]):
+    """Its fields are both keys and attributes."""
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in self:
+                raise AttributeError(name)
+            return self[name]
+
+
+class Place(_Record):
+    file: str
+    line: int
+    module: str
+    calls: int | None  # how often the line ran in one pass, if that was counted
+
+
+class Finding(Place):
+    """A cause of slowness, with its line: `finding.cause` and `finding["cause"]` are the same."""
+
+    cause: str
+    kind: str
+    share: float  # the most that mending it could save
+    evidence: str
+    fix: str
+    confirmed_speedup: float | None  # old time over new, where the fix was tried
+
+
+class LineCost(Place):
+    """The time that a source line takes, and the memory that it allocates."""
+
+    forward_s: float
+    backward_s: float
+    share: float
+    forward_bytes: int
+    backward_bytes: int
+
+
+class Change(_Record):
+    """What came of one. A timed one also has `error` and `difference`, and compiling its cost.
+
+    One that is safe only if something holds that could not be shown has that `condition`.
+    """
+
+    name: str
+    where: str
+    code: str
+    keeps_result: bool
+    recommended: bool
+    speedup: float | None  # old time over new, with this change alone
+    interval: list[float] | None
+    outcome: str  # "faster", "no clear gain", or why it has no time
+
+
+class Explanation(TypedDict):
+    findings: list[Finding]
+    lines: list[LineCost]
+    modules: dict[str, float]
+    phases: dict[str, float]
+    call_s: float
+    on_gpu: bool  # whether lines are charged their kernels' time
+    workload: str
+    dropped: list[dict[str, str]]  # the cause, and the outcome of trying its fix
+    sources: dict[str, dict[str, str]]  # by file and line number
+    quantity: NotRequired[str]
+    method: NotRequired[str]
+    kinds: NotRequired[dict[str, float]]  # the whole time, by the keys of `KINDS`
+    near_floor: NotRequired[float]  # the share that goes to operators near their floor
+    rates: NotRequired[dict[str, float]]  # the machine's `flops_per_s` and `bytes_per_s`
+    changes: NotRequired[list[Change]]  # this and the next are from `tune`
+    combined_speedup: NotRequired[float | None]

@@ -1,0 +1,42 @@
+"""Whether two loops train alike and how far that was checked, as a record and in words."""
+
+from typing_extensions import TypedDict
+
+
+class TrainingMatch(TypedDict):
+    """The outcome of the check for one loop."""
+
+    difference: str  # empty if none was found
+    only_precision: bool  # whether that is all of the difference
+    unchecked: str  # why nothing can be said, if so
+    error: float  # the typical one of a tensor's gradient
+    steps: int  # how many were compared
+    epochs: int  # how many ends of one were passed
+    has_skipped: bool
+    has_ended: bool  # whether the check came to the script's end
+    step_ratio: float  # its steps for each of the original's
+    periods: list[int]
+
+
+def reach(like: TrainingMatch) -> str:
+    """Words that follow "compared over"."""
+    text = f"{like['steps']:,} steps and "
+    if like["epochs"] > 1:
+        text += f"the ends of {like['epochs']:,} epochs"
+    else:
+        text += "one epoch's end" if like["epochs"] else "no epoch's end"
+    if like["has_skipped"]:
+        later = "" if like["has_ended"] else ", and later ones were not reached"
+        return f"{text}. The steps between were skipped{later}"
+    if like["has_ended"]:
+        return f"{text}, which is the whole script"
+    return f"{text}. Later training was not reached"
+
+
+def outcome(like: TrainingMatch) -> str:
+    """One sentence, for as soon as the check is over."""
+    if like["difference"]:
+        return f"It trains differently: {like['difference']}."
+    if like["unchecked"]:
+        return f"It could not be checked, as {like['unchecked']}."
+    return f"It trains alike over {reach(like)}."

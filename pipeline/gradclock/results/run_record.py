@@ -1,0 +1,83 @@
+"""What `run.json` holds."""
+
+from typing import Literal, NotRequired
+
+from typing_extensions import TypedDict
+
+from gradclock.host import Machine
+from gradclock.results.likeness import TrainingMatch
+
+VariantOutcome = Literal["same", "differs", "not compared"]
+
+
+class Commit(TypedDict):
+    commit: str
+    dirty: bool
+
+
+class WorkloadRecord(TypedDict):
+    loss: str  # as a line of Python
+    lone_input: bool  # whether its inputs are one tensor
+    item: NotRequired[str]  # the Python names that an item of its loader unpacks to
+    parts: NotRequired[str]  # Python for the inputs and targets of an item that is a dict
+    switches: dict[str, object]  # process-wide settings, as the factory left them
+
+
+class MethodRecord(TypedDict):
+    base: str
+    own: bool
+    compiled: bool
+    captured: bool
+    usage: str
+
+
+class VariantRecord(TypedDict):
+    """How the gradient with `args` stands to that with the arguments `against`."""
+
+    workload: str
+    quantity: str
+    against: str
+    args: str
+    outcome: VariantOutcome
+    evidence: str
+
+
+class Span(TypedDict):
+    """The steps of a script that each repeat timed."""
+
+    steps: int
+    period: int  # the length of the epochs or rounds that they make up, or 0 if they do not
+
+
+class RunRecord(TypedDict):
+    id: str
+    kind: str  # run, compare, explain or tune
+    job: int
+    command: str
+    name: str
+    study: str
+    question: str
+    started: str
+    config: dict[str, object]
+    machine: Machine
+    libraries: dict[str, str]
+    git: Commit | None
+    variables: dict[str, str]
+    load: float
+    workloads: dict[str, WorkloadRecord]
+    methods: dict[str, MethodRecord]
+    warnings: list[str]
+    complete: bool
+    joint_ratios: bool  # whether its ratios come from one fit, or pair by pair
+    settings: NotRequired[dict[str, object]]  # those given to the quantities
+    sweep: NotRequired[str]
+    lost_jobs: NotRequired[str]
+    variants: NotRequired[list[VariantRecord]]
+    max_slowdown: NotRequired[float]  # this and the rest are from `compare`
+    imports: NotRequired[dict[str, list[str]]]
+    caveats: NotRequired[list[str]]
+    passed: NotRequired[bool]
+    unchecked: NotRequired[bool]  # whether only the lack of a check kept it from passing
+    check: NotRequired[TrainingMatch]  # of two scripts, or of the changes that `tune` recommends
+    timed: NotRequired[Span]
+    revisions: NotRequired[dict[str, str]]  # the commit of each side that was not the working tree

@@ -1,0 +1,1 @@
+"""Running a target, which is a factory or a script: workers, timing and checks."""

@@ -1,0 +1,110 @@
+"""What to measure, as plain data that passes from the configuration to the workers."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from gradclock.methods.catalogue import MethodSpec
+from gradclock.results.axes import Case
+from gradclock.results.outcomes import Role
+from gradclock.results.records import Row
+from gradclock.results.run_record import WorkloadRecord
+
+
+class Edit(NamedTuple):
+    """A change that a worker makes to its target. See `loops/changes.py`."""
+
+    pickled: bytes
+    keeps_result: bool = True  # if not, it is timed even where a check finds a difference
+    compiles: bool = False
+    by_gradient: bool = True  # whether one gradient of a factory can show that it is right
+
+
+@dataclass(frozen=True)
+class Target:
+    """The user's code: a factory, at `location:attribute` or as a pickle, or else a script."""
+
+    label: str
+    location: str = ""  # the absolute path of a file, or a module's name
+    attribute: str = ""
+    pickled: bytes = field(default=b"", repr=False)
+    edits: tuple[Edit, ...] = ()
+    argv: tuple[str, ...] | None = None  # a script's own arguments; None for a factory
+    folder: str = ""  # where a script runs, if not here
+    tree: tuple[str, str] | None = None  # a repository, and the copy of a revision that replaces it
+
+    def __str__(self) -> str:
+        return self.label
+
+    @property
+    def is_script(self) -> bool:
+        return self.argv is not None
+
+    @property
+    def compiles(self) -> bool:
+        """Whether one of its edits does."""
+        return any(edit.compiles for edit in self.edits)
+
+    @property
+    def is_ours(self) -> bool:
+        return self.location.startswith("gradclock.")
+
+
+@dataclass(frozen=True)
+class PlannedCase:
+    """A case with the means to build it. Cases of one `group` share a baseline: the first."""
+
+    id: int
+    case: Case
+    target: Target
+    method: MethodSpec
+    group: int = 0
+    role: Role = Role.CASE
+    named: bool = True  # whether the user asked for this method by name
+    skip: str = ""  # why it is skipped, where that is known beforehand
+    seed: int = 0
+    settings: dict[str, object] = field(default_factory=dict)  # those of the quantities
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.case.device == "cpu"
+
+    def row(self) -> Row:
+        """Its line of `cases.csv`, as yet without figures."""
+        return Row(**vars(self.case), case=self.id, group=self.group, role=self.role)
+
+    def with_method(self, method: MethodSpec) -> "PlannedCase":
+        return replace(self.changed(method=method.name), method=method)
+
+    def changed(self, **axes: Any) -> "PlannedCase":
+        return replace(self, case=replace(self.case, **axes))
+
+
+@dataclass(frozen=True)
+class Sampling:
+    seconds: float = 1.0
+    workers: int = 5
+    timeout: float = 120.0
+    compile_timeout: float = 900.0
+    phases: bool = False
+    budget: float = 300.0
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Cases that take turns. If `isolated`, each has its own worker, and must match the first."""
+
+    id: int
+    cases: tuple[PlannedCase, ...]
+    isolated: bool = False
+
+
+@dataclass(frozen=True)
+class WorkloadInfo:
+    """What one trial call of a factory showed."""
+
+    batch_size: int
+    resizable: bool  # whether the factory takes a batch size
+    own_methods: tuple[str, ...]
+    imports: dict[str, str]  # the user's files that it imported, with their digests
+    record: WorkloadRecord
+    has_loader: bool = False

@@ -1,0 +1,1 @@
+"""Loading a factory, and building and timing its cases inside a worker."""

@@ -1,0 +1,1 @@
+"""Holding a factory's result against plain autograd, or against another factory's."""

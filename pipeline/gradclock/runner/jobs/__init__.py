@@ -1,0 +1,1 @@
+"""Carrying out a plan: measuring its comparisons, and keeping a journal of them."""

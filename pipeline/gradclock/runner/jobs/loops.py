@@ -1,0 +1,70 @@
+"""Checking loops against the first of them, and timing those that train alike."""
+
+import math
+from collections.abc import Callable
+
+from gradclock.results import likeness
+from gradclock.results.journal import Measured
+from gradclock.results.outcomes import Status
+from gradclock.results.records import Sample
+from gradclock.results.run_record import Span
+from gradclock.runner.cases import Comparison, Sampling
+from gradclock.runner.code import require_unchanged
+from gradclock.runner.jobs.job import Job
+from gradclock.runner.progress import say
+from gradclock.runner.scheduler.queue import CaseQueue
+from gradclock.runner.scheduler.steps import SameStepTurns
+from gradclock.runner.training import lockstep
+from gradclock.runner.training.messages import Pace
+
+_CHECK_SHARE = 0.06  # of the budget
+_CONFIRMING_SHARE = 0.6  # for running every step up to a difference that a skip may have caused
+_FACTORY_S = 2.0  # its steps are all alike, so a few of them and an epoch's end are enough
+
+
+def check(job: Job, comparison: Comparison, deadline: float = math.inf) -> Measured:
+    """A row for each case, and how each one after the first trains beside that."""
+    sampling, cases = job.plan.settings.sampling, comparison.cases
+    paces, seconds = dict(lockstep.PACES), _CHECK_SHARE * sampling.budget
+    if not (target := cases[0].target).is_script:
+        seconds = _FACTORY_S
+        del paces[Pace.FINISHING]
+        if not job.plan.workloads[target.label].has_loader:
+            del paces[Pace.SKIPPING]
+    most_s = 0 if cases[-1].target.edits else _CONFIRMING_SHARE * sampling.budget
+    contest = lockstep.Lockstep(job.zygote, comparison, sampling, paces, seconds, deadline, most_s)
+    with job.exclusive(cases):
+        rows, found = contest.run()
+    require_unchanged(job.plan.code)
+    for planned, row in zip(cases, rows, strict=True):
+        if like := found.get(row.case):
+            edits = planned.target.edits  # one that rounds otherwise is timed, to be listed apart
+            is_choice = edits and (like["only_precision"] or not all(e.keeps_result for e in edits))
+            if like["difference"] and not is_choice:
+                row.status, row.reason = Status.WRONG, likeness.outcome(like)
+            elif not like["unchecked"]:
+                row.rel_error = like["error"]
+    return Measured(rows, likeness=found)
+
+
+def race(
+    job: Job,
+    comparison: Comparison,
+    checked: Measured,
+    sampling: Sampling,
+    aim: float = math.inf,
+    deadline: float = math.inf,
+    save: Callable[[], None] = lambda: None,
+) -> tuple[Measured, Span]:
+    """Time the cases that were `checked`. After each repeat, that has its samples and is saved."""
+
+    def on_repeat(samples: list[Sample], wanted: int) -> None:
+        checked.samples = samples
+        save()
+        say(f"  {len({sample.worker for sample in samples})} of {wanted} repeats")
+
+    turns = SameStepTurns(CaseQueue(comparison), sampling)
+    turns.resume(checked.rows, checked.likeness, checked.samples)
+    measured = job.time(turns, on_repeat, checked.samples, aim, deadline)
+    measured.likeness = checked.likeness
+    return measured, turns.span(measured.samples)

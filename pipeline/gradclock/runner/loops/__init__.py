@@ -1,0 +1,1 @@
+"""Running a target as a training loop, one step at a time."""

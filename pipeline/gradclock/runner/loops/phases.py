@@ -1,0 +1,56 @@
+"""Timing the phases of a loop that is not ours."""
+
+from collections import defaultdict
+from types import FrameType
+from typing import Any
+
+from gradclock.runner.loops.steps import Listener, Steps
+from gradclock.torch_ext import private
+
+
+class PhaseTimer(Listener):
+    """Adds up each phase's seconds, and waits for the device where one ends.
+
+    Between the loader, backward and the optimizer, a stretch is `forward` if it builds a graph,
+    and `other` if it does not. Validation is `other`.
+    """
+
+    def __init__(self, steps: Steps) -> None:
+        self.steps, self.seconds = steps, defaultdict[str, float](float)
+        self.inside: list[str] = []
+
+    def start(self, frame: FrameType) -> None:
+        self.since, self.number = self.steps.now(), private.next_sequence_number()
+
+    def _end_stretch(self) -> None:
+        self.steps.device.wait()
+        now, number = self.steps.now(), private.next_sequence_number()
+        if self.inside[-1:] not in ([], ["closure"]):
+            phase = self.inside[-1]
+        elif number > self.number:
+            phase = "forward"
+        else:
+            phase = "other"
+        self.seconds[phase] += now - self.since
+        self.since, self.number = now, number
+
+    def stop(self) -> None:
+        self._end_stretch()
+
+    def enter(self, phase: str, subject: Any) -> None:
+        self._end_stretch()
+        self.inside.append(phase)
+
+    def leave(self, phase: str, result: Any) -> None:
+        self._end_stretch()
+        self.inside.pop()
+
+    def may_validate(self) -> None:
+        self._end_stretch()
+        self.before_validation = dict(self.seconds)
+
+    def validated(self) -> None:
+        self._end_stretch()
+        spent = sum(self.seconds.values()) - sum(self.before_validation.values())
+        self.seconds = defaultdict(float, self.before_validation)
+        self.seconds["other"] += spent

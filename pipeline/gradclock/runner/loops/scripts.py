@@ -1,0 +1,117 @@
+"""Running a user's script as Python would, but guarded, and one step at a time."""
+
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gradclock.errors import BadInput, counted
+from gradclock.runner import checkouts, placeholders, sandbox
+from gradclock.runner.cases import PlannedCase, Target
+from gradclock.runner.loops.seeding import seed_new_generators
+from gradclock.runner.loops.steps import Ended, Steps
+from gradclock.torch_ext.frames import PACKAGE, calling_line, shown
+from gradclock.torch_ext.randomness import seed_all
+
+# What the sandbox's errors look like in a traceback, and what to do about each.
+_NO_OVERLAY = (
+    " The kernel could not put an overlay over that path, as happens when it belongs to another "
+    f"user or group. Write to a folder of your own, or set {sandbox.CHOICE}=redirect."
+)
+_ADVICE = {
+    "Value too large for defined data type": _NO_OVERLAY,
+    "Read-only file system": _NO_OVERLAY,
+    "EOF when reading a line": (
+        " It waits for input, and gets none here. Give it an argument after -- instead."
+    ),
+}
+
+
+def _failure(label: str, error: BaseException) -> Exception:
+    if isinstance(error, SystemExit):
+        if not error.code:
+            return Ended()
+        said = f"status {error.code}" if isinstance(error.code, int) else repr(str(error.code))
+        return BadInput(f"{label} exited with {said}. Its own arguments go after --.")
+    trace = traceback.TracebackException.from_exception(error)
+    last = trace.stack[-1]
+    is_ours = any(
+        Path(last.filename).is_relative_to(PACKAGE / f) for f in ("profiler", "runner/training")
+    )
+    if is_ours and last.name not in ("items", "apply", "_compiled"):  # the script's own code
+        text = "".join(trace.format(chain=False)).rstrip()
+        return BadInput(f"gradclock failed as it followed {label}. Please report this.\n\n{text}")
+    trace.stack[:] = [
+        frame
+        for frame in trace.stack
+        if not Path(frame.filename).is_relative_to(PACKAGE) and "runpy" not in frame.filename
+    ]
+    text = "".join(trace.format()).rstrip()
+    advice = next((advice for sign, advice in _ADVICE.items() if sign in text), "")
+    return BadInput(f"{label} failed.{advice}\n\n{text}")
+
+
+def _refuse_distributed(steps: Steps, label: str) -> None:
+    def refuse(*_: Any, **__: Any) -> None:
+        line = calling_line()
+        where = f" at {shown(line[0])}:{line[1]}" if line else ""
+        steps.end(
+            BadInput(
+                f"{label} starts distributed training{where}, and gradclock follows one process. "
+                "Give the script its arguments for one device."
+            )
+        )
+
+    starters: list[Callable[..., Any]] = [torch.multiprocessing.spawn]
+    starters += [torch.multiprocessing.start_processes]
+    starters += [torch.distributed.init_process_group] if torch.distributed.is_available() else []
+    sandbox.redirect.replace_everywhere(dict.fromkeys(starters, refuse))
+
+
+def _main(target: Target, argv: list[str]) -> Exception:
+    sys.argv[:] = [target.label, *argv]
+    try:
+        if target.location.endswith(".py"):
+            sys.path.insert(0, os.path.dirname(target.location))
+            runpy.run_path(target.location, run_name="__main__")
+        else:
+            sys.path.insert(0, os.getcwd())
+            runpy.run_module(target.location, run_name="__main__", alter_sys=True)
+    except BaseException as error:
+        return _failure(target.label, error)
+    return Ended()
+
+
+def start(planned: PlannedCase, steps: Steps, folder: Path) -> None:
+    """`steps.advance` then runs it. This process is the script's for good."""
+    target, seed = planned.target, planned.seed
+    argv = placeholders.filled(target.argv, planned.case)
+    os.chdir(target.folder or ".")
+    if target.tree:
+        checkouts.enter(*target.tree)
+    sandbox.protect(folder, target.location, argv)
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    _refuse_distributed(steps, target.label)
+    seed_all(seed)
+    seed_new_generators(seed)
+    steps.run(partial(_main, target, argv))
+
+
+def too_few(label: str, taken: int, needed: int) -> BadInput:
+    if not taken:
+        return BadInput(
+            f"{label} ended without a training step: its main thread called neither backward() "
+            "nor autograd.grad(). Give it the arguments that make it train, after --. If it only "
+            f"defines a factory, name that, as in {label}:build."
+        )
+    return BadInput(
+        f"{label} ended after {counted(taken, 'step')}, and at least {needed} are needed. "
+        "Give it more epochs or data, after --."
+    )

@@ -1,0 +1,157 @@
+"""A loop in its worker: a user's script, or a factory's call again and again."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from gradclock.results.outcomes import Role
+from gradclock.runner.cases import PlannedCase
+from gradclock.runner.loops import scripts
+from gradclock.runner.loops.changes import Changes
+from gradclock.runner.loops.factory import FactoryLoop
+from gradclock.runner.loops.phases import PhaseTimer
+from gradclock.runner.loops.roots import watching_roots
+from gradclock.runner.loops.steps import Ended, Steps
+from gradclock.runner.training.follower import Follower
+from gradclock.runner.training.leader import Leader
+from gradclock.runner.training.messages import Followed, Led
+from gradclock.runner.workers import requests
+from gradclock.torch_ext import private
+
+OnModel = Callable[[int, nn.Module], None]
+_FIRST_STEPS = 4  # which may compile or fill caches
+LEAST_STEPS = _FIRST_STEPS + 2  # one more to warm up, and one to time
+
+
+def start(planned: PlannedCase, steps: Steps, sandbox: Path) -> FactoryLoop | None:
+    """Make `steps` run the case's target. A script's writes go to the new folder `sandbox`."""
+    if not planned.target.is_script:
+        return FactoryLoop(planned, steps)
+    scripts.start(planned, steps, sandbox)
+    return None
+
+
+def follow_thread_variable() -> OnModel:
+    """A script may set it before it imports torch, which its worker had done already."""
+    before = os.environ.get("OMP_NUM_THREADS")
+
+    def follow(number: int, root: nn.Module) -> None:
+        if (
+            not number
+            and (now := os.environ.get("OMP_NUM_THREADS", "")) != before
+            and now.isdigit()
+        ):
+            torch.set_num_threads(int(now))
+
+    return follow
+
+
+class _Loop:
+    """A target as a loop, with its edits made. This process is that loop's for good."""
+
+    def __init__(self, request: requests.BeginLoop, finds_ends: bool = True) -> None:
+        self.target, self.steps = request.planned.target, Steps(finds_ends=finds_ends)
+        self.first_calls: list[float] = []  # when each model was first called
+        self.factory = start(request.planned, self.steps, request.sandbox)
+        self.changes = [follow_thread_variable(), Changes(self.target.edits).on_model]
+
+    def _on_root(self, number: int, root: nn.Module) -> None:
+        self.first_calls.append(time.perf_counter())
+        for change in self.changes:
+            change(number, root)
+
+    def _too_few(self) -> Exception:
+        return scripts.too_few(self.target.label, len(self.steps.history), LEAST_STEPS)
+
+    def _begin(self, first_steps: Callable[[], object]) -> requests.Begun:
+        try:
+            first_steps()
+        except Ended:
+            if len(self.steps.history) < LEAST_STEPS:
+                raise self._too_few() from None
+        now, steps = time.perf_counter(), self.steps
+        kind, index = steps.device.kind, steps.device.index
+        device = f"{kind}:{index}" if index else kind
+        first_s = now - min(self.first_calls, default=now)
+        return requests.Begun(device, torch.get_num_threads(), steps.samples, steps.period, first_s)
+
+
+class Stepping(_Loop):
+    """A loop that is timed. A factory's runs with no hook on it."""
+
+    def __init__(self, request: requests.BeginLoop) -> None:
+        super().__init__(request, finds_ends=request.planned.target.is_script)
+        self.hooks = ExitStack()
+        if self.target.is_script:
+            self.hooks.enter_context(self.steps.watching())
+
+    def begin(self) -> requests.Begun:
+        count = _FIRST_STEPS if self.target.is_script or self.target.compiles else 1
+        if self.factory:
+            self.factory.build()
+        with watching_roots(self._on_root):
+            return self._begin(lambda: [self.steps.advance() for _ in range(count)])
+
+    def take(self, count: int, by_phase: bool) -> requests.Taken:
+        """Where we had it compiled, a step that compiles again is part of that cost."""
+        timer = PhaseTimer(self.steps) if by_phase else None
+        seconds, compiling_s, samples = [], 0.0, 0
+        for _ in range(count):
+            before = self.target.compiles and private.compilations()
+            try:
+                step = self.steps.advance(timer)
+            except Ended:
+                break
+            if self.target.compiles and private.compilations() > before:
+                compiling_s += step.seconds + step.validation_s
+            else:
+                seconds.append(step.seconds + step.validation_s)
+                samples += self.steps.samples
+        return requests.Taken(seconds, compiling_s, samples, dict(timer.seconds) if timer else {})
+
+
+class Checking(_Loop):
+    """A loop that leads or follows in the check."""
+
+    def __init__(self, request: requests.BeginCheck) -> None:
+        super().__init__(request)
+        self.recorder: Leader | Follower
+        if request.follows_as:
+            is_control = request.follows_as == Role.CONTROL
+            self.recorder = Follower(self.steps, request.strictness, is_control)
+        else:
+            self.recorder = Leader(self.steps, request.strictness)
+        self.changes.append(self.recorder.note_model)
+        self.roots = ExitStack()
+
+    def begin(self) -> requests.Begun:
+        """Run up to the first update."""
+        if self.factory:
+            self.factory.build()
+        self.roots.enter_context(watching_roots(self._on_root))
+        return self._begin(self.recorder.run)
+
+    def _stop_changing(self) -> None:
+        """Only the models that a timed loop would have changed are changed."""
+        if len(self.steps.history) >= _FIRST_STEPS:
+            self.roots.close()
+
+    def lead(self, request: requests.Lead) -> Led:
+        assert isinstance(self.recorder, Leader)
+        self._stop_changing()
+        led = self.recorder.lead(
+            request.file, request.pace, request.seconds, request.most, request.stops
+        )
+        if led.has_ended and led.steps < LEAST_STEPS:
+            raise self._too_few()
+        return led
+
+    def follow(self, file: Path) -> Followed:
+        assert isinstance(self.recorder, Follower)
+        self._stop_changing()
+        return self.recorder.follow(file)

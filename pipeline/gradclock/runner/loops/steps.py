@@ -1,0 +1,333 @@
+"""Finding the steps of a loop that is not ours, and pausing it between them.
+
+The loop and the code that studies it are greenlets of one thread. So the controller reads as if it
+called each step itself, and its tracers, modes and profilers hold while the step runs.
+"""
+
+import gc
+import os
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
+from types import FrameType
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from greenlet import getcurrent, greenlet
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils.data import DataLoader
+
+from gradclock import devices
+from gradclock.runner.loops.patching import around, replaced
+from gradclock.torch_ext import batch, private
+from gradclock.torch_ext.frames import calling_line
+from gradclock.torch_ext.heartbeat import beat
+from gradclock.torch_ext.weights import held_by, leaves_of
+
+Kind = TypeVar("Kind")
+MOST_ACCUMULATED = 256  # backward passes, after which an optimizer is no longer waited for
+_TORCHS_INSIDES = tuple(os.path.join(torch.__path__[0], name) for name in ("_", "fx"))
+_STALE = 16  # a phase of training is over when others have stepped this often since
+
+
+class Ended(Exception):
+    """The loop will take no more steps."""
+
+
+class Step(NamedTuple):
+    seconds: float  # without its validation
+    validation_s: float
+    shape: tuple[tuple[str, int], ...]  # how many batches, samples, backward passes and updates
+
+
+class Listener:
+    """What happens in one step. It is told in the loop's own greenlet."""
+
+    def start(self, frame: FrameType) -> None: ...
+
+    def stop(self) -> None: ...
+
+    def enter(self, phase: str, subject: Any) -> None:
+        """`data` of a loader, `backward` from some tensors, `optimizer`, or its `closure`."""
+
+    def leave(self, phase: str, result: Any) -> None: ...
+
+    def steps_in_backward(self, optimizer: Optimizer) -> None: ...
+
+    def may_validate(self) -> None: ...
+
+    def validated(self) -> None:
+        """All since `may_validate` was validation."""
+
+
+class Backward(NamedTuple):
+    roots: Sequence[Tensor]
+    targets: tuple[Any, ...]  # the tensors whose gradients the caller wants, if it named them
+
+    @property
+    def is_aimed(self) -> bool:
+        return bool(self.targets)
+
+
+def alive(kind: type[Kind]) -> list[Kind]:
+    return [item for item in gc.get_objects() if issubclass(type(item), kind)]
+
+
+def held_by_any() -> set[Tensor]:
+    """The weights of every optimizer in this process."""
+    return {p for o in alive(Optimizer) if "param_groups" in vars(o) for p in held_by(o)}
+
+
+class Steps:
+    """A step ends when the rarest optimizer has stepped, or without one the rarest backward."""
+
+    def __init__(
+        self, now: Callable[[], float] = time.perf_counter, finds_ends: bool = True
+    ) -> None:
+        """Without `finds_ends`, the loop itself calls `end_step`."""
+        self.now, self.finds_ends, self.thread = now, finds_ends, threading.get_ident()
+        self.loop = self.controller = getcurrent()
+        self.listener, self.device = Listener(), devices.named("cpu")
+        self.ended: Exception | None = None
+        self.history: list[Step] = []
+        self.optimizers: list[Optimizer] = []  # those that stepped
+        self.loaders: dict[int, DataLoader] = {}  # by the id of an iterator
+        self.has_closure = False  # whether the latest optimizer to step was given one
+        self._inside: list[str] = []
+        self._counts, self._shape = Counter[object](), Counter[str]()
+        self._latest: dict[object, int] = {}
+        self._waits: bool | None = None  # for an optimizer
+        self._evaluated: tuple[nn.Module, float] | None = None
+        self._began, self._validation_s, self._next_beat = now(), 0.0, 0.0
+
+    def advance(self, listener: Listener | None = None) -> Step:
+        """Let the loop take one step."""
+        self.resume(listener)
+        return self.history[-1]
+
+    def resume(self, listener: Listener | None) -> None:
+        """Let the loop run until its step ends, or until the listener calls `suspend`."""
+        if time.monotonic() > self._next_beat:  # seldom, as it wakes the coordinator
+            beat()
+            self._next_beat = time.monotonic() + 1
+        if not self.ended:
+            self.controller, self.listener = getcurrent(), listener or Listener()
+            self.loop.switch()
+        if self.ended:
+            raise self.ended
+
+    def suspend(self) -> None:
+        """From the loop, within a step."""
+        self.controller.switch()
+
+    @property
+    def has_optimizer(self) -> bool:
+        """Whether an optimizer ends the steps, as opposed to a backward pass."""
+        return bool(self._waits)
+
+    @property
+    def is_between_phases(self) -> bool:
+        return threading.get_ident() == self.thread and not self._inside
+
+    @property
+    def samples(self) -> int:
+        """In the latest step, or 0 if it has no loader."""
+        return dict(self.history[-1].shape if self.history else self._shape).get("samples", 0)
+
+    @property
+    def period(self) -> int:
+        """The steps in an epoch of the latest loader, or 0 if that is not known."""
+        batches = dict(self.history[-1].shape).get("batches", 0) if self.history else 0
+        with suppress(TypeError):  # a stream may have no length
+            return len([*self.loaders.values()][-1]) // batches if batches and self.loaders else 0
+        return 0
+
+    def is_usual(self, step: Step) -> bool:
+        shapes = Counter(each.shape for each in self.history[1:][-24:])
+        return shapes[step.shape] >= max(shapes.values(), default=0)
+
+    def end(self, reason: Exception) -> None:
+        """From the loop: `advance` raises this."""
+        self.listener.stop()
+        self.listener, self.ended = Listener(), reason
+        self.controller.switch()
+
+    def end_step(self) -> None:
+        """From the loop: `advance` returns, and the loop waits here for the next one."""
+        self.device.wait()
+        seconds = self.now() - self._began - self._validation_s
+        self.listener.stop()
+        self.history.append(Step(seconds, self._validation_s, tuple(sorted(self._shape.items()))))
+        self.loop, self.listener = getcurrent(), Listener()
+        self.controller.switch()
+        self._shape, self._validation_s, self._evaluated = Counter(), 0.0, None
+        self.listener.start(sys._getframe())
+        self._began = self.now()
+
+    def _stepped(self, key: object) -> None:
+        self._counts[key] += 1
+        self._latest[key] = total = self._counts.total()
+        current = [other for other in self._counts if total - self._latest[other] < _STALE]
+        if self.finds_ends and min(reversed(current), key=self._counts.__getitem__) == key:
+            self.end_step()
+
+    def _is_watched(self) -> bool:
+        return threading.get_ident() == self.thread and self._inside[-1:] in ([], ["closure"])
+
+    def _enter(self, phase: str, subject: Any) -> None:
+        self.listener.enter(phase, subject)
+        self._inside.append(phase)
+
+    def _leave(self, result: Any = None) -> None:
+        self.listener.leave(self._inside.pop(), result)
+
+    def within(self, phase: str, subject: Any, call: Callable[[], Kind]) -> Kind:
+        """From the loop: make a call as this phase of the step."""
+        self._enter(phase, subject)
+        result = None
+        try:
+            return (result := call())
+        finally:
+            self._leave(result)
+
+    def _backward(self, plain: Any, outputs: Any, given: Any, *more: Any, **named: Any) -> Any:
+        run = partial(plain, outputs, given, *more, **named)
+        is_forward, targets = private.backward_options(more, named)
+        is_forward = is_forward and (self.finds_ends or calling_line() is not None)  # or a method's
+        roots = [root for root in outputs if isinstance(root, Tensor)]
+        if is_forward or private.is_tracing() or not (roots and self._is_watched()):
+            return run()
+        self.device, self._evaluated = devices.at(roots[0].device), None
+        if self._waits is None:
+            self._waits = not held_by_any().isdisjoint(leaves_of(roots))
+        result = self.within("backward", Backward(roots, targets), run)
+        self._shape["backward"] += 1
+        if self._shape["backward"] >= MOST_ACCUMULATED and not self.optimizers:
+            self._waits = False
+        if not (self._waits or self._inside):
+            self._stepped(calling_line())
+        return result
+
+    def _before_update(self, optimizer: Optimizer, args: Any, named: Any) -> Any:
+        if threading.get_ident() != self.thread:
+            return None
+        if not self._is_watched():  # inside another's step, or inside backward
+            self._waits = self._waits and "backward" not in self._inside
+            if self._inside[-1] == "backward":
+                self.listener.steps_in_backward(optimizer)
+            self._inside.append("")
+            return None
+        self.has_closure = any(map(callable, [*args[1:2], named.get("closure")]))
+        self._waits = True
+        self._enter("optimizer", optimizer)
+
+        def followed(closure: Any) -> Any:
+            return partial(self.within, "closure", None, closure) if callable(closure) else closure
+
+        named = named | {key: followed(named[key]) for key in named.keys() & {"closure"}}
+        return (args[0], *map(followed, args[1:2]), *args[2:]), named
+
+    def _after_update(self, optimizer: Optimizer, *_: Any) -> None:
+        if threading.get_ident() != self.thread or not self._inside:
+            return
+        if not self._inside[-1]:
+            self._inside.pop()
+            return
+        self._leave(optimizer)
+        self._shape["updates"] += 1
+        if not self.optimizers:
+            self._counts.clear()
+        if all(optimizer is not other for other in self.optimizers):
+            self.optimizers.append(optimizer)
+        if not self._inside:
+            self._stepped(id(optimizer))
+
+    def _iterate(self, plain: Any, loader: DataLoader) -> Any:
+        def start() -> Any:
+            with _untraced() if loader.num_workers else nullcontext():  # a fork keeps its tracers
+                return plain(loader)
+
+        if not self._is_watched():
+            return plain(loader)
+        self._end_validation()
+        self.loaders[id(batches := self.within("data", loader, start))] = loader
+        self._shape["epochs"] += 1
+        return batches
+
+    def _fetch(self, plain: Any, batches: Any) -> Any:
+        if not self._is_watched():
+            return plain(batches)
+        self._end_validation()
+        item = self.within("data", self.loaders.get(id(batches)), partial(plain, batches))
+        self._shape["batches"] += 1
+        self._shape["samples"] += sum(len(t) for t in batch.tensors(item)[:1] if t.dim())
+        return item
+
+    def _train(self, plain: Any, module: nn.Module, mode: bool = True) -> Any:
+        """Validation is what lies between `eval()` and `train()` with no backward pass."""
+        if not mode and not self._evaluated and self._is_watched():
+            self.device.wait()
+            self._evaluated = module, self.now()
+            self.listener.may_validate()
+        result = plain(module, mode)
+        if mode and self._evaluated and self._evaluated[0] is module and self._is_watched():
+            self._end_validation()
+        return result
+
+    def _end_validation(self) -> None:
+        if self._evaluated and self._evaluated[0].training:
+            self.device.wait()
+            self._validation_s += self.now() - self._evaluated[1]
+            self._evaluated = None
+            self.listener.validated()
+
+    @contextmanager
+    def watching(self) -> Iterator["Steps"]:
+        with ExitStack() as stack:
+            stack.enter_context(around(*private.backward_engine(), self._backward))
+            stack.enter_context(around(private.loader_iterator(), "__next__", self._fetch))
+            stack.enter_context(around(DataLoader, "__iter__", self._iterate))
+            stack.enter_context(around(nn.Module, "train", self._train))
+            stack.enter_context(register_optimizer_step_pre_hook(self._before_update))
+            stack.enter_context(register_optimizer_step_post_hook(self._after_update))
+            yield self
+
+    def run(self, loop: Callable[[], Exception]) -> None:
+        """Have `advance` start this loop, which returns why it ended."""
+        self.loop = greenlet(lambda: self.end(loop()))
+
+
+@contextmanager
+def _untraced() -> Iterator[None]:
+    tracer = sys.gettrace()
+    sys.settrace(None)
+    try:
+        with private.without_modes():
+            yield
+    finally:
+        sys.settrace(tracer)
+
+
+@contextmanager
+def gradient_reads(note: Callable[[Tensor, Tensor], None]) -> Iterator[None]:
+    """Tell of each tensor whose `.grad` is looked at, for more than to clear it."""
+    plain: Any = torch.Tensor.grad
+
+    def read(tensor: Tensor) -> Tensor | None:
+        gradient, reader = plain.__get__(tensor), sys._getframe(1).f_code
+        is_compiler = reader.co_filename.startswith(_TORCHS_INSIDES)
+        if not (gradient is None or is_compiler or reader.co_name in ("zero_grad", "_apply")):
+            note(tensor, gradient)
+        return gradient
+
+    with replaced(Tensor, "grad", property(read, plain.__set__, plain.__delete__)):
+        yield

@@ -1,0 +1,1 @@
+"""Who is timed when: fresh workers for each repeat, in which the cases take turns."""

@@ -1,0 +1,232 @@
+"""Turns of a loop's steps. Each block is a mean over steps in a row, as training pays them."""
+
+import math
+import random
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean, median
+
+from gradclock.results.likeness import TrainingMatch
+from gradclock.results.outcomes import Role, Status
+from gradclock.results.records import SUSTAINED, Row, Sample
+from gradclock.results.run_record import Span
+from gradclock.runner import placeholders
+from gradclock.runner.cases import PlannedCase, Sampling
+from gradclock.runner.scheduler.pool import Copy, WorkerPool, ask_together
+from gradclock.runner.scheduler.queue import CaseQueue, Retry
+from gradclock.runner.scheduler.repeats import Turns
+from gradclock.runner.workers.requests import BeginLoop, Begun, Failure, Slot, Taken, TakeSteps
+
+BLOCK_S = 0.06  # long enough to warm the caches that its neighbour left cold
+_UNEVEN = 1.1
+_EPOCH_SHARE = 1 / 200  # an epoch that takes less of the budget is timed whole
+
+
+def is_uneven(samples: Sequence[Sample]) -> bool:
+    """Whether some rounds are slow in every repeat, as noise is not: a cost of those steps."""
+    fastest: dict[tuple[int, Role], dict[int, float]] = defaultdict(dict)
+    for sample in samples:
+        rounds = fastest[sample.case, sample.role]
+        rounds[sample.round] = min(sample.seconds, rounds.get(sample.round, math.inf))
+    return any(fmean(r.values()) > _UNEVEN * median(r.values()) for r in fastest.values())
+
+
+def blocks_for(step_s: float, seconds: float, periods: Sequence[int], most_s: float) -> list[int]:
+    """The steps in each block of a repeat: about `seconds` in all.
+
+    They add up to whole epochs if one takes at most `most_s`, so that its end weighs as it does in
+    training. `periods` are the lengths of the script's loops.
+    """
+    size = max(1, round(min(BLOCK_S, seconds) / step_s))
+    total = max(2 * size, round(seconds / step_s))
+    period = max((p for p in periods if p * step_s <= max(most_s, seconds)), default=1)
+    if period <= size:
+        size = round(size / period) * period
+        return [size] * max(2, round(total / size))
+    total = max(1, round(total / period)) * period
+    rounds = max(2, round(total / size))
+    return [total * (i + 1) // rounds - total * i // rounds for i in range(rounds)]
+
+
+def first_row(planned: PlannedCase, begun: Begun) -> Row:
+    """A script's row has the device, threads and batch that it was seen to use."""
+    row = planned.row()
+    row.device, row.threads, row.first_call_s = begun.device, begun.threads, begun.first_s
+    if planned.target.is_script and "batch_size" not in placeholders.named_in(planned.target.argv):
+        row.batch_size = begun.samples or row.batch_size
+        row.samples_per_call = begun.samples or None
+    else:
+        row.samples_per_call = row.batch_size
+    return row
+
+
+class StepTurns(Turns):
+    """Loops that each go at their own pace, as the cases of a sweep do. Phases are timed too."""
+
+    def __init__(self, queue: CaseQueue, sampling: Sampling) -> None:
+        super().__init__(queue, sampling)
+        self.blocks: dict[int, list[int]] = {}  # by case: the steps in each
+        self.periods: dict[int, Sequence[int]] = {}  # by case: the lengths of its loops
+
+    def period(self, case: int) -> int:
+        """The longest of the case's loops of which a repeat times whole runs, or 0."""
+        steps = sum(self.blocks.get(case, ()))
+        return max((p for p in self.periods.get(case, ()) if p and steps % p == 0), default=0)
+
+    def repeat(self, pool: WorkerPool, number: int, index: int) -> list[Sample]:
+        slots = [Slot(planned, Role.CASE) for planned in self.queue.alive()]
+        slots += [Slot(planned, Role.CONTROL) for planned in self.queue.controlled()]
+        copies = [pool.copy(slot) for slot in random.Random().sample(slots, len(slots))]
+        for copy, begun in ask_together(copies, lambda copy: BeginLoop(copy.planned, copy.sandbox)):
+            if isinstance(begun, Failure):
+                self._fail(copy, begun)
+            else:
+                self._note(copy.planned, begun)
+        self.taken: dict[Copy, list[Taken]] = defaultdict(list)
+        self.is_first = index == 0
+        warm_up = self._warm_up(copies, number)
+        self._plan_blocks(warm_up)
+        samples: list[Sample] = []
+        for turn in range(max(map(len, self.blocks.values()), default=0)):
+            sizes = {case: some[turn] for case, some in self.blocks.items() if turn < len(some)}
+            samples += self._turn(copies, number, turn, sizes)
+        timed = {sample.case for sample in samples}
+        samples += [sample for sample in warm_up if sample.case not in timed]  # its loop ended
+        return samples + list(self._phases(copies, number))
+
+    def kept(self, samples: list[Sample]) -> list[Sample]:
+        """Where all blocks are alike, their median is the time, which noise moves less."""
+        alive = {planned.id for planned in self.queue.alive()}
+        blocks = [s for s in samples if s.phase == SUSTAINED and s.case in alive]
+        ends_in_some = any(self.period(c) > max(self.blocks[c]) for c in alive & {*self.blocks})
+        if ends_in_some or is_uneven(blocks):
+            return samples
+        return [s._replace(phase="total") if s.phase == SUSTAINED else s for s in samples]
+
+    def _note(self, planned: PlannedCase, begun: Begun) -> None:
+        self.queue.rows.setdefault(planned.id, first_row(planned, begun))
+        self.periods.setdefault(planned.id, [begun.period] if begun.period else [])
+
+    def _fail(self, copy: Copy, failure: Failure) -> None:
+        if failure.status == Status.OUT_OF_MEMORY and self.queue.make_room(copy.slot):
+            raise Retry
+        self.queue.failures[copy.planned.id] = failure
+
+    def _plan_blocks(self, warm_up: Sequence[Sample]) -> None:
+        seconds, most_s = self.sampling.seconds, _EPOCH_SHARE * self.sampling.budget
+        for case in {sample.case for sample in warm_up} - self.blocks.keys():
+            step_s = fmean(sample.seconds for sample in warm_up if sample.case == case)
+            self.blocks[case] = blocks_for(step_s, seconds, self.periods[case], most_s)
+
+    def _warm_up(self, copies: list[Copy], number: int) -> list[Sample]:
+        """Double the steps until they take a while, as the first ones may find their data ready."""
+        size, cases, last = 1, [planned.id for planned in self.queue.alive()], list[Sample]()
+        while samples := self._turn(copies, number, -1, dict.fromkeys(cases, size)):
+            own = [sample for sample in samples if sample.case == cases[0]]
+            ended = [s for s in last if all(s.case != other.case for other in samples)]
+            last = samples + ended
+            if not own or size * own[0].seconds >= min(BLOCK_S, self.sampling.seconds) / 4:
+                break
+            size *= 2
+        return last
+
+    def _take(self, copy: Copy, count: int, by_phase: bool) -> Taken | None:
+        if copy.planned.id in self.queue.failures:
+            return None
+        try:
+            taken = copy.ask(TakeSteps(count, by_phase))
+        except Failure as failure:
+            self._fail(copy, failure)
+            return None
+        if self.is_first:
+            row = self.queue.rows[copy.planned.id]
+            row.first_call_s = (row.first_call_s or 0) + taken.compiling_s
+        return taken if taken.seconds else None
+
+    def _step_ratio(self, case: int) -> float:
+        """How many of the case's steps count as one."""
+        return 1.0
+
+    def _turn(
+        self, copies: list[Copy], number: int, turn: int, sizes: Mapping[int, int]
+    ) -> list[Sample]:
+        """A block of each copy that has a size, in random order."""
+        samples, playing = [], [copy for copy in copies if copy.planned.id in sizes]
+        for copy in random.Random().sample(playing, len(playing)):
+            case, role = copy.slot.key
+            ratio, by_phase = self._step_ratio(case), turn >= 0 and self._is_on_cpu(copy)
+            if taken := self._take(copy, max(1, round(sizes[case] * ratio)), by_phase):
+                mean = float(f"{fmean(taken.seconds) * ratio:.6g}")
+                calls = max(1, round(len(taken.seconds) / ratio))
+                samples.append(Sample(0, case, SUSTAINED, number, turn, calls, mean, role))
+                if turn >= 0:
+                    self.taken[copy].append(taken)
+        return samples
+
+    def _is_on_cpu(self, copy: Copy) -> bool:
+        """Whether it is a script whose phases can be timed at no cost, as nothing is queued."""
+        row = self.queue.rows.get(copy.planned.id)
+        return bool(row and row.device == "cpu" and copy.planned.target.is_script)
+
+    def _phases(self, copies: list[Copy], number: int) -> Iterator[Sample]:
+        """A mean over the timed steps. On an accelerator it is over further ones, which wait."""
+        for copy in (c for c in copies if c.slot.role == Role.CASE and self.taken[c]):
+            case, blocks = copy.planned.id, self.taken[copy]
+            steps = sum(len(taken.seconds) for taken in blocks)
+            if samples := sum(taken.samples for taken in blocks):
+                mean = samples / steps * self._step_ratio(case)
+                self.queue.rows[case].samples_per_call = round(mean)
+            if copy.planned.target.is_script and not self._is_on_cpu(copy):
+                blocks = list(filter(None, [self._take(copy, steps, by_phase=True)]))
+                steps = sum(len(taken.seconds) for taken in blocks)
+            for phase in dict.fromkeys(phase for taken in blocks for phase in taken.phases):
+                spent = sum(taken.phases.get(phase, 0) for taken in blocks) * self._step_ratio(case)
+                yield Sample(
+                    0, case, phase, number, 0, steps, max(float(f"{spent / steps:.6g}"), 1e-9)
+                )
+
+
+class SameStepTurns(StepTurns):
+    """Loops that were checked against the first. All are timed over the same steps of training."""
+
+    least_cases = 2
+
+    def resume(
+        self, rows: Sequence[Row], likeness: Mapping[int, TrainingMatch], earlier: Sequence[Sample]
+    ) -> None:
+        """Take what the check found, and the blocks of an interrupted run."""
+        self.likeness = likeness
+        periods = sorted({period for like in likeness.values() for period in like["periods"]})
+        first = [s for s in earlier if s.worker == earlier[0].worker and s.role == Role.CONTROL]
+        for row in rows:
+            self.queue.rows[row.case], self.periods[row.case] = row, periods
+            if not row.ok:
+                self.queue.failures[row.case] = Failure(row.status, row.reason)
+            if blocks := [sample.calls for sample in first if sample.round >= 0]:
+                self.blocks[row.case] = blocks
+
+    def _note(self, planned: PlannedCase, begun: Begun) -> None:
+        row, seen = self.queue.rows[planned.id], first_row(planned, begun)
+        row.batch_size, row.samples_per_call = seen.batch_size, seen.samples_per_call
+        row.first_call_s = row.first_call_s or seen.first_call_s
+
+    def _fail(self, copy: Copy, failure: Failure) -> None:
+        self.queue.failures[copy.planned.id] = copy.failure_of_edit(failure)
+
+    def _plan_blocks(self, warm_up: Sequence[Sample]) -> None:
+        first = self.queue.part[0].id
+        super()._plan_blocks([sample for sample in warm_up if sample.case == first])
+        if first in self.blocks:
+            self.blocks = {planned.id: self.blocks[first] for planned in self.queue.part}
+
+    def _step_ratio(self, case: int) -> float:
+        return self.likeness[case]["step_ratio"] if case in self.likeness else 1.0
+
+    def span(self, samples: Sequence[Sample]) -> Span:
+        """The steps that each repeat timed."""
+        first = self.queue.comparison.cases[0].id
+        steps = sum(
+            s.calls for s in samples if s.worker == samples[0].worker and s.role == Role.CONTROL
+        )
+        is_whole = steps == sum(self.blocks.get(first, ()))
+        return Span(steps=steps, period=self.period(first) if is_whole else 0)

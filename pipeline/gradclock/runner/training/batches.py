@@ -1,0 +1,90 @@
+"""Making a DataLoader's random numbers depend on its samples, and not on who fetches them."""
+
+import random
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch.utils.data import RandomSampler
+
+from gradclock.runner.loops.patching import around
+from gradclock.torch_ext import private
+
+
+def _seed(seed: int, indices: Any) -> Any:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    return indices
+
+
+class _Seeding:
+    """Sent to a worker in place of a batch's indices, it seeds that worker as it is unpickled.
+
+    So it works however the worker was started.
+    """
+
+    def __init__(self, seed: int, indices: Any) -> None:
+        self.arguments = seed, indices
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _seed, self.arguments
+
+
+@contextmanager
+def _keeping_random_state() -> Iterator[None]:
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+
+
+def _start(plain: Any, *given: Any) -> None:
+    """A loader draws a seed for its workers. That must not move the draws that follow."""
+    with torch.random.fork_rng(devices=[]):
+        plain(*given)
+
+
+def _shuffle(plain: Any, sampler: RandomSampler) -> Iterator[int]:
+    """Shuffle as `torch.randperm` does, which a loop without a loader would call."""
+    size = len(sampler.data_source)
+    if sampler.replacement or sampler.generator or sampler.num_samples != size:
+        yield from plain(sampler)
+    else:
+        yield from torch.randperm(size, device="cpu").tolist()
+
+
+def seed_by_batch(stack: ExitStack, updates: Callable[[], int]) -> None:
+    """Until `stack` closes. `updates` counts them so far, which tells one epoch from another."""
+    epochs = WeakKeyDictionary[Any, tuple[Any, int]]()
+    fetching = ExitStack()
+
+    def next_indices(plain: Any, batches: Any) -> Any:
+        indices, progress = plain(batches), private.loader_progress(batches)
+        if progress.left is None:
+            return indices
+        if batches not in epochs or epochs[batches][0] is not progress.order:
+            epochs[batches] = progress.order, updates()
+        listed = indices.tolist() if hasattr(indices, "tolist") else indices
+        seed = zlib.crc32(repr((epochs[batches][1], listed)).encode())
+        if progress.has_workers:
+            return _Seeding(seed, indices)
+        fetching.enter_context(_keeping_random_state())
+        return _seed(seed, indices)
+
+    def fetch(plain: Any, batches: Any) -> Any:
+        with fetching:
+            return plain(batches)
+
+    iterator = private.loader_iterator()
+    stack.enter_context(around(*private.loader_indices(), next_indices))
+    stack.enter_context(around(iterator, "__next__", fetch))
+    stack.enter_context(around(iterator, "__init__", _start))
+    stack.enter_context(around(RandomSampler, "__iter__", _shuffle))

@@ -1,0 +1,132 @@
+"""Random draws that do not depend on a tensor's layout, and a stand-in for dropout."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradclock.torch_ext import private
+
+_KINDS = {
+    "dropout": "dropout",
+    "feature_dropout": "dropout of whole channels",
+    "alpha_dropout": "alpha dropout",
+    "feature_alpha_dropout": "alpha dropout of whole channels",
+}
+_FILLS = "normal_", "exponential_"
+_IN_BACKWARD = 0x6AD_C10C  # the generator's seed during a backward pass
+
+
+@dataclass
+class Count:
+    calls: int = 0
+    elements: int = 0
+
+    def add(self, elements: int) -> None:
+        self.calls, self.elements = self.calls + 1, self.elements + elements
+
+    def exceeds(self, other: "Count") -> bool:
+        """A right edit may change one of the two, by merging calls or by skipping zeros."""
+        return self.calls > other.calls and self.elements > other.elements
+
+
+@dataclass
+class Dropouts:
+    """Each kind and rate of dropout between two updates."""
+
+    applied: dict[str, Count]
+    differentiated: dict[str, Count]
+    uniform: int = 0  # numbers drawn otherwise, as for a mask that is made by hand
+
+    def is_made_otherwise(self, other: "Dropouts") -> bool:
+        """Whether one side seems to draw by hand what the other leaves to torch's dropout."""
+        ours, theirs = (sum(c.elements for c in each.applied.values()) for each in (self, other))
+        return (ours - theirs) * (self.uniform - other.uniform) < 0
+
+    def difference(self, original: "Dropouts") -> str:
+        for name in self.applied.keys() | original.differentiated.keys():
+            ours, theirs = self.applied.get(name, Count()), original.applied.get(name, Count())
+            trained = original.differentiated.get(name, Count())
+            is_less = theirs.exceeds(ours) and trained.exceeds(
+                self.differentiated.get(name, Count())
+            )
+            if ours.exceeds(theirs) or is_less:
+                return f"it has {self}, where the original has {original}"
+        return ""
+
+    def __str__(self) -> str:
+        counts = [f"{name} ({count.calls}×)" for name, count in sorted(self.applied.items())]
+        return " and ".join(counts) or "no dropout"
+
+
+def _in_logical_order(draw: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if tensor.layout != torch.strided or tensor.is_contiguous():
+        return draw(tensor, *args, **kwargs)
+    dense = torch.empty_like(tensor, memory_format=torch.contiguous_format)
+    return tensor.detach().copy_(draw(dense, *args, **kwargs))
+
+
+def _bernoulli(_: Any, tensor: Tensor, p: float = 0.5, *, generator: Any = None) -> Tensor:
+    """As `rand() < p` would, so that an edit may write either."""
+    drawn = torch.rand(tensor.shape, generator=generator, device=tensor.device)
+    return tensor.detach().copy_(drawn < p)
+
+
+class Draws:
+    """Replaces torch's kernels, for the rest of this process.
+
+    Dropout's mask becomes a smooth function of each element's value and of the rate. It is then
+    the same wherever an element lies and however many there are, and still tells one rate, kind or
+    place in the model from another.
+    """
+
+    def __init__(self) -> None:
+        self.count_anew()
+        self.libraries = [private.wrap_kernel(name, _in_logical_order) for name in _FILLS]
+        self.libraries.append(private.wrap_kernel("uniform_", self._uniform))
+        self.libraries.append(private.wrap_kernel("bernoulli_.float", _bernoulli))
+        for name in _KINDS:
+            for in_place in (False, True):
+                kernel = partial(self._dropout, name, in_place)
+                self.libraries.append(
+                    private.replace_composite(f"{name}_" if in_place else name, kernel)
+                )
+
+    def count_anew(self) -> None:
+        self.counts = Dropouts(defaultdict(Count), defaultdict(Count))
+
+    def _uniform(self, draw: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self.counts.uniform += tensor.numel()
+        return _in_logical_order(draw, tensor, *args, **kwargs)
+
+    def _dropout(self, kind: str, in_place: bool, input: Tensor, p: float, train: bool) -> Tensor:
+        if not (train and p):
+            return input
+        phase = 1 + list(_KINDS).index(kind)
+        if torch.initial_seed() == _IN_BACKWARD:  # a checkpoint that would not repeat its mask
+            phase += 2
+        wave = torch.sin(3 * torch.asinh(4 * input.detach()) + phase)
+        result = input.mul_(1 + p / 2 * wave) if in_place else input * (1 + p / 2 * wave)
+        if type(result) is Tensor:  # and no compiler's stand-in
+            name, size = f"{_KINDS[kind]} at rate {p:.4g}", input.numel()
+            if private.running_node() is None:
+                self.counts.applied[name].add(size)
+            if result.requires_grad:
+                result.register_hook(lambda _: self.counts.differentiated[name].add(size))
+        return result
+
+
+@contextmanager
+def in_backward() -> Iterator[None]:
+    """Mark torch's random state, so that dropout can tell if a checkpoint has not restored it."""
+    state = torch.get_rng_state()
+    torch.default_generator.manual_seed(_IN_BACKWARD)
+    try:
+        yield
+    finally:
+        torch.set_rng_state(state)

@@ -1,0 +1,141 @@
+"""The original's side of the check: it records its updates, and decides where all skip ahead."""
+
+import pickle
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from gradclock.runner.loops.steps import Ended, Steps
+from gradclock.runner.training.loops import BETWEEN_SKIPS, MOST_SKIPPED, Loop, Skip
+from gradclock.runner.training.messages import Led, Pace, Place, Strictness
+from gradclock.runner.training.recording import Ending, Recorder, Update, Use, Weight, filled
+from gradclock.runner.training.state import SAMPLED, Values, shaped_like, values_of
+
+_MOST_BYTES = 128 << 20  # of one stretch of updates, unless a single one is larger
+_TRIAL = 5  # rounds in the first skip
+_SETTLED = 8  # updates, until which an optimizer's state may look like an average
+
+
+def _is_power_of_two(number: int) -> bool:
+    return number & (number - 1) == 0
+
+
+def _room(loop: Loop, asked: Sequence[int]) -> int:
+    """How many of its rounds may be skipped, so that those around each stop still run."""
+    position, stops = loop.lookout.position, [*loop.lookout.stops.values(), *asked]
+    ahead = [stop - 2 - position for stop in stops if stop >= position]
+    if loop.is_endless and not ahead:
+        return 0
+    return max(0, min([MOST_SKIPPED, *ahead]))
+
+
+class Leader(Recorder):
+    def __init__(self, steps: Steps, strictness: Strictness) -> None:
+        super().__init__(steps, strictness)
+        self.updates: list[Update] = []
+        self.trained: set[str] = set()
+        self.pace, self.end, self.most, self.nbytes = Pace.EVERY_STEP, 0.0, 0, 0
+        self.least = 0  # the count of updates before which a stretch is not late
+        self.loops_finished = 0
+        self.asked: Sequence[int] = ()  # the followers' stops
+        self.has_tried = False  # the trial skip
+        self.first_holders: dict[int, str] = {}  # of each tensor's values, by their hash
+
+    def _is_full(self) -> bool:
+        is_late = time.monotonic() > self.end and self.count >= self.least
+        is_done = (is_late or len(self.updates) >= self.most) and not self.loops.is_about_to_skip
+        return is_done or self.nbytes > _MOST_BYTES
+
+    def _skip(self) -> Skip | None:
+        """Go to the next stop, or to the loop's last update. To finish, skip whole epochs too."""
+        loops = self.loops
+        outer = loops.to_skip(is_outer=True) if self.pace == Pace.FINISHING else None
+        if outer and (count := _room(outer, self.asked)):
+            return loops.order(outer, count, is_outer=True)
+        inner = loops.to_skip(is_outer=False) if self.pace != Pace.EVERY_STEP else None
+        if not (inner and (count := _room(inner, self.asked))):
+            return None
+        skip = loops.order(inner, count, is_outer=False)
+        if not self.has_tried and count > _TRIAL + BETWEEN_SKIPS:
+            skip.count, skip.is_trial, self.has_tried = _TRIAL, True, True
+        return skip
+
+    def _watched(self, left_out: set[str]) -> dict[str, Values]:
+        left_out = left_out | self.state.unwatched
+        tensors = self.state.tensors.items()
+        return {name: values_of(t, SAMPLED) for name, t in tensors if name not in left_out}
+
+    def _optional(self, watched: dict[str, Values], trained: set[str]) -> frozenset[str]:
+        """A mere copy, as of the best weights so far, matters only by what is done with it."""
+        tensors = self.state.tensors
+        weights = {name: values_of(tensors[name], SAMPLED) for name in trained & tensors.keys()}
+        optional = set()
+        for name, values in (weights | watched).items():
+            is_copy = self.first_holders.setdefault(hash(values.tobytes()), name) != name
+            is_known = self.count > _SETTLED or self.state.variables[name].is_registered
+            if is_copy or not (is_known and self.state.is_lasting(name)):
+                optional.add(name)
+        return frozenset(optional)
+
+    def _ending(self) -> Ending:
+        tensors = self.state.tensors
+        weights = {name: values_of(tensors[name]) for name in self.trained & tensors.keys()}
+        place = Place(self.count, skipped=self.loops.skipped, is_end=True)
+        return Ending(place, weights, self._watched(self.trained), self.loops.counts)
+
+    def begin_update(self, update: Update, uses: list[Use]) -> None:
+        if self._is_full():
+            self.wait()
+        finished = len(self.loops.finished)
+        is_new_epoch = finished > self.loops_finished and _is_power_of_two(self.loops.epochs)
+        update.has_searched = _is_power_of_two(self.count) or is_new_epoch
+        if self.loops.epochs == 1 and is_new_epoch:  # its effects take some updates to show
+            self.least = self.count + BETWEEN_SKIPS
+        self.loops_finished = finished
+        self.look(update, uses, update.has_searched)
+        trained = self.trained | {self.state.name_of(use.tensor) or "" for use in uses}
+        update.watched = self._watched(trained)
+        update.optional = self._optional(update.watched, trained)
+        update.skip = self._skip()
+        self.updates.append(update)
+        self.nbytes += sum(values.nbytes for values in update.watched.values())
+
+    def use(self, uses: dict[str, Use]) -> None:
+        for name, (tensor, gradient, scale, settings) in uses.items():
+            values = values_of(tensor)
+            is_zero = name not in self.trained and not values.any()
+            self.trained.add(name)
+            self.updates[-1].weights[name] = Weight(
+                values, values_of(gradient) / scale, settings, is_zero
+            )
+            if is_zero:
+                tensor.data.copy_(shaped_like(tensor, filled(len(values))))
+            self.nbytes += 2 * values.nbytes
+
+    def lead(self, file: Path, pace: Pace, seconds: float, most: int, stops: Sequence[int]) -> Led:
+        """Record at most `most` updates, for about `seconds`, and leave them in `file`."""
+        self.pace, self.end, self.most = pace, time.monotonic() + seconds, most
+        self.updates, self.nbytes, self.least = [], 0, self.count + 1
+        self.asked = stops
+        has_ended = is_blind = False
+        try:
+            is_blind = not self.run()
+        except Ended:
+            has_ended = True
+        with file.open("wb") as stream:
+            pickle.dump(
+                (self.updates, self._ending() if has_ended else None),
+                stream,
+                pickle.HIGHEST_PROTOCOL,
+            )
+        return Led(
+            updates=self.count,
+            steps=len(self.steps.history),
+            epochs=self.loops.epochs,
+            skipped=self.loops.skipped,
+            periods=tuple(sorted(self.loops.periods)),
+            has_ended=has_ended,
+            is_blind=is_blind,
+            rounding=self.precision.rounding,
+            clipping=self.clipping,
+        )

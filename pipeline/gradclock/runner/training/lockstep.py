@@ -1,0 +1,270 @@
+"""Running the check that loops train alike: the original leads, and the others follow in turn."""
+
+import math
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from gradclock.results.likeness import TrainingMatch
+from gradclock.results.outcomes import Role, Status
+from gradclock.results.records import Row
+from gradclock.runner.cases import Comparison, Sampling
+from gradclock.runner.scheduler.pool import Copy, TargetFailed, WorkerPool, ask_together
+from gradclock.runner.scheduler.repeats import OUT_OF_BUDGET
+from gradclock.runner.scheduler.steps import first_row
+from gradclock.runner.scratch import scratch_folder
+from gradclock.runner.training import verdict
+from gradclock.runner.training.messages import Difference, Led, Pace, Strictness
+from gradclock.runner.training.verdict import CONFIRMING, Trail
+from gradclock.runner.workers.processes import Zygote
+from gradclock.runner.workers.requests import BeginCheck, Failure, Follow, Lead, Slot
+
+LEAST_UPDATES = 8
+LEAST_EPOCHS = 2
+# For each pace: the share of the time by which it ends, and the most updates that it takes.
+PACES = {Pace.EVERY_STEP: (0.4, 1100), Pace.SKIPPING: (0.75, 400), Pace.FINISHING: (1.0, 200)}
+_LEAST_HURRIED = 24  # updates at a skipping pace, which suffice for its stops and two epochs' ends
+_STRETCH_S = 0.5
+_OVERDUE = 1.25  # times its seconds, after which one epoch's end is enough
+Paces = Mapping[Pace, tuple[float, int]]
+
+
+@dataclass
+class Lockstep:
+    """The first case is the original, and the others are compared with it."""
+
+    parent: Zygote
+    comparison: Comparison
+    sampling: Sampling
+    paces: Paces
+    seconds: float  # to aim for, after the start
+    deadline: float = math.inf
+    most_s: float = 0.0  # for a second run without skipping, where skipping leaves a doubt
+
+    def run(self) -> tuple[list[Row], dict[int, TrainingMatch]]:
+        """A row for each case, and a likeness for each but the first."""
+        attempt = self._attempt(self.paces, self.seconds)
+        needed = attempt.updates_to_confirm()
+        if needed and needed * attempt.update_s < self.most_s:
+            second = self._attempt({Pace.EVERY_STEP: (1.0, needed)}, self.most_s)
+            has_reached = second.led.has_ended or second.led.updates >= needed
+            if has_reached or any(second.differences.values()):
+                attempt = second
+        return list(attempt.rows.values()), attempt.likeness()
+
+    def _attempt(self, paces: Paces, seconds: float) -> "_Attempt":
+        strictness, cases = min(Strictness), self.comparison.cases
+        slots = [*(Slot(planned, Role.CASE) for planned in cases), Slot(cases[0], Role.CONTROL)]
+        while True:
+            try:
+                with (
+                    scratch_folder() as scratch,
+                    WorkerPool(
+                        self.parent, self.comparison, self.sampling, scratch, self.deadline
+                    ) as pool,
+                ):
+                    attempt = _Attempt(
+                        list(map(pool.copy, slots)), scratch / "updates", self.deadline
+                    )
+                    attempt.run(strictness, paces, seconds)
+                return attempt
+            except TargetFailed as error:  # it may still run if the check alters it less
+                is_final = error.failure.fatal and error.failure.status != Status.OUT_OF_MEMORY
+                if is_final or strictness == max(Strictness):
+                    raise
+                strictness = Strictness(strictness + 1)
+
+
+class _Attempt:
+    """One run of all the copies, from their start. The first leads, and the last is the control."""
+
+    def __init__(self, copies: list[Copy], file: Path, deadline: float) -> None:
+        self.copies, self.file, self.deadline = copies, file, deadline
+        self.leader, *self.followers, self.control = copies
+        self.rows = {copy.planned.id: copy.planned.row() for copy in copies}
+        self.trails = {copy: Trail() for copy in copies[1:]}
+        self.differences: dict[Copy, Difference | None] = {}
+        self.reached: dict[Copy, Led] = {}
+        self.led = self.unskipped = Led()
+        self.update_s = math.inf  # for all copies to make one update
+
+    def run(self, strictness: Strictness, paces: Paces, seconds: float) -> None:
+        with suppress(TimeoutError):  # what was compared until then stands
+            self._begin(strictness)
+            self._go_through(paces, seconds)
+
+    def _row(self, copy: Copy) -> Row:
+        return self.rows[copy.planned.id]
+
+    def _begin(self, strictness: Strictness) -> None:
+        """A first compilation runs alone, as its time is a result."""
+        copies = self.copies
+
+        def request(copy: Copy) -> BeginCheck:
+            role = None if copy is self.leader else copy.slot.role
+            return BeginCheck(copy.planned, copy.sandbox, strictness, role)
+
+        plain = [copy for copy in copies if not copy.planned.target.compiles]
+        started = list(ask_together(plain, request))
+        for copy in (copy for copy in copies if copy.planned.target.compiles):
+            now = time.monotonic()
+            copy.worker.deadline = now + (self.deadline - now) * 0.4  # the rest needs time too
+            [(_, begun)] = ask_together([copy], request)
+            is_late = time.monotonic() >= copy.worker.deadline
+            started.append((copy, Failure(Status.SKIPPED, OUT_OF_BUDGET) if is_late else begun))
+            copy.worker.deadline = self.deadline
+        for copy, begun in started:
+            if isinstance(begun, Failure):
+                self._fail(copy, begun)
+            elif copy.slot.role == Role.CASE:
+                self.rows[copy.planned.id] = first_row(copy.planned, begun)
+        first = self._row(self.leader)
+        for row in (row for row in self.rows.values() if not row.ok):
+            row.device, row.threads, row.batch_size = first.device, first.threads, first.batch_size
+
+    def _fail(self, copy: Copy, failure: Failure) -> None:
+        row, told = self._row(copy), copy.failure_of_edit(failure)
+        row.status, row.reason = told.status, told.reason
+
+    def _is_open(self, copy: Copy) -> bool:
+        """Whether more updates could change what is known of a follower."""
+        trail = self.trails[copy]
+        return self._row(copy).ok and not trail.lost_at and not self.differences.get(copy)
+
+    def _stretch(self, pace: Pace, most: int) -> None:
+        leader, control, file = self.leader, self.control, self.file
+        following = [copy for copy in self.followers if self._is_open(copy)]
+        stops = tuple(stop for copy in following for stop in self.trails[copy].last.stops)
+        try:
+            led = leader.ask(Lead(file, pace, _STRETCH_S, most, stops))
+        except Failure as failure:
+            if pace != Pace.EVERY_STEP:  # it may count on the steps that were skipped
+                raise TimeoutError from None
+            self._fail(leader, failure)
+        for copy in following if self.trails[control].difference else [control, *following]:
+            try:
+                self.trails[copy].extend(copy.ask(Follow(file)))
+            except Failure as failure:
+                self._fail(copy, failure)
+        self.led = led
+        if not led.skipped:
+            self.unskipped = led
+        for copy in following:
+            self.differences[copy] = verdict.difference(
+                self.trails[copy], self.trails[control], led.rounding
+            )
+            if not self.trails[copy].lost_at:
+                self.reached[copy] = led
+            elif self.trails[copy].lost_at == self.trails[copy].trial_at:
+                self.reached[copy] = self.unskipped
+
+    def _is_settled(self) -> bool:
+        """The control goes on past a difference, as a script that races may agree by luck."""
+        found = [each.place.update for each in self.differences.values() if each]
+        is_confirmed = self.led.updates > max(found, default=-CONFIRMING) + CONFIRMING
+        is_over = self.led.has_ended or self.led.is_blind
+        return is_over or (is_confirmed and not any(map(self._is_open, self.followers)))
+
+    def _go_through(self, paces: Paces, seconds: float) -> None:
+        began = time.monotonic()
+        for pace, (share, most) in paces.items():
+            start = self.led
+            least = LEAST_UPDATES if pace == Pace.EVERY_STEP else _LEAST_HURRIED
+            if pace != Pace.EVERY_STEP:  # a long validation may lie ahead
+                end = min(self.deadline, time.monotonic() + 5 * seconds + 60)
+                for copy in self.copies:
+                    copy.worker.deadline = end
+            while not self._is_settled():
+                taken = self.led.updates - start.updates
+                has_epochs = self.led.epochs - start.epochs >= LEAST_EPOCHS
+                is_late = time.monotonic() > began + share * seconds
+                if self.led.epochs and time.monotonic() > began + _OVERDUE * seconds:
+                    return
+                if taken >= most or (is_late and (taken >= least or has_epochs)):
+                    break
+                count = LEAST_UPDATES if is_late else max(LEAST_UPDATES, 2 * self.led.updates)
+                self._stretch(pace, min(count, most - taken))
+                if pace == Pace.EVERY_STEP:
+                    self.update_s = (time.monotonic() - began) / max(1, self.led.updates)
+
+    def likeness(self) -> dict[int, TrainingMatch]:
+        rows = {copy: self._row(copy) for copy in self.followers}
+        return {row.case: self._likeness(copy) for copy, row in rows.items() if row.ok}
+
+    def _doubt(self, copy: Copy, found: Difference) -> str:
+        """Why this difference would show nothing, even if no step had been skipped."""
+        strays = verdict.straying(self.trails[self.control], self.led.rounding)
+        if strays and strays.place.update <= found.place.update + CONFIRMING:
+            return f"the original differs from itself: {strays}"
+        doubt = self.trails[copy].doubt
+        return doubt.reason if doubt and doubt.place <= found.place else ""
+
+    def _may_be_a_skips(self, copy: Copy, found: Difference) -> bool:
+        return 0 < self.trails[copy].unsure_at <= found.place.update
+
+    def _latent(self, copy: Copy) -> str:
+        has_seen_all = self.led.has_ended and not self.led.skipped
+        is_moot = has_seen_all or self.differences.get(copy) or self.trails[copy].lost_at
+        return "" if is_moot else self.trails[copy].last.latent
+
+    def updates_to_confirm(self) -> int:
+        """How many would settle what the skips have left in doubt, or 0."""
+        needed = [
+            found.place.update + found.place.skipped
+            for copy, found in self.differences.items()
+            if found and self._may_be_a_skips(copy, found) and not self._doubt(copy, found)
+        ]
+        if self.led.skipped and any(map(self._latent, self.followers)):
+            needed.append(self.led.updates + self.led.skipped)
+        return max(needed) + CONFIRMING if needed else 0
+
+    def _unchecked(self, copy: Copy, led: Led) -> str:
+        trail, found = self.trails[copy], self.differences.get(copy)
+        if found and (doubt := self._doubt(copy, found)):
+            return doubt
+        if found and self._may_be_a_skips(copy, found):
+            return f"they differ only after a skip, which may be the cause: {found}. Raise budget="
+        if found:
+            return ""
+        if self.led.is_blind:
+            return "no update that uses a gradient was seen"
+        if led.updates < LEAST_UPDATES and not led.has_ended:
+            return "the budget ran out. Raise budget="
+        if not trail.informative:
+            return "the original's gradients are all zero or not finite"
+        if trail.last.lone_scheduler:
+            name = trail.last.lone_scheduler
+            return f"only one side has {name}, which had not yet changed a rate"
+        if self._latent(copy):
+            return (
+                f"{self._latent(copy)}, which may matter in steps that did not run. Raise budget="
+            )
+        if trail.lost_at and not led.epochs:
+            return "the two cannot skip ahead alike, so no epoch's end was reached"
+        return ""
+
+    def _likeness(self, copy: Copy) -> TrainingMatch:
+        trail, led = self.trails[copy], self.reached.get(copy, Led())
+        unchecked = self._unchecked(copy, led)
+        difference = "" if unchecked else str(self.differences.get(copy) or "")
+        ours, theirs = trail.last.clipping, led.clipping
+        if ours.is_called != theirs.is_called and not (ours.has_acted or theirs.has_acted):
+            who = "it" if ours.is_called else "the original"
+            difference = difference or f"only {who} calls clip_grad_norm_"
+        ratio = trail.last.steps / max(1, led.steps)
+        return TrainingMatch(
+            difference=difference or trail.last.precision,
+            only_precision=bool(trail.last.precision and not difference),
+            unchecked=unchecked,
+            error=trail.typical_error(),
+            steps=led.steps,
+            epochs=led.epochs,
+            has_skipped=bool(led.skipped),
+            has_ended=led.has_ended,
+            step_ratio=ratio
+            if abs(trail.last.steps - led.steps) > 2 and not trail.lost_at
+            else 1.0,
+            periods=list(led.periods),
+        )

@@ -1,0 +1,104 @@
+"""What the processes of the check that two loops train alike tell each other."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum, auto
+from typing import NamedTuple
+
+from gradclock.errors import counted
+
+
+class Strictness(IntEnum):
+    """How much the check may alter a script. The next is tried if a script cannot run so."""
+
+    FULL = auto()
+    WITH_AUTOCAST = auto()
+    WITHOUT_REWRITING = auto()
+
+
+class Pace(IntEnum):
+    EVERY_STEP = auto()
+    SKIPPING = auto()  # the middle of each epoch
+    FINISHING = auto()  # and the epochs before the last
+
+
+class Part(IntEnum):
+    """What is measured at an update, causes before their effects."""
+
+    START = auto()  # a weight, when it is first trained
+    WEIGHT = auto()  # its change since the last update
+    STATE = auto()  # the change in a buffer, an average or a frozen weight
+    GRADIENT = auto()
+    LOSS = auto()
+    BATCH = auto()
+
+
+class Place(NamedTuple):
+    """Where in the original's training an update lies."""
+
+    update: int = 0  # counted from 0
+    step: int = 1  # of those that ran
+    epochs: int = 0  # that had ended
+    skipped: int = 0  # updates
+    is_end: bool = False  # of the script, after its last update
+
+    def __str__(self) -> str:
+        if self.is_end:
+            return "at the script's end"
+        text = f"in step {self.step:,}"
+        if self.epochs:
+            text += f", after {counted(self.epochs, 'epoch')}"
+        return f"{text} (not counting what was skipped)" if self.skipped else text
+
+
+class Measure(NamedTuple):
+    place: Place
+    part: Part
+    name: str  # as the original's code has it
+    error: float  # relative
+    is_absent: bool
+
+
+class Difference(NamedTuple):
+    place: Place
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.place}, {self.reason}"
+
+
+class Clipping(NamedTuple):
+    is_called: bool = False
+    has_acted: bool = False
+
+
+class Led(NamedTuple):
+    """How far the leader has come."""
+
+    updates: int = 0
+    steps: int = 0
+    epochs: int = 0
+    skipped: int = 0
+    periods: tuple[int, ...] = ()  # the lengths, in steps, of the loops that ran whole
+    has_ended: bool = False
+    is_blind: bool = False  # whether its steps use no gradient in a way that can be seen
+    rounding: float = 0.0
+    clipping: Clipping = Clipping()
+
+
+@dataclass
+class Followed:
+    """What a follower found in one stretch of the leader's updates."""
+
+    measures: list[Measure] = field(default_factory=list)
+    difference: Difference | None = None  # in something that is exact, such as a setting
+    doubt: Difference | None = None  # why a difference from there on would show nothing
+    lost_at: int = 0  # the update from which it could not skip as the leader did
+    unsure_at: int = 0  # the update from which a difference may be a skip's own doing
+    trial_at: int = 0  # the update after which both made a short skip
+    stops: tuple[int, ...] = ()  # the rounds at which one of its own tests changes its outcome
+    informative: int = 0  # updates whose gradient was finite and not zero
+    precision: str = ""  # how its own differs from the leader's
+    lone_scheduler: str = ""  # that only one side has, while no rate has changed
+    latent: str = ""  # a number that differs, and may show only in steps that did not run
+    steps: int = 0
+    clipping: Clipping = Clipping()

@@ -1,0 +1,53 @@
+"""Checking in float32, since a shorter type's rounding would hide a small mistake."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradclock.devices import Device
+from gradclock.runner.loops.patching import around
+from gradclock.torch_ext import private, switches
+
+FLOAT32 = torch.finfo(torch.float32).eps
+
+
+class Precision:
+    """Turns TF32 off, and autocast too unless it must stay. `asked` is what the script wanted."""
+
+    def __init__(self, stack: ExitStack, keeps_autocast: bool) -> None:
+        self.keeps_autocast = keeps_autocast
+        self.asked: set[str] = set()
+        self.rounding = FLOAT32  # of the coarsest type that has run
+        stack.enter_context(around(torch.autocast, "__enter__", self._enter_autocast))
+        if not keeps_autocast:
+            # A GPU's fused attention draws its own dropout, where the plain one takes our stand-in.
+            torch.backends.cuda.enable_mem_efficient_sdp(False)
+            torch.backends.cuda.enable_cudnn_sdp(False)
+
+    def _enter_autocast(self, plain: Any, context: torch.autocast) -> Any:
+        is_enabled = private.autocast_switch(context, None if self.keeps_autocast else False)
+        if is_enabled and torch.is_grad_enabled():
+            self.asked.add(f"autocast to {context.fast_dtype}".replace("torch.", ""))
+        return plain(context)
+
+    def turn_tf32_off(self, device: Device) -> None:
+        now = switches.precisions()
+        full = switches.in_full(now, device.backends)
+        if device.has_tf32:
+            self.asked |= {f"TF32 in {name}" for name in now if now[name] != full[name]}
+        if full != now:
+            switches.set_precisions(full)
+
+    def note_types(self, roots: Iterable[Tensor]) -> None:
+        """Look at the type of every result that these were computed from."""
+        waiting, seen = [root.grad_fn for root in roots], set()
+        while waiting:
+            if (node := waiting.pop()) is not None and node not in seen:
+                seen.add(node)
+                waiting += [parent for parent, _ in node.next_functions]
+                for kind in {output.dtype for output in private.outputs_of(node)}:
+                    if kind.is_floating_point:
+                        self.rounding = max(self.rounding, torch.finfo(kind).eps)

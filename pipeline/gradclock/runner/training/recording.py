@@ -1,0 +1,250 @@
+"""Noticing each update of a loop, which is the moment when it first uses a new gradient."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from gradclock import devices
+from gradclock.runner.loops.patching import around
+from gradclock.runner.loops.steps import Backward, Listener, Steps, gradient_reads, held_by_any
+from gradclock.runner.sandbox.redirect import replace_everywhere
+from gradclock.runner.training import batches, draws, rewriting, settings
+from gradclock.runner.training.loops import Loops, Skip
+from gradclock.runner.training.messages import Clipping, Place, Strictness
+from gradclock.runner.training.precision import Precision
+from gradclock.runner.training.settings import Schedule, Settings
+from gradclock.runner.training.state import State, Values, values_of
+from gradclock.torch_ext import batch, private
+
+_MOST_UNSEEN = 300  # steps in a row without an update, as when gradients accumulate
+_TYPED_PASSES = 4  # the backward passes whose types are looked at
+
+
+class Use(NamedTuple):
+    """A tensor that is about to be updated."""
+
+    tensor: Tensor
+    gradient: Tensor
+    scale: float = 1.0  # by which a GradScaler has left the gradient multiplied
+    settings: Settings = {}  # of its optimizer's group
+
+
+class Weight(NamedTuple):
+    values: Values
+    gradient: Values
+    settings: Settings
+    starts_at_zero: bool
+
+
+@dataclass
+class Update:
+    """What a loop did since its last update, and what it holds at this one."""
+
+    place: Place
+    loss: float
+    batch: Values | None  # a sample of what a loader last gave
+    dropouts: draws.Dropouts | None  # compiled code does not show them
+    precisions: frozenset[str]
+    rounding: float
+    settings: Settings  # beside the optimizers', by their descriptions
+    schedules: list[Schedule] = field(default_factory=list)
+    capacities: Settings = field(default_factory=dict)
+    counts: Settings = field(default_factory=dict)  # of the counters that a skip has moved
+    has_searched: bool = False
+    weights: dict[str, Weight] = field(default_factory=dict)
+    watched: dict[str, Values] = field(default_factory=dict)  # samples of the other state
+    optional: frozenset[str] = frozenset()  # those of `watched` that an edit may do without
+    skips_made: list[Skip] = field(default_factory=list)
+    skip: Skip | None = None  # that the leader orders now
+
+
+class Ending(NamedTuple):
+    """What a loop holds when its script has ended."""
+
+    place: Place
+    weights: dict[str, Values]
+    watched: dict[str, Values]
+    counts: Settings
+
+
+class Recorder(Listener):
+    """What a leader and a follower share. Its hooks stay for the rest of the process."""
+
+    def __init__(self, steps: Steps, strictness: Strictness) -> None:
+        self.steps, self.stack, self.backward = steps, ExitStack(), ExitStack()
+        self.state, self.loops, self.draws = State(), Loops(steps.history), draws.Draws()
+        self.precision = Precision(self.stack, strictness >= Strictness.WITH_AUTOCAST)
+        self.count = self.passes = 0  # of updates, and of backward passes
+        self.is_waiting = False  # for the coordinator
+        self.is_due = False  # whether there is a gradient that no update has used
+        self.used: set[int] = set()  # the tensors of this update
+        self.unnamed: dict[int, str] = {}
+        self.losses: list[Tensor] = []
+        self.batch: Values | None = None
+        self.limits: dict[str, object] = {}  # of this update's clipping
+        self.clipping = Clipping()
+        self.held: set[Tensor] = set()
+        self.optimizer: Optimizer | None = None
+        self.targets: tuple[Any, ...] = ()
+        self._is_inside = False
+        self._is_stepping = False  # whether an optimizer has stepped within this backward pass
+        private.compile_for_checking()
+        batches.seed_by_batch(self.stack, lambda: self.count)
+        if strictness < Strictness.WITHOUT_REWRITING:
+            rewriting.follow_loops(self.stack)
+        self.stack.enter_context(steps.watching())
+        self.stack.enter_context(gradient_reads(self._read))
+        self.stack.enter_context(around(DataLoader, "__iter__", self.loops.restart))
+        self.stack.enter_context(around(private.loader_iterator(), "__next__", self.loops.fetch))
+        self._watch_clipping()
+
+    def begin_update(self, update: Update, uses: list[Use]) -> None:
+        raise NotImplementedError
+
+    def use(self, uses: dict[str, Use]) -> None:
+        raise NotImplementedError
+
+    def wait(self) -> None:
+        """Hand control back to the worker, until its next request."""
+        self.is_waiting = True
+        self.steps.suspend()
+
+    def run(self) -> bool:
+        """Let the loop go on until it waits. Returns false if its steps make no update."""
+        self.is_waiting, unseen = False, 0
+        while not self.is_waiting and unseen < _MOST_UNSEEN:
+            count = self.count
+            self.steps.resume(self)
+            unseen = unseen + 1 if count == self.count else 0
+        return self.is_waiting
+
+    def note_model(self, number: int, model: nn.Module) -> None:
+        self.state.note_model(number, model)
+        self.precision.turn_tf32_off(devices.at(next(model.parameters()).device))
+
+    def _watch_clipping(self) -> None:
+        """A limit that no gradient reaches during the check would leave no other trace."""
+        plain = nn.utils.clip_grad_norm_
+
+        def clip(parameters: Any, max_norm: float, *more: Any, **named: Any) -> Tensor:
+            found = plain(parameters, max_norm, *more, **named)
+            self.limits.setdefault("the max_norm of clip_grad_norm_", max_norm)
+            self.clipping = Clipping(True, self.clipping.has_acted or bool(found > max_norm))
+            return found
+
+        replace_everywhere({plain: clip})
+
+    def enter(self, phase: str, subject: Any) -> None:
+        if isinstance(subject, Backward):
+            if not self.passes:
+                self.held = held_by_any()
+            if self.passes < _TYPED_PASSES:
+                self.precision.note_types(subject.roots)
+            self.passes, self.targets = self.passes + 1, subject.targets
+            self.losses += [root.detach().real.sum().cpu() for root in subject.roots]
+            self.backward.enter_context(draws.in_backward())
+        elif phase == "optimizer":
+            self.optimizer = subject
+            if not self.steps.has_closure:
+                self._step(subject)
+
+    def leave(self, phase: str, result: Any) -> None:
+        if phase == "backward":
+            self.backward.close()
+            self.is_due, self._is_stepping = not self._is_stepping, False
+            if result and not self.steps.has_optimizer:
+                pairs = zip(self.targets, result, strict=False)
+                self._use([Use(t, g) for t, g in pairs if isinstance(t, Tensor) and g is not None])
+        elif phase == "closure" and self.optimizer:
+            self._step(self.optimizer)
+        elif phase == "data" and (tensors := batch.tensors(result)):
+            self.batch = values_of(tensors[0], 32)
+
+    def steps_in_backward(self, optimizer: Optimizer) -> None:
+        self.is_due, self._is_stepping = not self._is_stepping, True
+        self._step(optimizer)
+
+    def _step(self, optimizer: Optimizer) -> None:
+        """A fused optimizer is called even after an overflow, and unscales by itself."""
+        if getattr(optimizer, "found_inf", None):
+            return
+        scale = getattr(optimizer, "grad_scale", None)
+        factor, uses = 1.0 if scale is None else float(scale), []
+        self._is_inside = True
+        for group in optimizer.param_groups:
+            chosen = settings.of_group(optimizer, group)
+            uses += [Use(p, p.grad, factor, chosen) for p in group["params"] if p.grad is not None]
+        self._use(uses)
+
+    def _read(self, tensor: Tensor, gradient: Tensor) -> None:
+        """Without an optimizer, the loop's own code updates the tensors whose gradient it reads."""
+        is_by_hand = self.steps.is_between_phases and not self.steps.has_optimizer
+        if is_by_hand and not self._is_inside and self.passes and tensor not in self.held:
+            self._use([Use(tensor, gradient)])
+
+    def _use(self, uses: list[Use]) -> None:
+        self._is_inside = True
+        try:
+            if self.is_due and uses:
+                self.is_due, self.used = False, set()
+                self.begin_update(self._update(), uses)
+                self.count += 1
+            if uses := [use for use in uses if id(use.tensor) not in self.used]:
+                self.used.update(id(use.tensor) for use in uses)
+                self.use(self._named(uses))
+        finally:
+            self._is_inside = False
+
+    def look(self, update: Update, uses: list[Use], searches: bool) -> None:
+        """Bring the state up to date, and note the schedulers and capacities in `update`."""
+        if searches:
+            self.state.find(use.tensor for use in uses)
+        self.state.refresh()
+        update.schedules = [settings.of_scheduler(n, s) for s, n in self.state.schedulers.items()]
+        update.capacities = self.state.capacities
+
+    def _named(self, uses: list[Use]) -> dict[str, Use]:
+        """A tensor that no variable leads to is named by its shape and its place in the update."""
+        tensors = [use.tensor for use in uses]
+        if any(not self.state.name_of(t) and id(t) not in self.unnamed for t in tensors):
+            self.state.find(tensors)
+            self.state.refresh()
+        named = {}
+        for number, use in enumerate(uses, len(self.used) - len(uses) + 1):
+            if not (name := self.state.name_of(use.tensor)):
+                described = f"weight {number} of the update, of shape {tuple(use.tensor.shape)}"
+                name = self.unnamed.setdefault(id(use.tensor), described)
+            named[name] = use
+        return named
+
+    def _update(self) -> Update:
+        self.precision.turn_tf32_off(self.steps.device)
+        self.loops.note_update(self.state.numbers)
+        if finished := self.loops.finished:
+            self.limits["the number of updates in an epoch or a round"] = finished[0].updates
+        step = len(self.steps.history) + (self.steps.has_optimizer or self._is_stepping)
+        update = Update(
+            place=Place(self.count, step, self.loops.epochs, self.loops.skipped),
+            loss=sum(float(loss) for loss in self.losses),
+            batch=self.batch,
+            dropouts=None if private.compilations() else self.draws.counts,
+            precisions=frozenset(self.precision.asked),
+            rounding=self.precision.rounding,
+            settings=self.limits,
+            counts=self.loops.counts,
+            skips_made=self.loops.carried_out,
+        )
+        self.losses, self.batch, self.limits, self.loops.carried_out = [], None, {}, []
+        self.draws.count_anew()
+        return update
+
+
+def filled(count: int) -> Values:
+    """Small values for a weight that starts at zero, which would hide the layers before it."""
+    generator = torch.Generator().manual_seed(count)
+    return values_of(torch.empty(count, device="cpu").uniform_(-0.02, 0.02, generator=generator))

@@ -1,0 +1,135 @@
+"""The tensors that training changes: weights, buffers, and averages of the weights."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
+
+from gradclock.runner.training.variables import Capacity, Variable, search, user_scopes
+
+Values = NDArray[Any]  # a tensor's elements in their logical order, whatever its layout
+SAMPLED = 4096  # elements of a tensor that is watched and not trained
+_LEAST_COSINE = 0.9  # between a weight and what may be its average
+_EARLY = 4  # searches. After them, weight decay may have aligned a momentum with its weight.
+_NEAR = 0.2  # of a weight's size. What stays this near is surely its average, or else its copy.
+
+
+def values_of(tensor: Tensor, most: int | None = None) -> Values:
+    """A flat copy on the host. With `most`, only about that many evenly spaced elements."""
+    flat = tensor.detach().to_dense()
+    flat = (torch.view_as_real(flat.resolve_conj()) if flat.is_complex() else flat).reshape(-1)
+    if most:
+        flat = flat[:: 1 + 2 * (len(flat) // (2 * most))]  # an odd step meets every column
+    kind = torch.float64 if flat.dtype == torch.float64 else torch.float32
+    return flat.to("cpu", kind, copy=True).numpy()
+
+
+def shaped_like(tensor: Tensor, values: Values) -> Tensor:
+    """The reverse of `values_of`, as a dense tensor."""
+    flat = torch.from_numpy(values)
+    flat = torch.view_as_complex(flat.view(-1, 2)) if tensor.is_complex() else flat
+    return flat.view(tensor.shape).to(tensor.dtype).to(tensor.device)
+
+
+def norm(values: Values, minus: Values | None = None) -> float:
+    difference = torch.from_numpy(values if minus is None else values - minus)
+    return float(torch.linalg.vector_norm(difference, dtype=torch.float64))
+
+
+def _has_values(tensor: Tensor) -> bool:
+    is_odd = nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_quantized
+    return (
+        not (is_odd or tensor.is_nested) and tensor.layout == torch.strided and tensor.numel() > 0
+    )
+
+
+def _likeness(tensor: Tensor, weights: list[Tensor]) -> tuple[bool, bool]:
+    """Whether it points the way of a weight, or of all laid end to end, and whether it is near."""
+    others = [weight for weight in weights if weight.numel() == tensor.numel()]
+    if tensor.numel() == sum(weight.numel() for weight in weights):
+        others.append(torch.cat([weight.detach().reshape(-1).cpu() for weight in weights]))
+    own = values_of(tensor, SAMPLED)
+    samples = [values_of(other, SAMPLED) for other in others]
+    samples = [other for other in samples if len(other) == len(own) >= 4]
+    return (
+        any((own * other).sum() > _LEAST_COSINE * norm(own) * norm(other) for other in samples),
+        any(norm(own, other) < _NEAR * norm(other) for other in samples),
+    )
+
+
+class State:
+    """Finds these tensors now and then, and looks them up at each update."""
+
+    def __init__(self) -> None:
+        self.models: dict[str, nn.Module] = {}  # for those that the user's code has no name for
+        self.variables: dict[str, Variable] = {}
+        self.unwatched: set[str] = set()  # of a weight's size, but like no weight
+        self.schedulers: dict[LRScheduler, str] = {}  # each with its name
+        self.near: set[str] = set()  # to a weight, at the latest search
+        self.searches = 0
+        self.numbers: list[Variable] = []  # and lists
+        self.capacities: dict[str, int] = {}
+        self.tensors: dict[str, Tensor] = {}
+        self._names: dict[int, str] = {}
+
+    def note_model(self, number: int, model: nn.Module) -> None:
+        self.models[f"model{number + 1}" if number else "model"] = model
+
+    def find(self, trained: Iterable[Tensor]) -> None:
+        """Search the user's variables. `trained` are the tensors that are being updated."""
+        found = search(user_scopes(self.models))
+        self.numbers = [v for v, value in found if isinstance(value, int | float | list | deque)]
+        self.capacities = dict(value for _, value in found if isinstance(value, Capacity))
+        for variable, scheduler in (pair for pair in found if isinstance(pair[1], LRScheduler)):
+            self.schedulers.setdefault(scheduler, variable.name)
+            self.numbers.append(variable.then("last_epoch", is_attribute=True))
+        tensors = [(v, t) for v, t in found if isinstance(t, Tensor) and _has_values(t)]
+        weights = [t for v, t in tensors if t.requires_grad and t.is_leaf and v.path]
+        weights = weights or list(trained)
+        sizes = {weight.numel() for weight in weights} | {sum(w.numel() for w in weights)}
+        known = {t.data_ptr() for v, t in tensors if v.is_registered or t.requires_grad}
+        groups: dict[object, dict[Variable, tuple[bool, bool]]] = defaultdict(dict)
+        for variable, tensor in tensors:
+            if variable.is_registered or (tensor.requires_grad and tensor.is_leaf):
+                self.variables[variable.name] = variable
+                if not variable.path:  # perhaps an input, as for a gradient penalty
+                    self.unwatched.add(variable.name)
+            elif tensor.numel() in sizes and tensor.data_ptr() not in known:
+                holder = variable.root, variable.path[:-1]
+                groups[holder][variable] = _likeness(tensor, weights)
+        self.near, self.searches = set(), self.searches + 1
+        for group in groups.values():
+            self._note_averages(group)
+
+    def _note_averages(self, group: dict[Variable, tuple[bool, bool]]) -> None:
+        """One tensor may be like a weight by chance, so most of those in its container must be."""
+        is_early = self.searches <= _EARLY or all(v.name not in self.variables for v in group)
+        alike = [is_near or (is_aligned and is_early) for is_aligned, is_near in group.values()]
+        are_averages = 2 * sum(alike) >= len(group)
+        for variable, (is_aligned, is_near) in group.items():
+            name = variable.name
+            if is_aligned and are_averages:
+                self.unwatched.discard(name)
+            elif name not in self.variables:
+                self.unwatched.add(name)
+            if is_near:
+                self.near.add(name)
+            self.variables[name] = variable
+
+    def refresh(self) -> None:
+        scopes = user_scopes(self.models)
+        found = ((name, variable.value(scopes)) for name, variable in self.variables.items())
+        self.tensors = {name: t for name, t in found if isinstance(t, Tensor) and _has_values(t)}
+        self._names = {id(tensor): name for name, tensor in reversed(self.tensors.items())}
+
+    def name_of(self, tensor: Tensor) -> str | None:
+        return self._names.get(id(tensor))
+
+    def is_lasting(self, name: str) -> bool:
+        """Whether it is part of a model or an average, and no temporary or optimizer's state."""
+        variable = self.variables[name]
+        return variable.is_registered or (bool(variable.path) and name in self.near)

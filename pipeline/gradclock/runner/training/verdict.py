@@ -1,0 +1,153 @@
+"""From a follower's measures and the control's, whether the follower trains alike."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from statistics import median
+
+import numpy as np
+
+from gradclock.runner.training.messages import Difference, Followed, Measure, Part
+
+CONFIRMING = 32  # updates for which the control must stay with the leader after a difference
+_SPREAD = 3  # times the control's error is still rounding
+_LEAST_REPEATED = 4
+_AFTER_TRIAL = 4  # updates in which a difference is the trial skip's own doing
+# The error that is always allowed, and the one that fails in a single update. Between the two an
+# error must come again, as rounding can flip a ReLU and so move one correct gradient that far.
+_LIMITS = {
+    Part.START: (1e-5, 1e-5),
+    Part.WEIGHT: (1e-4, 1e-4),
+    Part.STATE: (2e-4, 1e-2),
+    Part.GRADIENT: (2e-4, 0.3),
+}
+_LOSS = 1e-5  # a flip does not move the loss, so beside such a loss one update is enough
+_STRAYED = 1e-2  # a control's loss is not this far off by rounding
+_OTHER_BATCH = 1e-3
+Key = tuple[Part, str]
+
+
+class Trail:
+    """All that one follower has measured so far."""
+
+    def __init__(self) -> None:
+        self.measures: dict[Key, dict[int, Measure]] = defaultdict(dict)  # by update
+        self.last = Followed()
+        self.difference: Difference | None = None
+        self.doubt: Difference | None = None
+        self.lost_at = self.unsure_at = self.trial_at = self.informative = 0
+
+    def extend(self, followed: Followed) -> None:
+        for measure in followed.measures:
+            if not math.isnan(measure.error):
+                self.measures[measure.part, measure.name][measure.place.update] = measure
+        self.last, self.difference = followed, self.difference or followed.difference
+        self.lost_at = self.lost_at or followed.lost_at
+        self.doubt, self.trial_at = self.doubt or followed.doubt, self.trial_at or followed.trial_at
+        self.unsure_at = self.unsure_at or followed.unsure_at
+        self.informative += followed.informative
+
+    def error(self, key: Key, update: int) -> float:
+        measure = self.measures.get(key, {}).get(update)
+        return measure.error if measure else 0.0
+
+    def gradient_errors(self) -> dict[int, list[float]]:
+        errors = defaultdict(list)
+        for (part, _), series in self.measures.items():
+            for update, measure in series.items() if part == Part.GRADIENT else ():
+                errors[update].append(measure.error)
+        return errors
+
+    def typical_error(self) -> float:
+        """Of a tensor's gradient in an update."""
+        return median([e for errors in self.gradient_errors().values() for e in errors] or [0.0])
+
+
+def _described(measure: Measure, trail: Trail) -> Difference:
+    name, off = f"`{measure.name}`", f"{100 * measure.error:.3g}% off"
+    off = off if math.isfinite(measure.error) else "far off, or not finite"
+    if measure.part == Part.START:
+        reason = f"{name} starts from other values"
+    elif measure.part != Part.GRADIENT:
+        reason = f"the change in {name} since the last update is {off}"
+        if measure.is_absent:
+            reason = f"it has nothing like {name}, which the original keeps up to date"
+    else:
+        reason = (
+            f"{name} gets no gradient" if measure.is_absent else f"the gradient of {name} is {off}"
+        )
+    if trail.error((Part.BATCH, ""), measure.place.update) > _OTHER_BATCH:
+        reason = f"its loader gives another batch, and {reason}"
+    return Difference(measure.place, reason)
+
+
+def straying(control: Trail, rounding: float) -> Difference | None:
+    """The first sign that a second copy of the original does not repeat the first."""
+    signs = [control.difference] if control.difference else []
+    for (part, _), series in control.measures.items():
+        limit = {Part.START: 1e-3, Part.LOSS: max(_STRAYED, 30 * rounding)}.get(part, math.inf)
+        for measure in (m for m in series.values() if m.error > limit):
+            other = Difference(measure.place, f"the loss is {measure.error:.1%} off")
+            signs.append(other if part == Part.LOSS else _described(measure, control))
+            break
+    worst = [m for (p, _), s in control.measures.items() if p == Part.GRADIENT for m in s.values()]
+    gross = {u for u, errors in control.gradient_errors().items() if median(errors) > 0.3}
+    if len(gross) > 1:  # one may be a flip
+        first = [measure for measure in worst if measure.place.update == min(gross)]
+        signs.append(_described(max(first, key=lambda measure: measure.error), control))
+    return min(signs, default=None)
+
+
+class _Spread:
+    """How far rounding alone moves one measure, going by the control."""
+
+    def __init__(self, control: Trail, key: Key, until: float) -> None:
+        self.errors = {u: m.error for u, m in control.measures.get(key, {}).items() if u < until}
+        self.usual = float(np.quantile(list(self.errors.values()) or [0.0], 0.9, method="higher"))
+
+    def allowed(self, update: int, least: float) -> float:
+        return max(least, _SPREAD * self.usual, _SPREAD * self.errors.get(update, 0))
+
+    def outliers(self, least: float) -> int:
+        return sum(error > max(least, _SPREAD * self.usual) for error in self.errors.values())
+
+
+def _failures(trail: Trail, control: Trail, until: float, rounding: float) -> Iterator[Measure]:
+    """The first measure of each tensor that rounding does not explain."""
+    losses, least = _Spread(control, (Part.LOSS, ""), until), max(_LOSS, rounding)
+    series = trail.measures.get((Part.LOSS, ""), {})
+    other_loss = {u for u, measure in series.items() if measure.error > losses.allowed(u, least)}
+    for key, series in trail.measures.items():
+        if key[0] not in _LIMITS:
+            continue
+        spread, (close, gross) = _Spread(control, key, until), _LIMITS[key[0]]
+        is_gradient = key[0] == Part.GRADIENT
+        close = max(close, 2 * rounding) if is_gradient else close
+        off = [m for u, m in series.items() if m.error > spread.allowed(u, close)]
+        if len(off) >= _LEAST_REPEATED + 2 * spread.outliers(close):
+            yield off[0]
+        yield from (measure for measure in off if measure.error > gross or measure.is_absent)
+        for measure in (series[update] for update in other_loss & series.keys() if is_gradient):
+            if measure.error > spread.allowed(measure.place.update, least):
+                yield measure
+
+
+def _precedence(measure: Measure) -> tuple[int, bool, Part, float]:
+    """Causes come before their effects, and a missing gradient is the plainest."""
+    has_no_gradient = measure.is_absent and measure.part == Part.GRADIENT
+    return measure.place.update, not has_no_gradient, measure.part, -measure.error
+
+
+def difference(trail: Trail, control: Trail, rounding: float) -> Difference | None:
+    """The follower's first difference from the leader. `rounding` is the coarsest type's.
+
+    One that the trial skip caused is none, and marks the trail as lost.
+    """
+    strays = straying(control, rounding)
+    failures = _failures(trail, control, strays.place.update if strays else math.inf, rounding)
+    first = min(failures, key=_precedence, default=None)
+    found = [trail.difference, _described(first, trail) if first else None]
+    earliest = min(filter(None, found), key=lambda each: each.place, default=None)
+    if earliest and trail.trial_at and 0 < earliest.place.update - trail.trial_at <= _AFTER_TRIAL:
+        trail.lost_at = trail.trial_at
+    return None if earliest and 0 < trail.lost_at <= earliest.place.update else earliest

@@ -1,0 +1,226 @@
+"""What a worker can be asked. Each request names the type of its reply, and `handlers` answers."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar, dataclass_transform
+
+from gradclock.checks.agreement import Agreement
+from gradclock.errors import counted
+from gradclock.host import Machine
+from gradclock.results.outcomes import Role, Status
+from gradclock.results.records import Row
+from gradclock.results.run_record import VariantOutcome
+from gradclock.runner.cases import PlannedCase, Sampling, Target, WorkloadInfo
+from gradclock.runner.training.messages import Followed, Led, Pace, Strictness
+
+Reply = TypeVar("Reply")
+
+
+@dataclass_transform()
+class Request(Generic[Reply]):
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        dataclass(cls)
+
+
+class Failure(Exception):
+    """A request that did not finish, with the status and reason that its case gets."""
+
+    def __init__(self, status: Status, reason: str, fatal: bool = False, details: str = "") -> None:
+        """`details` are the user's frames, and what their code printed."""
+        super().__init__(status, reason, fatal, details)
+        self.status, self.reason, self.fatal, self.details = status, reason, fatal, details
+
+    def in_full(self) -> str:
+        return f"{self.reason}\n\n{self.details}".strip()
+
+
+class Beat(NamedTuple):
+    """A sign of life, after which the timeout starts again."""
+
+    compiling: bool
+
+
+class DeviceInfo(NamedTuple):
+    lock: str  # empty for the CPU, whose cores are always locked
+    captures: bool
+
+
+class QuantityInfo(NamedTuple):
+    baseline: str
+    yardstick: str
+    trains: bool
+    settings: list[str]
+
+
+class Inventory(NamedTuple):
+    machine: Machine
+    devices: dict[str, DeviceInfo]  # those that work, the first of a kind without its index
+    faults: dict[str, str]  # why each other one that torch counts does not
+    quantities: dict[str, QuantityInfo]
+
+    def device(self, name: str) -> DeviceInfo | None:
+        return self.devices.get(name.removesuffix(":0"))
+
+    def absence(self, name: str) -> str:
+        """Why the device cannot be used, or nothing if it can."""
+        kind = name.partition(":")[0]
+        count = sum(other.partition(":")[0] == kind for other in self.devices)
+        found = counted(count, f"{kind.upper()} device") if count else f"no {kind.upper()} devices"
+        missing = f"torch finds {found} on this machine"
+        return "" if self.device(name) else self.faults.get(name.removesuffix(":0"), missing)
+
+
+class TakeInventory(Request[Inventory]):
+    pass
+
+
+class Preload(Request[int | None]):
+    """Call a factory once. A worker that can then fork safely replies with the batch size.
+
+    It then starts the workers for just these arguments, as a factory may keep state between calls.
+    """
+
+    target: Target
+    batch_size: int | None
+    args: str
+
+    @staticmethod
+    def of(planned: PlannedCase) -> "Preload":
+        return Preload(
+            replace(planned.target, edits=()), planned.case.batch_size, planned.case.args
+        )
+
+
+class InspectWorkload(Request[WorkloadInfo]):
+    target: Target
+    batch_size: int | None
+    args: str
+    seed: int
+    device: str
+    quantities: tuple[str, ...]
+    settings: dict[str, object]
+
+
+class Standing(NamedTuple):
+    """How a variant stands to the first."""
+
+    outcome: VariantOutcome
+    evidence: str
+    rel_error: float | None = None  # if the gradients agree as far as they were compared
+
+
+class CompareVariants(Request[list[Standing]]):
+    first: PlannedCase
+    variants: list[PlannedCase]
+
+
+class Begun(NamedTuple):
+    device: str
+    threads: int
+    samples: int  # in a step, or 0 with no loader
+    period: int  # the steps in an epoch, or 0
+    first_s: float  # from the model's first call, with any compiling
+
+
+class BeginLoop(Request[Begun]):
+    """Start a loop, and take its first steps."""
+
+    planned: PlannedCase
+    sandbox: Path
+
+
+class BeginCheck(BeginLoop):
+    """Start a loop for the check. Without a role to follow in, it leads."""
+
+    strictness: Strictness
+    follows_as: Role | None
+
+
+class Lead(Request[Led]):
+    """Record at most `most` updates, for about `seconds`."""
+
+    file: Path
+    pace: Pace
+    seconds: float
+    most: int
+    stops: tuple[int, ...]  # of the followers
+
+
+class Follow(Request[Followed]):
+    file: Path
+
+
+class Taken(NamedTuple):
+    seconds: list[float]
+    compiling_s: float
+    samples: int  # in all those steps
+    phases: dict[str, float]  # seconds in all those steps, if they were asked for
+
+
+class TakeSteps(Request[Taken]):
+    count: int
+    by_phase: bool
+
+
+class Slot(NamedTuple):
+    """A case, or its control, in a worker."""
+
+    planned: PlannedCase
+    role: Role
+
+    @property
+    def key(self) -> tuple[int, Role]:
+        return self.planned.id, self.role
+
+
+class CaseRequest(Request[Reply]):
+    slot: Slot
+
+
+class Prepare(CaseRequest[Row]):
+    """Build the case, and make its first call."""
+
+    sampling: Sampling
+    scratch: Path
+    verify: bool  # and fill in its row
+    isolated: bool
+    follows: bool  # take the weights that the first side exported
+
+
+class Export(CaseRequest[None]):
+    float64: bool
+
+
+class Match(CaseRequest[Agreement | None]):
+    float64: bool
+
+
+class Settle(CaseRequest[None]):
+    """Drop the checks' garbage, and keep what is left out of the collections during timing."""
+
+
+class Calibrate(CaseRequest[float]):
+    block_s: float
+
+
+class Turn(CaseRequest[dict[str, float]]):
+    """Time one block. With `detail`, also its phases and the layout's conversion."""
+
+    calls: int
+    warm: bool
+    tries: int
+    detail: bool
+
+
+class Series(CaseRequest[list[float]]):
+    """Time blocks as in a training run: nothing is restored between the calls."""
+
+    calls: int
+    blocks: int
+
+
+class Finish(CaseRequest[bool]):
+    """The reply is whether it compiled while it was timed."""
+
+    verify: bool

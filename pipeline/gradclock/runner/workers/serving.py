@@ -1,0 +1,46 @@
+"""A worker process: it answers one request at a time, until the coordinator hangs up."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from io import TextIOWrapper
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+from gradclock.runner.workers.requests import Beat, Preload, Request
+from gradclock.torch_ext import heartbeat
+
+Answerer = Callable[[Request[Any]], object]
+
+
+class Surroundings(NamedTuple):
+    cwd: str
+    path: list[str]
+    environment: dict[str, str]
+
+
+def serve(connection: Connection, answer: Answerer) -> bool:
+    """Returns true if this process is now to start workers of its own."""
+    with suppress(OSError):  # when memory runs out, the kernel should pick this process
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    log, given = recv_handle(connection), connection.recv()
+    if given:  # otherwise they are its parent's, as the user's code left them
+        os.chdir(given.cwd)
+        os.environ.update(given.environment)
+        sys.path[:], sys.argv[1:], sys.dont_write_bytecode = given.path, [], True
+    with open(log, "ab") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    cast(TextIOWrapper, sys.__stdout__).reconfigure(line_buffering=True)  # a crash would lose it
+    warnings.simplefilter("ignore")
+    heartbeat.listeners[:] = [lambda compiling: connection.send(Beat(compiling))]
+    with suppress(EOFError):
+        while True:
+            connection.send(reply := answer(request := connection.recv()))
+            if isinstance(request, Preload) and isinstance(reply, int):
+                return True
+    return False

@@ -1,0 +1,1 @@
+"""The pipeline: Hydra, plans, the studies and their models, DVC and MLflow."""

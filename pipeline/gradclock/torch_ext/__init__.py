@@ -1,0 +1,1 @@
+"""Helpers around torch: its private API, trees of tensors, random state and stack frames."""

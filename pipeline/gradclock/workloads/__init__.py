@@ -1,1 +1,0 @@
-"""The workload contract, loading a factory, and the built-in models."""

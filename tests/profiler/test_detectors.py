@@ -1,0 +1,216 @@
+"""Suspects on every case. Whether an experiment confirms one depends on the machine's speed, so
+`benchmarks/explain_cases.py` holds the findings themselves to the same answers."""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from cases.wasteful import sleep_stages
+from gradclock import quantities
+from gradclock.profiler import diagnosis, observer, survey, timeline
+from gradclock.profiler.charges import Proof, Site
+from gradclock.profiler.events import charge
+from gradclock.profiler.evidence import Evidence, Op, Operand, Spot
+from gradclock.profiler.requests import Diagnose
+from gradclock.torch_ext.private import Event
+from support import CASES, EXPECTED, entry, observed
+
+SECOND = CASES / "second" / "kinds.py"
+BLAMED = {
+    line.rpartition("# ")[2]: number
+    for number, line in enumerate(SECOND.read_text().splitlines(), 1)
+    if "  # " in line
+}
+
+
+@pytest.fixture(autouse=True)
+def any_share(monkeypatch):
+    """Shares are timings, and no test depends on one."""
+    monkeypatch.setattr(diagnosis, "LEAST_SHARE", 0)
+    monkeypatch.setattr(diagnosis, "LEAST_SHARE_TO_TRY", 0)
+    monkeypatch.setattr(observer, "_MOST_TO_RETIME", 0)
+
+
+def diagnose(factory, cause="", batch_size=None, **axes):
+    axes.setdefault("quantity", "input_gradient" if cause == "unneeded_gradients" else "gradient")
+    explanation, suspects, *_ = survey.survey(
+        Diagnose(entry(factory, batch_size=batch_size, **axes), Path(), 0)
+    )
+    return explanation | {"suspects": suspects}
+
+
+def lines_of(cause, seen):
+    return [s.finding.line for s in seen["suspects"] if s.finding.cause == cause]
+
+
+@pytest.mark.parametrize("name", EXPECTED["slow"])
+def test_each_slow_case_is_suspected_and_its_twin_is_not(name):
+    cause, lines = (EXPECTED["slow"][name][key] for key in ("cause", "lines"))
+    lines = lines or {"float64": [21], "anomaly_mode": [28], "unneeded_gradients": [19]}[cause]
+    size = {"scalar_reads": 2}.get(name)  # its time grows with the batch
+    assert set(lines_of(cause, diagnose(f"{CASES}/slow/{name}.py:slow", cause, size))) & set(lines)
+    assert not lines_of(cause, diagnose(f"{CASES}/slow/{name}.py:fixed", cause))
+
+
+@pytest.mark.parametrize("cause", BLAMED)
+def test_each_second_case_is_suspected_and_its_twin_is_not(cause):
+    assert BLAMED[cause] in lines_of(cause, diagnose(f"{SECOND}:{cause}", cause))
+    assert not lines_of(
+        cause, diagnose(f"{SECOND}:{cause}", cause, args=json.dumps({"fixed": True}))
+    )
+
+
+@pytest.mark.parametrize(
+    "factory",
+    [
+        f"{CASES}/healthy/mlp.py:healthy",
+        f"{CASES}/healthy/cnn.py:healthy",
+        "transformer",
+        "resnet",
+        "pointnet",
+    ],
+)
+def test_a_healthy_model_has_no_suspect_that_an_experiment_cannot_settle(factory):
+    seen = diagnose(factory, batch_size=4)
+    assert [
+        s.finding.cause for s in seen["suspects"] if s.proof is Proof.NEVER and not s.charges
+    ] == []
+    assert sum(line["share"] for line in seen["lines"]) == pytest.approx(1)
+
+
+class Waiting(nn.Linear):
+    now = 0  # a fake clock, in nanoseconds
+
+    def forward(self, x):
+        Waiting.now += 2_000_000
+        return super().forward(x)
+
+
+def waiting(batch_size=4):
+    model = nn.Sequential(nn.Tanh(), Waiting(3, 3))
+    return model, torch.randn(4, 3), torch.randn(4, 3), nn.MSELoss()
+
+
+@pytest.mark.parametrize(
+    ("method", "quantity", "calls"),
+    [("backward", "gradient", 1), ("loop", "per_sample", 4), ("vmap", "per_sample", 1)],
+)
+def test_a_cost_outside_torch_is_charged_to_its_line_as_often_as_the_method_pays_it(
+    monkeypatch, method, quantity, calls
+):
+    with observed(entry(waiting, method, 4, quantity=quantity)) as watcher:
+        clock = type(watcher.factory.built.work.model[1])
+        monkeypatch.setattr(timeline, "time", SimpleNamespace(time_ns=lambda: clock.now))
+        watcher._follow(traced := timeline.Timeline(watcher.modules, watcher.default))
+    seconds = traced.seconds()
+    [(spot, spent)] = [(spot, spent) for spot, spent in seconds.items() if spent]
+    line = Waiting.forward.__code__.co_firstlineno + 1
+    assert (spot.site[1:], spot.phase) == ((line, "1"), "forward")
+    assert spent == pytest.approx(calls * 0.002)
+    assert any(s.site.line == line + 1 and s.node == "AddmmBackward0" for s in seconds)
+
+
+@pytest.mark.parametrize(
+    ("threads", "is_crowded", "timed_on", "warnings"),
+    [(2, False, 2, []), (2, True, 1, [observer.ONE_THREAD]), (1, True, 1, [observer.CROWDED])],
+)
+def test_threads_that_fight_for_cores_are_not_blamed_on_a_line(
+    monkeypatch, threads, is_crowded, timed_on, warnings
+):
+    def timed(*_):
+        return {Spot(watcher.default, "forward", ""): torch.get_num_threads()}
+
+    monkeypatch.setattr(observer.host, "was_crowded", lambda *_: is_crowded)
+    monkeypatch.setattr(timeline.Timeline, "seconds", timed)
+    with observed(entry(waiting, batch_size=4, threads=threads)) as watcher:
+        watcher.gather()
+    assert sum(watcher.evidence.wall.values()) == sum(watcher.evidence.cost.values()) == timed_on
+    assert watcher.warnings == warnings
+
+
+def test_a_line_is_charged_the_memory_of_its_backward():
+    lines = {line["line"]: line for line in diagnose(waiting)["lines"]}
+    assert lines[Waiting.forward.__code__.co_firstlineno + 2]["backward_bytes"] >= 4 * (9 + 3)
+
+
+def test_a_step_gives_the_loader_and_the_optimizer_their_shares():
+    phases = diagnose("regression", quantity="step", method="dataloader", batch_size=8)["phases"]
+    assert phases.keys() >= {"data", "transfer", "forward", "backward", "optimizer"}
+
+
+def test_a_datasets_lines_are_followed_though_it_runs_in_other_processes():
+    def build(batch_size=8):
+        work = sleep_stages.slow(batch_size)
+        work.loader = lambda size: DataLoader(sleep_stages.Windows(), size, num_workers=1)
+        return work
+
+    seen = diagnose(build, quantity="step", method="dataloader", batch_size=8)
+    assert {line.line: line.calls for line in seen["lines"]}[26] == 8
+
+
+class Unbatchable(nn.Linear):
+    def forward(self, x):
+        return super().forward(torch.stack([row + torch.histc(row, 3) for row in x]))
+
+
+def test_a_vmap_fallback_is_found_at_its_line():
+    def build(batch_size):
+        return Unbatchable(3, 3), torch.randn(8, 3), torch.randn(8, 3), nn.MSELoss()
+
+    seen = diagnose(build, quantity="per_sample", method="vmap", batch_size=8)
+    assert lines_of("vmap_fallback", seen) == [Unbatchable.forward.__code__.co_firstlineno + 1]
+
+
+def test_recompilation_is_found():
+    def build(batch_size=4):
+        from cases.second.recompiling import Counting
+
+        return Counting(3, 3), torch.randn(4, 3), torch.randn(4, 3), nn.MSELoss()
+
+    assert lines_of("recompilation", diagnose(build))
+
+
+def test_on_a_gpu_kernels_are_charged_to_the_line_that_launched_them():
+    first, second = (Spot(Site("m.py", line, ""), "forward") for line in (1, 2))
+    events = [
+        Event("aten::mm", 10, 5, 0, False, 7, 0),
+        Event("aten::_to_copy", 110, 5, 0, False, 8, 0),
+        Event("gemm", 120, 3000, 0, True, 99, 7),  # it runs while line 2 does
+        Event("Memcpy HtoD", 4000, 1000, 0, True, 98, 8),
+    ]
+    seen = Evidence(
+        quantities.named("gradient"),
+        on_gpu=True,
+        can_capture=True,
+        wall={first: 1e-5, second: 1e-5},
+    )
+    charge(seen, events, lambda moment: first if moment < 100 else second)
+    assert seen.cost == pytest.approx({first: 3e-6, second: 1e-6})
+    host, gpu = (Operand((4,), (1,), "torch.float32", device, 1) for device in ("cpu", "cuda"))
+    seen.plain.ops = [Op("_to_copy", second, (host,), (gpu,))]
+    shares = {suspect.cause: suspect.share for suspect in diagnosis.clues(seen)}
+    assert shares == pytest.approx({"host_copies": 0.5, "launch_overhead": 0.8})
+
+
+@pytest.mark.gpu
+def test_a_real_gpu_has_kernel_times_and_launch_overhead():
+    seen = diagnose("small_mlp", device="cuda", batch_size=8)
+    assert sum(line["backward_s"] for line in seen["lines"]) > 0
+    assert lines_of("launch_overhead", seen)
+
+
+def test_a_very_deep_graph_is_freed_without_overflowing_the_stack():
+    def deep():
+        loss = torch.ones(1, requires_grad=True)
+        for _ in range(60_000):
+            loss = loss.tanh()
+        traced.watch_backward(loss).backward()
+        traced.end("backward")
+
+    traced = timeline.Timeline({}, Site("", 0, ""))
+    assert traced.run(deep).graph_size == 60_001

@@ -1,0 +1,165 @@
+"""Each fix is found where it applies, and is the same for a factory and for a script."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+import gradclock
+from gradclock.profiler import survey, trials, tune
+from gradclock.profiler.fixes import data, optimizers
+from gradclock.profiler.requests import Diagnose
+from support import QUICK, TINY_MODEL, entry
+
+
+class Items(Dataset):
+    def __init__(self, noise=0):
+        self.x, self.noise = torch.randn(24, 3), noise
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        noise = self.noise and torch.randn(3)
+        return self.x[int(index)] + noise, self.x[index, :2]
+
+
+def training(items=Items, optimizer=torch.optim.Adam):
+    def build(batch_size=8):
+        model, dataset = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2)), items()
+        return gradclock.Workload(
+            model,
+            *next(iter(DataLoader(dataset, batch_size))),
+            nn.MSELoss(),
+            optimizer=optimizer,
+            loader=lambda size: DataLoader(dataset, size, shuffle=True),
+        )
+
+    return build
+
+
+def tensors():
+    return TensorDataset(torch.randn(24, 3), torch.randn(24, 2))
+
+
+@pytest.fixture
+def proposals(monkeypatch):
+    """Found in this process, at any share of the time."""
+    for module in (data, optimizers):
+        monkeypatch.setattr(module, "LEAST_SHARE", 0)
+
+    def find(factory):
+        planned = entry(factory, "dataloader", quantity="step")
+        return survey.survey(Diagnose(planned, Path(), 0)).proposals
+
+    return find
+
+
+@pytest.mark.parametrize(
+    ("items", "names"),
+    [(tensors, {"whole_batches"}), (Items, {"preloaded"}), (lambda: Items(noise=1), set())],
+)
+def test_a_loader_gets_the_fixes_that_its_dataset_allows(items, names, proposals):
+    found = {name for name, fix in proposals(training(items)).items() if fix.rivals == "loader"}
+    assert found == names | {"workers"}
+
+
+@pytest.mark.parametrize(
+    ("options", "names"), [({}, ["fused", "foreach"]), ({"foreach": True}, ["fused"])]
+)
+def test_an_optimizer_is_offered_the_faster_kernels_that_it_lacks(options, names, proposals):
+    found = proposals(training(optimizer=lambda weights: torch.optim.Adam(weights, **options)))
+    assert [name for name, fix in found.items() if fix.rivals == "optimizer"] == names
+
+
+def tuned(monkeypatch, target, fixes, **settings):
+    """With these proposals in place of those that are found."""
+
+    def diagnosis(*given, plain=trials.diagnosis):
+        return plain(*given)._replace(suspects=[], proposals=fixes)
+
+    monkeypatch.setattr(trials, "diagnosis", diagnosis)
+    monkeypatch.setattr(tune, "_room", lambda *_: (len(fixes), ""))
+    return gradclock.tune(target, **QUICK | settings).changes
+
+
+def test_each_fix_to_a_step_trains_alike(proposals, monkeypatch, step_clock):
+    build = training(optimizer=lambda weights: torch.optim.Adam(weights[2:]))
+    found, names = proposals(build), ["freeze", "preloaded", "workers", "fused", "foreach"]
+    changes = tuned(monkeypatch, build, {name: found[name] for name in names}, quantity="step")
+    assert [(c.outcome, c.keeps_result) for c in changes] == [("no clear gain", True)] * 5
+
+
+def test_a_fix_that_trains_differently_is_not_timed(proposals, monkeypatch, step_clock):
+    fixes = {"preloaded": proposals(training())["preloaded"]}
+    [change] = tuned(monkeypatch, training(lambda: Items(noise=1)), fixes, quantity="step")
+    assert change.outcome.startswith("It trains differently")
+
+
+TOY = """\
+from torch import nn
+
+from gradclock.profiler.evidence import Clue
+from gradclock.profiler.fixes import Fix
+
+
+class WithoutIdentities(Fix):
+    @classmethod
+    def find(cls, seen):
+        for model in seen.models:
+            if isinstance(model.module[1], nn.Identity):
+                clue = Clue("idle_layer", seen.maker(model.module), 0.5, "It is idle.", "Drop it.")
+                yield cls(name="toy", code=f"del {model.variable}[1]", clue=clue)
+
+    def on_model(self, number, model):
+        model[1].forward = lambda x: x * FACTOR
+"""
+MODEL = TINY_MODEL.replace("nn.Tanh()", "nn.Identity()")
+LOOP = """
+if __name__ == "__main__":
+    net, x, y, loss_fn = build()
+    optimizer = torch.optim.SGD(net.parameters(), 0.01)
+    for _ in range(200):
+        loss_fn(net(x), y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+
+
+def project(factor):
+    Path("conf/fixes").mkdir(parents=True)
+    Path("conf/gradclock.yaml").touch()
+    Path("conf/fixes/toy.py").write_text(TOY.replace("FACTOR", factor))
+    Path("m.py").write_text(MODEL + LOOP)
+
+
+@pytest.mark.parametrize(
+    ("target", "code"), [("m.py:build", "del model[1]"), ("m.py", "del net[1]")]
+)
+def test_one_new_class_serves_explain_and_tune(target, code, monkeypatch, step_clock):
+    def only_the_toy(*given, plain=trials.diagnosis):
+        found = plain(*given)
+        suspects = [suspect for suspect in found.suspects if suspect.fixes == ["toy"]]
+        return found._replace(suspects=suspects, proposals={"toy": found.proposals["toy"]})
+
+    project("1")
+    step_clock.update(toy=0.5)
+    monkeypatch.setattr(trials, "diagnosis", only_the_toy)
+    [finding] = gradclock.explain(target, seconds=0.01, workers=5).findings
+    assert (finding.cause, finding.kind, finding.line) == ("idle_layer", "setting", 6)
+    if target == "m.py":
+        assert finding.fix == "Drop it. To test that, run: gradclock tune m.py"
+    else:
+        assert finding.confirmed_speedup == pytest.approx(2, rel=0.02)
+    [change] = gradclock.tune(target, seconds=0.01, workers=5).changes
+    assert (change.recommended, change.code) == (True, code)
+
+
+def test_a_fix_that_changes_a_factorys_gradient_is_not_confirmed(step_clock):
+    project("1.001")
+    step_clock.update(toy=0.5)
+    result = gradclock.explain("m.py:build", **QUICK)
+    assert result.cases.set_index("method").status["toy"] == "wrong"
+    assert not any(finding.confirmed_speedup for finding in result.findings)

@@ -1,0 +1,225 @@
+"""Turn-taking, against a fake worker with a fake clock."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from gradclock.results.outcomes import Status
+from gradclock.results.records import WORKS_AHEAD
+from gradclock.results.stats import summarise
+from gradclock.runner.cases import Comparison, Sampling, Target
+from gradclock.runner.scheduler import pool, repeats
+from gradclock.runner.scheduler.calls import CallTurns
+from gradclock.runner.scheduler.queue import CaseQueue
+from gradclock.runner.workers.requests import Failure
+from support import entry
+
+
+def measure(
+    monkeypatch,
+    seconds,
+    fails=lambda *_: None,
+    room=99,
+    threads=1,
+    held_up=lambda: 1,
+    extra=None,
+    note="",
+    method="mine",
+):
+    class FakeWorker:
+        pid = -1
+
+        def __init__(self, *_):
+            self.seated = []
+
+        def __enter__(self):
+            return self
+
+        def __exit__(self, *_):
+            pass
+
+        def ask(self, request, extra_s):
+            seat, action = request.slot.key, type(request).__name__.lower()
+            if failure := fails(seat, action):
+                raise failure
+            if action == "prepare":
+                self.seated.append(seat)
+                if len(self.seated) > room:
+                    raise Failure(Status.OUT_OF_MEMORY, "full", True)
+            time = seconds[seat[0]]
+            if action == "calibrate":
+                return time * held_up()
+            if action == "series":
+                return [time + extra(seat[0], i) for i in range(request.blocks)]
+            row = replace(request.slot.planned.row(), note=note)
+            return {"prepare": row, "turn": {"total": time}}.get(action)
+
+    monkeypatch.setattr(pool, "Worker", FakeWorker)
+    monkeypatch.setattr(pool.WorkerPool, "_parent_for", lambda *_: None)
+    case = entry("small_mlp", method if extra else "backward", threads=threads)
+    case = replace(case, target=Target("theirs", "model.py", "build")) if extra else case
+    entries = tuple(replace(case, id=i) for i in range(len(seconds)))
+    comparison = Comparison(0, entries)
+    turns = CallTurns(CaseQueue(comparison), Sampling(0.5, 5))
+    measured = repeats.Scheduler(None, turns, lambda *_: None).run()
+    measured.warnings += summarise(measured.rows, measured.samples)
+    return measured
+
+
+def test_cases_and_a_control_take_shuffled_turns_in_five_workers(monkeypatch):
+    samples = measure(monkeypatch, [0.001, 0.001, 0.1]).samples
+    assert {sample.worker for sample in samples} == set(range(5))
+    rounds = {}
+    for s in samples:
+        rounds.setdefault((s.worker, s.round), []).append((s.case, s.role))
+    assert Counter(max(rounds.values(), key=len)) == dict.fromkeys(
+        [(0, "case"), (0, "control"), (1, "case"), (2, "case")], 1
+    )
+    assert len({tuple(order) for order in rounds.values() if len(order) == 3}) > 3
+    assert sum(s.case == 2 for s in samples) == 5 * 3
+
+
+@pytest.mark.parametrize("call_s", [0.0001, 0.002, 0.005, 0.025])
+def test_the_timed_blocks_fill_the_sampling_time_even_if_calibrations_are_held_up(
+    monkeypatch, call_s
+):
+    delays = iter([1])
+    samples = measure(monkeypatch, [call_s], held_up=lambda: next(delays, 5)).samples
+    assert sum(s.calls * s.seconds for s in samples if s.role == "case") == pytest.approx(0.5)
+
+
+def test_a_late_failure_costs_only_its_case_and_leaves_it_no_time(monkeypatch):
+    turns = Counter()
+
+    def fails(seat, action):
+        turns[seat, action] += 1
+        return (
+            seat == (1, "case") and turns[seat, action] == 40 and Failure("crashed", "gone", True)
+        )
+
+    measured = measure(monkeypatch, [0.001, 0.001, 0.002], fails)
+    assert [(row.status, row.median_s) for row in measured.rows] == [
+        ("ok", 0.001),
+        ("crashed", None),
+        ("ok", 0.002),
+    ]
+    assert len({sample.worker for sample in measured.samples}) == 5
+
+
+def test_a_death_in_anothers_turn_is_charged_to_the_case_that_dies_alone(monkeypatch):
+    armed = []
+
+    def fails(seat, action):
+        if action == "prepare" and seat[0] == 1:
+            armed.append(True)
+        if action == "turn" and armed:
+            armed.clear()
+            return Failure("crashed", "gone", True)
+
+    for _ in range(5):  # the order of turns is random
+        rows = measure(monkeypatch, [0.001] * 4, fails).rows
+        assert [row.status for row in rows] == ["ok", "crashed", "ok", "ok"]
+
+
+def test_the_next_case_is_the_baseline_when_the_first_fails(monkeypatch):
+    measured = measure(
+        monkeypatch,
+        [1, 0.001, 0.002],
+        lambda seat, _: seat[0] == 0 and Failure("unsupported", "no"),
+    )
+    assert [row.verdict for row in measured.rows] == ["", "baseline", "slower"]
+    assert {sample.case for sample in measured.samples if sample.role == "control"} == {1}
+
+
+def test_a_comparison_too_large_for_memory_is_split_each_part_with_its_baseline(monkeypatch):
+    measured = measure(monkeypatch, [0.001, 0.002, 0.003, 0.004, 0.005], room=3)
+    assert [row.ratio for row in measured.rows] == pytest.approx([1, 2, 3, 4, 5])
+    for worker in {sample.worker for sample in measured.samples}:
+        seats = {(s.case, s.role) for s in measured.samples if s.worker == worker}
+        assert len(seats) == 3
+        assert {(0, "case"), (0, "control")} < seats
+
+
+def test_more_threads_than_cores_is_a_warning(monkeypatch):
+    assert "fight for cores" in measure(monkeypatch, [0.001], threads=999).warnings[0]
+    assert not measure(monkeypatch, [0.001]).warnings
+
+
+@pytest.mark.parametrize("period", [2, 3, 10, 50])
+def test_a_cost_paid_every_few_calls_counts_in_full(monkeypatch, period):
+    def extra(case, call):
+        return 0.006 * period * (case == 1 and call % period == 1)
+
+    measured = measure(monkeypatch, [0.003, 0.002], extra=extra)
+    assert [row.median_s for row in measured.rows] == pytest.approx([0.003, 0.008])
+    assert measured.rows[1].verdict == "slower"
+    assert "every few calls" in measured.warnings[0]
+
+
+def test_a_loader_that_works_ahead_is_timed_in_a_row(monkeypatch):
+    """A turn finds its batch waiting; steps in a row do not."""
+    measured = measure(monkeypatch, [0.001] * 2, extra=lambda case, _: 0.004, note=WORKS_AHEAD)
+    assert [row.median_s for row in measured.rows] == pytest.approx([0.005] * 2)
+
+
+def test_a_disturbance_in_some_workers_is_not_a_periodic_cost(monkeypatch):
+    disturbances = iter([1] * 3)
+    measured = measure(
+        monkeypatch,
+        [0.003, 0.002],
+        extra=lambda case, call: case * (call == 5) and next(disturbances, 0),
+    )
+    assert measured.rows[1].median_s == 0.002
+    assert {sample.phase for sample in measured.samples} == {"total"}
+    assert not measured.warnings
+
+
+def test_a_machine_whose_speed_wavers_shows_no_periodic_cost(monkeypatch):
+    r = random.Random(0)
+    measured = measure(monkeypatch, [0.002] * 8, extra=lambda *_: r.uniform(0, 0.002))
+    assert not measured.warnings
+
+
+def test_low_peaks_count_if_they_come_at_a_steady_beat(monkeypatch):
+    r = random.Random(0)
+    measured = measure(
+        monkeypatch, [0.002], extra=lambda _, call: 0.0015 * (call % 3 == 0) + r.uniform(0, 0.0004)
+    )
+    assert measured.rows[0].median_s == pytest.approx(0.0027, rel=0.02)
+
+
+@pytest.mark.parametrize(("spike", "screened"), [(0, {0}), (0.05, {0, 1})])
+def test_a_model_that_is_even_is_screened_under_one_of_our_methods(monkeypatch, spike, screened):
+    seen = set()
+
+    def extra(case, block):
+        seen.add(case)
+        return spike * (block % 5 == 0)
+
+    measure(monkeypatch, [0.003, 0.002], extra=extra, method="backward")
+    assert seen == screened
+
+
+def test_calls_too_long_for_a_series_say_so(monkeypatch):
+    rows = measure(monkeypatch, [0.003, 2.0], extra=lambda *_: 0).rows
+    assert ["too long" in row.note for row in rows] == [False, True]
+
+
+def test_a_baseline_that_fails_late_is_replaced_with_a_control_in_every_worker(monkeypatch):
+    prepared = Counter()
+
+    def fails(seat, action):
+        prepared[seat] += action == "prepare"
+        return seat == (0, "control") and prepared[seat] == 5 and Failure("timeout", "slow", True)
+
+    measured = measure(monkeypatch, [0.001, 0.001, 0.002], fails)
+    assert [row.verdict for row in measured.rows] == ["", "baseline", "slower"]
+    assert len({s.worker for s in measured.samples if s.role == "control"}) == 5
+
+
+def test_without_room_for_a_control_there_is_no_verdict(monkeypatch):
+    measured = measure(monkeypatch, [0.001, 0.002], room=2)
+    assert (measured.rows[1].ratio, measured.rows[1].verdict) == (pytest.approx(2), "unclear")
+    assert "no verdict is given" in measured.warnings[-1]

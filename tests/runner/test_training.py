@@ -1,0 +1,231 @@
+"""The check that two scripts train alike, on one edit of each kind. `make mutations` has more."""
+
+import json
+from pathlib import Path
+
+import pytest
+from mutations import mutants
+
+import gradclock
+from gradclock.runner.jobs import loops
+from gradclock.runner.scheduler.repeats import Scheduler
+from gradclock.runner.training import lockstep
+from gradclock.runner.training.messages import Pace
+
+MUTANTS = {mutant.name: mutant for mutant in mutants()}
+
+
+@pytest.fixture(autouse=True)
+def untimed(monkeypatch):
+    monkeypatch.setattr(Scheduler, "_one_part", lambda *_: [])
+
+
+def check(original, edited):
+    Path("old.py").write_text(original)
+    Path("new.py").write_text(edited)
+    gradclock.compare("old.py", "new.py", out="out", tracking=False, report=False)
+    return json.loads(Path("out/run.json").read_text())["check"]
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("diffusion: detached behind the zero layer", "in step 2, `model.enter.bias` gets no"),
+        ("diffusion: average's decay", "the change in `average."),
+        ("diffusion: scheduler dropped", "the last_epoch of `scheduler` (Cosine"),
+        ("by_hand: momentum", "in step 3, the change in `weights["),
+        ("by_hand: penalty off by 2%", "in step 1, the gradient of `weights[0]`"),
+        (
+            "classifier: scheduler dropped",
+            "1 epoch (not counting what was skipped), the last_epoch of `scheduler`",
+        ),
+        (
+            "classifier: left in eval mode",
+            "1 epoch (not counting what was skipped), it has no dropout",
+        ),
+        ("classifier: running statistics", "the change in `model.norm.running_mean`"),
+        ("classifier: dropout rate", "it has dropout at rate 0.2 "),
+        ("classifier: not shuffled", "its loader gives another batch"),
+        ("language: decay on the wrong group", "the weight_decay of `model.tokens.weight` is 0,"),
+        ("language: checkpoint with new masks", "in step 1, the gradient of `model.blocks["),
+        ("policy: twice the updates", "in step 9"),
+        (
+            "recommender: no clamp at the epoch's end",
+            "1 epoch (not counting what was skipped), the change in `items.weight`",
+        ),
+        ("physics: second stage's rate", "the lr of `net[0].weight` is 1, and not 0.5"),
+        ("counting: rate lowered later", "the lr of `maker[0].weight` is 0.001, and not 0.0005"),
+        ("language: shorter training", "it has ended, and the original goes on"),
+        ("autoencoder: another type", "autocast to float16"),
+    ],
+)
+def test_a_wrong_edit_fails(name, said):
+    assert said in check(MUTANTS[name].original, MUTANTS[name].edited)["difference"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("classifier: channels last", marks=pytest.mark.end_to_end),
+        "classifier: no loader",
+        "diffusion: renamed",
+        "language: fused attention",
+        "language: reentrant checkpoint",
+        "language: other checkpoint",
+        "autoencoder: fused optimizer",
+        "autoencoder: no scaler",
+        "recurrent: dropout on the last output only",
+        "recurrent: batches listed first",
+        "recommender: loader workers",
+        "policy: fused optimizer",
+        "counting: step worked out",
+        "counting: fetching ahead",
+        "by_hand: torch's own optimizer",
+    ],
+)
+def test_a_right_edit_passes(name):
+    found = check(MUTANTS[name].original, MUTANTS[name].edited)
+    assert (found["difference"], found["unchecked"]) == ("", "")
+    assert found["steps"] >= 16
+    assert found["error"] < 1e-5
+
+
+def test_a_scheduler_that_is_gone_before_it_acted_leaves_the_edit_unchecked():
+    original = MUTANTS["classifier: scheduler dropped"].original.replace("zer, 1, ", "zer, 90, ")
+    edited = "\n".join(line for line in original.splitlines() if "scheduler" not in line[:20])
+    assert "only one side has `scheduler` (StepLR)" in check(original, edited)["unchecked"]
+
+
+SHORT = """\
+import copy, torch
+from torch import nn
+model = nn.ModuleList([nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False)])
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+loader = torch.utils.data.DataLoader(torch.randn(8000, 4), 8)
+for epoch in range(50):
+    kept = copy.deepcopy(model.state_dict())
+    if epoch == 30:
+        optimizer.param_groups[0]["lr"] = 0.05
+    for x in loader:
+        x = nn.functional.dropout(x, 0.1)
+        (model[0](x) * model[1](x)).tanh().mean().backward()
+        optimizer.step(); optimizer.zero_grad()
+model.load_state_dict(kept)
+"""
+IN_BACKWARD = """\
+own = {p: torch.optim.SGD([p], 0.1) for p in model.parameters()}
+for p in own:
+    p.register_post_accumulate_grad_hook(lambda p: own[p].step() or own[p].zero_grad())
+"""
+FUSED = "[nn.Linear(4, 8, bias=False)]", "torch.mul(*model[0](x).chunk(2, 1))"
+WHILE = """\
+    batches = iter(loader); ahead = next(batches)
+    while (x := ahead) is not None:
+        ahead = next(batches, None)
+"""
+
+
+@pytest.mark.parametrize(
+    ("changes", "key", "said"),
+    [
+        ({"epoch == 30": "epoch == 40"}, "difference", "is 0.1, and not 0.05"),
+        ({"range(50)": "range(45)"}, "difference", "fewer epochs to go"),
+        ({"copy.deepcopy(": "("}, "difference", "at the script's end"),
+        ({"    for x in loader:\n": WHILE}, "unchecked", "cannot skip ahead alike"),
+        (
+            {"nn.functional.dropout(x, 0.1)": "x * (torch.rand_like(x) > 0.1) / 0.9"},
+            "unchecked",
+            "draws a mask by hand",
+        ),
+        (
+            {
+                "[nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False)]": FUSED[0],
+                "(model[0](x) * model[1](x))": FUSED[1],
+            },
+            "unchecked",
+            "cannot be paired",
+        ),
+    ],
+)
+def test_what_comes_late_or_cannot_be_told(changes, key, said, monkeypatch):
+    monkeypatch.setitem(lockstep.PACES, Pace.FINISHING, (10, 80))
+    edited = SHORT
+    for old, new in changes.items():
+        edited = edited.replace(old, new)
+    assert said in check(SHORT, edited)[key]
+
+
+REPLAY = """\
+import collections, random, torch
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+memory = []
+for step in range(20_000):
+    memory.append(torch.randn(4))
+    model(torch.stack(random.choices(memory, k=4))).square().mean().backward()
+    optimizer.step(); optimizer.zero_grad()
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "differs"),
+    [
+        ("[]", "collections.deque(maxlen=300)", True),
+        ("    model(", "    memory = memory[-300:]\n    model(", True),
+        ("    model(", "    if len(memory) > 300: memory.pop(0)\n    model(", True),
+        ("[]", "collections.deque(maxlen=1000)", False),
+    ],
+)
+def test_a_replay_buffer_fills_in_the_steps_that_are_skipped(old, new, differs, monkeypatch):
+    monkeypatch.setitem(lockstep.PACES, Pace.EVERY_STEP, (1, 16))
+    short = REPLAY.replace("20_000", "1000")
+    found = check(short, short.replace(old, new))
+    assert (bool(found["difference"]), found["unchecked"]) == (differs, "")
+
+
+LATE = REPLAY.replace("memory = []", "memory = []; heat = 1.0; {before}").replace(
+    "    model(", "    {within}\n    model("
+)
+BUFFER = "import csv; kept = csv.Sniffer(); kept.size = 9000; kept.rows = torch.zeros(9000)"
+PLATEAU = "plan = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=10**6)"
+
+
+@pytest.mark.parametrize(
+    ("before", "within", "change", "said"),
+    [
+        (
+            "",
+            "heat = max(0.5, heat * 0.9999); memory[:] = [heat * torch.ones(4)]",
+            ("0.5", "0"),
+            "the gradient",
+        ),
+        ("", "rate = max(0.05, 1 - step / 9000)", ("0.05", "0.0"), "`rate` is 0, and not 0.05"),
+        ("", "used = heat; heat = max(0.5, heat * 0.9999)", ("0.5", "0"), "`heat` is 0.135"),
+        (BUFFER, "pass", ("9000", "500"), "the size of its Sniffer is 500, and not 9000"),
+        (PLATEAU, "plan.step(2.0)", ("2.0", "3.0"), "(ReduceLROnPlateau) is given 3, and not 2"),
+    ],
+)
+def test_a_number_that_matters_late_does_not_pass(before, within, change, said, monkeypatch):
+    monkeypatch.setitem(lockstep.PACES, Pace.EVERY_STEP, (1, 16))
+    monkeypatch.setattr(loops, "_CONFIRMING_SHARE", 0)
+    original = LATE.format(before=before, within=within)
+    found = check(original, original.replace(*change))
+    assert said in found["difference"] + found["unchecked"]
+
+
+def test_an_optimizer_may_step_within_backward_and_a_mere_copy_may_go():
+    original = SHORT.replace("== 30", "== -1").replace("model.load_state_dict(kept)", "")
+    edited = original.replace("optimizer.step(); optimizer.zero_grad()", "")
+    edited = edited.replace("loader =", IN_BACKWARD + "loader =")
+    found = check(original, edited.replace("copy.deepcopy(model.state_dict())", "None"))
+    assert (found["difference"], found["unchecked"], found["epochs"] > 1) == ("", "", True)
+
+
+@pytest.mark.parametrize(("share", "said"), [(1, ""), (0, "only after a skip")])
+def test_a_failure_that_a_skip_may_have_caused_is_tested_without_one(share, said, monkeypatch):
+    monkeypatch.setattr(loops, "_CONFIRMING_SHARE", share)
+    original = SHORT.replace("8000", "800").replace("kept = ", "seen = 0.0; kept = ")
+    ending = "        seen += float(x.abs().sum())\n    assert seen > 2400\nmodel.load"
+    found = check(original, original.replace("model.load", ending))
+    assert (found["difference"], bool(found["unchecked"])) == ("", bool(said))
+    assert said in found["unchecked"]
