@@ -83,6 +83,16 @@ def test_a_list_gives_times_phases_and_curves_and_a_failure_costs_only_its_case(
     assert any(name.startswith("samples_per_s_train.py") for name in parent.data.metrics)
 
 
+@pytest.mark.parametrize(
+    "validation",
+    ["model.eval(); list(loader); model.train()", "with torch.no_grad(): list(loader)"],
+)
+def test_the_samples_of_a_validation_are_not_counted(validation):
+    Path("train.py").write_text(f"{SCRIPT}    {validation}\n")
+    assert main(["run", "train.py", "batch_size=8", "tracking=off", *QUICK, *BATCH]) == 0
+    assert [row["samples_per_call"] for row in table("out/cases.csv")] == ["8"]
+
+
 def test_it_says_which_values_train_alike(step_clock):
     argv = ["--rate={args.rate}", "--note={args.note}"]
     args = {"rate": [0.1, 0.2], "note": ["a", "b"]}

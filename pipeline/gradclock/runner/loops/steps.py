@@ -108,6 +108,7 @@ class Steps:
         self._waits: bool | None = None  # for an optimizer
         self._evaluated: tuple[nn.Module, float] | None = None
         self._began, self._validation_s, self._next_beat = now(), 0.0, 0.0
+        self._samples_before_validation = 0
 
     def advance(self, listener: Listener | None = None) -> Step:
         """Let the loop take one step."""
@@ -269,7 +270,8 @@ class Steps:
         self._end_validation()
         item = self.within("data", self.loaders.get(id(batches)), partial(plain, batches))
         self._shape["batches"] += 1
-        self._shape["samples"] += sum(len(t) for t in batch.tensors(item)[:1] if t.dim())
+        if torch.is_grad_enabled():
+            self._shape["samples"] += sum(len(t) for t in batch.tensors(item)[:1] if t.dim())
         return item
 
     def _train(self, plain: Any, module: nn.Module, mode: bool = True) -> Any:
@@ -277,6 +279,7 @@ class Steps:
         if not mode and not self._evaluated and self._is_watched():
             self.device.wait()
             self._evaluated = module, self.now()
+            self._samples_before_validation = self._shape["samples"]
             self.listener.may_validate()
         result = plain(module, mode)
         if mode and self._evaluated and self._evaluated[0] is module and self._is_watched():
@@ -287,6 +290,7 @@ class Steps:
         if self._evaluated and self._evaluated[0].training:
             self.device.wait()
             self._validation_s += self.now() - self._evaluated[1]
+            self._shape["samples"] = self._samples_before_validation
             self._evaluated = None
             self.listener.validated()
 
