@@ -7,6 +7,7 @@ import pytest
 from mutations import mutants
 
 import gradclock
+from gradclock.results import likeness
 from gradclock.runner.jobs import loops
 from gradclock.runner.scheduler.repeats import Scheduler
 from gradclock.runner.training import lockstep
@@ -229,3 +230,10 @@ def test_a_failure_that_a_skip_may_have_caused_is_tested_without_one(share, said
     found = check(original, original.replace("model.load", ending))
     assert (found["difference"], bool(found["unchecked"])) == ("", bool(said))
     assert said in found["unchecked"]
+
+
+def test_the_verdict_says_when_the_check_had_to_keep_autocast():
+    within = 'with torch.autocast("cpu"): x = model[0](x); assert x.dtype == torch.bfloat16, "wide"'
+    script = SHORT.replace("x = nn.functional.dropout(x, 0.1)", f"{within}\n        x = x.float()")
+    said = likeness.outcome(check(script, script))
+    assert "Autocast stayed on" in said and "wide" in said

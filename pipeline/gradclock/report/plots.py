@@ -182,7 +182,8 @@ def throughput(view: View, rows: Sequence[Row]) -> Plot:
         axes = figure.subplots()
         for i, (name, line) in enumerate(lines.items()):
             points = list(map(speed, line))
-            values, look = [p.value for p in points], {"color": style.colour(name), "capsize": 2}
+            colour = style.SERIES[i % len(style.SERIES)] if len(sizes) > 1 else style.BLUE
+            values, look = [p.value for p in points], {"color": colour, "capsize": 2}
             if len(sizes) > 1:
                 at, marker = [row.batch_size for row in line], style.MARKERS[i % 10]
                 axes.errorbar(at, values, _bars(points), marker=marker, label=name, **look)
@@ -277,7 +278,7 @@ def phases(view: View, rows: Sequence[Row]) -> Plot:
 
     def draw(figure: Any) -> None:
         axes, left = figure.subplots(), np.zeros(len(bars))
-        for phase in (*PHASES, "rest"):
+        for phase in (*PHASES, "other", "rest"):
             widths = np.array(
                 [view.timings.median(row, prefix + phase) or 0 for _, row, prefix in bars]
             )

@@ -99,12 +99,13 @@ def _one(view: View, rows: list[Row]) -> tuple[Part, Row]:
     shares = {phase: view.timings.median(best, phase) for phase in (*PHASES, "other")}
     total = sum(filter(None, shares.values()))
     parts = ", ".join(f"{phase} {s / total:.0%}" for phase, s in shares.items() if s)
-    points = [f"{step}: {parts}." if parts else f"{step}."]
+    phases = f"{step}: {parts}." if parts else f"{step}."
     if not axes:
-        return Part(f"{subject} gets through {unit} at {speed}.", points), best
+        return Part(f"{subject} gets through {unit} at {speed}.", [phases]), best
     runner_up = max((row for row in rows if row is not best), key=_speed)
-    for other in {id(row): row for row in (rows[0], runner_up) if row is not best}.values():
-        points.append(f"That is {_against(view, best, other, label(other, axes))}.")
+    others = {id(row): row for row in (rows[0], runner_up) if row is not best}.values()
+    points = [f"That is {_against(view, best, other, label(other, axes))}." for other in others]
+    points.append(phases)
     line = sorted((row for row in rows if row.args == best.args), key=lambda row: row.batch_size)
     if len(line) > 1:
         points += _growth(view, line[0], line[-1])

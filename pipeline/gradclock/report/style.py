@@ -27,12 +27,13 @@ _METHODS = {
     "dataloader": RED, "resident": BLUE, "opacus_hooks": ORANGE, "opacus_expanded": OLIVE,
     "backpack": PINK, "double_backward": BLUE, "forward_over_reverse": ORANGE,
     "reverse_over_forward": PURPLE, "repeated": GREEN, "jacrev": BLUE, "jacfwd": ORANGE,
-    "torch_compile": RED,
+    "torch_compile": RED, "script": BLUE,
 }  # fmt: skip
 PHASE_COLOURS = {
     "data": RED, "transfer": PINK, "forward": SKY, "backward": BLUE, "optimizer": ORANGE,
-    "rest": GREY,
+    "other": OLIVE, "rest": GREY,
 }  # fmt: skip
+SERIES = BLUE, ORANGE, GREEN, PINK, RED, SKY
 MARKERS = "osD^vP*X<>"
 _SETTINGS: Any = {
     "font.size": 9.5, "svg.fonttype": "none", "svg.hashsalt": "gradclock", "text.parse_math": False,

@@ -16,10 +16,10 @@ class TrainingMatch(TypedDict):
     has_ended: bool  # whether the check came to the script's end
     step_ratio: float  # its steps for each of the original's
     periods: list[int]
+    eased: str  # how and why the check was less strict than usual, if it was
 
 
-def reach(like: TrainingMatch) -> str:
-    """Words that follow "compared over"."""
+def _extent(like: TrainingMatch) -> str:
     text = f"{like['steps']:,} steps and "
     if like["epochs"] > 1:
         text += f"the ends of {like['epochs']:,} epochs"
@@ -31,6 +31,11 @@ def reach(like: TrainingMatch) -> str:
     if like["has_ended"]:
         return f"{text}, which is the whole script"
     return f"{text}. Later training was not reached"
+
+
+def reach(like: TrainingMatch) -> str:
+    """Words that follow "compared over"."""
+    return ". ".join(filter(None, [_extent(like), like["eased"].rstrip(".")]))
 
 
 def outcome(like: TrainingMatch) -> str:

@@ -28,6 +28,10 @@ PACES = {Pace.EVERY_STEP: (0.4, 1100), Pace.SKIPPING: (0.75, 400), Pace.FINISHIN
 _LEAST_HURRIED = 24  # updates at a skipping pace, which suffice for its stops and two epochs' ends
 _STRETCH_S = 0.5
 _OVERDUE = 1.25  # times its seconds, after which one epoch's end is enough
+_EASED = {
+    Strictness.WITH_AUTOCAST: "Autocast stayed on, which can hide a difference of a few percent",
+    Strictness.WITHOUT_REWRITING: "Autocast stayed on and its loops were not followed",
+}
 Paces = Mapping[Pace, tuple[float, int]]
 
 
@@ -55,7 +59,7 @@ class Lockstep:
         return list(attempt.rows.values()), attempt.likeness()
 
     def _attempt(self, paces: Paces, seconds: float) -> "_Attempt":
-        strictness, cases = min(Strictness), self.comparison.cases
+        strictness, eased, cases = min(Strictness), "", self.comparison.cases
         slots = [*(Slot(planned, Role.CASE) for planned in cases), Slot(cases[0], Role.CONTROL)]
         while True:
             try:
@@ -65,9 +69,8 @@ class Lockstep:
                         self.parent, self.comparison, self.sampling, scratch, self.deadline
                     ) as pool,
                 ):
-                    attempt = _Attempt(
-                        list(map(pool.copy, slots)), scratch / "updates", self.deadline
-                    )
+                    copies = list(map(pool.copy, slots))
+                    attempt = _Attempt(copies, scratch / "updates", self.deadline, eased)
                     attempt.run(strictness, paces, seconds)
                 return attempt
             except TargetFailed as error:  # it may still run if the check alters it less
@@ -75,13 +78,14 @@ class Lockstep:
                 if is_final or strictness == max(Strictness):
                     raise
                 strictness = Strictness(strictness + 1)
+                eased = f"{_EASED[strictness]}, as it failed otherwise: {error.failure.reason}"
 
 
 class _Attempt:
     """One run of all the copies, from their start. The first leads, and the last is the control."""
 
-    def __init__(self, copies: list[Copy], file: Path, deadline: float) -> None:
-        self.copies, self.file, self.deadline = copies, file, deadline
+    def __init__(self, copies: list[Copy], file: Path, deadline: float, eased: str) -> None:
+        self.copies, self.file, self.deadline, self.eased = copies, file, deadline, eased
         self.leader, *self.followers, self.control = copies
         self.rows = {copy.planned.id: copy.planned.row() for copy in copies}
         self.trails = {copy: Trail() for copy in copies[1:]}
@@ -267,4 +271,5 @@ class _Attempt:
             if abs(trail.last.steps - led.steps) > 2 and not trail.lost_at
             else 1.0,
             periods=list(led.periods),
+            eased=self.eased,
         )
