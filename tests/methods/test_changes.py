@@ -163,7 +163,8 @@ class Loop(RuleBasedStateMachine):
 def test_after_any_sequence_of_changes(quantity, method, number, monkeypatch):
     # A trace bakes in all that compiling it would, and takes a hundredth of the time.
     monkeypatch.setattr(private, "compile_graph", lambda graph, _: graph)
-    quick = settings(max_examples=4, stateful_step_count=10, deadline=None, database=None)
+    examples = 6 if number else 2
+    quick = settings(max_examples=examples, stateful_step_count=10, deadline=None, database=None)
     machine = seed(f"{quantity} {method} {number}")(lambda: Loop(quantity, method))
     run_state_machine_as_test(machine, settings=quick)
 
@@ -216,7 +217,12 @@ def test_inference_mode_leaves_the_fast_method_in_place(data):
 
 
 @pytest.mark.parametrize(
-    ("quantity", "method"), [p for p in PAIRS if "compiled" not in p.values[1]]
+    ("quantity", "method"),
+    [
+        pytest.param(*p.values, marks=pytest.mark.slow) if "torch_compile" in p.values else p
+        for p in PAIRS
+        if "compiled" not in p.values[1]
+    ],
 )
 def test_under_autocast_the_forward_pass_is_in_half_precision(quantity, method):
     loop = Loop(quantity, method)

@@ -5,6 +5,7 @@ import random
 from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import gradclock
+from gradclock.methods.ownership import alone
 from support import Apply, by_definition, hold_samples, seeds
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -321,7 +323,7 @@ def test_a_value_that_reaches_the_others_by_state_backward_or_an_error(name, met
         gradclock.jacobian(model) if is_jacobian else gradclock.per_sample(model, loss_fn, method)
     )
 
-    def alone(x, y):
+    def by_itself(x, y):
         twin = copy.deepcopy(model)
         if is_jacobian:
             return torch.autograd.functional.jacobian(twin, x)[0, :, 0]
@@ -331,7 +333,7 @@ def test_a_value_that_reaches_the_others_by_state_backward_or_an_error(name, met
     for outliers in ([], [3], range(5), [1]):
         x, y = torch.randn(5, 5, WIDTH).clamp(-2, 2).double(), torch.randn(5, 2).double()
         x[list(outliers)] *= 30
-        expected = torch.stack(list(map(alone, x.split(1), y.split(1))))
+        expected = torch.stack(list(map(by_itself, x.split(1), y.split(1))))
         with suppress(gradclock.Unsupported):
             found = function(x) if is_jacobian else function(x, y)["first.weight"]
             torch.testing.assert_close(found, expected)
@@ -349,28 +351,38 @@ def test_an_attribute_that_is_set_between_calls_outlives_a_trial():
         assert model.note == step
 
 
-def masked_unless_all_ones(x, layer):
-    mask = x[..., 0] != 0
-    keys = None if mask.all() else mask[:, None]
-    return F.scaled_dot_product_attention(x, layer(x), x, keys)
+class Attending(nn.Linear):
+    def forward(self, x, mask, y, fill=False):
+        outliers = x.abs() > 9
+        x = x.masked_fill(outliers, 0) if fill and not mask.all() else x
+        keys = None if mask.all() else mask[:, None]
+        classes = super().forward(F.one_hot(x.argmax(2), WIDTH).double())
+        return {"loss": F.mse_loss(F.scaled_dot_product_attention(x, classes, x, keys), y)}
 
 
-def counted_classes(x, layer):
-    return layer(F.one_hot(x.argmax(2), WIDTH).double())
+def padded(short):
+    x, y = torch.randn(2, 6, 3, WIDTH).double()
+    mask = torch.ones(6, 3, dtype=torch.bool)
+    mask[short, 2:] = False
+    return {"x": x, "mask": mask, "y": y}
 
 
-@pytest.mark.parametrize("forward", [masked_unless_all_ones, counted_classes])
-def test_a_harmless_read_of_the_whole_batch_costs_no_further_pass(forward):
-    model, passes = Apply(forward, nn.Linear(WIDTH, WIDTH).double()), []
-    model.register_forward_hook(lambda *_: passes.append(1))
-    function = gradclock.sample_gradients(model, nn.MSELoss(), "layerwise")
-    for short in (1, 2, 4):
-        x, y = torch.randn(2, 6, 3, WIDTH).double()
-        x[short, 2:] = 0
-        expected = by_definition(model, nn.MSELoss(), x, y)
-        passes.clear()
-        hold_samples(function(x, y), expected)
-    assert passes == [1]
+def test_a_harmless_read_of_the_whole_batch_costs_no_further_pass(monkeypatch):
+    model = Attending(WIDTH, WIDTH).double()
+    function = gradclock.sample_gradients(model, None, "layerwise")
+    for inputs in map(padded, (1, 2, 4)):
+        hold_samples(function(inputs, None), by_definition(model, None, inputs, None))
+        monkeypatch.setattr(alone, "Trial", lambda *_: pytest.fail("a sample was run alone"))
+
+
+def test_a_test_of_the_mask_that_also_guards_values_is_tried_in_each_batch():
+    model = Attending(WIDTH, WIDTH).double()
+    model.forward = partial(model.forward, fill=True)
+    function, inputs = gradclock.sample_gradients(model, None, "layerwise"), padded(1)
+    hold_samples(function(inputs, None), by_definition(model, None, inputs, None))
+    inputs["x"][3, 0, 0] = 10
+    with pytest.raises(gradclock.Unsupported, match="affect each other"):
+        function(inputs, None)
 
 
 def test_statistics_that_are_only_logged_mix_nothing():

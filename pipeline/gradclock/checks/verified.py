@@ -1,6 +1,7 @@
 """For the functions: methods that are held to plain autograd first, and again after any change."""
 
 from collections.abc import Callable, Sequence, Set
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -167,10 +168,12 @@ class VerifiedMethod(Method):
         cache, writes, checked = problem.cache, list(map(write_count, tensors)), None
         while True:
             known, index, failure = len(cache), self._index, None
+            problem.earlier.clear()
             try:
                 if self._guard and batch.batch_size(inputs, targets) > 1:
                     refuse_mixing(self._guard, inputs, targets, self._is_strict)
-                result = call(inputs, targets)
+                with state.guarding() if state else nullcontext():
+                    result = call(inputs, targets)
                 if len(cache) == known or index == checked:
                     break
             except RuntimeError as error:
@@ -179,6 +182,8 @@ class VerifiedMethod(Method):
                 failure = error
             # It failed, or met what no check has, such as another way through the model.
             news = dict(cache.popitem() for _ in range(len(cache) - known))
+            if restores and problem.earlier and not state:
+                state = problem.earlier[0]
             if failure:
                 if state:
                     state.restore()
@@ -199,6 +204,7 @@ class VerifiedMethod(Method):
                     "This pass has to be repeated, and the model has changed its input in place. "
                     "Have it change a copy, or use method=loop."
                 )
+        problem.earlier.clear()
         may_change = always_changes or self._guard or self.method == "loop"
         if state and self.method not in _WHOLE and (may_change or state.has_changed()):
             # Leave the model as one plain pass would.

@@ -1,6 +1,7 @@
 """Per-sample gradients by their definition: a backward pass for each sample."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -33,7 +34,9 @@ def each_sample(problem: Problem, inputs: Any, targets: Any) -> Iterator[OwnGrad
         if state and i:
             state.restore()
         *sample, wanted = backward.leaves(*batch.cut_out((inputs, targets), slice(i, i + 1), size))
-        found = backward.differentiate([loss := problem.loss(*sample)], wanted)
+        with state.guarding() if state else nullcontext():
+            loss = problem.loss(*sample)
+        found = backward.differentiate([loss], wanted)
         gradients = OwnGradient(
             {name: g if g is None else g.to_dense() for name, g in found.items()}
         )

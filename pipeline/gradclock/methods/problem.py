@@ -1,12 +1,10 @@
 """What a method is asked to compute."""
 
-import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -97,8 +95,8 @@ class Problem:
     shared: set[tuple[int, int]] = field(default_factory=set)
     # The latest of `current_watch`, as starting one takes long. Copies of the problem share it.
     watches: list[Watch] = field(default_factory=list)
-    # The ids of the tensors that forward writes, each with whether it gives that other memory.
-    written: dict[int, bool] = field(default_factory=dict)
+    # The states that followed passes saved as they first changed the model, oldest first.
+    earlier: list[State] = field(default_factory=list)
     # What `arguments` is made of. A recording reads these tensors where they lie.
     given: dict[str, Tensor] = field(default_factory=dict)
 
@@ -187,24 +185,26 @@ class Problem:
 
     def state(self) -> State:
         """The model's state now."""
-        return State(self.current_watch(), self.model.buffers(), self.written)
+        return State(self.current_watch(), self.model.buffers())
 
     @contextmanager
     def restored(self) -> Iterator[None]:
         """For trial calls, in full precision. It puts back the state, the grads and the seeds."""
         state = self.state()
-        seeds: list[Any] = [
-            (random.setstate, random.getstate()),
-            (np.random.set_state, np.random.get_state()),
-        ]
-        seeds += generator_states(state.watch)
+        if self.dynamic and (iterators := state.watch.iterators):
+            raise Unsupported(
+                f"The model or its loss reads an iterator ({type(iterators[0]).__name__}), which a "
+                "trial pass would move on for good. Keep its place in a number or a buffer."
+            )
+        seeds = generator_states(state.watch)
         grads = [(t, t.grad) for t in state.watch.tensors if isinstance(t, nn.Parameter)]
         for tensor, _ in grads:
             tensor.grad = None
         used = devices.holding(state.watch.tensors)
         with devices.keeping_random_state(used), devices.full_precision(used):
             try:
-                yield
+                with state.guarding():
+                    yield
             finally:
                 state.restore()
                 for tensor, grad in grads:

@@ -100,12 +100,12 @@ def hand_written(tensor: Tensor) -> set[str]:
     return {k.__name__.removesuffix("Backward") for k in kinds if issubclass(k, BackwardCFunction)}
 
 
-def _refuse_hidden_uses(loss: Tensor) -> None:
+def refuse_hidden_uses(loss: Tensor, otherwise: str = ", or use method=backward") -> None:
     """Only `backward` reaches the weights inside a reentrant checkpoint."""
     if "CheckpointFunction" in hand_written(loss):
         raise Unsupported(
             "autograd.grad cannot see into a reentrant checkpoint. Pass "
-            "use_reentrant=False to checkpoint, or use method=backward."
+            f"use_reentrant=False to checkpoint{otherwise}."
         )
 
 
@@ -126,7 +126,7 @@ class Autograd(Method):
         )
         found = dict(zip(wanted, gradients, strict=True))
         if lacking := [n for n, g in found.items() if g is None and n not in self.unused]:
-            _refuse_hidden_uses(loss)
+            refuse_hidden_uses(loss)
             self.unused.update(lacking)
         return found
 

@@ -1,39 +1,51 @@
 """A model's state at one moment, to be put back after passes that were only trials."""
 
 import random
-from collections.abc import Container, Iterable
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
-from gradclock.methods.watch import Watch, has_memory
-from gradclock.torch_ext.batch import is_writable
-from gradclock.torch_ext.private import write_count
+from gradclock.methods.watch import Watch, has_memory, home
+from gradclock.torch_ext import batch, private
 
-_SMALL = 1 << 16  # elements of a tensor that is saved in case a later pass writes to it
+_SMALL = 1 << 16  # elements of a tensor that is quicker to copy than to guard
 
 
 class State:
     """All that the watch reaches: attributes, containers, variables, arrays and tensors.
 
-    Of large tensors it copies only the buffers, and those whose ids are in `written`.
+    It copies buffers and small tensors at once, and any other before a write within `guarding`.
     """
 
-    def __init__(self, watch: Watch, buffers: Iterable[Tensor], written: Container[int]) -> None:
-        self.watch, own = watch, set(map(id, buffers))
-
-        def may_change(t: Tensor) -> bool:
-            is_small = not (isinstance(t, nn.Parameter) or t.requires_grad) and t.numel() <= _SMALL
-            return is_small or id(t) in own or id(t) in written
-
+    def __init__(self, watch: Watch, buffers: Iterable[Tensor]) -> None:
+        self.watch, own, self.is_written = watch, set(map(id, buffers)), False
         dense = (t for t in watch.tensors if has_memory(t) and not t.is_inference())
-        saved = (t for t in dense if may_change(t) and is_writable(t))
-        self.tensors = [(t, write_count(t), t.data, t.detach().clone()) for t in saved]
+        self.tensors = [(t, private.write_count(t), t.data) for t in dense if batch.is_writable(t)]
+        self.copies: list[tuple[Tensor, Tensor]] = []
+        self.uncopied = defaultdict[Any, list[Tensor]](list)  # by `home`
+        for tensor, _, memory in self.tensors:
+            if tensor.numel() <= _SMALL or id(tensor) in own:
+                self.copies.append((memory, memory.clone()))
+            else:
+                self.uncopied[home(memory)].append(memory)
+        _STATES.add(self)
+
+    def guarding(self) -> AbstractContextManager[Any]:
+        """Around the passes that are to be undone."""
+        is_guarded = any(isinstance(mode, CopyOnWrite) for mode in private.active_modes())
+        return CopyOnWrite() if self.uncopied and not is_guarded else nullcontext()
 
     def has_writes(self) -> bool:
-        return any(write_count(tensor) != count for tensor, count, *_ in self.tensors)
+        return self.is_written or any(
+            private.write_count(tensor) != count or home(tensor) != home(memory)
+            for tensor, count, memory in self.tensors
+        )
 
     def has_changed(self) -> bool:
         return self.has_writes() or self.watch.changed()
@@ -41,16 +53,43 @@ class State:
     def restore(self) -> None:
         """It counts as no write, so a graph that has saved one of these tensors stays valid."""
         self.watch.undo()
-        for tensor, _, memory, value in self.tensors:
+        for tensor, _, memory in self.tensors:
             if tensor.dtype == memory.dtype and not tensor.is_set_to(memory):
                 tensor.data = memory
+        for memory, value in self.copies:
             if memory.shape == value.shape:
                 memory.copy_(value)
 
 
+_STATES: WeakSet[State] = WeakSet()
+
+
+def written_by(args: tuple, kwargs: dict) -> list[Any]:
+    """The memory that an operator which works in place writes, as `home` gives it."""
+    return [at for at in map(home, batch.tensors((args[:1], kwargs.get("out")))) if at]
+
+
+def before_write(at: Any) -> None:
+    """Have each state that holds this memory copy it."""
+    for state in _STATES:
+        state.is_written |= at in state.watch.homes
+        state.copies += [(memory, memory.clone()) for memory in state.uncopied.pop(at, ())]
+
+
+class CopyOnWrite(private.BesideCompiler):
+    """It also sees a write through `.data`, which torch does not count."""
+
+    def handle(self, name: str, op: Any, args: tuple, kwargs: dict) -> Any:
+        if private.writes_an_argument(op):
+            for at in written_by(args, kwargs):
+                before_write(at)
+        return op(*args, **kwargs)
+
+
 def generator_states(watch: Watch) -> list[tuple[Any, Any]]:
-    """For each generator of random numbers that the model holds: a setter, and what to give it."""
+    """A setter, and what to give it: for Python's and NumPy's generators, and the model's own."""
     states: list[tuple[Any, Any]] = [(g.set_state, g.get_state()) for g in watch.torch_generators]
+    states += (random.setstate, random.getstate()), (np.random.set_state, np.random.get_state())
     for generator in watch.generators:
         if isinstance(generator, random.Random):
             states.append((generator.setstate, generator.getstate()))

@@ -1,57 +1,45 @@
-"""Finding out whether a forward pass changes its model, and which tensors it writes."""
+"""Forward passes that change their model."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradclock.methods.ownership.labels import home
+from gradclock.errors import Unsupported
 from gradclock.methods.problem import Problem
+from gradclock.methods.snapshot import CopyOnWrite
 from gradclock.torch_ext import batch
-from gradclock.torch_ext.private import OperatorMode, writes_an_argument
-
-
-class _Writes(OperatorMode):
-    """Copies each of these tensors before the first write to its memory, through `.data` too."""
-
-    def __init__(self, tensors: list[Tensor]) -> None:
-        super().__init__()
-        self.memories = {at: (t, t.data) for t in tensors if (at := home(t))}
-        self.copies: dict[Any, Tensor] = {}
-
-    def handle(self, name: str, op: Any, args: tuple, kwargs: dict) -> Any:
-        if self.memories and writes_an_argument(op):
-            for at in map(home, batch.tensors((args[:1], kwargs.get("out")))):
-                if at in self.memories and at not in self.copies:
-                    self.copies[at] = self.memories[at][1].clone()
-        return op(*args, **kwargs)
-
-    def undo(self) -> dict[int, bool]:
-        """Returns the ids of those that changed, each with whether it was given other memory."""
-        changed = {}
-        for at, (tensor, memory) in self.memories.items():
-            if at in self.copies and batch.is_writable(memory):
-                memory.copy_(self.copies[at])
-            if at in self.copies or home(tensor) != at:
-                changed[id(tensor)] = home(tensor) != at
-                tensor.data = memory
-        return changed
+from gradclock.torch_ext.private import is_transformed
 
 
 def has_state(problem: Problem, inputs: Any) -> bool:
-    """Whether a forward pass changes the model. The first call also fills `problem.written`."""
+    """Whether a forward pass changes the model."""
     if "state" not in problem.cache:
         with problem.restored(), torch.enable_grad():
-            writes = _Writes([t for t in problem.current_watch().tensors if t.is_leaf])
             first = problem.state()
-            try:
-                with writes:
-                    problem.forward(batch.cloned(inputs))
-                    # An attribute that only the first pass sets is a cache.
-                    watch = problem.watch().start()
-                    problem.forward(batch.cloned(inputs))
-                has_changed = first.has_writes() or watch.changed()
-            finally:
-                problem.written.update(written := writes.undo())
-            problem.cache["state"] = has_changed or bool(written)
+            with CopyOnWrite():
+                problem.forward(batch.cloned(inputs))
+                # An attribute that only the first pass sets is a cache.
+                watch = problem.watch().start()
+                problem.forward(batch.cloned(inputs))
+            problem.cache["state"] = first.has_writes() or watch.changed()
     return problem.cache["state"]
+
+
+@contextmanager
+def refusing_data_assignment() -> Iterator[None]:
+    """Around `torch.func`: a tensor that is given the memory of its stand-in ends the process."""
+    plain: Any = Tensor.data
+
+    def guarded(tensor: Tensor, value: Tensor) -> None:
+        if is_transformed(value):
+            raise Unsupported("Under vmap, forward cannot assign to .data. Use method=loop.")
+        plain.__set__(tensor, value)
+
+    Tensor.data = property(plain.__get__, guarded)  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del Tensor.data

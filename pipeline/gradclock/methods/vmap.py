@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from gradclock.errors import Unsupported
 from gradclock.methods.problem import Call, Problem
 from gradclock.methods.reverse import Functional
+from gradclock.methods.state import refusing_data_assignment
 from gradclock.torch_ext import batch
 
 
@@ -21,8 +21,6 @@ def vmap(problem: Problem, chunk_size: int | None = None, math_attention: bool =
     loss, goal, weights = Functional(problem), problem.per_sample, problem.trainable()
 
     def call(inputs: Any, targets: Any) -> Any:
-        if any(problem.written.values()):  # that would end the process
-            raise Unsupported("Under vmap, forward cannot assign to .data. Use method=layerwise.")
         point, _ = loss.arguments(inputs)
         size = batch.batch_size(inputs, targets)
 
@@ -32,7 +30,8 @@ def vmap(problem: Problem, chunk_size: int | None = None, math_attention: bool =
             return goal.of_sample(found), value
 
         mapped = torch.vmap(gradient, randomness="different", chunk_size=chunk_size)
-        with torch.no_grad(), sdpa_kernel(SDPBackend.MATH) if math_attention else nullcontext():
+        kernels = sdpa_kernel(SDPBackend.MATH) if math_attention else nullcontext()
+        with torch.no_grad(), kernels, refusing_data_assignment():
             return goal.with_losses(weights, *mapped(batch.batched((inputs, targets), size)))
 
     return call

@@ -6,13 +6,14 @@ call can reach names it, so that a log or a trainer hung on the model does not.
 
 import dis
 import inspect
+import io
 import logging
 import pickle
 import random
 import sys
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from enum import Enum
 from functools import cache, partial
@@ -20,6 +21,7 @@ from itertools import chain
 from operator import call, is_
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
+from weakref import ref
 
 import numpy as np
 import torch
@@ -104,6 +106,15 @@ def has_memory(tensor: Tensor) -> bool:
     return not unborn and tensor.layout == torch.strided and not tensor.is_nested
 
 
+def takes_a_label(tensor: Tensor) -> bool:
+    return has_memory(tensor) and private.has_storage(tensor)
+
+
+def home(tensor: Tensor) -> Any:
+    """A key to the tensor's memory, which does not keep it alive."""
+    return ref(tensor.untyped_storage()) if takes_a_label(tensor) else None
+
+
 class _Reach:
     """Everything that a call of the roots can read."""
 
@@ -112,6 +123,7 @@ class _Reach:
         self.hidden: list[Any] = []  # what may change unseen
         self.native: list[Any] = []  # what only pickling shows
         self.any_name = False  # whether the user's code computes the names that it looks up
+        self.iterators: list[Any] = []  # native ones, whose place cannot be put back
         self.generators: list[Any] = []
         self.torch_generators: list[torch.Generator] = []
         self.sees_all = True  # false if something is too large, or a library's, and may hide state
@@ -192,6 +204,8 @@ class _Reach:
             self._todo += [type(value), *map(call, found.values())]
             self.sees_all = False
         else:
+            if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+                self.iterators.append(value)
             is_function = isinstance(value, BuiltinFunctionType)
             self.sees_all &= is_function and isinstance(value.__self__, ModuleType | None)
             if self.sight is Sight.ALL:
@@ -264,6 +278,10 @@ class Watch:
         return self._reach.torch_generators if self._reach else []
 
     @property
+    def iterators(self) -> list[Any]:
+        return self._reach.iterators if self._reach else []
+
+    @property
     def sees_all(self) -> bool:
         return self._reach is not None and self._reach.sees_all
 
@@ -283,6 +301,7 @@ class Watch:
         self._views = [h.values() if isinstance(h, Mapping) else h for h in reach.holders]
         self._getters, self._arrays = list(reach.variables.values()), reach.arrays
         self._dense = list(filter(has_memory, reach.tensors))
+        self.homes = set(map(home, self._dense))
         self._array_copies = list(map(np.copy, reach.arrays))
         self._copies = list(map(_items, reach.holders))
         self._variables = {slot: read() for slot, read in reach.variables.items()}

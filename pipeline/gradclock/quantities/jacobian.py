@@ -48,10 +48,11 @@ class Jacobian(InputGradient):
             if state and i:
                 state.restore()
             sample = _alone(inputs, i)
-            found = torch.autograd.functional.jacobian(
-                lambda x, sample=sample: output_at(problem, sample, x).flatten(),
-                subject(sample).detach(),
-            )
+            with state.guarding() if state else nullcontext():
+                found = torch.autograd.functional.jacobian(
+                    lambda x, sample=sample: output_at(problem, sample, x).flatten(),
+                    subject(sample).detach(),
+                )
             yield {"the Jacobian": found.flatten()}
 
     def rows(self, problem: Problem, result: Any, inputs: Any, targets: Any) -> Iterator[Gradients]:

@@ -33,6 +33,10 @@ class ConstantDraws(OperatorMode):
     def is_active() -> bool:
         return any(isinstance(mode, ConstantDraws) for mode in active_modes())
 
+    def dropped(self, tensor: Tensor, rate: float) -> Tensor:
+        """What stands in for dropout on this tensor, which is new."""
+        return tensor
+
     def handle(self, name: str, op: Any, args: tuple, kwargs: dict) -> Any:
         if name == "native_dropout_backward":
             return args[0].clone()
@@ -40,7 +44,7 @@ class ConstantDraws(OperatorMode):
             # Where backward is itself differentiable, it is the gradient times mask / (1 - rate).
             rate = args[1] if args[2] is not False else 0
             self.draws |= {_dropout(rate)} if rate else set()
-            return args[0].clone(), torch.full_like(args[0], 1 - rate)
+            return self.dropped(args[0].clone(), rate), torch.full_like(args[0], 1 - rate)
         if id(op) not in _IS_RANDOM:
             _IS_RANDOM[id(op)] = torch.Tag.nondeterministic_seeded in op.tags
         is_random = _IS_RANDOM[id(op)]
@@ -53,8 +57,11 @@ class ConstantDraws(OperatorMode):
                 self.draws |= {_dropout(given[rate])}
                 position = list(given).index(rate)
                 if position < len(args):
-                    return op(*args[:position], 0.0, *args[position + 1 :], **kwargs)
-                return op(*args, **{**kwargs, rate: 0.0})
+                    output, *rest = op(*args[:position], 0.0, *args[position + 1 :], **kwargs)
+                else:
+                    output, *rest = op(*args, **{**kwargs, rate: 0.0})
+                is_forward = is_random and "backward" not in name
+                return self.dropped(output, given[rate]) if is_forward else output, *rest
         result = op(*args, **kwargs)
         kind = name.removesuffix("_like").rstrip("_")
         value = _constant(kind, given)
@@ -66,7 +73,17 @@ class ConstantDraws(OperatorMode):
         self.draws |= {_dropout(1 - value) if masks else f"noise from {kind}"}
         if isinstance(value, Tensor):
             return result.copy_(value)
-        return result.fill_(value if result.is_floating_point() else value > 0)
+        result.fill_(value if result.is_floating_point() else value > 0)
+        return self.dropped(result, 1 - value) if masks and result.is_floating_point() else result
+
+
+class TellingDraws(ConstantDraws):
+    """Here dropout scales by a fixed pattern, so that its rate and its place show in a result."""
+
+    def dropped(self, tensor: Tensor, rate: float) -> Tensor:
+        if tensor.dim() < 2:  # its one axis may be the batch's
+            return tensor.mul_(1 + rate)
+        return tensor.mul_(1 + rate * torch.arange(tensor.shape[-1]).cos().to(tensor) / 2)
 
 
 def _dropout(rate: float) -> str:

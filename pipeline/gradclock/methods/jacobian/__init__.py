@@ -17,7 +17,7 @@ from gradclock.methods.jacobian.ends import Followed, output_at, subject
 from gradclock.methods.jacobian.sizing import Sized, Sizes
 from gradclock.methods.kernels import PlainKernels
 from gradclock.methods.problem import Builder, Call, Problem
-from gradclock.methods.state import has_state
+from gradclock.methods.state import has_state, refusing_data_assignment
 from gradclock.torch_ext import batch
 
 # Fitted on a CPU: a forward direction in backward ones, and the tensor bytes that take as long as
@@ -124,19 +124,22 @@ class Jacfwd(_Way):
         def along(direction: Tensor) -> Tensor:
             return torch.func.jvp(output, (point,), (direction,))[1]
 
-        with torch.no_grad():
+        with torch.no_grad(), refusing_data_assignment():
             return torch.vmap(along, randomness="same")(_basis(point, start, count))
 
     def __call__(self, inputs: Any, targets: Any) -> Tensor:
         problem, x = self.problem, subject(inputs)
         found, step = self.sizes(inputs), self.at_once(inputs)
         starts = range(0, found.inputs, step)
-        repeats = len(starts) > 1 or problem.dynamic
-        state = problem.state() if repeats and has_state(problem, inputs) else None
+        may_change = problem.dynamic or (len(starts) > 1 and has_state(problem, inputs))
+        state = problem.state() if may_change else None
         result, shape = x.new_empty(len(x), found.outputs, found.inputs), torch.Size()
         for start in starts:  # each pass starts as the first did, and sees the same dropout
             again = problem.dynamic or start != starts[-1]
-            with devices.keeping_random_state(devices.holding([x]) if again else ()):
+            with (
+                devices.keeping_random_state(devices.holding([x]) if again else ()),
+                state.guarding() if state else nullcontext(),
+            ):
                 columns = self.columns(inputs, start, step)
             if state and again:
                 state.restore()

@@ -92,9 +92,10 @@ class Followed:
         self.indices = self.indices if recording else tracker.indices
         if len(point) == 1:
             return traced.result
-        output = sample_rows(problem, self._again, traced, (inputs, None), recording)
-        if not tracker.trace.labels.has_rows(output):
-            raise mixed(problem, tracker.trace, [Place("", problem.model)])
+        trace, output = traced
+        if not (trace.mixing(output) or trace.labels.has_rows(output)):
+            raise mixed(problem, trace, [Place("", problem.model)])
+        sample_rows(problem, self._again, traced, (inputs, None), recording)
         if not recording and traced.has_own_backward():
             follow_backward(tracker, output, [point])
         return output

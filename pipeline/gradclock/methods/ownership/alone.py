@@ -1,11 +1,12 @@
 """From a traced pass to each sample's result. What the trace leaves open, samples alone settle.
 
-A doubt is settled anew for each batch. A number that the model uses is tried once, as it may be
-the batch's size.
+A doubt is settled anew for each batch, unless a trial shows that it can never matter. Two samples
+are also tried for each new size of the batch, and for each new number that the model uses.
 """
 
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from gradclock.methods.ownership.totals import Replay, hidden
 from gradclock.methods.ownership.trace import BY_PLACE, Doubt, Trace
 from gradclock.methods.ownership.trial import SCALED, Run, Traced, Trial
 from gradclock.methods.problem import Problem
+from gradclock.methods.watch import has_memory
+from gradclock.torch_ext import batch
 
 _ROUNDING, _ROUGH = 1e-5, 1e-3  # the second, where the model cannot run in float64
 _MOST_NUMBERS = 10_000
@@ -25,21 +28,32 @@ _LIMITS = {"clamp", "clamp_min", "clamp_max", "nan_to_num"}
 Doubts = dict[Doubt, tuple[Any, ...]]  # with a key to what has been learnt of its like
 
 
-def _doubted(trace: Trace, replay: Replay) -> dict[int, Doubts]:
+def _uniform_rows(data: Any, sample: int, size: int) -> tuple[tuple[int, int, Any], ...]:
+    """The inputs whose row holds one value, as a mask of all ones does: position, rank, value."""
+    placed = enumerate(batch.tensors(data[0]))
+    rows = ((i, t[sample]) for i, t in placed if batch.is_batched(t, size) and has_memory(t))
+    return tuple(
+        (i, row.dim() + 1, row.flatten()[0].item())
+        for i, row in rows
+        if row.numel() > 1 and (row == row.flatten()[0]).all()
+    )
+
+
+def _doubted(trace: Trace, replay: Replay, data: Any) -> dict[int, Doubts]:
     """By sample. One that would have read the same total alone is not in doubt.
 
-    A key ends in what a sample reads alone, if that is one of few answers, and else in None.
+    A key ends in what decides the sample's own answer, if that is known, and else in None.
     """
     found: dict[int, Doubts] = {}
     for doubt in trace.doubts:
-        samples, answer = list(range(trace.size)), doubt.each
+        samples, is_test = list(range(trace.size)), False
         with suppress(Unsupported):
             if doubt.total and (value := doubt.value) is not None:
                 differs = (replay(doubt.total) != value).reshape(trace.size, -1).any(1)
                 samples = differs.nonzero().flatten().tolist()
-                if value.dtype == torch.bool and value.numel() == 1:
-                    answer = not value
+                is_test = value.dtype == torch.bool and value.numel() == 1
         for sample in samples:
+            answer = _uniform_rows(data, sample, trace.size) or None if is_test else doubt.each
             found.setdefault(sample, {})[doubt] = "doubt", trace.way(), doubt.site, answer
     return found
 
@@ -54,7 +68,7 @@ def _has_moved(problem: Problem, key: Any, number: Tensor) -> bool:
 
 def _numbers(problem: Problem, trace: Trace) -> set[Any]:
     """As a sample alone would have them. A tensor is tried at first, and again once it moves."""
-    return {
+    return {(trace.way(), trace.size)} | {
         ((site, i), _has_moved(problem, (site, i), value))
         if isinstance(value, Tensor)
         else (site, value / trace.size ** problem.powers.get((site, i), 0))
@@ -76,7 +90,14 @@ def _try_numbers(problem: Problem, run: Run, trace: Trace, data: Any) -> str:
         return ""
     for samples in ((0, trace.size - 1), range(trace.size)):  # those two may skip a term
         with problem.restored():
-            amiss = Trial(problem, run, data, samples).learn_powers()
+            trial = Trial(problem, run, data, samples)
+            amiss = trial.learn_powers()
+            if not (amiss or trace.doubts) and _differing(problem, run, data, trial):
+                raise Unsupported(
+                    "A sample alone has another result than in this batch, so its place or the "
+                    "batch's size counts. Make the model work on each sample by itself, or use "
+                    "method=loop."
+                )
         if amiss or _has_powers(problem, trace):
             break
     else:
@@ -109,6 +130,22 @@ def _unsettled(doubts: Iterable[Doubt], why: str) -> Unsupported:
     )
 
 
+def _never_matters(
+    problem: Problem, run: Run, data: Any, trial: Trial, sample: int, doubt: Doubt, key: Any
+) -> bool:
+    """Whether a trial that has passed speaks for later batches too."""
+    if doubt.cause == BY_PLACE:  # it was noise if it went with the draws
+        return all(other.site != doubt.site for other in trial.whole.trace.doubts)
+    if not isinstance(uniform := key[-1], tuple):
+        return uniform is not None
+    # With those inputs left unlabelled, neither the test nor its mask may come from a sample.
+    rest = replace(problem, shared=problem.shared | {row[:2] for row in uniform})
+    with problem.restored():
+        trial = Trial(problem, lambda _, *part: run(rest, *part), data, [sample])
+    is_tested = any(other.site == doubt.site for other in trial.whole.trace.doubts)
+    return not is_tested and trial.only_masks_by_shared_values(sample)
+
+
 def _settle(
     problem: Problem, run: Run, traced: Traced, data: Any, doubted: dict[int, Doubts]
 ) -> str:
@@ -125,7 +162,8 @@ def _settle(
         # The trial's draws are constants, so its noise is the same at every place.
         due = {i for i, doubts in doubted.items() if any(d.cause != BY_PLACE for d in doubts)}
         is_same = whole.path == trace.path and (
-            not trial.draws or due <= _doubted(whole, Replay(whole.size, problem.powers)).keys()
+            not trial.draws
+            or due <= _doubted(whole, Replay(whole.size, problem.powers), data).keys()
         )
         differing = _differing(problem, run, data, trial) if is_same else []
     noise = sorted(kind for kind in trial.draws if not kind.startswith("dropout"))
@@ -140,11 +178,14 @@ def _settle(
         others = trial.other_operators(sample)
         if others - _LIMITS and (earlier := [doubt for doubt in doubts if doubt.before_weights]):
             raise _unsettled(earlier, "a sample alone then runs other operators")
-        harmless = not others and all(key[-1] is not None for key in doubts.values())
-        if noise and not harmless:
+        for doubt, key in doubts.items():
+            if key not in problem.cache:
+                is_moot = not others and _never_matters(
+                    problem, run, data, trial, sample, doubt, key
+                )
+                problem.cache[key] = is_moot and not amiss
+        if noise and (others or any(key[-1] is None for key in doubts.values())):
             raise _unsettled(doubts, f"draws {noise[0]}, so that no sample can be tried alone")
-        for key in doubts.values():
-            problem.cache.setdefault(key, harmless and not amiss)
     return amiss
 
 
@@ -180,7 +221,7 @@ def _sample_rows(problem: Problem, run: Run, traced: Traced, data: Any, recordin
     rows = traced.rows(replay)
     doubted = {
         sample: unknown
-        for sample, doubts in _doubted(trace, replay).items()
+        for sample, doubts in _doubted(trace, replay, data).items()
         if (unknown := {d: key for d, key in doubts.items() if not problem.cache.get(key)})
     }
     if amiss := (doubted and _settle(problem, run, traced, data, doubted)) or amiss:

@@ -7,7 +7,7 @@ from torch.autograd.function import BackwardCFunction
 
 from gradclock.methods.ownership.labels import Owners, nobody, on_axis
 from gradclock.methods.ownership.tracker import Tracker
-from gradclock.methods.reverse import nodes_behind
+from gradclock.methods.reverse import nodes_behind, refuse_hidden_uses
 from gradclock.torch_ext.private import outputs_of
 
 
@@ -18,6 +18,7 @@ def _by_rows(shape: list[int], size: int) -> Owners:
 
 def follow_backward(tracker: Tracker, result: Tensor, leaves: list[Tensor]) -> None:
     """Raise `Unsupported` if that code mixes them, by their gradients or by what forward saved."""
+    refuse_hidden_uses(result, otherwise="")
     nodes = [node for node in nodes_behind(result) if isinstance(node, BackwardCFunction)]
     size = tracker.trace.size
     owners = [[_by_rows(each.shape, size) for each in outputs_of(node)] for node in nodes]

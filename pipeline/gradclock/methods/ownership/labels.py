@@ -7,13 +7,11 @@ They are kept as a label on the tensor's memory, so that views and writes in pla
 import math
 from functools import lru_cache, reduce
 from typing import Any, NamedTuple
-from weakref import ref
 
 import numpy as np
 from torch import Tensor
 
-from gradclock.methods.watch import has_memory
-from gradclock.torch_ext.private import has_storage
+from gradclock.methods.watch import home, takes_a_label
 
 NOBODY, SEVERAL = -1, -2  # any other owner is a sample's number
 _MOST_REMEMBERED = 4096
@@ -163,15 +161,6 @@ def _shortest(cells: Owners, grain: int) -> Label | None:
 def _by_row(layout: Layout) -> Label | None:
     rows = np.arange(layout.shape[0], dtype=np.int32)
     return labelled(on_axis(rows, 0, len(layout.shape)), layout)
-
-
-def takes_a_label(tensor: Tensor) -> bool:
-    return has_memory(tensor) and has_storage(tensor)
-
-
-def home(tensor: Tensor) -> Any:
-    """A key to the tensor's memory, which does not keep it alive."""
-    return ref(tensor.untyped_storage()) if takes_a_label(tensor) else None
 
 
 class Labels(dict[Any, Label | None]):

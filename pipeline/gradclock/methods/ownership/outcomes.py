@@ -15,6 +15,7 @@ from gradclock.methods.ownership.labels import (
     labelled,
     nobody,
     on_axis,
+    pooled,
     small,
 )
 from gradclock.methods.ownership.operators import Operator
@@ -42,10 +43,18 @@ def kind_of(owners: Owners) -> Kind:
     return Kind.OWN if (owners >= 0).any() else Kind.SHARED
 
 
+class Use(NamedTuple):
+    """How much of the batch goes into a call."""
+
+    samples: int
+    operands: int
+
+
 class Outcome(NamedTuple):
     labels: list[Label | None]  # for each result
     kind: Kind  # of the first
     operands: list[Kind]
+    use: Use
     terms: Owners | None  # if it reduces samples that were apart until then
     doubt: str
     picked: int | None
@@ -82,7 +91,7 @@ def _is_number(value: object) -> bool:
 
 def _by_place(call: Call, given: dict[str, int | None], result: Owners) -> list[tuple[int, int]]:
     """Of an elementwise operator. An axis is counted from the end."""
-    axes = [axis - result.ndim for axis, size in enumerate(small(result).shape) if size > 1]
+    axes = [axis for axis in range(-result.ndim, 0) if (pooled(result, [axis]) == SEVERAL).any()]
     return [
         (position, axis)
         for name, position in given.items()
@@ -97,6 +106,11 @@ def _owned(operator: Operator, call: Call, kinds: list[Kind]) -> Owned:
         return Owned([])
     found = operator.rule(call) if operator.rule else _guess(call)
     return found if isinstance(found, Owned) else Owned([np.asarray(found)])
+
+
+def _use(call: Call, kinds: list[Kind]) -> Use:
+    samples = {owner for owners in call.owners for owner in np.unique(small(owners)) if owner >= 0}
+    return Use(len(samples), sum(kind is not Kind.SHARED for kind in kinds))
 
 
 def outcome_of(
@@ -127,6 +141,7 @@ def outcome_of(
         labels,
         kind,
         kinds,
+        _use(call, kinds),
         found.terms if reduces and kind is Kind.POOLED else None,
         found.doubt,
         found.picked,

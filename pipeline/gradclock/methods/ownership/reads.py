@@ -13,6 +13,7 @@ from gradclock.torch_ext.frames import rank
 
 VALUES = "tolist", "numpy", "data_ptr", "__dlpack__", "__float__", "__int__", "__index__"
 SIZES = "size", "numel", "nelement", "__len__", "__iter__", "shape"
+GRAPH = ("grad_fn",)
 _WAITS = (threading.Thread, "join"), (threading.Event, "wait"), (Future, "result"), (Queue, "get")
 _ABSENT = object()
 
@@ -24,9 +25,9 @@ class Reads:
         self.before: dict[tuple[type, str], Any] = {}
 
     def report(self, names: tuple[str, ...], notice: Callable[[Tensor, Any], None]) -> None:
-        """`notice` gets the tensor, and what was read. Torch's own looks at sizes are left out."""
+        """`notice` gets the tensor, and what was read. Torch's own reads count only of values."""
         for name in (name for name in names if (Tensor, name) not in self.before):
-            self._set(Tensor, name, _wrapped(getattr(Tensor, name), notice, name in SIZES))
+            self._set(Tensor, name, _wrapped(getattr(Tensor, name), notice, name in VALUES))
 
     def report_threads(self, notice: Callable[[], None]) -> None:
         """`notice` is called when this thread waits for another's work."""
@@ -59,12 +60,12 @@ def _announced(method: Any, notice: Callable[[], None]) -> Any:
     return guarded
 
 
-def _wrapped(method: Any, notice: Callable[[Tensor, Any], None], is_size: bool) -> Any:
+def _wrapped(method: Any, notice: Callable[[Tensor, Any], None], is_value: bool) -> Any:
     read = method if callable(method) else method.__get__
 
     def guarded(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         value = read(tensor, *args, **kwargs)
-        if not is_size or rank(sys._getframe(1).f_code.co_filename):
+        if is_value or rank(sys._getframe(1).f_code.co_filename):
             notice(tensor, value)
         return value
 

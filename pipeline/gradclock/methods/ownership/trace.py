@@ -5,7 +5,8 @@ One that gives such a value back to the samples, or crosses them, mixes them. Wh
 operators, as a value that Python reads does, raises a doubt: see `alone.py`.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from types import FrameType
@@ -15,12 +16,14 @@ from torch import Tensor
 
 from gradclock.errors import Unsupported
 from gradclock.methods.ownership.calls import map_operands
-from gradclock.methods.ownership.labels import Labels, home
+from gradclock.methods.ownership.labels import Labels
 from gradclock.methods.ownership.operators import Operator
-from gradclock.methods.ownership.outcomes import Kind, Outcome, kind_of
+from gradclock.methods.ownership.outcomes import Kind, Outcome, Use, kind_of
 from gradclock.methods.ownership.places import Place, Site
 from gradclock.methods.ownership.totals import Cut, Operand, Step
+from gradclock.methods.problem import Problem
 from gradclock.methods.snapshot import State
+from gradclock.methods.watch import home
 from gradclock.torch_ext import batch
 from gradclock.torch_ext.private import named_arguments, write_count
 
@@ -63,23 +66,37 @@ class Number(NamedTuple):
 
 
 class Trace:
-    def __init__(self, size: int, save_state: Callable[[], State] | None = None) -> None:
-        self.size, self.labels, self._save_state = size, Labels(), save_state
-        self.state: State | None = None  # the model's, before Python had any value to keep
+    def __init__(self, size: int, problem: Problem | None = None) -> None:
+        """With the problem, it can save the model's state."""
+        self.size, self.labels, self._unsaved = size, Labels(), problem
+        self.state: State | None = None  # the model's, before it had any value to keep
         self.has_hooks = False  # on the gradient of a tensor
         self.inputs: list[tuple[Tensor, int]] = []  # with how often each had been written
         self.path: set[Site] = set()
+        self.uses: set[tuple[Site, Use]] = set()
         self.numbers: dict[Site, list[Number]] = {}
         self.doubts: list[Doubt] = []
         self.mixings: dict[Any, Mixing] = {}  # by a tensor's memory
         self.totals: dict[int, Step] = {}  # by the id of the result, which the step keeps alive
         self.picked: set[int] = set()  # the lengths that depend on values
+        self.is_steered = False  # whether values have chosen which samples go where
         self.cut = False  # whether the code that runs now gets each sample by itself
         self.top: FrameType | None = None  # the frame that called that code
 
     def way(self) -> int:
-        """The same for two passes that ran the same operators from the same lines."""
-        return hash(frozenset(self.path))
+        """The same for two passes that ran the same operators from the same lines.
+
+        Unless values have steered the samples, an operator that gets only some is another.
+        """
+        parts = (
+            () if self.is_steered else (s for s, use in self.uses if 0 < use.samples < self.size)
+        )
+        return hash((frozenset(self.path), frozenset(parts)))
+
+    def magnitudes(self) -> frozenset[tuple[Site, float]]:
+        """Of its numbers, as powers of two."""
+        sizes = ((site, abs(complex(number.value))) for site, _, number in self.counting())
+        return frozenset((site, math.frexp(size)[1] if size else -math.inf) for site, size in sizes)
 
     def changed_its_input(self) -> bool:
         return any(write_count(tensor) != count for tensor, count in self.inputs)
@@ -122,11 +139,16 @@ class Trace:
         elif not any(d.site == site and not (d.total or d.before_weights) for d in self.doubts):
             self._add(Doubt(cause, site, Place.here(self.top)))
 
-    def _add(self, doubt: Doubt) -> None:
-        if save := self._save_state:
-            self._save_state, known = None, len(self.doubts)
-            self.state = save()
+    def save_state(self) -> None:
+        """Once in a pass."""
+        if problem := self._unsaved:
+            self._unsaved, known = None, len(self.doubts)
+            self.state = problem.state()
+            problem.earlier.append(self.state)
             del self.doubts[known:]  # saving looks at the tensors too
+
+    def _add(self, doubt: Doubt) -> None:
+        self.save_state()
         self.doubts.append(doubt)
 
     def note(self, site: Site, outcome: Outcome, event: Event) -> None:
@@ -139,6 +161,7 @@ class Trace:
         if self.cut or operator.name in _CASTS:
             return
         self.path.add(site)
+        self.uses.add((site, outcome.use))
         for name, position in outcome.numbers:
             value = event.kwargs[name] if position is None else event.args[position]
             if on_total and (step := self.total(event.results[0])):
@@ -158,6 +181,7 @@ class Trace:
             self.doubt(outcome.doubt, site)
         if outcome.picked is not None:
             self.picked.add(outcome.picked)
+            self.is_steered = True
         if site.operator == "scatter":
             self._after_one_hot(site, event)
         if not outcome.kind.has_several:
@@ -228,7 +252,7 @@ class Trace:
     def placed(self, site: Site, operand: Tensor, axis: int) -> None:
         """A shared operand has an entry for each sample. If they differ, its place may count.
 
-        Noise is like that too, so one trial settles it for all later batches.
+        Noise is like that too, and one trial that shows so settles it for all later batches.
         """
         if not self.cut and (operand != operand.narrow(axis, 0, 1)).any():
             self._add(Doubt(BY_PLACE, site, Place.here(self.top), each=0))

@@ -16,16 +16,16 @@ from gradclock.methods.ownership.labels import (
     Layout,
     Owners,
     apart_from,
-    home,
     joined,
     labelled,
-    takes_a_label,
 )
 from gradclock.methods.ownership.operators import Operator, described
 from gradclock.methods.ownership.outcomes import UNKNOWN, Kind, Outcome, kind_of, outcome_of
 from gradclock.methods.ownership.places import Site
 from gradclock.methods.ownership.trace import READ, Event, Trace
 from gradclock.methods.problem import Problem
+from gradclock.methods.snapshot import before_write, written_by
+from gradclock.methods.watch import home, takes_a_label
 from gradclock.torch_ext import batch
 from gradclock.torch_ext.private import (
     OperatorMode,
@@ -56,13 +56,16 @@ class Tracker(OperatorMode):
     ) -> None:
         """A recording cannot read indices. It asserts that they are those `recorded` before.
 
-        With the `problem`, the model's state is saved before Python reads a value of the batch.
+        With the `problem`, the model's state is saved before Python reads a value of the batch,
+        and before one of its tensors is written.
         """
         super().__init__()
-        self.trace = Trace(size, problem.state if problem and recorded is None else None)
+        self.problem = problem if recorded is None else None
+        self.trace = Trace(size, self.problem)
         self.recorded = None if recorded is None else iter(recorded)
         self.indices: Indices = []
         self._noise: set[Any] = set()
+        self._own: set[Any] = set()  # the model's memory, once that is needed
         self._labels, self._reads, self._has_label = self.trace.labels, reads.Reads(), False
 
     def given(self, data: Any, rows: list[Tensor]) -> Any:
@@ -78,6 +81,7 @@ class Tracker(OperatorMode):
         try:
             self._reads.report(reads.VALUES, self._read)
             self._reads.report_threads(self._waited)
+            self._reads.report(reads.GRAPH, self._reached_the_graph)
             self._reads.wrap_hooks(self._hooked)
             if self.trace.picked:
                 self._reads.report(reads.SIZES, self._measured)
@@ -104,7 +108,11 @@ class Tracker(OperatorMode):
             if not (tracker := alive()) or tracker.trace.top:
                 return code(*gradients)
             trace, known = tracker.trace, len(tracker.trace.doubts)
+            forward, trace.numbers = trace.numbers, {}
             result = tracker.run(code, *map(trace.labels.copy_of, gradients, owners))
+            if tracker.problem:  # a factor that grows from zero may bring in the batch's size
+                tracker.problem.cache.setdefault(("backward", trace.magnitudes()), True)
+            trace.numbers = forward
             places = [m.place for m in map(trace.mixing, batch.tensors(result)) if m]
             places += [doubt.place for doubt in trace.doubts[known:] if doubt.cause != UNKNOWN]
             if places:
@@ -170,6 +178,8 @@ class Tracker(OperatorMode):
             sizes = (size for value in args if type(value) is list for size in value)
             if not trace.picked.isdisjoint(sizes):
                 trace.doubt(READ, Site.here(operator.name, depth=3))
+        if operator.writes and self.problem:
+            self._before_writes(self.problem, written_by(args, kwargs))
         if not self._has_label:
             if operator.writes:
                 self._note_noise(op, batch.tensors(args))
@@ -193,14 +203,23 @@ class Tracker(OperatorMode):
         site = Site.here(operator.name, outcome.on_values, depth=3)
         for position, axis in outcome.by_place if self.recorded is None else ():
             operand = args[position]
-            is_real = operand.stride(axis) and operand.is_floating_point()
-            if is_real and home(operand) not in self._noise:
+            is_offset = not (
+                outcome.on_values or operand.is_floating_point() or operand.itemsize == 1
+            )
+            if operand.stride(axis) and not is_offset and home(operand) not in self._noise:
                 trace.placed(site, operand, axis)
         trace.note(site, outcome, event)
         self._labels.update(zip(homes, outcome.labels, strict=False))
         if outcome.picked is not None:
             self._reads.report(reads.SIZES, self._measured)
         return result
+
+    def _before_writes(self, problem: Problem, homes: list[Any]) -> None:
+        for at in (at for at in homes if at not in self._labels):
+            self._own = self._own or problem.current_watch().homes
+            if at in self._own:
+                self.trace.save_state()
+                before_write(at)
 
     def _note_noise(self, op: Any, tensors: list[Tensor]) -> None:
         """A tensor that is filled at random, like dropout's mask, favours no sample's place."""
@@ -237,6 +256,7 @@ class Tracker(OperatorMode):
         return outcome
 
     def _values(self, index: Tensor) -> np.ndarray:
+        self.trace.is_steered |= kind_of(self._labels.owners(index)) is not Kind.SHARED
         if self.recorded is None:
             copy = index.detach().clone()
             self.indices.append((copy, copy.numpy(force=True)))
@@ -259,6 +279,11 @@ class Tracker(OperatorMode):
         if kind_of(self._labels.owners(tensor)) is not Kind.SHARED:
             with without_modes():
                 self.trace.doubt(READ, Site.here("read"), tensor)
+
+    def _reached_the_graph(self, *_: Any) -> None:
+        """A hook on one of its nodes could not be followed."""
+        self.trace.has_hooks = True
+        self.trace.doubt("reads a tensor's grad_fn", Site.here("grad_fn"))
 
     def _waited(self) -> None:
         self.trace.doubt(UNKNOWN, Site.here("another thread"))

@@ -1,11 +1,9 @@
 """Passes of a batch and of its samples alone, without randomness, to be held against each other."""
 
 import cmath
-import random
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,13 +15,15 @@ from gradclock.methods.ownership.totals import Replay, as_used, hidden
 from gradclock.methods.ownership.trace import Number, Trace
 from gradclock.methods.problem import Problem
 from gradclock.methods.reverse import hand_written
+from gradclock.methods.snapshot import generator_states
 from gradclock.torch_ext import batch
-from gradclock.torch_ext.randomness import PYTHON_DRAWS, ConstantDraws, python_states
+from gradclock.torch_ext.randomness import PYTHON_DRAWS, TellingDraws, python_states
 
 SCALED = "scales by the batch's size before a term's last sum"
 _OTHER_NUMBER = "uses a number that is another for a sample alone"
-_MASKING = {"masked_fill", "where", "copy", "cat", "repeat", "constant_pad_nd"}
-_MASKING |= {"mm", "bmm", "addmm", "baddbmm", "mv", "addmv"}  # the batch's size chooses among them
+_MOVING = {"copy", "cat", "repeat", "constant_pad_nd"}
+_MOVING |= {"mm", "bmm", "addmm", "baddbmm", "mv", "addmv"}  # the batch's size chooses among them
+_MASKING = {"masked_fill", "where", *_MOVING}
 
 
 class Traced(NamedTuple):
@@ -81,12 +81,13 @@ class Trial:
     ) -> None:
         """With `has_slopes`, gradients are held against each other too."""
         self.problem, self.size, self.has_slopes = problem, batch.batch_size(*data), has_slopes
-        python, numpy, before = random.getstate(), np.random.get_state(), python_states()
         self.state = problem.state()
+        seeds, own = generator_states(self.state.watch), self.state.watch.generators
+        before = python_states(*own)
 
         def tried(part: Any) -> Traced:
-            random.setstate(python)
-            np.random.set_state(numpy)
+            for set_state, seed in seeds:
+                set_state(seed)
             self.state.restore()
             traced = run(problem, *batch.cloned(part))
             traced.trace.read_numbers()
@@ -94,16 +95,18 @@ class Trial:
 
         self.alone: dict[int, Traced] = {}
         self.slopes: Tensor | None = None  # the sum over those samples
-        with ConstantDraws() as frozen:
+        rows = problem.with_rows(data, self.size)
+        with TellingDraws() as frozen:
             for i in samples:
+                part = batch.cut_out(rows, slice(i, i + 1), self.size)
                 with refusing_uncut():
-                    trace, result = tried(batch.cut_out(data, slice(i, i + 1), self.size))
+                    trace, result = tried(batch.replaced(data, rows, part))
                 if has_slopes:
                     found = self._slopes(trace, result.reshape(1, -1), [i])
                     self.slopes = found if self.slopes is None else self.slopes + found
                 self.alone[i] = Traced(trace, result.detach())
             self.whole = tried(data)
-        self.draws = frozen.draws | ({PYTHON_DRAWS} if python_states() != before else set())
+        self.draws = frozen.draws | ({PYTHON_DRAWS} if python_states(*own) != before else set())
 
     def _slopes(self, trace: Trace, rows: Tensor, places: Any) -> Tensor:
         """A gradient of these rows, flat. By inputs, each of their rows goes to its place."""
@@ -124,7 +127,7 @@ class Trial:
         if self.slopes is None:
             return False
         tried = rows[list(self.alone)].reshape(len(self.alone), -1)
-        with ConstantDraws():
+        with TellingDraws():
             inside = self._slopes(self.whole.trace, tried, range(self.size))
         return bool((inside - self.slopes).norm() > tolerance * self.slopes.norm())
 
@@ -173,3 +176,15 @@ class Trial:
 
         others = {site for site in whole.path ^ alone.path if site.on_values and not masks(site)}
         return {site.operator for site in reads | others}
+
+    def only_masks_by_shared_values(self, sample: int) -> bool:
+        """Whether all that the batch does beyond that sample is to use a mask of no sample's."""
+
+        def uses(trace: Trace) -> set[tuple[str, Site, int]]:
+            return {(site.operator, site, use.operands) for site, use in trace.uses}
+
+        return all(
+            operands <= (3 if "scaled_dot_product" in name else 1)
+            for name, _, operands in uses(self.whole.trace) ^ uses(self.alone[sample].trace)
+            if name not in _MOVING
+        )

@@ -1,0 +1,170 @@
+"""What a model begins to do only after a warm-up: each result is right, or it is refused."""
+
+import copy
+import itertools
+from contextlib import suppress
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import gradclock
+from support import by_definition
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+WIDTH, LARGE = 4, 70_000
+
+
+class Warming(nn.Module):
+    """`middle` gets the model, its input and a layer's output. `on` goes from 0 to 1."""
+
+    def __init__(self, middle):
+        super().__init__()
+        self.first, self.last = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 2)
+        self.frozen = nn.Parameter(torch.zeros(LARGE), requires_grad=False)
+        self.double()
+        self.middle, self.on, self.plain = middle, 0, torch.zeros(LARGE).double()
+        self.tables = torch.ones(2, WIDTH).double()
+
+    def forward(self, x):
+        return self.last(self.middle(self, x, self.first(x).tanh()).tanh())
+
+
+def hold_over_steps(model, method, sizes=(5, 5, 5, 8)):
+    """Returns how many of the calls gave a result."""
+    is_jacobian, answers = method.startswith("jac"), 0
+    if is_jacobian:
+        function = gradclock.jacobian(model, method)
+    else:
+        function = gradclock.per_sample(model, F.mse_loss, method)
+
+    def alone(x, y):
+        twin = copy.deepcopy(model)
+        if is_jacobian:
+            return torch.autograd.functional.jacobian(twin, x)[0, :, 0]
+        return by_definition(twin, F.mse_loss, x, y)["first.weight"][0]
+
+    for model.on, size in zip((0, 0, 1, 1), sizes, strict=True):
+        x, y = torch.randn(size, WIDTH).double(), torch.randn(size, 2).double()
+        x[0, 0], x[1, 1], model.tables[1] = 99, 9 * model.on, 1 + model.on
+        expected, plain = (
+            torch.stack(list(map(alone, x.split(1), y.split(1)))),
+            copy.deepcopy(model),
+        )
+        with suppress(gradclock.Unsupported):
+            found = function(x) if is_jacobian else function(x, y)["first.weight"]
+            plain(x)
+            torch.testing.assert_close(found, expected)
+            torch.testing.assert_close([model.frozen, model.plain], [plain.frozen, plain.plain])
+            answers += 1
+    return answers
+
+
+def averaged(kept, h):
+    kept.data[:WIDTH].lerp_(h.detach().mean(0), 0.3)
+
+
+WRITES = {
+    "weight": lambda m, h: averaged(m.frozen, h),
+    "tensor": lambda m, h: averaged(m.plain, h),
+    "teacher": lambda m, h: averaged(m.frozen, m.first.weight),
+    "data": lambda m, h: setattr(m.frozen, "data", h.detach().mean(0).repeat(LARGE // WIDTH)),
+}
+
+
+@pytest.mark.parametrize("method", ["auto", "loop", "jacrev", "jacfwd", "vmap"])
+@pytest.mark.parametrize("name", WRITES)
+def test_a_large_tensor_that_is_first_written_later(name, method):
+    def middle(model, x, h):
+        result = h - model.frozen[:WIDTH] - model.plain[:WIDTH]
+        if model.on:
+            WRITES[name](model, h)
+        return result
+
+    answers = hold_over_steps(Warming(middle), method)
+    assert answers == 4 or (answers == 2 and method in ("vmap", "jacfwd"))
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h, factor):
+        ctx.factor = factor
+        return h.clone()
+
+    @staticmethod
+    def backward(ctx, g):
+        return -g * ctx.factor, None
+
+
+def by_a_node_hook(model, x, h):
+    h.grad_fn.register_prehook(lambda g: (g[0] / g[0].norm(),) if model.on else None)
+    return h
+
+
+def wider_mask(model, x, h):
+    outliers = x > 8
+    return h.masked_fill(outliers, 0) if (x == 99).any() else h
+
+
+def places(h):
+    return torch.arange(len(h))[:, None]
+
+
+LATER = {
+    "wider mask": wider_mask,
+    "equal tables": lambda m, x, h: h * (m.tables[1] if x.max() > 50 else m.tables[0]),
+    "first rows by a mask": lambda m, x, h: torch.where(places(h) < len(h) // 2 * m.on, -h, h),
+    "first rows by a slice": lambda m, x, h: torch.cat([-h[: (n := len(h) // 2 * m.on)], h[n:]]),
+    "places behind a factor": lambda m, x, h: h + m.on * (h + places(h)).tanh(),
+    "size in a whole number": lambda m, x, h: h.roll(len(h) // 8, 1),
+    "size in backward": lambda m, x, h: h + Reversed.apply(h, m.on / len(h)),
+    "node hook": by_a_node_hook,
+}
+
+
+@pytest.mark.parametrize("method", ["auto", "layerwise", "jacrev"])
+@pytest.mark.parametrize("name", LATER)
+def test_the_other_samples_or_their_number_begin_to_count(name, method):
+    assert hold_over_steps(Warming(LATER[name]), method) >= 2
+
+
+def attended(h, rate):
+    return F.scaled_dot_product_attention(*[h[..., None]] * 3, dropout_p=rate)[..., 0]
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda m, x, h: F.dropout(h, min(0.5, h.var().item() / 2)),
+        lambda m, x, h: F.dropout(h, 0.2) if x.max() > 5 else h,
+        lambda m, x, h: attended(h, 0.3 if x.max() > 5 else 0.1),
+    ],
+)
+def test_dropout_that_the_batch_steers_is_refused(middle):
+    x, y = torch.randn(5, WIDTH).double(), torch.randn(5, 2).double()
+    x[0] = 9
+    with pytest.raises(gradclock.Unsupported, match="affect each other"):
+        gradclock.clipped_sum(Warming(middle), F.mse_loss)(x, y)
+
+
+def test_noise_from_the_models_own_generator_is_no_mixing():
+    model = Warming(lambda m, x, h: h + torch.from_numpy(m.rng.normal(size=h.shape)))
+    model.rng, function = np.random.default_rng(0), gradclock.per_sample_norm(model, F.mse_loss)
+    assert function(torch.randn(5, WIDTH).double(), torch.randn(5, 2).double()).shape == (5,)
+
+
+def test_an_iterator_is_refused_before_it_moves():
+    model = Warming(lambda m, x, h: h * next(m.steps))
+    model.steps = itertools.count()
+    with pytest.raises(gradclock.Unsupported, match=r"reads an iterator \(count\)"):
+        gradclock.jacobian(model)(torch.randn(5, WIDTH).double())
+    assert next(model.steps) == 0
+
+
+def test_a_jacobian_names_a_reentrant_checkpoint():
+    model = Warming(lambda m, x, h: checkpoint(m.first, h, use_reentrant=True))
+    with pytest.raises(gradclock.Unsupported, match="Pass use_reentrant=False"):
+        gradclock.jacobian(model)(torch.randn(5, WIDTH).double())
