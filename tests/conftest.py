@@ -1,3 +1,4 @@
+import gc
 import math
 import os
 import pickle
@@ -14,6 +15,12 @@ for name in ("MLFLOW_TRACKING_URI", "DVC_ROOT"):
 def pytest_collection_modifyitems(items):
     """The tests of the whole product take minutes, so they start first."""
     items.sort(key=lambda item: len(item.path.parts))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Or each collection, and each search for modules, would go through all the libraries."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -19,7 +19,11 @@ STUDIES += ["second_order"]
 STUDY = "name: {}\ngrids: [{{workload: 'model.py:build', method: backward, threads: 1}}]\n"
 
 
-def test_dvc_repro_runs_every_study_and_then_only_what_changed():
+@pytest.mark.parametrize(
+    "studies",
+    [["layout"], pytest.param(STUDIES, marks=[pytest.mark.slow, pytest.mark.end_to_end])],
+)
+def test_dvc_repro_runs_every_study_and_then_only_what_changed(studies):
     for name in ("conf", "pipeline"):
         shutil.copytree(ROOT / name, name, ignore=shutil.ignore_patterns("__pycache__"))
     Path(".dvc").mkdir()
@@ -27,6 +31,7 @@ def test_dvc_repro_runs_every_study_and_then_only_what_changed():
     for name in ("dvc.yaml", ".dvcignore", ".gitignore", ".dvc/config", ".dvc/.gitignore"):
         shutil.copy(ROOT / name, name)
     settings = (ROOT / "params.yaml").read_text().replace("size: default", "size: smoke")
+    settings = settings.replace(", ".join(STUDIES), ", ".join(studies))
     Path("params.yaml").write_text(settings.replace("threads: null", "threads: 1"))
     shell("git", "init", "-q")
     shell("git", "add", ".")
@@ -43,14 +48,14 @@ def test_dvc_repro_runs_every_study_and_then_only_what_changed():
     def append(path, text):
         Path(path).write_text(Path(path).read_text() + text)
 
-    assert stages() == ["machine", "profiler", *(f"measure@{s}" for s in STUDIES), "report"]
-    for study in STUDIES:
+    assert stages() == ["machine", "profiler", *(f"measure@{s}" for s in studies), "report"]
+    for study in studies:
         assert {row["status"] for row in table(f"results/{study}/cases.csv")} == {"ok"}
         parents, children = mlflow_runs(f"sqlite:///{Path('mlflow.db').resolve()}", study)
         assert (len(parents), len(children)) == (1, len(table(f"results/{study}/cases.csv")))
     metrics = json.loads(Path("reports/local/metrics.json").read_text())
-    assert all(any(name.startswith("cpu_") for name in metrics[study]) for study in STUDIES)
-    assert "cpu_loop_cost" in shell("dvc", "metrics", "show").stdout
+    assert all(any(name.startswith("cpu_") for name in metrics[study]) for study in studies)
+    assert next(iter(metrics["layout"])) in shell("dvc", "metrics", "show").stdout
     assert "scalar_reads (overhead) at" in Path("reports/local/layout.html").read_text()
     assert shell("git", "ls-files", "-mo", "--exclude-standard").stdout.split() == [
         "dvc.lock",
@@ -63,8 +68,9 @@ def test_dvc_repro_runs_every_study_and_then_only_what_changed():
     append("pipeline/gradclock/profiler/ledger.py", "# One more line.")
     assert stages("profiler") == ["profiler"]
     assert changed() == {"machine", "measure@layout", "report"}
-    append("conf/study/phases.yaml", "phases: true\n")
-    assert changed() == {"machine", "profiler", "measure@layout", "measure@phases", "report"}
+    if "phases" in studies:
+        append("conf/study/phases.yaml", "phases: true\n")
+        assert changed() == {"machine", "profiler", "measure@layout", "measure@phases", "report"}
 
 
 def test_dvc_experiments_in_a_new_project():

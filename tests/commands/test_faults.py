@@ -234,7 +234,7 @@ def test_a_second_process_waits_and_says_for_what():
     assert process.wait(120) == 0
 
 
-@pytest.mark.parametrize("mode", [[], ["-m"]])
+@pytest.mark.parametrize("mode", [[], pytest.param(["-m"], marks=pytest.mark.slow)])
 def test_a_second_process_waits_for_a_folder_that_the_first_writes(mode):
     Path("m.py").write_text(BLOCKING)
     with locks.writing(Path("out").absolute(), "the first job", print):

@@ -111,7 +111,7 @@ def test_a_multirun_is_answered_as_one(step_clock):
 def test_a_project_around_a_script_runs_it_where_it_was():
     assert main(["init", "mine", "train.py", "batch_size=[2,8]", *BATCH, "--note=${x}"]) == 0
     Path("mine/conf/gradclock.yaml").write_text("seconds: 0.01\nworkers: 5\ntracking: false\n")
-    shell("dvc", "repro", cwd="mine")
+    shell("dvc", "repro", "measure", cwd="mine")
     rows = table("mine/results/my_model/cases.csv")
     assert [(row["batch_size"], row["status"]) for row in rows] == [("2", "ok"), ("8", "ok")]
     assert "../train.py" in Path("mine/dvc.lock").read_text()

@@ -31,7 +31,7 @@ for epoch in range(options.epochs):
         optimizer.step()
         optimizer.zero_grad()
 """
-QUICK = "seconds=0.01", "workers=5", "tracking=off", "out=out"
+QUICK = "seconds=0.01", "workers=5", "tracking=off", "report=off", "out=out"
 
 
 def written(name="train.py", old="", new=""):
@@ -43,7 +43,7 @@ def written(name="train.py", old="", new=""):
 
 @pytest.mark.end_to_end
 def test_a_script_gets_its_arguments_and_its_own_lines():
-    assert main(["explain", written(), *QUICK, "--", "--epochs", "99"]) == 0
+    assert main(["explain", written(), *QUICK, "report=on", "--", "--epochs", "99"]) == 0
     stored = json.loads(Path("out/findings.json").read_text())
     assert {line["file"] for line in stored["lines"]} == {"train.py"}
     assert {13, 14, 16} <= {line["line"] for line in stored["lines"]}

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from cases.wasteful import sleep_stages
 from gradclock import quantities
-from gradclock.profiler import diagnosis, observer, survey, timeline
+from gradclock.profiler import diagnosis, observer, roofline, survey, timeline
 from gradclock.profiler.charges import Proof, Site
 from gradclock.profiler.events import charge
 from gradclock.profiler.evidence import Evidence, Op, Operand, Spot
@@ -33,7 +33,8 @@ def any_share(monkeypatch):
     """Shares are timings, and no test depends on one."""
     monkeypatch.setattr(diagnosis, "LEAST_SHARE", 0)
     monkeypatch.setattr(diagnosis, "LEAST_SHARE_TO_TRY", 0)
-    monkeypatch.setattr(observer, "_MOST_TO_RETIME", 0)
+    monkeypatch.setattr(observer, "_ENOUGH_S", 0)
+    monkeypatch.setattr(roofline, "_COPIED_BYTES", 1 << 22)
 
 
 def diagnose(factory, cause="", batch_size=None, **axes):

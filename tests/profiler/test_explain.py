@@ -32,7 +32,10 @@ def test_the_command_shows_the_line_and_writes_findings(capsys):
     assert gradclock.load("why").findings[0].line == 16
 
 
-@pytest.mark.parametrize(("seconds", "speedups"), [(0.25, [4.0]), (0.96, []), (2.0, [])])
+@pytest.mark.parametrize(
+    ("seconds", "speedups"),
+    [(0.25, [4.0]), (0.96, []), pytest.param(2.0, [], marks=pytest.mark.slow)],
+)
 def test_only_a_clear_gain_confirms_a_fix(step_clock, seconds, speedups):
     step_clock["no_anomaly_mode"] = seconds
     result = gradclock.explain(f"{CASES}/slow/anomaly_mode.py:slow", batch_size=2, **QUICK)
@@ -59,7 +62,7 @@ def test_a_collection_that_the_model_asks_for_sees_every_object():
 
         return nn.Linear(3, 2), torch.randn(4, 3), None, loss
 
-    assert any(line.calls == 1 for line in gradclock.explain(build).lines)
+    assert any(line.calls == 1 for line in gradclock.explain(build, **QUICK).lines)
 
 
 def test_a_study_keeps_the_warnings_of_its_explanation(monkeypatch):

@@ -34,6 +34,8 @@ WRITTEN_BY = {
 ANSWERS = WRITTEN_BY["program.py"] | WRITTEN_BY["scripts_program.py"]
 
 
+@pytest.mark.slow
+@pytest.mark.end_to_end
 @pytest.mark.parametrize("program", WRITTEN_BY)
 def test_a_program_written_for_a_release_works(program):
     shell(sys.executable, str(shutil.copy(HERE / program, ".")))

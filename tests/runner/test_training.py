@@ -21,6 +21,10 @@ def untimed(monkeypatch):
     monkeypatch.setattr(Scheduler, "_one_part", lambda *_: [])
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def check(original, edited):
     Path("old.py").write_text(original)
     Path("new.py").write_text(edited)
@@ -33,7 +37,7 @@ def check(original, edited):
     [
         ("diffusion: detached behind the zero layer", "in step 2, `model.enter.bias` gets no"),
         ("diffusion: average's decay", "the change in `average."),
-        ("diffusion: scheduler dropped", "the last_epoch of `scheduler` (Cosine"),
+        slow("diffusion: scheduler dropped", "the last_epoch of `scheduler` (Cosine"),
         ("by_hand: momentum", "in step 3, the change in `weights["),
         ("by_hand: penalty off by 2%", "in step 1, the gradient of `weights[0]`"),
         (
@@ -48,15 +52,17 @@ def check(original, edited):
         ("classifier: dropout rate", "it has dropout at rate 0.2 "),
         ("classifier: not shuffled", "its loader gives another batch"),
         ("language: decay on the wrong group", "the weight_decay of `model.tokens.weight` is 0,"),
-        ("language: checkpoint with new masks", "in step 1, the gradient of `model.blocks["),
+        slow("language: checkpoint with new masks", "in step 1, the gradient of `model.blocks["),
         ("policy: twice the updates", "in step 9"),
         (
             "recommender: no clamp at the epoch's end",
             "1 epoch (not counting what was skipped), the change in `items.weight`",
         ),
         ("physics: second stage's rate", "the lr of `net[0].weight` is 1, and not 0.5"),
-        ("counting: rate lowered later", "the lr of `maker[0].weight` is 0.001, and not 0.0005"),
-        ("language: shorter training", "it has ended, and the original goes on"),
+        slow(
+            "counting: rate lowered later", "the lr of `maker[0].weight` is 0.001, and not 0.0005"
+        ),
+        slow("language: shorter training", "it has ended, and the original goes on"),
         ("autoencoder: another type", "autocast to float16"),
     ],
 )
@@ -69,18 +75,18 @@ def test_a_wrong_edit_fails(name, said):
     [
         pytest.param("classifier: channels last", marks=pytest.mark.end_to_end),
         "classifier: no loader",
-        "diffusion: renamed",
+        slow("diffusion: renamed"),
         "language: fused attention",
-        "language: reentrant checkpoint",
-        "language: other checkpoint",
+        slow("language: reentrant checkpoint"),
+        slow("language: other checkpoint"),
         "autoencoder: fused optimizer",
-        "autoencoder: no scaler",
+        slow("autoencoder: no scaler"),
         "recurrent: dropout on the last output only",
-        "recurrent: batches listed first",
+        slow("recurrent: batches listed first"),
         "recommender: loader workers",
-        "policy: fused optimizer",
+        slow("policy: fused optimizer"),
         "counting: step worked out",
-        "counting: fetching ahead",
+        slow("counting: fetching ahead"),
         "by_hand: torch's own optimizer",
     ],
 )

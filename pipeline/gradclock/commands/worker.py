@@ -6,9 +6,11 @@ from gradclock.runner.workers.serving import Answerer
 
 def _load() -> Answerer:
     from gradclock.commands.handlers import answer
+    from gradclock.runner.sandbox.redirect import index_modules
     from gradclock.torch_ext.private import preload
 
     preload()
+    index_modules()
     return answer
 
 

@@ -8,17 +8,20 @@ import os
 import shutil
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from gradclock.runner.sandbox.overlay import KNOWINGLY, WRITES, Overlay
 
 Function = Callable[..., Any]
 _BENEATH_US = "posix", "_io"  # importing and `open` itself are built on these
+_INDEXED: dict[int, dict[str, Any]] = {}  # modules' namespaces, by id
+_HOLDERS = defaultdict[int, list[tuple[dict[str, Any], str]]](list)  # by a function's id
 
 
 class _Inside(threading.local):
@@ -37,13 +40,29 @@ def for_real() -> Iterator[None]:
         _inside.overlay = before
 
 
+def _namespaces() -> list[dict[str, Any]]:
+    modules = (m for name, m in list(sys.modules.items()) if name not in _BENEATH_US)
+    return [object.__getattribute__(m, "__dict__") for m in modules if isinstance(m, ModuleType)]
+
+
+def index_modules() -> None:
+    """Before a fork. Reading every module afterwards would copy most of the parent's memory."""
+    for names in _namespaces():
+        _INDEXED[id(names)] = names
+        for name, value in names.items():
+            if type(value) in (FunctionType, BuiltinFunctionType):
+                _HOLDERS[id(value)].append((names, name))
+
+
 def replace_everywhere(replacements: dict[Function, Function]) -> None:
     """Also where a module has already taken the function under a name of its own."""
     by_id = {id(old): new for old, new in replacements.items()}
-    for name, module in list(sys.modules.items()):
-        if isinstance(module, ModuleType) and name not in _BENEATH_US:
-            names = object.__getattribute__(module, "__dict__")
-            names.update({k: by_id[id(v)] for k, v in list(names.items()) if id(v) in by_id})
+    places = [place for key in by_id for place in _HOLDERS[key]]
+    places += [(names, k) for names in _namespaces() if id(names) not in _INDEXED for k in [*names]]
+    for names, name in places:
+        if new := by_id.get(id(names.get(name))):
+            names[name] = new
+            _HOLDERS[id(new)].append((names, name))
 
 
 def _replace_in_tables(replacements: dict[Function, Function]) -> None:
