@@ -5,7 +5,6 @@ import random
 from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
 
 import numpy as np
 import pytest
@@ -14,6 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import gradclock
+from cases import real
 from gradclock.methods.ownership import alone
 from support import Apply, by_definition, hold_samples, seeds
 
@@ -351,36 +351,34 @@ def test_an_attribute_that_is_set_between_calls_outlives_a_trial():
         assert model.note == step
 
 
-class Attending(nn.Linear):
-    def forward(self, x, mask, y, fill=False):
-        outliers = x.abs() > 9
-        x = x.masked_fill(outliers, 0) if fill and not mask.all() else x
-        keys = None if mask.all() else mask[:, None]
-        classes = super().forward(F.one_hot(x.argmax(2), WIDTH).double())
-        return {"loss": F.mse_loss(F.scaled_dot_product_attention(x, classes, x, keys), y)}
-
-
-def padded(short):
-    x, y = torch.randn(2, 6, 3, WIDTH).double()
-    mask = torch.ones(6, 3, dtype=torch.bool)
-    mask[short, 2:] = False
-    return {"x": x, "mask": mask, "y": y}
-
-
-def test_a_harmless_read_of_the_whole_batch_costs_no_further_pass(monkeypatch):
-    model = Attending(WIDTH, WIDTH).double()
-    function = gradclock.sample_gradients(model, None, "layerwise")
-    for inputs in map(padded, (1, 2, 4)):
-        hold_samples(function(inputs, None), by_definition(model, None, inputs, None))
+def test_a_librarys_test_of_its_mask_costs_no_further_pass(monkeypatch):
+    model, inputs, *_ = real.bert_classifier(4)
+    function = gradclock.per_sample_norm(model, None)
+    for short in (1, 2):
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        inputs["attention_mask"][short, 2:] = 0
+        assert function(inputs, None).isfinite().all()
         monkeypatch.setattr(alone, "Trial", lambda *_: pytest.fail("a sample was run alone"))
 
 
-def test_a_test_of_the_mask_that_also_guards_values_is_tried_in_each_batch():
-    model = Attending(WIDTH, WIDTH).double()
-    model.forward = partial(model.forward, fill=True)
-    function, inputs = gradclock.sample_gradients(model, None, "layerwise"), padded(1)
-    hold_samples(function(inputs, None), by_definition(model, None, inputs, None))
-    inputs["x"][3, 0, 0] = 10
+class Attending(nn.Linear):
+    slope = 0.0
+
+    def forward(self, x, mask, y):
+        steps = self.slope * torch.arange(3).double()
+        bias = None if mask.all() else torch.where(mask, steps, -1e9)[:, None]
+        classes = super().forward(F.one_hot(x.argmax(2), WIDTH).double())
+        return {"loss": F.mse_loss(F.scaled_dot_product_attention(x, classes, x, bias), y)}
+
+
+def test_a_models_own_test_of_its_mask_is_tried_in_each_batch():
+    model, (x, y) = Attending(WIDTH, WIDTH).double(), torch.randn(2, 6, 3, WIDTH).double()
+    inputs = {"x": x, "mask": torch.ones(6, 3, dtype=torch.bool), "y": y}
+    inputs["mask"][1, 2:] = False
+    function = gradclock.sample_gradients(model, None, "layerwise")
+    for _ in range(2):
+        hold_samples(function(inputs, None), by_definition(model, None, inputs, None))
+    model.slope = 0.5
     with pytest.raises(gradclock.Unsupported, match="affect each other"):
         function(inputs, None)
 

@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, Self
 from weakref import WeakSet
 
 import numpy as np
 from torch import Tensor
 
+from gradclock.methods.ownership import reads
 from gradclock.methods.watch import Watch, has_memory, home
 from gradclock.torch_ext import batch, private
 
@@ -77,7 +78,16 @@ def before_write(at: Any) -> None:
 
 
 class CopyOnWrite(private.BesideCompiler):
-    """It also sees a write through `.data`, which torch does not count."""
+    """It also sees a write through `.data` or `.numpy()`, which torch does not count."""
+
+    def __enter__(self) -> Self:
+        self.reads = reads.Reads()
+        self.reads.report(reads.MEMORY, lambda tensor, _: before_write(home(tensor)))
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self.reads.undo()
+        super().__exit__(*error)
 
     def handle(self, name: str, op: Any, args: tuple, kwargs: dict) -> Any:
         if private.writes_an_argument(op):

@@ -62,6 +62,9 @@ class ConstantDraws(OperatorMode):
                     output, *rest = op(*args, **{**kwargs, rate: 0.0})
                 is_forward = is_random and "backward" not in name
                 return self.dropped(output, given[rate]) if is_forward else output, *rest
+        if name.rstrip("_") == "rrelu_with_noise" and given["training"]:
+            self.draws |= {"noise from rrelu"}
+            return op(*args[:2], *[(given["lower"] + given["upper"]) / 2] * 2, True)
         result = op(*args, **kwargs)
         kind = name.removesuffix("_like").rstrip("_")
         value = _constant(kind, given)

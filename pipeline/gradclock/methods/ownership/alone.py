@@ -20,6 +20,7 @@ from gradclock.methods.ownership.trial import SCALED, Run, Traced, Trial
 from gradclock.methods.problem import Problem
 from gradclock.methods.watch import has_memory
 from gradclock.torch_ext import batch
+from gradclock.torch_ext.frames import LIBRARY, rank
 
 _ROUNDING, _ROUGH = 1e-5, 1e-3  # the second, where the model cannot run in float64
 _MOST_NUMBERS = 10_000
@@ -58,6 +59,15 @@ def _doubted(trace: Trace, replay: Replay, data: Any) -> dict[int, Doubts]:
     return found
 
 
+def _shapes(data: Any) -> tuple[torch.Size, ...]:
+    return tuple(tensor.shape[1:] for tensor in batch.tensors(data))
+
+
+def _is_settled(problem: Problem, key: Any, data: Any) -> bool:
+    """A trial speaks only for samples of its own shape."""
+    return bool(problem.cache.get(key)) and (key, _shapes(data)) in problem.numbers
+
+
 def _has_moved(problem: Problem, key: Any, number: Tensor) -> bool:
     """Whether it has ever been far from its first value, which may have hidden the batch's size."""
     if (key, True) in problem.numbers:
@@ -92,12 +102,8 @@ def _try_numbers(problem: Problem, run: Run, trace: Trace, data: Any) -> str:
         with problem.restored():
             trial = Trial(problem, run, data, samples)
             amiss = trial.learn_powers()
-            if not (amiss or trace.doubts) and _differing(problem, run, data, trial):
-                raise Unsupported(
-                    "A sample alone has another result than in this batch, so its place or the "
-                    "batch's size counts. Make the model work on each sample by itself, or use "
-                    "method=loop."
-                )
+            if not amiss and _differing(problem, run, data, trial):
+                amiss = "gives a sample another result alone than in the batch"
         if amiss or _has_powers(problem, trace):
             break
     else:
@@ -138,6 +144,8 @@ def _never_matters(
         return all(other.site != doubt.site for other in trial.whole.trace.doubts)
     if not isinstance(uniform := key[-1], tuple):
         return uniform is not None
+    if rank(doubt.site.file) != LIBRARY:  # its mask may hold a factor that is still zero
+        return False
     # With those inputs left unlabelled, neither the test nor its mask may come from a sample.
     rest = replace(problem, shared=problem.shared | {row[:2] for row in uniform})
     with problem.restored():
@@ -184,6 +192,7 @@ def _settle(
                     problem, run, data, trial, sample, doubt, key
                 )
                 problem.cache[key] = is_moot and not amiss
+            problem.numbers.add((key, _shapes(data)))
         if noise and (others or any(key[-1] is None for key in doubts.values())):
             raise _unsettled(doubts, f"draws {noise[0]}, so that no sample can be tried alone")
     return amiss
@@ -222,8 +231,13 @@ def _sample_rows(problem: Problem, run: Run, traced: Traced, data: Any, recordin
     doubted = {
         sample: unknown
         for sample, doubts in _doubted(trace, replay, data).items()
-        if (unknown := {d: key for d, key in doubts.items() if not problem.cache.get(key)})
+        if (unknown := {d: key for d, key in doubts.items() if not _is_settled(problem, key, data)})
     }
     if amiss := (doubted and _settle(problem, run, traced, data, doubted)) or amiss:
+        if problem.work.loss_fn or problem.goal.of_inputs:
+            raise Unsupported(
+                f"The model or its loss {amiss}. Keep the batch's size and a sample's place "
+                "out of it."
+            )
         raise hidden(amiss)
     return rows

@@ -224,7 +224,7 @@ _RULES: dict[str, Rule] = {
         "_to_copy _pin_memory _prelu_kernel _standard_gamma bernoulli binomial cauchy complex "
         "exponential fill floor_divide geometric hardswish hardswish_backward hardtanh_backward "
         "elu_backward leaky_relu_backward softplus_backward mish_backward log_normal "
-        "log_sigmoid_forward native_dropout normal poisson polar random rrelu_with_noise tril triu "
+        "log_sigmoid_forward native_dropout normal poisson polar random tril triu "
         "uniform",
     ),
     **_each(
@@ -289,6 +289,7 @@ _RULES: dict[str, Rule] = {
     "native_group_norm": _group_norm,
     "repeat": _repeat,
     "roll": _roll,
+    "rrelu_with_noise": lambda call: small(call["self"]),
     "stack": partial(_cat, stacks=True),
 }
 _WINDOWS = re.compile(r".*(pool|pad|upsample)[a-z_]*(\d)d(_with_indices|_aa)?")

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from gradclock.torch_ext.frames import rank
 
-VALUES = "tolist", "numpy", "data_ptr", "__dlpack__", "__float__", "__int__", "__index__"
+MEMORY = ("numpy",)
+VALUES = "tolist", "data_ptr", "__dlpack__", "__float__", "__int__", "__index__"
 SIZES = "size", "numel", "nelement", "__len__", "__iter__", "shape"
 GRAPH = ("grad_fn",)
 _WAITS = (threading.Thread, "join"), (threading.Event, "wait"), (Future, "result"), (Queue, "get")
@@ -27,7 +28,9 @@ class Reads:
     def report(self, names: tuple[str, ...], notice: Callable[[Tensor, Any], None]) -> None:
         """`notice` gets the tensor, and what was read. Torch's own reads count only of values."""
         for name in (name for name in names if (Tensor, name) not in self.before):
-            self._set(Tensor, name, _wrapped(getattr(Tensor, name), notice, name in VALUES))
+            self._set(
+                Tensor, name, _wrapped(getattr(Tensor, name), notice, name in VALUES + MEMORY)
+            )
 
     def report_threads(self, notice: Callable[[], None]) -> None:
         """`notice` is called when this thread waits for another's work."""

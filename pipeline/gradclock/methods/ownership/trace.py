@@ -5,7 +5,6 @@ One that gives such a value back to the samples, or crosses them, mixes them. Wh
 operators, as a value that Python reads does, raises a doubt: see `alone.py`.
 """
 
-import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from gradclock.errors import Unsupported
 from gradclock.methods.ownership.calls import map_operands
 from gradclock.methods.ownership.labels import Labels
 from gradclock.methods.ownership.operators import Operator
-from gradclock.methods.ownership.outcomes import Kind, Outcome, Use, kind_of
+from gradclock.methods.ownership.outcomes import Kind, Outcome, kind_of
 from gradclock.methods.ownership.places import Place, Site
 from gradclock.methods.ownership.totals import Cut, Operand, Step
 from gradclock.methods.problem import Problem
@@ -28,7 +27,7 @@ from gradclock.torch_ext import batch
 from gradclock.torch_ext.private import named_arguments, write_count
 
 READ = "reads values of the batch into Python"
-BY_PLACE = "gives the samples values that depend on their place in the batch"
+BY_PLACE = "treats the samples by their place in the batch"
 _CASTS = {"_to_copy", "clone"}  # precision and layout decide whether these run
 _WEIGHINGS = {"mul", "div", "index", "gather", "index_select"}
 
@@ -73,7 +72,7 @@ class Trace:
         self.has_hooks = False  # on the gradient of a tensor
         self.inputs: list[tuple[Tensor, int]] = []  # with how often each had been written
         self.path: set[Site] = set()
-        self.uses: set[tuple[Site, Use]] = set()
+        self.uses: set[tuple[Site, int]] = set()  # with how many operands came from samples
         self.numbers: dict[Site, list[Number]] = {}
         self.doubts: list[Doubt] = []
         self.mixings: dict[Any, Mixing] = {}  # by a tensor's memory
@@ -84,19 +83,8 @@ class Trace:
         self.top: FrameType | None = None  # the frame that called that code
 
     def way(self) -> int:
-        """The same for two passes that ran the same operators from the same lines.
-
-        Unless values have steered the samples, an operator that gets only some is another.
-        """
-        parts = (
-            () if self.is_steered else (s for s, use in self.uses if 0 < use.samples < self.size)
-        )
-        return hash((frozenset(self.path), frozenset(parts)))
-
-    def magnitudes(self) -> frozenset[tuple[Site, float]]:
-        """Of its numbers, as powers of two."""
-        sizes = ((site, abs(complex(number.value))) for site, _, number in self.counting())
-        return frozenset((site, math.frexp(size)[1] if size else -math.inf) for site, size in sizes)
+        """The same for two passes that ran the same operators from the same lines."""
+        return hash(frozenset(self.path))
 
     def changed_its_input(self) -> bool:
         return any(write_count(tensor) != count for tensor, count in self.inputs)
@@ -161,12 +149,19 @@ class Trace:
         if self.cut or operator.name in _CASTS:
             return
         self.path.add(site)
-        self.uses.add((site, outcome.use))
+        self.uses.add((site, outcome.use.operands))
+        if 0 < outcome.use.samples < self.size and not self.is_steered:
+            self._by_place(site)
         for name, position in outcome.numbers:
             value = event.kwargs[name] if position is None else event.args[position]
             if on_total and (step := self.total(event.results[0])):
                 step.numbers[name] = site, len(self.numbers.get(site, ()))
             self.numbers.setdefault(site, []).append(Number(value, on_total))
+
+    def note_on_weight(self, site: Site, args: tuple) -> None:
+        """Arithmetic on a weight, whose numbers may hold the batch's size too."""
+        numbers = [Number(value, False) for value in args if type(value) in (int, float)]
+        self.numbers.setdefault(site, []).extend(numbers)
 
     def _follow(self, site: Site, outcome: Outcome, event: Event) -> bool:
         """Returns whether the result is a total."""
@@ -255,6 +250,10 @@ class Trace:
         Noise is like that too, and one trial that shows so settles it for all later batches.
         """
         if not self.cut and (operand != operand.narrow(axis, 0, 1)).any():
+            self._by_place(site)
+
+    def _by_place(self, site: Site) -> None:
+        if not any(doubt.site == site and doubt.cause == BY_PLACE for doubt in self.doubts):
             self._add(Doubt(BY_PLACE, site, Place.here(self.top), each=0))
 
     def measured(self, site: Site, tensor: Tensor, lengths: tuple[int, ...]) -> None:

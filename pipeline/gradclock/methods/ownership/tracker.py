@@ -80,6 +80,7 @@ class Tracker(OperatorMode):
         self.trace.top = sys._getframe()
         try:
             self._reads.report(reads.VALUES, self._read)
+            self._reads.report(reads.MEMORY, self._lent)
             self._reads.report_threads(self._waited)
             self._reads.report(reads.GRAPH, self._reached_the_graph)
             self._reads.wrap_hooks(self._hooked)
@@ -110,8 +111,9 @@ class Tracker(OperatorMode):
             trace, known = tracker.trace, len(tracker.trace.doubts)
             forward, trace.numbers = trace.numbers, {}
             result = tracker.run(code, *map(trace.labels.copy_of, gradients, owners))
-            if tracker.problem:  # a factor that grows from zero may bring in the batch's size
-                tracker.problem.cache.setdefault(("backward", trace.magnitudes()), True)
+            if tracker.problem:  # a new number may hold the batch's size, so it is checked
+                numbers = (repr(complex(number.value)) for *_, number in trace.counting())
+                tracker.problem.cache.setdefault(("backward", *numbers), True)
             trace.numbers = forward
             places = [m.place for m in map(trace.mixing, batch.tensors(result)) if m]
             places += [doubt.place for doubt in trace.doubts[known:] if doubt.cause != UNKNOWN]
@@ -183,6 +185,8 @@ class Tracker(OperatorMode):
         if not self._has_label:
             if operator.writes:
                 self._note_noise(op, batch.tensors(args))
+            if operator.is_pointwise and getattr(args[0], "requires_grad", False):
+                trace.note_on_weight(Site.here(operator.name, depth=3), args)
             return op(*args, **kwargs)
         if operator.writes and _is_borrowed(args[0]) and not self._labels.get(home(args[0])):
             trace.doubt(READ, Site.here(operator.name, depth=3))
@@ -279,6 +283,13 @@ class Tracker(OperatorMode):
         if kind_of(self._labels.owners(tensor)) is not Kind.SHARED:
             with without_modes():
                 self.trace.doubt(READ, Site.here("read"), tensor)
+
+    def _lent(self, tensor: Tensor, array: Any) -> None:
+        """NumPy may read it, or write it."""
+        self._read(tensor, array)
+        if self.problem:
+            with without_modes():
+                self._before_writes(self.problem, [home(tensor)])
 
     def _reached_the_graph(self, *_: Any) -> None:
         """A hook on one of its nodes could not be followed."""

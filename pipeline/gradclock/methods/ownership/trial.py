@@ -180,11 +180,8 @@ class Trial:
     def only_masks_by_shared_values(self, sample: int) -> bool:
         """Whether all that the batch does beyond that sample is to use a mask of no sample's."""
 
-        def uses(trace: Trace) -> set[tuple[str, Site, int]]:
-            return {(site.operator, site, use.operands) for site, use in trace.uses}
-
         return all(
-            operands <= (3 if "scaled_dot_product" in name else 1)
-            for name, _, operands in uses(self.whole.trace) ^ uses(self.alone[sample].trace)
-            if name not in _MOVING
+            operands <= (3 if "scaled_dot_product" in site.operator else 1)
+            for site, operands in self.whole.trace.uses ^ self.alone[sample].trace.uses
+            if site.operator not in _MOVING
         )
