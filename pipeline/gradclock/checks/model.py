@@ -75,7 +75,8 @@ class ModelVerifier:
                 return batch.as_leaf(tensor.to(like.dtype), tensor)
             return batch.as_leaf(tensor, tensor)
 
-        self.problem = replace(problem, autocast="", given={})  # the caller's may be zero
+        # What the caller has given may be zero.
+        self.problem = replace(problem, autocast="", given={}, is_in_check=True)
         self.data = batch.map_tensors(own, (inputs, targets))
         self.few: tuple[Any, Any] | None = None
         self.stays_apart: bool | None = None  # in every batch, as far as that has been tried

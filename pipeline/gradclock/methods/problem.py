@@ -84,6 +84,7 @@ class Problem:
     place: Callable[[Any, Any], tuple[Any, Any]] = lambda inputs, targets: (inputs, targets)
     autocast_dtype: torch.dtype = torch.bfloat16
     dynamic: bool = False  # whether each call may bring another batch, as in a training loop
+    is_in_check: bool = False  # whether its results are being held to those of each sample alone
     # Until the model or the loss changes. A call that adds a key is checked, and made again.
     cache: dict[Any, Any] = field(default_factory=dict)
     # Of the numbers in the model's arithmetic: the power of the batch's size that each holds, and

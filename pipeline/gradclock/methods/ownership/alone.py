@@ -4,9 +4,10 @@ A doubt is settled anew for each batch, unless a trial shows that it can never m
 are also tried for each new size of the batch, and for each new number that the model uses.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -78,7 +79,8 @@ def _has_moved(problem: Problem, key: Any, number: Tensor) -> bool:
 
 def _numbers(problem: Problem, trace: Trace) -> set[Any]:
     """As a sample alone would have them. A tensor is tried at first, and again once it moves."""
-    return {(trace.way(), trace.size)} | {
+    sizes = set() if problem.is_in_check else {(trace.way(), trace.size)}
+    return sizes | {
         ((site, i), _has_moved(problem, (site, i), value))
         if isinstance(value, Tensor)
         else (site, value / trace.size ** problem.powers.get((site, i), 0))
@@ -136,22 +138,23 @@ def _unsettled(doubts: Iterable[Doubt], why: str) -> Unsupported:
     )
 
 
-def _never_matters(
-    problem: Problem, run: Run, data: Any, trial: Trial, sample: int, doubt: Doubt, key: Any
-) -> bool:
-    """Whether a trial that has passed speaks for later batches too."""
-    if doubt.cause == BY_PLACE:  # it was noise if it went with the draws
-        return all(other.site != doubt.site for other in trial.whole.trace.doubts)
-    if not isinstance(uniform := key[-1], tuple):
-        return uniform is not None
-    if rank(doubt.site.file) != LIBRARY:  # its mask may hold a factor that is still zero
-        return False
-    # With those inputs left unlabelled, neither the test nor its mask may come from a sample.
+def _without_uniform(problem: Problem, run: Run, data: Any, sample: int) -> Trial:
+    """A trial in which the inputs that are uniform in this sample's row belong to nobody."""
+    uniform = _uniform_rows(data, sample, batch.batch_size(*data))
     rest = replace(problem, shared=problem.shared | {row[:2] for row in uniform})
     with problem.restored():
-        trial = Trial(problem, lambda _, *part: run(rest, *part), data, [sample])
-    is_tested = any(other.site == doubt.site for other in trial.whole.trace.doubts)
-    return not is_tested and trial.only_masks_by_shared_values(sample)
+        return Trial(problem, lambda _, *part: run(rest, *part), data, [sample])
+
+
+def _never_matters(doubt: Doubt, key: Any, trial: Trial, unlabelled: Callable[[], Trial]) -> bool:
+    """Whether a trial that has passed speaks for later batches too."""
+    if doubt.cause == BY_PLACE:  # it was noise if it went with the draws
+        return not trial.has_doubt_at(doubt.site)
+    if not isinstance(key[-1], tuple):
+        return key[-1] is not None
+    if rank(doubt.site.file) != LIBRARY:  # its mask may hold a factor that is still zero
+        return False
+    return not unlabelled().has_doubt_at(doubt.site) and unlabelled().only_masks_by_shared_values()
 
 
 def _settle(
@@ -186,11 +189,10 @@ def _settle(
         others = trial.other_operators(sample)
         if others - _LIMITS and (earlier := [doubt for doubt in doubts if doubt.before_weights]):
             raise _unsettled(earlier, "a sample alone then runs other operators")
+        unlabelled = cache(partial(_without_uniform, problem, run, data, sample))
         for doubt, key in doubts.items():
             if key not in problem.cache:
-                is_moot = not others and _never_matters(
-                    problem, run, data, trial, sample, doubt, key
-                )
+                is_moot = not others and _never_matters(doubt, key, trial, unlabelled)
                 problem.cache[key] = is_moot and not amiss
             problem.numbers.add((key, _shapes(data)))
         if noise and (others or any(key[-1] is None for key in doubts.values())):

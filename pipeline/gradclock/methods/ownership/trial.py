@@ -177,11 +177,14 @@ class Trial:
         others = {site for site in whole.path ^ alone.path if site.on_values and not masks(site)}
         return {site.operator for site in reads | others}
 
-    def only_masks_by_shared_values(self, sample: int) -> bool:
-        """Whether all that the batch does beyond that sample is to use a mask of no sample's."""
+    def has_doubt_at(self, site: Site) -> bool:
+        return any(doubt.site == site for doubt in self.whole.trace.doubts)
 
+    def only_masks_by_shared_values(self) -> bool:
+        """Whether all that the batch does beyond its samples is to use a mask of no sample's."""
         return all(
             operands <= (3 if "scaled_dot_product" in site.operator else 1)
-            for site, operands in self.whole.trace.uses ^ self.alone[sample].trace.uses
+            for alone in self.alone.values()
+            for site, operands in self.whole.trace.uses ^ alone.trace.uses
             if site.operator not in _MOVING
         )
