@@ -71,7 +71,7 @@ def step_clock(monkeypatch):
         target = copy.planned.target
         names = [target.label, *(pickle.loads(edit.pickled).name for edit in target.edits)]
         seconds = (1 + copy.worker.pid % 7 / 1000) * math.prod(factors.get(n, 1) for n in names)
-        return Taken([seconds] * request.count, 0, 0, {})
+        return Taken([seconds] * request.count, 0, [], {})
 
     monkeypatch.setattr(Copy, "ask", answer)
     return factors

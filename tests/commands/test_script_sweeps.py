@@ -10,6 +10,7 @@ from gradclock.report.answers import answer
 from gradclock.report.view import View
 from gradclock.results.axes import Case
 from gradclock.runner import placeholders
+from gradclock.runner.scheduler import steps
 from support import TINY_MODEL, made_up_run, mlflow_runs, shell, table
 
 SCRIPT = """\
@@ -91,6 +92,29 @@ def test_the_samples_of_a_validation_are_not_counted(validation):
     Path("train.py").write_text(f"{SCRIPT}    {validation}\n")
     assert main(["run", "train.py", "batch_size=8", "tracking=off", *QUICK, *BATCH]) == 0
     assert [row["samples_per_call"] for row in table("out/cases.csv")] == ["8"]
+    assert "validation" in gradclock.load("out").answer
+
+
+def test_samples_are_counted_in_any_layout_and_with_no_loader():
+    head, _, loop = SCRIPT.partition("for epoch")
+    loop = loop.replace("(x,) in loader", "x in batches()").replace("model(x)", "model(x.T)")
+    columns = "lambda items: torch.stack([x for (x,) in items], 1)"
+    batches = f"batches = lambda: DataLoader(loader.dataset, 8, collate_fn={columns})\n"
+    Path("train.py").write_text(f"{head}{batches}for epoch{loop}")
+    settings = {"batch_size": 8, "argv": BATCH[1:], "seconds": 0.01, "workers": 5}
+    assert list(gradclock.run("train.py", **settings).cases.samples_per_call) == [8]
+    accumulating = "for _ in range(3): model(torch.ones(8, 3))"
+    loop = loop.replace("batches()", "['a'] * 4").replace("model(x.T)", accumulating)
+    Path("train.py").write_text(f"{head}for epoch{loop}")
+    answer = gradclock.run("train.py", **settings).answer
+    assert "A step of 24 samples" in answer and "No DataLoader made its batches" in answer
+
+
+@pytest.mark.parametrize(
+    ("counts", "mean"), [([8, 8, 2], 6), ([0, 8, 0, 0, 0, 8, 0], 2), ([8, 8, 8, 0, 0], 8), ([0], 0)]
+)
+def test_steps_that_fetch_nothing_count_only_between_others(counts, mean):
+    assert steps.mean_samples(counts) == mean
 
 
 def test_it_says_which_values_train_alike(step_clock):
@@ -137,6 +161,11 @@ def test_the_answer_names_what_grows_and_calls_a_batch_size_a_change_to_training
     assert said.startswith("For model on cpu, batch 32 gets through the most samples: 6.4")
     assert "these phases grow: forward from 1.00 s to 4.00 s.\n- Flat: optimizer." in said
     assert "Batch 32 in place of 8 is a change to training" in said
+
+
+def test_a_phase_that_shrinks_is_not_flat_and_validation_does_not_grow():
+    said = swept((8, {"forward": 2, "validation": 1}), (32, {"forward": 1, "validation": 4}))
+    assert "no phase clearly grows.\n- Shorter: forward." in said
 
 
 def test_no_value_wins_by_less_than_the_noise():

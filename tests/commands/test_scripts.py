@@ -138,6 +138,10 @@ def test_the_timed_steps_make_up_whole_epochs_that_fit(periods, total):
     assert sum(steps.blocks_for(0.01, 0.5, periods, most_s=2)) == total
 
 
+def test_a_block_holds_whole_rounds_of_a_loaders_workers():
+    assert steps.blocks_for(0.04, 0.5, (9000,), most_s=2, workers=4) == [4, 4, 4]
+
+
 def test_what_lies_between_the_updates_is_timed():
     """The sleep is a least time, which no noise can shorten."""
     validation = "    student.eval(); __import__('time').sleep(0.08); student.train()\n"

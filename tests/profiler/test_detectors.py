@@ -154,6 +154,16 @@ def test_a_datasets_lines_are_followed_though_it_runs_in_other_processes():
     assert {line.line: line.calls for line in seen["lines"]}[26] == 8
 
 
+def test_a_table_that_is_also_the_output_layer_keeps_its_dense_gradient():
+    def build(batch_size=4, tied=False):
+        model = nn.Sequential(nn.Embedding(500, 8), nn.Linear(8, 500, bias=False))
+        model[1].weight = model[0].weight if tied else model[1].weight
+        return model, *torch.randint(500, (2, 4)), nn.CrossEntropyLoss()
+
+    assert lines_of("dense_embedding", diagnose(build))
+    assert not lines_of("dense_embedding", diagnose(build, args='{"tied": true}'))
+
+
 class Unbatchable(nn.Linear):
     def forward(self, x):
         return super().forward(torch.stack([row + torch.histc(row, 3) for row in x]))

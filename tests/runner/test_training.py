@@ -208,6 +208,7 @@ PLATEAU = "plan = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience
         ),
         ("", "rate = max(0.05, 1 - step / 9000)", ("0.05", "0.0"), "`rate` is 0, and not 0.05"),
         ("", "used = heat; heat = max(0.5, heat * 0.9999)", ("0.5", "0"), "`heat` is 0.135"),
+        ("bad = 0", "assert bad < 50", ("50", "70"), "the limit for `bad` is 70, and not 50"),
         (BUFFER, "pass", ("9000", "500"), "the size of its Sniffer is 500, and not 9000"),
         (PLATEAU, "plan.step(2.0)", ("2.0", "3.0"), "(ReduceLROnPlateau) is given 3, and not 2"),
     ],

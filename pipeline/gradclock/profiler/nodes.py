@@ -1,6 +1,7 @@
 """Recording each backward node: its sizes, and whether anything reads the gradients it gives."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -51,6 +52,10 @@ class NodeRecorder:
 
     def watch(self) -> None:
         self._note_needed()
+        kinds = defaultdict[Any, set[str]](set)
+        for node in self.timeline.fresh:
+            for parent, _ in node.next_functions:
+                kinds[parent].add(node.name())
         sources: dict[Any, Any] = {}  # so that a long chain of views is walked once
         for node in self.timeline.fresh:
             site, is_needed = self.timeline.graph[node], id(node) in self.needed
@@ -60,7 +65,8 @@ class NodeRecorder:
                 source = source.next_functions[0][0]
             source = sources.get(source, source)
             sources.update(dict.fromkeys(chain, source))
-            blank = Node(node.name(), site, 0, 0, id(source), source.name() if source else "")
+            origin = id(source), source.name() if source else "", frozenset(kinds[source])
+            blank = Node(node.name(), site, 0, 0, *origin)
             edges = [id(parent) in self.needed for parent, _ in node.next_functions]
             self.timeline.handles += [
                 node.register_prehook(self._begins),

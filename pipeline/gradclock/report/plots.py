@@ -13,7 +13,7 @@ from gradclock.report import style, units
 from gradclock.report.view import Plot, View, grouped, label, varying
 from gradclock.results.axes import AXES, LAYOUTS
 from gradclock.results.outcomes import Verdict
-from gradclock.results.records import PHASES, Row
+from gradclock.results.records import SCRIPT_PHASES, Row
 from gradclock.results.stats import Estimate
 
 _MOST_ROWS = 40
@@ -47,6 +47,10 @@ def curves(rows: Sequence[Row]) -> dict[str, list[Row]]:
     lines = [sorted({r.batch_size: r for r in reversed(s)}.items()) for s in alike]
     names = _names([line[0][1] for line in lines], "batch_size")
     return {name: [row for _, row in line] for name, line in zip(names, lines, strict=True)}
+
+
+def _unit(view: View) -> str:
+    return "step" if view.is_of_scripts else "call"
 
 
 def _colour(view: View, row: Row) -> str:
@@ -156,7 +160,9 @@ def scaling(view: View, rows: Sequence[Row], over: str = "") -> Plot:
         axes.set_xticks(ticks, [f"{size:,}" for size in ticks])
         axes.minorticks_off()
         axes.set_title(_wrapped(where, 60), loc="left")
-        axes.set(xlabel="batch size", ylabel=f"time over {over}'s" if over else "time per call")
+        axes.set(
+            xlabel="batch size", ylabel=f"time over {over}'s" if over else f"time per {_unit(view)}"
+        )
         _legend(figure, axes)
 
     where = f"{rows[0].workload} on {rows[0].device}"
@@ -278,7 +284,7 @@ def phases(view: View, rows: Sequence[Row]) -> Plot:
 
     def draw(figure: Any) -> None:
         axes, left = figure.subplots(), np.zeros(len(bars))
-        for phase in (*PHASES, "other", "rest"):
+        for phase in (*SCRIPT_PHASES, "rest"):
             widths = np.array(
                 [view.timings.median(row, prefix + phase) or 0 for _, row, prefix in bars]
             )
@@ -299,11 +305,11 @@ def phases(view: View, rows: Sequence[Row]) -> Plot:
         axes.xaxis.set_major_locator(ticker.MaxNLocator(4))
         axes.xaxis.set_major_formatter(lambda value, _: units.seconds(value, 2) if value else "0")
         axes.grid(True, axis="x")
-        axes.set_xlabel("time per call")
+        axes.set_xlabel(f"time per {_unit(view)}")
         if bars:
             _legend(figure, axes)
 
-    caption = "The phases of a call, with a wait for the device after each."
+    caption = f"The phases of a {_unit(view)}, with a wait for the device after each."
     if any(prefix for _, _, prefix in bars):
         caption += (
             " The pale bars are the wrong way: the same phases from a timer that does not wait."

@@ -6,7 +6,7 @@ from gradclock.report import units
 from gradclock.report.recommendation import standing_of, variant_sentences
 from gradclock.report.view import Answer, Part, View, grouped, label, varying
 from gradclock.results.outcomes import Verdict
-from gradclock.results.records import PHASES, Row
+from gradclock.results.records import SCRIPT_PHASES, UNCOUNTED, Row
 from gradclock.results.stats import Ratio
 
 _GROWN = 1.2  # times its time at the smallest batch
@@ -50,14 +50,16 @@ def _against(view: View, row: Row, other: Row, name: str) -> str:
 
 
 def _growth(view: View, small: Row, large: Row) -> Iterator[str]:
-    grown, flat, unclear = dict[str, str](), list[str](), list[str]()
-    for phase in (*PHASES, "other"):
+    grown, shrunk, flat, unclear = dict[str, str](), list[str](), list[str](), list[str]()
+    for phase in (phase for phase in SCRIPT_PHASES if phase != "validation"):
         before, after = (view.timings.median(row, phase) for row in (small, large))
         if not (before and after and after >= _LEAST_SHARE * (large.median_s or 0)):
             continue
         ratio = view.timings.ratio(large, small, phase)
         if ratio.low > 1 and ratio.value > _GROWN:
             grown[phase] = f"{phase} from {units.seconds(before)} to {units.seconds(after)}"
+        elif ratio.high < 1 and ratio.value < 1 / _GROWN:
+            shrunk.append(phase)
         else:
             (flat if ratio.high < _GROWN else unclear).append(phase)
     span = f"From batch {small.batch_size:,} to {large.batch_size:,}"
@@ -65,6 +67,8 @@ def _growth(view: View, small: Row, large: Row) -> Iterator[str]:
         yield f"{span}, these phases grow: {'; '.join(grown.values())}."
     else:
         yield f"{span}, no phase clearly grows."
+    if shrunk:
+        yield f"Shorter: {_listed(shrunk)}."
     if flat:
         yield f"Flat: {_listed(flat)}."
     if unclear:
@@ -85,21 +89,31 @@ def _advice(view: View, rows: list[Row], best: Row, axes: list[str]) -> Iterator
             yield f"Keep {label(first, ['args'])}: nothing that trains alike is clearly faster."
     yield from variant_sentences(view, rows, _STANDINGS)
     if best.batch_size != first.batch_size and "batch_size" in axes:
-        yield (
-            f"Batch {best.batch_size:,} in place of {first.batch_size:,} is a change to training: "
-            "each update sees other samples, so check the learning rate and the final result."
-        )
+        change = f"Batch {best.batch_size:,} in place of {first.batch_size:,}"
+        if _samples(best) == _samples(first):
+            yield (
+                f"{change} leaves a step as many samples: the script accumulates gradients, or "
+                "ignores the flag. It was not checked to train alike."
+            )
+        else:
+            yield (
+                f"{change} is a change to training: each update sees other samples, so check the "
+                "learning rate and the final result."
+            )
 
 
 def _one(view: View, rows: list[Row]) -> tuple[Part, Row]:
     axes, best = varying(rows, ("batch_size", "args")), max(rows, key=_speed)
     unit = "samples" if best.samples_per_call else "steps"
     subject, speed = f"{best.workload} on {best.device}", f"{units.number(_speed(best))} a second"
-    step = f"A step takes {units.seconds(best.median_s)}"
-    shares = {phase: view.timings.median(best, phase) for phase in (*PHASES, "other")}
+    held = f" of {best.samples_per_call:,} samples" if best.samples_per_call else ""
+    step = f"A step{held} takes {units.seconds(best.median_s)}"
+    shares = {phase: view.timings.median(best, phase) for phase in SCRIPT_PHASES}
     total = sum(filter(None, shares.values()))
     parts = ", ".join(f"{phase} {s / total:.0%}" for phase, s in shares.items() if s)
     phases = f"{step}: {parts}." if parts else f"{step}."
+    if best.note == UNCOUNTED:
+        phases += f" {UNCOUNTED}"
     if not axes:
         return Part(f"{subject} gets through {unit} at {speed}.", [phases]), best
     runner_up = max((row for row in rows if row is not best), key=_speed)
@@ -109,8 +123,10 @@ def _one(view: View, rows: list[Row]) -> tuple[Part, Row]:
     line = sorted((row for row in rows if row.args == best.args), key=lambda row: row.batch_size)
     if len(line) > 1:
         points += _growth(view, line[0], line[-1])
-        if len({row.samples_per_call for row in line}) == 1:
-            points.append("Its loader gives as many samples at each size: it may ignore the flag.")
+        if shares["validation"]:
+            points.append(
+                "Validation is spread over an epoch's steps, so fewer steps get more each."
+            )
     points += _advice(view, rows, best, axes)
     name = label(best, axes) if best.args or "batch_size" in axes else "the default"
     if not _leads(view, best, runner_up):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gradclock.report import units
 from gradclock.report.view import View, axis_text, method_text
 from gradclock.results.outcomes import Verdict
-from gradclock.results.records import PHASES, Row
+from gradclock.results.records import PHASES, SCRIPT_PHASES, Row
 from gradclock.results.stats import NOISY, Estimate
 
 
@@ -25,6 +25,8 @@ class Column(NamedTuple):
 def _axis(view: View, axis: str) -> Column:
     def cell(row: Row) -> Cell:
         value = row[axis]
+        if axis == "batch_size" and view.is_of_scripts and row.ok and not row.samples_per_call:
+            return Cell("")
         if isinstance(value, int):
             return Cell(f"{value:,}", value)
         return Cell(method_text(row) if axis == "method" else axis_text(axis, value))
@@ -58,19 +60,29 @@ def columns(view: View) -> list[Column]:
         time = view.timings.time(row)
         return Cell(f"±{(half := (time.high - time.low) / 2 / time.value):.0%}", half)
 
+    def beside_phases(name: str) -> Column:
+        times = [view.timings.median(row, name) for row in view.rows]
+        return Column(name, [Cell(units.seconds(t) if t else "", t) for t in times], True, is_sweep)
+
     is_sweep = view.is_of_scripts and view.meta["kind"] == "run"
     found = [
         *([figure("job", "job", str, True)] if len(view.runs) > 1 else []),
         *(_axis(view, axis) for axis in view.axes),
         figure("time", "median_s", units.seconds, True),
         Column("spread", list(map(spread, view.rows)), True, False),
-        Column("against the baseline (95%)", list(map(_ratio, view.rows)), True),
+        Column(
+            f"{'step ' if is_sweep else ''}against the baseline (95%)",
+            list(map(_ratio, view.rows)),
+            True,
+        ),
         Column("verdict", [Cell(row.verdict or row.status) for row in view.rows]),
         figure("memory", "peak_bytes", units.size, True),
         *(figure(phase, f"{phase}_s", units.seconds, is_sweep) for phase in PHASES),
+        *(beside_phases(name) for name in SCRIPT_PHASES[len(PHASES) :]),
         figure("convert", "convert_s", units.seconds),
         figure("reads", "scalar_reads", "{:,}".format),
         figure("allocations", "allocations", "{:,}".format),
+        *([figure("samples", "samples_per_call", "{:,}".format, True)] if is_sweep else []),
         figure("samples/s", "samples_per_s", units.count, is_sweep),
         figure("first call", "first_call_s", units.seconds),
         figure("error", "rel_error", units.error),

@@ -10,9 +10,14 @@ from gradclock.results.run_record import RunRecord
 
 FORMAT = 1
 PHASES = ("data", "transfer", "forward", "backward", "optimizer")
+SCRIPT_PHASES = (*PHASES, "other", "validation")
 SUSTAINED = "sustained"  # the phase of blocks in a row, kept where a case's calls are uneven
 UNSCREENED = "Its calls are too long to look for a cost paid only every few. Raise seconds=."
 WORKS_AHEAD = "Its loader would work ahead between turns, so its steps were timed in a row."
+UNCOUNTED = (
+    "No DataLoader made its batches, so each backward pass of an update is taken to hold "
+    "batch_size samples."
+)
 DEBUG = "debug"  # the kind of a run that was not timed, and is not stored
 UNTIMED = "Only its timing was left out. It agrees with plain autograd on its own model."
 UNCHECKED = "Not checked, and so not timed"

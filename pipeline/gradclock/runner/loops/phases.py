@@ -4,6 +4,8 @@ from collections import defaultdict
 from types import FrameType
 from typing import Any
 
+import torch
+
 from gradclock.runner.loops.steps import Listener, Steps
 from gradclock.torch_ext import private
 
@@ -12,7 +14,7 @@ class PhaseTimer(Listener):
     """Adds up each phase's seconds, and waits for the device where one ends.
 
     Between the loader, backward and the optimizer, a stretch is `forward` if it builds a graph,
-    and `other` if it does not. Validation is `other`.
+    and `other` if it does not. Either that or the loader is `validation` under `no_grad`.
     """
 
     def __init__(self, steps: Steps) -> None:
@@ -31,6 +33,8 @@ class PhaseTimer(Listener):
             phase = "forward"
         else:
             phase = "other"
+        if phase in ("data", "other") and not torch.is_grad_enabled():
+            phase = "validation"
         self.seconds[phase] += now - self.since
         self.since, self.number = now, number
 
@@ -53,4 +57,4 @@ class PhaseTimer(Listener):
         self._end_stretch()
         spent = sum(self.seconds.values()) - sum(self.before_validation.values())
         self.seconds = defaultdict(float, self.before_validation)
-        self.seconds["other"] += spent
+        self.seconds["validation"] += spent

@@ -78,7 +78,15 @@ class _Loop:
         kind, index = steps.device.kind, steps.device.index
         device = f"{kind}:{index}" if index else kind
         first_s = now - min(self.first_calls, default=now)
-        return requests.Begun(device, torch.get_num_threads(), steps.samples, steps.period, first_s)
+        return requests.Begun(
+            device,
+            torch.get_num_threads(),
+            steps.samples,
+            steps.passes,
+            steps.period,
+            *steps.workers,
+            first_s,
+        )
 
 
 class Stepping(_Loop):
@@ -100,7 +108,7 @@ class Stepping(_Loop):
     def take(self, count: int, by_phase: bool) -> requests.Taken:
         """Where we had it compiled, a step that compiles again is part of that cost."""
         timer = PhaseTimer(self.steps) if by_phase else None
-        seconds, compiling_s, samples = [], 0.0, 0
+        seconds, compiling_s, samples = [], 0.0, []
         for _ in range(count):
             before = self.target.compiles and private.compilations()
             try:
@@ -111,7 +119,7 @@ class Stepping(_Loop):
                 compiling_s += step.seconds + step.validation_s
             else:
                 seconds.append(step.seconds + step.validation_s)
-                samples += self.steps.samples
+                samples.append(step.had("samples"))
         return requests.Taken(seconds, compiling_s, samples, dict(timer.seconds) if timer else {})
 
 

@@ -9,12 +9,13 @@ import os
 import sys
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from greenlet import getcurrent, greenlet
@@ -28,7 +29,7 @@ from torch.utils.data import DataLoader
 
 from gradclock import devices
 from gradclock.runner.loops.patching import around, replaced
-from gradclock.torch_ext import batch, private
+from gradclock.torch_ext import private
 from gradclock.torch_ext.frames import calling_line
 from gradclock.torch_ext.heartbeat import beat
 from gradclock.torch_ext.weights import held_by, leaves_of
@@ -47,6 +48,9 @@ class Step(NamedTuple):
     seconds: float  # without its validation
     validation_s: float
     shape: tuple[tuple[str, int], ...]  # how many batches, samples, backward passes and updates
+
+    def had(self, what: str) -> int:
+        return dict(self.shape).get(what, 0)
 
 
 class Listener:
@@ -102,6 +106,7 @@ class Steps:
         self.optimizers: list[Optimizer] = []  # those that stepped
         self.loaders: dict[int, DataLoader] = {}  # by the id of an iterator
         self.has_closure = False  # whether the latest optimizer to step was given one
+        self._sizes = WeakKeyDictionary[Any, deque[int]]()  # of the batches that each has to come
         self._inside: list[str] = []
         self._counts, self._shape = Counter[object](), Counter[str]()
         self._latest: dict[object, int] = {}
@@ -141,13 +146,28 @@ class Steps:
 
     @property
     def samples(self) -> int:
-        """In the latest step, or 0 if it has no loader."""
-        return dict(self.history[-1].shape if self.history else self._shape).get("samples", 0)
+        """In the latest step that fetched any from a loader, or 0."""
+        counts = [self._shape["samples"], *(step.had("samples") for step in self.history)]
+        return next(filter(None, reversed(counts)), 0)
+
+    @property
+    def passes(self) -> int:
+        """Backward passes for each update, in the latest step."""
+        return max(1, sum(s.had("backward") // max(1, s.had("updates")) for s in self.history[-1:]))
+
+    @property
+    def workers(self) -> tuple[int, int]:
+        """Those of its loaders, and how many batches they may have ready."""
+        busy = [loader for loader in self.loaders.values() if loader.num_workers]
+        counts = (
+            (each.num_workers, each.num_workers * (each.prefetch_factor or 1)) for each in busy
+        )
+        return max(counts, default=(0, 0))
 
     @property
     def period(self) -> int:
         """The steps in an epoch of the latest loader, or 0 if that is not known."""
-        batches = dict(self.history[-1].shape).get("batches", 0) if self.history else 0
+        batches = self.history[-1].had("batches") if self.history else 0
         with suppress(TypeError):  # a stream may have no length
             return len([*self.loaders.values()][-1]) // batches if batches and self.loaders else 0
         return 0
@@ -270,9 +290,17 @@ class Steps:
         self._end_validation()
         item = self.within("data", self.loaders.get(id(batches)), partial(plain, batches))
         self._shape["batches"] += 1
-        if torch.is_grad_enabled():
-            self._shape["samples"] += sum(len(t) for t in batch.tensors(item)[:1] if t.dim())
+        sizes = self._sizes.get(batches)
+        size = sizes.popleft() if sizes else 0
+        self._shape["samples"] += size if torch.is_grad_enabled() else 0
         return item
+
+    def _draw_indices(self, plain: Any, batches: Any) -> Any:
+        """Only a batch's indices tell its size: its tensors may be laid out in any way."""
+        indices = plain(batches)
+        is_batch = isinstance(indices, Sized) and getattr(indices, "ndim", 1)
+        self._sizes.setdefault(batches, deque()).append(len(indices) if is_batch else 0)
+        return indices
 
     def _train(self, plain: Any, module: nn.Module, mode: bool = True) -> Any:
         """Validation is what lies between `eval()` and `train()` with no backward pass."""
@@ -299,6 +327,7 @@ class Steps:
         with ExitStack() as stack:
             stack.enter_context(around(*private.backward_engine(), self._backward))
             stack.enter_context(around(private.loader_iterator(), "__next__", self._fetch))
+            stack.enter_context(around(*private.loader_indices(), self._draw_indices))
             stack.enter_context(around(DataLoader, "__iter__", self._iterate))
             stack.enter_context(around(nn.Module, "train", self._train))
             stack.enter_context(register_optimizer_step_pre_hook(self._before_update))

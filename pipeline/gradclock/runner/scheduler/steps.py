@@ -8,7 +8,7 @@ from statistics import fmean, median
 
 from gradclock.results.likeness import TrainingMatch
 from gradclock.results.outcomes import Role, Status
-from gradclock.results.records import SUSTAINED, Row, Sample
+from gradclock.results.records import SUSTAINED, UNCOUNTED, Row, Sample
 from gradclock.results.run_record import Span
 from gradclock.runner import placeholders
 from gradclock.runner.cases import PlannedCase, Sampling
@@ -31,15 +31,20 @@ def is_uneven(samples: Sequence[Sample]) -> bool:
     return any(fmean(r.values()) > _UNEVEN * median(r.values()) for r in fastest.values())
 
 
-def blocks_for(step_s: float, seconds: float, periods: Sequence[int], most_s: float) -> list[int]:
+def blocks_for(
+    step_s: float, seconds: float, periods: Sequence[int], most_s: float, workers: int = 0
+) -> list[int]:
     """The steps in each block of a repeat: about `seconds` in all.
 
     They add up to whole epochs if one takes at most `most_s`, so that its end weighs as it does in
-    training. `periods` are the lengths of the script's loops.
+    training. `periods` are the lengths of the script's loops. Otherwise each block holds whole
+    rounds of a loader's `workers`, as their batches come in bursts.
     """
     size = max(1, round(min(BLOCK_S, seconds) / step_s))
     total = max(2 * size, round(seconds / step_s))
     period = max((p for p in periods if p * step_s <= max(most_s, seconds)), default=1)
+    if period == 1 and workers:
+        period, size = workers, max(size, workers)
     if period <= size:
         size = round(size / period) * period
         return [size] * max(2, round(total / size))
@@ -55,9 +60,19 @@ def first_row(planned: PlannedCase, begun: Begun) -> Row:
     if planned.target.is_script and "batch_size" not in placeholders.named_in(planned.target.argv):
         row.batch_size = begun.samples or row.batch_size
         row.samples_per_call = begun.samples or None
+    elif planned.target.is_script and not begun.samples:
+        row.samples_per_call, row.note = row.batch_size * begun.passes, UNCOUNTED
     else:
-        row.samples_per_call = row.batch_size
+        row.samples_per_call = begun.samples if planned.target.is_script else row.batch_size
     return row
+
+
+def mean_samples(counts: Sequence[int]) -> float:
+    """For each step, or 0 if they cannot tell. Some steps may use a batch from before."""
+    fed = [i for i, count in enumerate(counts) if count]
+    if len(fed) == len(counts):
+        return fmean(counts or [0])
+    return fmean(counts[fed[0] : fed[-1]]) if len(fed) > 1 else 0
 
 
 class StepTurns(Turns):
@@ -66,6 +81,7 @@ class StepTurns(Turns):
     def __init__(self, queue: CaseQueue, sampling: Sampling) -> None:
         super().__init__(queue, sampling)
         self.blocks: dict[int, list[int]] = {}  # by case: the steps in each
+        self.begun: dict[int, Begun] = {}  # by case
         self.periods: dict[int, Sequence[int]] = {}  # by case: the lengths of its loops
 
     def period(self, case: int) -> int:
@@ -82,6 +98,7 @@ class StepTurns(Turns):
                 self._fail(copy, begun)
             else:
                 self._note(copy.planned, begun)
+                self.begun[copy.planned.id] = begun
         self.taken: dict[Copy, list[Taken]] = defaultdict(list)
         self.is_first = index == 0
         warm_up = self._warm_up(copies, number)
@@ -112,15 +129,21 @@ class StepTurns(Turns):
             raise Retry
         self.queue.failures[copy.planned.id] = failure
 
+    def _workers(self, case: int) -> int:
+        return self.begun[case].workers
+
     def _plan_blocks(self, warm_up: Sequence[Sample]) -> None:
         seconds, most_s = self.sampling.seconds, _EPOCH_SHARE * self.sampling.budget
         for case in {sample.case for sample in warm_up} - self.blocks.keys():
             step_s = fmean(sample.seconds for sample in warm_up if sample.case == case)
-            self.blocks[case] = blocks_for(step_s, seconds, self.periods[case], most_s)
+            self.blocks[case] = blocks_for(
+                step_s, seconds, self.periods[case], most_s, self._workers(case)
+            )
 
     def _warm_up(self, copies: list[Copy], number: int) -> list[Sample]:
         """Double the steps until they take a while, as the first ones may find their data ready."""
-        size, cases, last = 1, [planned.id for planned in self.queue.alive()], list[Sample]()
+        size = max([1, *(begun.ahead for begun in self.begun.values())])
+        cases, last = [planned.id for planned in self.queue.alive()], list[Sample]()
         while samples := self._turn(copies, number, -1, dict.fromkeys(cases, size)):
             own = [sample for sample in samples if sample.case == cases[0]]
             ended = [s for s in last if all(s.case != other.case for other in samples)]
@@ -173,9 +196,8 @@ class StepTurns(Turns):
         for copy in (c for c in copies if c.slot.role == Role.CASE and self.taken[c]):
             case, blocks = copy.planned.id, self.taken[copy]
             steps = sum(len(taken.seconds) for taken in blocks)
-            if samples := sum(taken.samples for taken in blocks):
-                mean = samples / steps * self._step_ratio(case)
-                self.queue.rows[case].samples_per_call = round(mean)
+            if mean := mean_samples([count for taken in blocks for count in taken.samples]):
+                self.queue.rows[case].samples_per_call = round(mean * self._step_ratio(case))
             if copy.planned.target.is_script and not self._is_on_cpu(copy):
                 blocks = list(filter(None, [self._take(copy, steps, by_phase=True)]))
                 steps = sum(len(taken.seconds) for taken in blocks)
@@ -218,6 +240,9 @@ class SameStepTurns(StepTurns):
         super()._plan_blocks([sample for sample in warm_up if sample.case == first])
         if first in self.blocks:
             self.blocks = {planned.id: self.blocks[first] for planned in self.queue.part}
+
+    def _workers(self, case: int) -> int:
+        return max(begun.workers for begun in self.begun.values())
 
     def _step_ratio(self, case: int) -> float:
         return self.likeness[case]["step_ratio"] if case in self.likeness else 1.0

@@ -59,6 +59,7 @@ class Follower(Recorder):
         self.nudges: dict[str, Values] = {}
         self.first_rates: dict[str, object] = {}
         self.rates_change = False
+        self.other_threshold = ""  # it stops counting once a test has reached it
         self.began_alike: dict[str, bool] = {}  # for each counter that both sides have
         self.place = Place()
         self.largest_loss = self.whole = 0.0
@@ -82,6 +83,7 @@ class Follower(Recorder):
             rate = weight.settings.get("lr")
             self.rates_change |= self.first_rates.setdefault(name, rate) != rate
         self.found.lone_scheduler = "" if self.rates_change else alone
+        self.other_threshold = settings.difference(ours.thresholds, theirs.thresholds)
         self._note_latent(settings.difference(ours.capacities, theirs.capacities))
         self._note_latent(settings.other_metric(ours.schedules, theirs.schedules))
 
@@ -312,7 +314,7 @@ class Follower(Recorder):
             precision=found.precision, lone_scheduler=found.lone_scheduler, latent=found.latent
         )
         found.steps, found.clipping = len(self.steps.history), self.clipping
-        found.stops = self.loops.stops
+        found.stops, found.latent = self.loops.stops, found.latent or self.other_threshold
         return found
 
 

@@ -14,6 +14,7 @@ from gradclock.runner.loops.patching import around
 from gradclock.runner.loops.steps import Backward, Listener, Steps, gradient_reads, held_by_any
 from gradclock.runner.sandbox.redirect import replace_everywhere
 from gradclock.runner.training import batches, draws, rewriting, settings
+from gradclock.runner.training.counters import open_thresholds
 from gradclock.runner.training.loops import Loops, Skip
 from gradclock.runner.training.messages import Clipping, Place, Strictness
 from gradclock.runner.training.precision import Precision
@@ -55,6 +56,7 @@ class Update:
     schedules: list[Schedule] = field(default_factory=list)
     capacities: Settings = field(default_factory=dict)
     counts: Settings = field(default_factory=dict)  # of the counters that a skip has moved
+    thresholds: Settings = field(default_factory=dict)  # that no test has reached so far
     has_searched: bool = False
     weights: dict[str, Weight] = field(default_factory=dict)
     watched: dict[str, Values] = field(default_factory=dict)  # samples of the other state
@@ -237,6 +239,7 @@ class Recorder(Listener):
             rounding=self.precision.rounding,
             settings=self.limits,
             counts=self.loops.counts,
+            thresholds=open_thresholds(),
             skips_made=self.loops.carried_out,
         )
         self.losses, self.batch, self.limits, self.loops.carried_out = [], None, {}, []

@@ -39,11 +39,9 @@ class _Following(ast.NodeTransformer):
         if type(kind) not in _OPERATORS:
             return node
         self.tests += 1
-        place, name = (
-            ast.Constant(f"{self.file}:{self.tests}"),
-            ast.Constant(_OPERATORS[type(kind)]),
-        )
-        call = ast.Call(ast.Name(_APPLY, ast.Load()), [place, name, left, right], [])
+        subject = "" if isinstance(left, ast.Constant) else ast.unparse(left)
+        words = map(ast.Constant, (f"{self.file}:{self.tests}", subject, _OPERATORS[type(kind)]))
+        call = ast.Call(ast.Name(_APPLY, ast.Load()), [*words, left, right], [])
         return ast.copy_location(call, node)
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:

@@ -119,7 +119,10 @@ class Begun(NamedTuple):
     device: str
     threads: int
     samples: int  # in a step, or 0 with no loader
+    passes: int  # backward ones, for each update
     period: int  # the steps in an epoch, or 0
+    workers: int  # of its loader
+    ahead: int  # the batches that those may have ready
     first_s: float  # from the model's first call, with any compiling
 
 
@@ -154,7 +157,7 @@ class Follow(Request[Followed]):
 class Taken(NamedTuple):
     seconds: list[float]
     compiling_s: float
-    samples: int  # in all those steps
+    samples: list[int]  # that a loader gave in each step
     phases: dict[str, float]  # seconds in all those steps, if they were asked for
 
 

@@ -1,5 +1,6 @@
 """Where to intercept a script's backward passes, loaders and kernels."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -34,7 +35,8 @@ def loader_iterator() -> type:
 def loader_indices() -> tuple[type, str]:
     """The class and name of the method that gives the indices of a loader's next batch."""
     kind: Any = loader_iterator()
-    return kind, kind._next_index.__name__
+    inspect.getattr_static(kind, name := "_next_index")  # raises if it has moved
+    return kind, name
 
 
 class LoaderProgress(NamedTuple):
