@@ -298,7 +298,7 @@ class Steps:
     def _draw_indices(self, plain: Any, batches: Any) -> Any:
         """Only a batch's indices tell its size: its tensors may be laid out in any way."""
         indices = plain(batches)
-        is_batch = isinstance(indices, Sized) and getattr(indices, "ndim", 1)
+        is_batch = isinstance(indices, Sized) and getattr(indices, "ndim", 1) > 0
         self._sizes.setdefault(batches, deque()).append(len(indices) if is_batch else 0)
         return indices
 
