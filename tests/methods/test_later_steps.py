@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import gradclock
+from gradclock.torch_ext.randomness import ConstantDraws
 from support import by_definition
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -197,3 +198,10 @@ def test_a_random_slope_is_noise_like_any_other():
     )
     function(torch.randn(5, WIDTH).double(), torch.randn(5, 2).double())
     assert function.method == "ghost"
+
+
+def test_attention_that_reaches_a_check_whole_still_returns_one_tensor():
+    h = torch.randn(5, WIDTH)
+    with torch.inference_mode(), ConstantDraws():
+        found = attended(h, 0.3)
+    torch.testing.assert_close(found, attended(h, 0.0))

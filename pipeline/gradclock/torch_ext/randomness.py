@@ -34,7 +34,7 @@ class ConstantDraws(OperatorMode):
         return any(isinstance(mode, ConstantDraws) for mode in active_modes())
 
     def dropped(self, tensor: Tensor, rate: float) -> Tensor:
-        """What stands in for dropout on this tensor, which is new."""
+        """Apply the stand-in for dropout to this new tensor, in place."""
         return tensor
 
     def handle(self, name: str, op: Any, args: tuple, kwargs: dict) -> Any:
@@ -57,11 +57,12 @@ class ConstantDraws(OperatorMode):
                 self.draws |= {_dropout(given[rate])}
                 position = list(given).index(rate)
                 if position < len(args):
-                    output, *rest = op(*args[:position], 0.0, *args[position + 1 :], **kwargs)
+                    found = op(*args[:position], 0.0, *args[position + 1 :], **kwargs)
                 else:
-                    output, *rest = op(*args, **{**kwargs, rate: 0.0})
-                is_forward = is_random and "backward" not in name
-                return self.dropped(output, given[rate]) if is_forward else output, *rest
+                    found = op(*args, **{**kwargs, rate: 0.0})
+                if is_random and "backward" not in name:
+                    self.dropped(found if isinstance(found, Tensor) else found[0], given[rate])
+                return found
         if name.rstrip("_") == "rrelu_with_noise" and given["training"]:
             self.draws |= {"noise from rrelu"}
             return op(*args[:2], *[(given["lower"] + given["upper"]) / 2] * 2, True)
