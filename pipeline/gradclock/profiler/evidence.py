@@ -95,7 +95,7 @@ class Node(NamedTuple):
     given: int  # elements of the dense gradient that it passed on
     source: int
     source_name: str
-    fellows: frozenset[str]  # the kinds of all the nodes that give that source a gradient
+    source_users: frozenset[str]  # the kinds of all the nodes that give that source a gradient
 
 
 @dataclass

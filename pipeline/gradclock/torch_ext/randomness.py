@@ -81,7 +81,7 @@ class ConstantDraws(OperatorMode):
         return self.dropped(result, 1 - value) if masks and result.is_floating_point() else result
 
 
-class TellingDraws(ConstantDraws):
+class PatternedDropout(ConstantDraws):
     """Here dropout scales by a fixed pattern, so that its rate and its place show in a result."""
 
     def dropped(self, tensor: Tensor, rate: float) -> Tensor:

@@ -17,7 +17,7 @@ from gradclock.methods.problem import Problem
 from gradclock.methods.reverse import hand_written
 from gradclock.methods.snapshot import generator_states
 from gradclock.torch_ext import batch
-from gradclock.torch_ext.randomness import PYTHON_DRAWS, TellingDraws, python_states
+from gradclock.torch_ext.randomness import PYTHON_DRAWS, PatternedDropout, python_states
 
 SCALED = "scales by the batch's size before a term's last sum"
 _OTHER_NUMBER = "uses a number that is another for a sample alone"
@@ -96,7 +96,7 @@ class Trial:
         self.alone: dict[int, Traced] = {}
         self.slopes: Tensor | None = None  # the sum over those samples
         rows = problem.with_rows(data, self.size)
-        with TellingDraws() as frozen:
+        with PatternedDropout() as frozen:
             for i in samples:
                 part = batch.cut_out(rows, slice(i, i + 1), self.size)
                 with refusing_uncut():
@@ -127,7 +127,7 @@ class Trial:
         if self.slopes is None:
             return False
         tried = rows[list(self.alone)].reshape(len(self.alone), -1)
-        with TellingDraws():
+        with PatternedDropout():
             inside = self._slopes(self.whole.trace, tried, range(self.size))
         return bool((inside - self.slopes).norm() > tolerance * self.slopes.norm())
 

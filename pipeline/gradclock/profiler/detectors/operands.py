@@ -20,7 +20,7 @@ _MOVES = re.compile(
 def dense_embedding(seen: Evidence) -> Iterator[Clue]:
     """A table that has another use, as a tied output layer is, needs its dense gradient."""
     of_weights = (n for n in seen.plain.nodes if n.source_name.endswith("AccumulateGrad"))
-    only_looked_up = (n for n in of_weights if all(map(_LOOKUP.fullmatch, n.fellows)))
+    only_looked_up = (n for n in of_weights if all(map(_LOOKUP.fullmatch, n.source_users)))
     lookups = [n for n in only_looked_up if n.given >= 8 * n.taken]
     tables = by_site(n for n in lookups if n.site.module in seen.embeddings)
     advice = "Then train it with SGD, Adagrad or SparseAdam."

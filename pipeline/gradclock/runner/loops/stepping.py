@@ -119,7 +119,7 @@ class Stepping(_Loop):
                 compiling_s += step.seconds + step.validation_s
             else:
                 seconds.append(step.seconds + step.validation_s)
-                samples.append(step.had("samples"))
+                samples.append(step.number_of("samples"))
         return requests.Taken(seconds, compiling_s, samples, dict(timer.seconds) if timer else {})
 
 

@@ -49,7 +49,7 @@ class Step(NamedTuple):
     validation_s: float
     shape: tuple[tuple[str, int], ...]  # how many batches, samples, backward passes and updates
 
-    def had(self, what: str) -> int:
+    def number_of(self, what: str) -> int:
         return dict(self.shape).get(what, 0)
 
 
@@ -147,13 +147,18 @@ class Steps:
     @property
     def samples(self) -> int:
         """In the latest step that fetched any from a loader, or 0."""
-        counts = [self._shape["samples"], *(step.had("samples") for step in self.history)]
+        counts = [self._shape["samples"], *(step.number_of("samples") for step in self.history)]
         return next(filter(None, reversed(counts)), 0)
 
     @property
     def passes(self) -> int:
         """Backward passes for each update, in the latest step."""
-        return max(1, sum(s.had("backward") // max(1, s.had("updates")) for s in self.history[-1:]))
+        return max(
+            1,
+            sum(
+                s.number_of("backward") // max(1, s.number_of("updates")) for s in self.history[-1:]
+            ),
+        )
 
     @property
     def workers(self) -> tuple[int, int]:
@@ -167,7 +172,7 @@ class Steps:
     @property
     def period(self) -> int:
         """The steps in an epoch of the latest loader, or 0 if that is not known."""
-        batches = self.history[-1].had("batches") if self.history else 0
+        batches = self.history[-1].number_of("batches") if self.history else 0
         with suppress(TypeError):  # a stream may have no length
             return len([*self.loaders.values()][-1]) // batches if batches and self.loaders else 0
         return 0
