@@ -54,7 +54,7 @@ def _unit(view: View) -> str:
 
 
 def _colour(view: View, row: Row) -> str:
-    return style.colour(view.methods[row.method]["base"])
+    return style.colour(view.methods[row.method]["base"] or row.method)
 
 
 def _log_axis(axes: Any, which: str, text: Callable[[float], str]) -> None:
