@@ -1,7 +1,6 @@
 """For the functions: methods that are held to plain autograd first, and again after any change."""
 
 from collections.abc import Callable, Sequence, Set
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +15,7 @@ from gradclock.methods.loop import loop
 from gradclock.methods.problem import Builder, Problem
 from gradclock.methods.reasons import OURS, is_fault, why_not
 from gradclock.methods.reverse import Autograd, Backward
+from gradclock.methods.snapshot import guarding
 from gradclock.methods.state import has_state
 from gradclock.methods.watch import Sight, has_memory
 from gradclock.torch_ext import batch
@@ -172,7 +172,7 @@ class VerifiedMethod(Method):
             try:
                 if self._guard and batch.batch_size(inputs, targets) > 1:
                     refuse_mixing(self._guard, inputs, targets, self._is_strict)
-                with state.guarding() if state else nullcontext():
+                with guarding(state):
                     result = call(inputs, targets)
                 if len(cache) == known or index == checked:
                     break

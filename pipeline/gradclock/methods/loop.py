@@ -1,7 +1,6 @@
 """Per-sample gradients by their definition: a backward pass for each sample."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor
 from gradclock.methods.layerwise.shares import squares_of
 from gradclock.methods.problem import Call, Problem
 from gradclock.methods.reverse import Backward
+from gradclock.methods.snapshot import guarding
 from gradclock.methods.state import has_state
 from gradclock.torch_ext import batch
 
@@ -34,7 +34,7 @@ def each_sample(problem: Problem, inputs: Any, targets: Any) -> Iterator[OwnGrad
         if state and i:
             state.restore()
         *sample, wanted = backward.leaves(*batch.cut_out((inputs, targets), slice(i, i + 1), size))
-        with state.guarding() if state else nullcontext():
+        with guarding(state):
             loss = problem.loss(*sample)
         found = backward.differentiate([loss], wanted)
         gradients = OwnGradient(

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from gradclock import devices
 from gradclock.errors import Unsupported
-from gradclock.methods.snapshot import State, generator_states
+from gradclock.methods.snapshot import State, generator_states, guarding
 from gradclock.methods.watch import Sight, Watch
 from gradclock.methods.workload import Workload, call_model, loss_of
 from gradclock.torch_ext import batch
@@ -87,11 +87,11 @@ class Problem:
     is_in_check: bool = False  # whether its results are being held to those of each sample alone
     # Until the model or the loss changes. A call that adds a key is checked, and made again.
     cache: dict[Any, Any] = field(default_factory=dict)
-    # Of the numbers in the model's arithmetic: the power of the batch's size that each holds, and
-    # the values that have been held to those of a sample alone.
+    # Of the numbers in the model's arithmetic: the power of the batch's size that each holds.
     powers: dict[Any, int] = field(default_factory=dict)
-    numbers: set[Any] = field(default_factory=set)
     first_values: dict[Any, Any] = field(default_factory=dict)  # of those that are tensors
+    # The numbers, batch sizes and shapes with which samples have been tried alone.
+    tried: set[Any] = field(default_factory=set)
     # The position and rank of the batch's tensors that the samples share, whatever their length.
     shared: set[tuple[int, int]] = field(default_factory=set)
     # The latest of `current_watch`, as starting one takes long. Copies of the problem share it.
@@ -204,7 +204,7 @@ class Problem:
         used = devices.holding(state.watch.tensors)
         with devices.keeping_random_state(used), devices.full_precision(used):
             try:
-                with state.guarding():
+                with guarding(state):
                     yield
             finally:
                 state.restore()

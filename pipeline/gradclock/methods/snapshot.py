@@ -37,11 +37,6 @@ class State:
                 self.uncopied[home(memory)].append(memory)
         _STATES.add(self)
 
-    def guarding(self) -> AbstractContextManager[Any]:
-        """Around the passes that are to be undone."""
-        is_guarded = any(isinstance(mode, CopyOnWrite) for mode in private.active_modes())
-        return CopyOnWrite() if self.uncopied and not is_guarded else nullcontext()
-
     def has_writes(self) -> bool:
         return self.is_written or any(
             private.write_count(tensor) != count or home(tensor) != home(memory)
@@ -94,6 +89,17 @@ class CopyOnWrite(private.BesideCompiler):
             for at in written_by(args, kwargs):
                 before_write(at)
         return op(*args, **kwargs)
+
+
+def copying_on_write() -> AbstractContextManager[Any]:
+    """`CopyOnWrite`, unless it is on already."""
+    is_on = any(isinstance(mode, CopyOnWrite) for mode in private.active_modes())
+    return nullcontext() if is_on else CopyOnWrite()
+
+
+def guarding(state: State | None) -> AbstractContextManager[Any]:
+    """Around the passes that this state is to undo."""
+    return copying_on_write() if state and state.uncopied else nullcontext()
 
 
 def generator_states(watch: Watch) -> list[tuple[Any, Any]]:

@@ -1,7 +1,6 @@
 """Forward passes that change their model."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -9,8 +8,9 @@ from torch import Tensor
 
 from gradclock.errors import Unsupported
 from gradclock.methods.problem import Problem
-from gradclock.methods.snapshot import CopyOnWrite
+from gradclock.methods.snapshot import copying_on_write
 from gradclock.torch_ext import batch
+from gradclock.torch_ext.patching import replaced
 from gradclock.torch_ext.private import is_transformed
 
 
@@ -19,7 +19,7 @@ def has_state(problem: Problem, inputs: Any) -> bool:
     if "state" not in problem.cache:
         with problem.restored(), torch.enable_grad():
             first = problem.state()
-            with CopyOnWrite():
+            with copying_on_write():
                 problem.forward(batch.cloned(inputs))
                 # An attribute that only the first pass sets is a cache.
                 watch = problem.watch().start()
@@ -28,8 +28,7 @@ def has_state(problem: Problem, inputs: Any) -> bool:
     return problem.cache["state"]
 
 
-@contextmanager
-def refusing_data_assignment() -> Iterator[None]:
+def refusing_data_assignment() -> AbstractContextManager[None]:
     """Around `torch.func`: a tensor that is given the memory of its stand-in ends the process."""
     plain: Any = Tensor.data
 
@@ -38,8 +37,4 @@ def refusing_data_assignment() -> Iterator[None]:
             raise Unsupported("Under vmap, forward cannot assign to .data. Use method=loop.")
         plain.__set__(tensor, value)
 
-    Tensor.data = property(plain.__get__, guarded)  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        del Tensor.data
+    return replaced(Tensor, "data", property(plain.__get__, guarded))

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from gradclock.runner.loops.patching import around
 from gradclock.torch_ext.frames import Line, calling_line
+from gradclock.torch_ext.patching import around
 
 
 class AnomalySwitch:

@@ -21,9 +21,9 @@ from gradclock.profiler.charges import Site
 from gradclock.profiler.evidence import EARLIER, Op, Operand, Spot, Trace, Zeros
 from gradclock.profiler.nodes import NodeRecorder
 from gradclock.profiler.rounds import Rounds
-from gradclock.runner.loops.patching import replaced
 from gradclock.torch_ext import batch, private
 from gradclock.torch_ext.frames import HIDDEN, rank
+from gradclock.torch_ext.patching import replaced
 from gradclock.torch_ext.reads import READ
 
 _ONE_VALUE = "item", "__bool__", "__float__", "__int__", "__index__"

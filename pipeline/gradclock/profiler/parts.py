@@ -15,9 +15,9 @@ from gradclock.errors import name_of
 from gradclock.profiler.charges import Site
 from gradclock.profiler.evidence import Evidence, Part, Spot
 from gradclock.profiler.rounds import Rounds
-from gradclock.runner.loops.patching import replaced
 from gradclock.torch_ext import batch
 from gradclock.torch_ext.frames import calling_line
+from gradclock.torch_ext.patching import replaced
 from gradclock.torch_ext.weights import held_by
 
 

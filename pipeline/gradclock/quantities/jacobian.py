@@ -14,6 +14,7 @@ from gradclock.methods.jacobian.ends import Followed, output_at, rows_of, subjec
 from gradclock.methods.jacobian.sizing import sizes
 from gradclock.methods.ownership.refusals import refusing_uncut
 from gradclock.methods.problem import Gradients, Problem
+from gradclock.methods.snapshot import guarding
 from gradclock.methods.state import has_state
 from gradclock.quantities.input_gradient import InputGradient
 from gradclock.torch_ext import batch
@@ -48,7 +49,7 @@ class Jacobian(InputGradient):
             if state and i:
                 state.restore()
             sample = _alone(inputs, i)
-            with state.guarding() if state else nullcontext():
+            with guarding(state):
                 found = torch.autograd.functional.jacobian(
                     lambda x, sample=sample: output_at(problem, sample, x).flatten(),
                     subject(sample).detach(),

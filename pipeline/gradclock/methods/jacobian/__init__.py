@@ -17,6 +17,7 @@ from gradclock.methods.jacobian.ends import Followed, output_at, subject
 from gradclock.methods.jacobian.sizing import Sized, Sizes
 from gradclock.methods.kernels import PlainKernels
 from gradclock.methods.problem import Builder, Call, Problem
+from gradclock.methods.snapshot import guarding
 from gradclock.methods.state import has_state, refusing_data_assignment
 from gradclock.torch_ext import batch
 
@@ -138,7 +139,7 @@ class Jacfwd(_Way):
             again = problem.dynamic or start != starts[-1]
             with (
                 devices.keeping_random_state(devices.holding([x]) if again else ()),
-                state.guarding() if state else nullcontext(),
+                guarding(state),
             ):
                 columns = self.columns(inputs, start, step)
             if state and again:

@@ -24,7 +24,7 @@ from gradclock.torch_ext import batch
 from gradclock.torch_ext.frames import LIBRARY, rank
 
 _ROUNDING, _ROUGH = 1e-5, 1e-3  # the second, where the model cannot run in float64
-_MOST_NUMBERS = 10_000
+_MOST_TRIED = 10_000
 # Where one of these leaves a value as it is, it leaves its gradient too.
 _LIMITS = {"clamp", "clamp_min", "clamp_max", "nan_to_num"}
 Doubts = dict[Doubt, tuple[Any, ...]]  # with a key to what has been learnt of its like
@@ -47,6 +47,8 @@ def _doubted(trace: Trace, replay: Replay, data: Any) -> dict[int, Doubts]:
     A key ends in what decides the sample's own answer, if that is known, and else in None.
     """
     found: dict[int, Doubts] = {}
+    way = cache(trace.way)
+    uniform = cache(lambda sample: _uniform_rows(data, sample, trace.size) or None)
     for doubt in trace.doubts:
         samples, is_test = list(range(trace.size)), False
         with suppress(Unsupported):
@@ -55,8 +57,8 @@ def _doubted(trace: Trace, replay: Replay, data: Any) -> dict[int, Doubts]:
                 samples = differs.nonzero().flatten().tolist()
                 is_test = value.dtype == torch.bool and value.numel() == 1
         for sample in samples:
-            answer = _uniform_rows(data, sample, trace.size) or None if is_test else doubt.each
-            found.setdefault(sample, {})[doubt] = "doubt", trace.way(), doubt.site, answer
+            answer = uniform(sample) if is_test else doubt.each
+            found.setdefault(sample, {})[doubt] = "doubt", way(), doubt.site, answer
     return found
 
 
@@ -66,12 +68,12 @@ def _shapes(data: Any) -> tuple[torch.Size, ...]:
 
 def _is_settled(problem: Problem, key: Any, data: Any) -> bool:
     """A trial speaks only for samples of its own shape."""
-    return bool(problem.cache.get(key)) and (key, _shapes(data)) in problem.numbers
+    return bool(problem.cache.get(key)) and (key, _shapes(data)) in problem.tried
 
 
 def _has_moved(problem: Problem, key: Any, number: Tensor) -> bool:
     """Whether it has ever been far from its first value, which may have hidden the batch's size."""
-    if (key, True) in problem.numbers:
+    if (key, True) in problem.tried:
         return True
     first = problem.first_values.setdefault(key, value := number.item())
     return abs(value - first) > abs(first) / 100
@@ -98,7 +100,7 @@ def _has_powers(problem: Problem, trace: Trace, of_totals: bool = False) -> bool
 
 def _try_numbers(problem: Problem, run: Run, trace: Trace, data: Any) -> str:
     """Returns what is amiss."""
-    if _numbers(problem, trace) <= problem.numbers:
+    if _numbers(problem, trace) <= problem.tried:
         return ""
     for samples in ((0, trace.size - 1), range(trace.size)):  # those two may skip a term
         with problem.restored():
@@ -110,9 +112,9 @@ def _try_numbers(problem: Problem, run: Run, trace: Trace, data: Any) -> str:
             break
     else:
         return "takes a way that no sample takes when it is tried alone"
-    if len(problem.numbers) > _MOST_NUMBERS:
-        problem.numbers.clear()
-    problem.numbers.update(() if amiss else _numbers(problem, trace))
+    if len(problem.tried) > _MOST_TRIED:
+        problem.tried.clear()
+    problem.tried.update(() if amiss else _numbers(problem, trace))
     return amiss
 
 
@@ -194,7 +196,7 @@ def _settle(
             if key not in problem.cache:
                 is_moot = not others and _never_matters(doubt, key, trial, unlabelled)
                 problem.cache[key] = is_moot and not amiss
-            problem.numbers.add((key, _shapes(data)))
+            problem.tried.add((key, _shapes(data)))
         if noise and (others or any(key[-1] is None for key in doubts.values())):
             raise _unsettled(doubts, f"draws {noise[0]}, so that no sample can be tried alone")
     return amiss

@@ -28,10 +28,10 @@ from torch.optim.optimizer import (
 from torch.utils.data import DataLoader
 
 from gradclock import devices
-from gradclock.runner.loops.patching import around, replaced
 from gradclock.torch_ext import private
 from gradclock.torch_ext.frames import calling_line
 from gradclock.torch_ext.heartbeat import beat
+from gradclock.torch_ext.patching import around, replaced
 from gradclock.torch_ext.weights import held_by, leaves_of
 
 Kind = TypeVar("Kind")

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch.utils.data import RandomSampler
 
-from gradclock.runner.loops.patching import around
 from gradclock.torch_ext import private
+from gradclock.torch_ext.patching import around
 
 
 def _seed(seed: int, indices: Any) -> Any:

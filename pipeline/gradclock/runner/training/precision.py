@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from gradclock.devices import Device
-from gradclock.runner.loops.patching import around
 from gradclock.torch_ext import private, switches
+from gradclock.torch_ext.patching import around
 
 FLOAT32 = torch.finfo(torch.float32).eps
 

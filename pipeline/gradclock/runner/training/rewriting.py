@@ -8,9 +8,9 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType
 from typing import Any
 
-from gradclock.runner.loops.patching import around, replaced
 from gradclock.runner.training import counters, loops, totals
 from gradclock.torch_ext.frames import USER, rank
+from gradclock.torch_ext.patching import around, replaced
 
 _FOLLOW, _FOREVER, _APPLY = "__gradclock_follow__", "__gradclock_forever__", "__gradclock_apply__"
 _IMPORT = f"""
