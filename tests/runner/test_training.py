@@ -195,6 +195,9 @@ LATE = REPLAY.replace("memory = []", "memory = []; heat = 1.0; {before}").replac
 )
 BUFFER = "import csv; kept = csv.Sniffer(); kept.size = 9000; kept.rows = torch.zeros(9000)"
 PLATEAU = "plan = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=10**6)"
+STOPPER = "import sys; sys.path += ['site-packages']; import stops; stopper = stops.Callback(3)"
+CALLBACK = "class Callback:\n    def __init__(self, patience): self.patience = patience"
+NEVER = "if heat > 1: bad += 1; stop = {}"
 
 
 @pytest.mark.parametrize(
@@ -209,6 +212,18 @@ PLATEAU = "plan = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience
         ("", "rate = max(0.05, 1 - step / 9000)", ("0.05", "0.0"), "`rate` is 0, and not 0.05"),
         ("", "used = heat; heat = max(0.5, heat * 0.9999)", ("0.5", "0"), "`heat` is 0.135"),
         ("bad = 0", "assert bad < 50", ("50", "70"), "the limit for `bad` is 70, and not 50"),
+        ("bad = 0", NEVER.format("bad >= 50"), ("50", "70"), "is `bad >= 70`, and not `bad >= 50`"),
+        ("bad = 0; c = {'most': 5}", NEVER.format("bad > c['most']"), (": 5", ": 7"), "]` is 7,"),
+        ("left = 50", "if heat > 1: left -= 1; stop = not left > 0", ("50", "70"), "`left` is 70"),
+        ("gain = 0.125", "heat = heat; stop = heat < gain", (".125", ".25"), "`gain` is 0.25"),
+        ("", "if heat > 1: pass", ("pass", "break"), "early exits from its loop is 1, and not 0"),
+        (
+            STOPPER,
+            "pass",
+            ("k(3)", "k(9)"),
+            "is Callback(patience=9), and not Callback(patience=3)",
+        ),
+        (STOPPER, "pass", ("; stopper = ", "; "), "a library's early stopping is absent"),
         (BUFFER, "pass", ("9000", "500"), "the size of its Sniffer is 500, and not 9000"),
         (PLATEAU, "plan.step(2.0)", ("2.0", "3.0"), "(ReduceLROnPlateau) is given 3, and not 2"),
     ],
@@ -216,9 +231,21 @@ PLATEAU = "plan = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience
 def test_a_number_that_matters_late_does_not_pass(before, within, change, said, monkeypatch):
     monkeypatch.setitem(lockstep.PACES, Pace.EVERY_STEP, (1, 16))
     monkeypatch.setattr(loops, "_CONFIRMING_SHARE", 0)
+    Path("site-packages").mkdir()
+    Path("site-packages/stops.py").write_text(CALLBACK)
     original = LATE.format(before=before, within=within)
     found = check(original, original.replace(*change))
     assert said in found["difference"] + found["unchecked"]
+
+
+def test_a_setting_that_no_counter_is_held_to_may_differ(monkeypatch):
+    monkeypatch.setitem(lockstep.PACES, Pace.EVERY_STEP, (1, 16))
+    monkeypatch.setattr(loops, "_CONFIRMING_SHARE", 0)
+    before = "import time; began = time.time(); workers = 2; many = workers > 1; every = 50"
+    within = "shows = step % every == 0 or time.time() - began > 900; hits = torch.ones(2) > heat"
+    original = LATE.format(before=before, within=within)
+    found = check(original, original.replace("workers = 2", "workers = 0").replace("= 50", "= 70"))
+    assert (found["difference"], found["unchecked"]) == ("", "")
 
 
 def test_an_optimizer_may_step_within_backward_and_a_mere_copy_may_go():

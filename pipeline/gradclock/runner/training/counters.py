@@ -8,7 +8,6 @@ import math
 import operator
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 from itertools import cycle, islice, pairwise
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from gradclock.runner.training import limits
 from gradclock.runner.training.variables import Variable, user_scopes
 
 _PERIODIC = "mod", "floordiv"
@@ -23,7 +23,6 @@ _MOST_LISTED = 32  # numbers after an `in`
 _MOST_ITEMS = 5_000_000  # that one skip adds to a list
 _PASSES = 2  # how often the same test is stopped at
 _latest: dict[str, "_Test"] = {}  # by its place in the code
-_thresholds: dict[str, "_Threshold"] = {}
 
 
 class _Test(NamedTuple):
@@ -42,40 +41,19 @@ def _is_whole(value: object) -> bool:
     return type(value) is int or isinstance(value, np.integer)
 
 
-@dataclass
-class _Threshold:
-    """The right side of a comparison."""
-
-    subject: str  # the left side's code
-    value: int
-    outcome: bool
-    runs: int = 0
-    is_open: bool = True  # whether neither it nor the outcome has ever changed
-
-
-def open_thresholds() -> dict[str, object]:
-    """Those that are tested again and again, and may yet be reached, as a patience is."""
-    tested = (t for t in _thresholds.values() if t.is_open and t.runs > 1)
-    return {f"the limit for `{threshold.subject}`": threshold.value for threshold in tested}
-
-
-def _note_threshold(place: str, subject: str, value: int, outcome: bool) -> None:
-    known = _thresholds.setdefault(place, _Threshold(subject, value, outcome))
-    known.runs += 1
-    known.is_open &= (known.value, known.outcome) == (value, outcome)
-
-
-def apply(place: str, subject: str, name: str, left: Any, right: Any) -> Any:
+def apply(place: str, name: str, left: Any, right: Any) -> Any:
     """What each of the user's tests runs, once `rewriting` has been at it."""
-    if not torch.compiler.is_compiling() and _is_whole(left):
+    outcome = left in right if name == "in" else getattr(operator, name)(left, right)
+    if torch.compiler.is_compiling():
+        return outcome
+    if _is_whole(left):
         is_listed = type(right) in (list, tuple, set) and len(right) <= _MOST_LISTED
         for number, other in enumerate(right if is_listed else [right]):
             if _is_whole(other):
                 test = (int(left), int(other)) if name in _PERIODIC else (int(left) - int(other), 0)
                 _latest[f"{place}:{number}"] = _Test(*test)
-        if subject and _is_whole(right) and name not in (*_PERIODIC, "in"):
-            _note_threshold(place, subject, int(right), bool(getattr(operator, name)(left, right)))
-    return left in right if name == "in" else getattr(operator, name)(left, right)
+    limits.note_run(place, outcome, int(right) if _is_whole(left) and _is_whole(right) else None)
+    return outcome
 
 
 class Mark(NamedTuple):

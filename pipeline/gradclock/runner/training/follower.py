@@ -84,7 +84,7 @@ class Follower(Recorder):
             self.rates_change |= self.first_rates.setdefault(name, rate) != rate
         self.found.lone_scheduler = "" if self.rates_change else alone
         self.other_threshold = settings.difference(ours.thresholds, theirs.thresholds)
-        self._note_latent(settings.difference(ours.capacities, theirs.capacities))
+        self._note_latent(settings.difference(ours.library_limits, theirs.library_limits))
         self._note_latent(settings.other_metric(ours.schedules, theirs.schedules))
 
     def _note_latent(self, reason: str) -> None:

@@ -143,6 +143,12 @@ class Loops:
         return tuple(stop for loop in self._active() for stop in loop.lookout.stops.values())
 
     @property
+    def exits(self) -> int:
+        """The statements that can end the outermost loop early."""
+        lines = [loop.line for loop in self.running if loop.line]
+        return totals.exits_from(lines[0]) if lines else 0
+
+    @property
     def epochs(self) -> int:
         """How often the first loop to finish has done so."""
         return sum(loop.line == self.finished[0].line for loop in self.finished)

@@ -12,8 +12,7 @@ from torch.utils.data import DataLoader
 from gradclock import devices
 from gradclock.runner.loops.steps import Backward, Listener, Steps, gradient_reads, held_by_any
 from gradclock.runner.sandbox.redirect import replace_everywhere
-from gradclock.runner.training import batches, draws, rewriting, settings
-from gradclock.runner.training.counters import open_thresholds
+from gradclock.runner.training import batches, draws, limits, rewriting, settings
 from gradclock.runner.training.loops import Loops, Skip
 from gradclock.runner.training.messages import Clipping, Place, Strictness
 from gradclock.runner.training.precision import Precision
@@ -54,9 +53,9 @@ class Update:
     rounding: float
     settings: Settings  # beside the optimizers', by their descriptions
     schedules: list[Schedule] = field(default_factory=list)
-    capacities: Settings = field(default_factory=dict)
+    library_limits: Settings = field(default_factory=dict)
     counts: Settings = field(default_factory=dict)  # of the counters that a skip has moved
-    thresholds: Settings = field(default_factory=dict)  # that no test has reached so far
+    thresholds: dict[str, object] = field(default_factory=dict)  # that no test has reached so far
     has_searched: bool = False
     weights: dict[str, Weight] = field(default_factory=dict)
     watched: dict[str, Values] = field(default_factory=dict)  # samples of the other state
@@ -203,12 +202,14 @@ class Recorder(Listener):
             self._is_inside = False
 
     def look(self, update: Update, uses: list[Use], searches: bool) -> None:
-        """Bring the state up to date, and note the schedulers and capacities in `update`."""
+        """Bring the state up to date, and note the schedulers and the limits in `update`."""
         if searches:
             self.state.find(use.tensor for use in uses)
         self.state.refresh()
         update.schedules = [settings.of_scheduler(n, s) for s, n in self.state.schedulers.items()]
-        update.capacities = self.state.capacities
+        update.library_limits = self.state.library_limits
+        update.thresholds = limits.unreached(self.state.first_values)
+        update.thresholds["the number of early exits from its loop"] = self.loops.exits
 
     def _named(self, uses: list[Use]) -> dict[str, Use]:
         """A tensor that no variable leads to is named by its shape and its place in the update."""
@@ -239,7 +240,6 @@ class Recorder(Listener):
             rounding=self.precision.rounding,
             settings=self.limits,
             counts=self.loops.counts,
-            thresholds=open_thresholds(),
             skips_made=self.loops.carried_out,
         )
         self.losses, self.batch, self.limits, self.loops.carried_out = [], None, {}, []

@@ -8,7 +8,7 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType
 from typing import Any
 
-from gradclock.runner.training import counters, loops, totals
+from gradclock.runner.training import counters, limits, loops, totals
 from gradclock.torch_ext.frames import USER, rank
 from gradclock.torch_ext.patching import around, replaced
 
@@ -31,28 +31,31 @@ _OPERATORS: dict[type, str] = {
 _COMPILERS = re.compile("jit|vectorize|compile|script")  # as decorators. They cannot call us.
 
 
-class _Following(ast.NodeTransformer):
-    def __init__(self, file: str) -> None:
-        self.file, self.tests = file, 0
+def _applied(place: str, node: ast.expr, kind: ast.AST, *operands: ast.expr) -> ast.AST:
+    if type(kind) not in _OPERATORS:
+        return node
+    words = map(ast.Constant, (place, _OPERATORS[type(kind)]))
+    return ast.copy_location(ast.Call(ast.Name(_APPLY, ast.Load()), [*words, *operands], []), node)
 
-    def _applied(self, node: ast.expr, kind: ast.AST, left: ast.expr, right: ast.expr) -> ast.AST:
-        if type(kind) not in _OPERATORS:
-            return node
+
+class _Following(ast.NodeTransformer):
+    def __init__(self, file: str, source: limits.Source) -> None:
+        self.file, self.source, self.tests = file, source, 0
+
+    def _place(self) -> str:
         self.tests += 1
-        subject = "" if isinstance(left, ast.Constant) else ast.unparse(left)
-        words = map(ast.Constant, (f"{self.file}:{self.tests}", subject, _OPERATORS[type(kind)]))
-        call = ast.Call(ast.Name(_APPLY, ast.Load()), [*words, left, right], [])
-        return ast.copy_location(call, node)
+        return f"{self.file}:{self.tests}"
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         self.generic_visit(node)
-        return self._applied(node, node.op, node.left, node.right)
+        return _applied(self._place(), node, node.op, node.left, node.right)
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        self.source.note(place := self._place(), node)
         self.generic_visit(node)
         if len(node.ops) > 1:
             return node
-        return self._applied(node, node.ops[0], node.left, node.comparators[0])
+        return _applied(place, node, node.ops[0], node.left, node.comparators[0])
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         is_compiled = any(_COMPILERS.search(ast.unparse(d)) for d in node.decorator_list)
@@ -83,8 +86,8 @@ def _may_precede_imports(statement: ast.stmt) -> bool:
 
 
 def _compiled(source: bytes, file: str, mode: str = "exec") -> CodeType:
-    totals.note(ast.parse(source, file), file)
-    tree = _Following(file).visit(ast.parse(source, file))
+    totals.note(written := ast.parse(source, file), file)
+    tree = _Following(file, limits.Source(written)).visit(ast.parse(source, file))
     first = next(
         (i for i, s in enumerate(tree.body) if not _may_precede_imports(s)), len(tree.body)
     )

@@ -9,7 +9,14 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from gradclock.runner.training.variables import Capacity, Variable, search, user_scopes
+from gradclock.runner.training import limits
+from gradclock.runner.training.variables import (
+    EARLY_STOPPING,
+    LibraryLimit,
+    Variable,
+    search,
+    user_scopes,
+)
 
 Values = NDArray[Any]  # a tensor's elements in their logical order, whatever its layout
 SAMPLED = 4096  # elements of a tensor that is watched and not trained
@@ -72,7 +79,8 @@ class State:
         self.near: set[str] = set()  # to a weight, at the latest search
         self.searches = 0
         self.numbers: list[Variable] = []  # and lists
-        self.capacities: dict[str, int] = {}
+        self.first_values: dict[Variable, float] = {}  # of the numbers that may be settings
+        self.library_limits: dict[str, object] = {}
         self.tensors: dict[str, Tensor] = {}
         self._names: dict[int, str] = {}
 
@@ -83,7 +91,10 @@ class State:
         """Search the user's variables. `trained` are the tensors that are being updated."""
         found = search(user_scopes(self.models))
         self.numbers = [v for v, value in found if isinstance(value, int | float | list | deque)]
-        self.capacities = dict(value for _, value in found if isinstance(value, Capacity))
+        if not self.searches:
+            self.first_values = limits.as_typed(found)
+        self.library_limits = {EARLY_STOPPING: "absent"}
+        self.library_limits |= (value for _, value in found if isinstance(value, LibraryLimit))
         for variable, scheduler in (pair for pair in found if isinstance(pair[1], LRScheduler)):
             self.schedulers.setdefault(scheduler, variable.name)
             self.numbers.append(variable.then("last_epoch", is_attribute=True))

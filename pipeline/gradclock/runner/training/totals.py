@@ -1,6 +1,6 @@
-"""What a loop's code builds up from round to round, such as a sum or a list.
+"""What a loop's code builds up from round to round, and where it may leave early.
 
-A skip leaves these short. That is harmless if both sides build up the same things.
+A skip leaves a sum or a list short. That is harmless if both sides build up the same things.
 """
 
 import ast
@@ -48,11 +48,32 @@ def _total(node: ast.AST) -> str:
     return ""
 
 
+def _loop_at(line: Line) -> list[ast.AST]:
+    """It is empty if the file holds none."""
+    around = [loop for loop in _loops[line[0]] if loop.lineno <= line[1]]
+    return [*sorted(around, key=lambda loop: loop.lineno)[-1:]]
+
+
+def _exits(code: ast.AST, kinds: tuple[type, ...] = (ast.Break, ast.Return)) -> int:
+    count = 0
+    for part in ast.iter_child_nodes(code):
+        if isinstance(part, ast.For | ast.While):
+            count += _exits(part, (ast.Return,))
+        elif not isinstance(part, ast.FunctionDef):
+            count += 1 if isinstance(part, kinds) else _exits(part, kinds)
+    return count
+
+
+@cache
+def exits_from(line: Line) -> int:
+    """The `break` and `return` statements that leave the loop at this line."""
+    return sum(map(_exits, _loop_at(line)))
+
+
 @cache
 def built_up_in(line: Line | None) -> frozenset[str]:
     """By the loop at this line. A library's loop may call any of the user's functions."""
     code = [function for some in _functions.values() for function in some]
     if line:
-        around = [loop for loop in _loops[line[0]] if loop.lineno <= line[1]]
-        code = [*sorted(around, key=lambda loop: loop.lineno)[-1:]]
+        code = _loop_at(line)
     return frozenset(filter(None, map(_total, _reached_from(code))))

@@ -5,6 +5,7 @@ import sys
 from argparse import Namespace
 from collections import deque
 from collections.abc import Iterator, Mapping
+from inspect import signature
 from operator import setitem
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ _LEAST_CAPACITY = 100
 _MOST_VISITED = 30_000
 _NOT_ENTERED = type, FunctionType, MethodType, Optimizer, DataLoader, Dataset
 _PLAIN = str, bytes, int, float, type(None)
+EARLY_STOPPING = "a library's early stopping"
 Scope = tuple[CodeType | None, bool]  # a running function, and whether its globals are meant
 
 
@@ -79,11 +81,11 @@ class Variable(NamedTuple):
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
 
 
-class Capacity(NamedTuple):
-    """A number in a library's object that is the length of one of its arrays."""
+class LibraryLimit(NamedTuple):
+    """Of a library's object: the length of one of its arrays, or how it stops training early."""
 
     description: str
-    length: int
+    value: object
 
 
 def _user_frames() -> Iterator[FrameType]:
@@ -134,16 +136,27 @@ def _may_hold_counters(value: Any) -> bool:
     return _is(value, Namespace | SimpleNamespace | ModuleType) or rank(file) == USER
 
 
+def _as_made(holder: Any, attributes: Mapping[Any, Any]) -> str:
+    """The call that made it, with the plain arguments that it has kept."""
+    names = [n for n in signature(type(holder).__init__).parameters if n in attributes]
+    given = [f"{n}={attributes[n]!r}" for n in names if _is(attributes[n], (int, float, str))]
+    return f"{type(holder).__name__}({', '.join(given)})"
+
+
 def _numbers(holder: Any, parts: list[tuple[Variable, Any]]) -> list[tuple[Variable, Any]]:
-    """Its numbers and lists. Of a library's object, only the capacities."""
+    """Its numbers and lists. Of a library's object, only the limits."""
     if _may_hold_counters(holder):
         return [part for part in parts if _is_countable(part[1])]
     lengths = {len(item) for _, item in parts if _is(item, ndarray | Tensor) and item.ndim}
-    return [
-        (place, Capacity(f"the {place.path[-1].key} of its {type(holder).__name__}", item))
-        for place, item in parts
-        if type(item) is int and item >= _LEAST_CAPACITY and item in lengths
-    ]
+    found = []
+    for place, item in parts:
+        key, is_attribute = place.path[-1]
+        if type(item) is int and item >= _LEAST_CAPACITY and item in lengths:
+            found.append((place, LibraryLimit(f"the {key} of its {type(holder).__name__}", item)))
+        elif type(item) is int and is_attribute and "patience" in key:
+            made = _as_made(holder, {part.path[-1].key: value for part, value in parts})
+            found.append((place, LibraryLimit(EARLY_STOPPING, made)))
+    return found
 
 
 def _is_countable(value: object) -> bool:
