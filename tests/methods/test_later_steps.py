@@ -153,6 +153,57 @@ def test_the_other_samples_or_their_number_begin_to_count(name, method):
     assert answers >= 2 or (method != "auto" and name in ("odd rows", "size in a weight's slope"))
 
 
+def counted(model, h):
+    model.seen = model.seen + len(h)
+    return model.seen > 12
+
+
+def a_size_in_a_table(model, x, h):
+    return h * (model.tables[0] * (1 + model.on * len(h)))
+
+
+SIZED = {
+    "a slice": lambda m, x, h: h + h[:, : 4 - m.on * (len(h) > 1)].sum(1, True),
+    "a mask": lambda m, x, h: h * (torch.arange(WIDTH) < 4 - m.on * (len(h) > 1)),
+    "a table": a_size_in_a_table,
+    "a detach": lambda m, x, h: h + (h.detach() if m.on and h.numel() > WIDTH else h),
+    "a count of samples": lambda m, x, h: 2 * h if counted(m, h) else h,
+    "a count that detaches": lambda m, x, h: h + (h.detach() if counted(m, h) else h),
+}
+
+
+@pytest.mark.parametrize("method", ["auto", "jacrev"])
+@pytest.mark.parametrize("name", SIZED)
+def test_a_batch_size_that_was_tried_begins_to_count(name, method):
+    model = Warming(SIZED[name])
+    model.seen = 0
+    assert hold_over_steps(model, method, sizes=(5, 5, 5, 5)) == (4 if method == "auto" else 2)
+
+
+def test_a_mask_is_not_scaled_by_what_the_other_samples_drew():
+    def block(model, x, h):
+        kept = (torch.rand(h.shape) < 0.9) | (torch.arange(WIDTH) == 0)
+        return 0 * h + (model.first.bias * kept * kept.numel() / kept.sum()).mean(1, True)
+
+    model = Warming(block)
+    nn.init.ones_(model.first.bias)
+    x, y = torch.randn(16, WIDTH).double(), torch.randn(16, 2).double()
+    found = gradclock.per_sample(model, F.mse_loss)(x, y)["last.weight"]
+    torch.testing.assert_close(found, by_definition(model, F.mse_loss, x, y)["last.weight"])
+
+
+@pytest.mark.parametrize("method", ["auto", "loop", "jacrev"])
+@pytest.mark.parametrize("make", [np.zeros, lambda count: [0] * count])
+def test_a_large_array_or_list_is_put_back(make, method):
+    def middle(model, x, h):
+        model.counts[5] += 1
+        return h / float(model.counts[5])
+
+    model = Warming(middle)
+    model.counts = make(20_000)
+    assert hold_over_steps(model, method) == model.counts[5] == 4
+
+
 def attended(h, rate):
     return F.scaled_dot_product_attention(*[h[..., None]] * 3, dropout_p=rate)[..., 0]
 

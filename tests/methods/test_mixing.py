@@ -488,7 +488,11 @@ def test_what_a_gate_hid_in_the_first_batch(name, method):
     model.register_buffer("gate", torch.zeros(()))
     function = gradclock.per_sample(model, nn.MSELoss(), method)
     x, y = torch.randn(6, WIDTH).double(), torch.randn(6, 2).double()
-    torch.testing.assert_close(function(x, y), by_definition(model, nn.MSELoss(), x, y))
+    if name == "batch size" and method != "auto":  # it shows even while the gate is shut
+        with pytest.raises(gradclock.Unsupported, match="batch's size"):
+            function(x, y)
+    else:
+        torch.testing.assert_close(function(x, y), by_definition(model, nn.MSELoss(), x, y))
     model.gate.fill_(1)
     with suppress(gradclock.Unsupported):
         torch.testing.assert_close(function(x, y), by_definition(model, nn.MSELoss(), x, y))

@@ -161,14 +161,14 @@ class VerifiedMethod(Method):
     def _run(self, call: Method, inputs: Any, targets: Any) -> tuple[Method, Any, bool]:
         """The method that ran in the end, its result, and whether that took another check."""
         problem, tensors = self.problem, batch.tensors((inputs, targets))
-        restores = problem.dynamic and problem.goal.per_sample
+        restores = problem.dynamic and (problem.goal.per_sample or call.follows_samples)
         always_changes = restores and has_state(problem, inputs)
         by_parts = restores and not call.follows_samples
         state = problem.state() if always_changes or by_parts else None
         cache, writes, checked = problem.cache, list(map(write_count, tensors)), None
         while True:
             known, index, failure = len(cache), self._index, None
-            problem.earlier.clear()
+            problem.earlier[:] = [state] if state else []
             try:
                 if self._guard and batch.batch_size(inputs, targets) > 1:
                     refuse_mixing(self._guard, inputs, targets, self._is_strict)
@@ -206,7 +206,7 @@ class VerifiedMethod(Method):
                 )
         problem.earlier.clear()
         may_change = always_changes or self._guard or self.method == "loop"
-        if state and self.method not in _WHOLE and (may_change or state.has_changed()):
+        if state and not call.follows_samples and (may_change or state.has_changed()):
             # Leave the model as one plain pass would.
             state.restore()
             with devices.keeping_random_state(devices.holding(tensors)):

@@ -1,10 +1,11 @@
 """A model's state at one moment, to be put back after passes that were only trials."""
 
 import random
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from operator import is_
 from typing import Any, Self
 from weakref import WeakSet
 
@@ -12,10 +13,37 @@ import numpy as np
 from torch import Tensor
 
 from gradclock.methods.ownership import reads
-from gradclock.methods.watch import Watch, has_memory, home
+from gradclock.methods.watch import Watch, has_memory, home, items_of, refill
 from gradclock.torch_ext import batch, private
 
 _SMALL = 1 << 16  # elements of a tensor that is quicker to copy than to guard
+
+
+class _Large:
+    """An array, list, dict or set that is too large for the watch, with a copy of what it holds."""
+
+    def __init__(self, holder: Any) -> None:
+        self.holder = holder
+        self.saved: Any = holder.copy() if isinstance(holder, np.ndarray) else items_of(holder)
+
+    @staticmethod
+    def can_change(holder: Any) -> bool:
+        """An array that is mapped from a file may not fit in memory."""
+        if type(holder) is np.ndarray:
+            return holder.flags.writeable
+        return isinstance(holder, dict | list | deque | set)
+
+    def has_changed(self) -> bool:
+        if isinstance(self.holder, np.ndarray):
+            return self.holder.tobytes() != self.saved.tobytes()
+        now = items_of(self.holder).values()
+        return len(now) != len(self.saved) or not all(map(is_, now, self.saved.values()))
+
+    def restore(self) -> None:
+        if isinstance(self.holder, np.ndarray):
+            self.holder[...] = self.saved
+        elif self.has_changed():
+            refill(self.holder, self.saved)
 
 
 class State:
@@ -35,10 +63,13 @@ class State:
                 self.copies.append((memory, memory.clone()))
             else:
                 self.uncopied[home(memory)].append(memory)
+        self.large = list(map(_Large, filter(_Large.can_change, watch.hidden)))
         _STATES.add(self)
 
     def has_writes(self) -> bool:
-        return self.is_written or any(
+        if self.is_written or any(large.has_changed() for large in self.large):
+            return True
+        return any(
             private.write_count(tensor) != count or home(tensor) != home(memory)
             for tensor, count, memory in self.tensors
         )
@@ -49,6 +80,8 @@ class State:
     def restore(self) -> None:
         """It counts as no write, so a graph that has saved one of these tensors stays valid."""
         self.watch.undo()
+        for large in self.large:
+            large.restore()
         for tensor, _, memory in self.tensors:
             if tensor.dtype == memory.dtype and not tensor.is_set_to(memory):
                 tensor.data = memory

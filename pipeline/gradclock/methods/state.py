@@ -13,6 +13,8 @@ from gradclock.torch_ext import batch
 from gradclock.torch_ext.patching import replaced
 from gradclock.torch_ext.private import is_transformed
 
+READS_SIZES = "reads sizes"  # in `problem.cache`, beside "state"
+
 
 def has_state(problem: Problem, inputs: Any) -> bool:
     """Whether a forward pass changes the model."""
@@ -25,6 +27,7 @@ def has_state(problem: Problem, inputs: Any) -> bool:
                 watch = problem.watch().start()
                 problem.forward(batch.cloned(inputs))
             problem.cache["state"] = first.has_writes() or watch.changed()
+            problem.cache[READS_SIZES] = watch.reads_sizes
     return problem.cache["state"]
 
 

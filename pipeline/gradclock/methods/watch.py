@@ -35,6 +35,7 @@ _ALWAYS |= {name for name in vars(nn.Module()) if "state_dict" not in name}
 PLAIN = int | float | complex | str | bytes | None | torch.dtype | torch.device
 _COLLECTIONS = np.ndarray | dict | list | deque | set | tuple
 _INERT = logging.Logger, type(threading.Lock()), type(threading.RLock()), CodeType
+_SIZES = {"len", "shape", "size", "numel", "nelement"}
 _ABSENT = object()
 
 
@@ -69,7 +70,7 @@ def _names(code: CodeType) -> tuple[set[str], set[str], set[str]]:
     return names, loaded, imported
 
 
-def _items(holder: Any) -> dict[Any, Any]:
+def items_of(holder: Any) -> dict[Any, Any]:
     if isinstance(holder, Mapping):
         return dict(holder)
     return (
@@ -77,8 +78,8 @@ def _items(holder: Any) -> dict[Any, Any]:
     )
 
 
-def _refill(holder: dict | list | deque | set, items: dict[Any, Any]) -> None:
-    """Make it hold what `_items` once gave."""
+def refill(holder: dict | list | deque | set, items: dict[Any, Any]) -> None:
+    """Make it hold what `items_of` once gave."""
     holder.clear()
     if isinstance(holder, dict):
         for key, value in items.items():
@@ -133,6 +134,7 @@ class _Reach:
         self.variables: dict[tuple[int, Any], Callable[[], Any]] = {}  # globals and closures
         self.setters: dict[tuple[int, Any], Callable[[Any], None]] = {}  # of those, the user's
         self.may_catch = False  # whether the user's code handles any exception
+        self.reads_sizes = False  # whether the user's code may learn the size of a batch
         self.tensors: list[Tensor] = []
         self.arrays: list[np.ndarray] = []
         self._unnamed: dict[str, list[Any]] = defaultdict(list)
@@ -246,6 +248,7 @@ class _Reach:
             self.setters |= {(id(scope), n): partial(scope.__setitem__, n) for n in loaded}
             self.setters |= {(id(c), n): partial(setattr, c, "cell_contents") for n, c in cells}
             self.may_catch |= bool(function.__code__.co_exceptiontable)
+            self.reads_sizes |= not _SIZES.isdisjoint(names)
             self._attributes(vars(function))
             self.any_name |= "getattr" in loaded
         elif kind == LIBRARY:
@@ -290,6 +293,10 @@ class Watch:
         return self._reach is not None and self._reach.may_catch
 
     @property
+    def reads_sizes(self) -> bool:
+        return self._reach is not None and self._reach.reads_sizes
+
+    @property
     def hidden(self) -> list[Any]:
         return self._reach.hidden if self._reach else []
 
@@ -303,7 +310,7 @@ class Watch:
         self._dense = list(filter(has_memory, reach.tensors))
         self.homes = set(map(home, self._dense))
         self._array_copies = list(map(np.copy, reach.arrays))
-        self._copies = list(map(_items, reach.holders))
+        self._copies = list(map(items_of, reach.holders))
         self._variables = {slot: read() for slot, read in reach.variables.items()}
         self._first = self._objects = self._look()
         self._facts = self._measure()
@@ -328,7 +335,7 @@ class Watch:
         if self._are(self._first):
             return found
         for holder, old in zip(reach.holders, self._copies, strict=True):
-            new = _items(holder) if holder or old else old
+            new = items_of(holder) if holder or old else old
             for key in old.keys() | new.keys():
                 if id(holder) not in reach.by_name or key in reach.names or reach.any_name:
                     # A list or a set is one slot, as its items move.
@@ -344,7 +351,7 @@ class Watch:
         self.excused = {change.slot for change in changes}
         grown = {c.slot[0] for c in changes if c.old is _ABSENT} - self._reach.by_name
         for holder in (holder for holder in self._reach.holders if id(holder) in grown):
-            if not any(isinstance(v, nn.Module | nn.Parameter) for v in _items(holder).values()):
+            if not any(isinstance(v, nn.Module | nn.Parameter) for v in items_of(holder).values()):
                 self._logs[id(holder)] = holder
         if grown:
             self.start()
@@ -373,7 +380,7 @@ class Watch:
         touched = {change.slot[0] for change in changes}
         for holder, old in zip(reach.holders, self._copies, strict=True):
             if id(holder) in touched and isinstance(holder, dict | list | deque | set):
-                _refill(holder, old)
+                refill(holder, old)
         for change in (change for change in changes if change.slot in reach.setters):
             reach.setters[change.slot](change.old)
         for array, values in zip(self._arrays, self._array_copies, strict=True):

@@ -1,7 +1,7 @@
 """From a traced pass to each sample's result. What the trace leaves open, samples alone settle.
 
 A doubt is settled anew for each batch, unless a trial shows that it can never matter. Two samples
-are also tried for each new size of the batch, and for each new number that the model uses.
+are also tried for each new size of the batch, and for each new number or shape that may hold it.
 """
 
 from collections.abc import Callable, Iterable
@@ -19,6 +19,7 @@ from gradclock.methods.ownership.totals import Replay, hidden
 from gradclock.methods.ownership.trace import BY_PLACE, Doubt, Trace
 from gradclock.methods.ownership.trial import SCALED, Run, Traced, Trial
 from gradclock.methods.problem import Problem
+from gradclock.methods.state import READS_SIZES
 from gradclock.methods.watch import has_memory
 from gradclock.torch_ext import batch
 from gradclock.torch_ext.frames import LIBRARY, rank
@@ -79,10 +80,21 @@ def _has_moved(problem: Problem, key: Any, number: Tensor) -> bool:
     return abs(value - first) > abs(first) / 100
 
 
+def _like_passes(problem: Problem, trace: Trace) -> Any:
+    """A key to the passes that one trial speaks for.
+
+    Code that knows the batch's size may put it anywhere, so then all their operators' arguments
+    must be the same. It may also count the samples in the model's state, and then none is alike.
+    """
+    if not problem.cache.get(READS_SIZES):
+        return trace.way(), trace.size
+    return object() if problem.cache["state"] else hash(tuple(trace.calls))
+
+
 def _numbers(problem: Problem, trace: Trace) -> set[Any]:
     """As a sample alone would have them. A tensor is tried at first, and again once it moves."""
-    sizes = set() if problem.is_in_check else {(trace.way(), trace.size)}
-    return sizes | {
+    passes = set() if problem.is_in_check else {_like_passes(problem, trace)}
+    return passes | {
         ((site, i), _has_moved(problem, (site, i), value))
         if isinstance(value, Tensor)
         else (site, value / trace.size ** problem.powers.get((site, i), 0))
@@ -104,7 +116,12 @@ def _try_numbers(problem: Problem, run: Run, trace: Trace, data: Any) -> str:
         return ""
     for samples in ((0, trace.size - 1), range(trace.size)):  # those two may skip a term
         with problem.restored():
+            if problem.earlier and not problem.is_in_check:
+                problem.earlier[0].restore()
             trial = Trial(problem, run, data, samples)
+            if problem.cache.get(READS_SIZES) and trial.detaches_otherwise():
+                trial.state.restore()
+                trial = Trial(problem, run, data, samples, has_slopes=True)
             amiss = trial.learn_powers()
             if not amiss and _differing(problem, run, data, trial):
                 amiss = "gives a sample another result alone than in the batch"

@@ -3,6 +3,7 @@
 An operator that has no rule is not trusted: see `Trace`.
 """
 
+import math
 import re
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ from gradclock.methods.ownership.labels import (
     pooled,
     small,
 )
-from gradclock.torch_ext.private import writes_an_argument
+from gradclock.torch_ext.private import named_arguments, writes_an_argument
 
 
 def _pointwise(call: Call) -> Owned:
@@ -32,10 +33,13 @@ def _constant(call: Call) -> Owned:
     return Owned([nobody(0)])
 
 
-def _axes(call: Call) -> list[int] | range:
-    rank, named = call.owners[0].ndim, call.get("dim")
+def _named_axes(named: Any, rank: int) -> list[int] | range:
     axes = [named] if isinstance(named, int) else named
     return [axis % max(rank, 1) for axis in axes] if axes else range(rank)
+
+
+def _axes(call: Call) -> list[int] | range:
+    return _named_axes(call.get("dim"), call.owners[0].ndim)
 
 
 def _reduction(call: Call) -> Owned:
@@ -307,10 +311,18 @@ class Operator(NamedTuple):
     is_view: bool  # or else leaves all values as they are, and gives none to Python
     writes: bool
     takes_a_size: bool  # of a new tensor
+    is_random: bool
 
     @property
     def is_pointwise(self) -> bool:
         return self.rule is _pointwise
+
+    def pooled_count(self, args: tuple, kwargs: dict) -> int | None:
+        """How many elements go into each of its results, if it works along some axes."""
+        if self.rule not in (_reduction, _along_axes) or not args[0].dim():
+            return None
+        named = named_arguments(self.op, args, kwargs).get("dim")
+        return math.prod(args[0].shape[axis] for axis in _named_axes(named, args[0].dim()))
 
 
 def described(op: Any) -> Operator:
@@ -338,4 +350,5 @@ def described(op: Any) -> Operator:
         is_view,
         writes,
         bool(_SIZED.fullmatch(name)),
+        torch.Tag.nondeterministic_seeded in op.tags,
     )

@@ -5,7 +5,8 @@ One that gives such a value back to the samples, or crosses them, mixes them. Wh
 operators, as a value that Python reads does, raises a doubt: see `alone.py`.
 """
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from types import FrameType
@@ -72,7 +73,9 @@ class Trace:
         self.has_hooks = False  # on the gradient of a tensor
         self.inputs: list[tuple[Tensor, int]] = []  # with how often each had been written
         self.path: set[Site] = set()
+        self.calls: list[Any] = []  # each operator with its shapes and plain arguments, hashed
         self.uses: set[tuple[Site, int]] = set()  # with how many operands came from samples
+        self.with_gradient = Counter[Site]()  # the samples' operands that require one
         self.numbers: dict[Site, list[Number]] = {}
         self.doubts: list[Doubt] = []
         self.mixings: dict[Any, Mixing] = {}  # by a tensor's memory
@@ -158,8 +161,8 @@ class Trace:
                 step.numbers[name] = site, len(self.numbers.get(site, ()))
             self.numbers.setdefault(site, []).append(Number(value, on_total))
 
-    def note_on_weight(self, site: Site, args: tuple) -> None:
-        """Arithmetic on a weight, whose numbers may hold the batch's size too."""
+    def note_on_shared(self, site: Site, args: Iterable[Any]) -> None:
+        """The numbers of an operator on no sample's values. They may hold the batch's size too."""
         numbers = [Number(value, False) for value in args if type(value) in (int, float)]
         self.numbers.setdefault(site, []).extend(numbers)
 

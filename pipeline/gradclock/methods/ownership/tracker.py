@@ -7,7 +7,7 @@ from typing import Any
 from weakref import ref
 
 import numpy as np
-from torch import Tag, Tensor
+from torch import Tensor
 
 from gradclock.errors import Unsupported
 from gradclock.methods.ownership import reads
@@ -64,9 +64,11 @@ class Tracker(OperatorMode):
         self.trace = Trace(size, self.problem)
         self.recorded = None if recorded is None else iter(recorded)
         self.indices: Indices = []
-        self._noise: set[Any] = set()
+        self._noise: set[Any] = set()  # the memory that was filled at random
+        self._from_noise: set[Any] = set()  # and all that was computed from it without a sample
         self._own: set[Any] = set()  # the model's memory, once that is needed
-        self._labels, self._reads, self._has_label = self.trace.labels, reads.Reads(), False
+        self._labels, self._reads = self.trace.labels, reads.Reads()
+        self._has_label, self._with_gradient = False, 0  # of the current operator's operands
 
     def given(self, data: Any, rows: list[Tensor]) -> Any:
         """The batch, with these tensors labelled. One that shares its memory becomes a copy."""
@@ -148,9 +150,12 @@ class Tracker(OperatorMode):
             if label is None:
                 return value.shape
             self._has_label = True
+            self._with_gradient += value.requires_grad
             return label, value.shape, value.stride(), value.storage_offset(), value.dtype
-        kind = type(value)
-        return tuple(map(self._gist, value)) if kind is list else kind if kind is float else value
+        if type(value) is float:
+            self.trace.calls.append(value)
+            return float
+        return tuple(map(self._gist, value)) if type(value) is list else value
 
     def handle(self, name: str, op: Any, args: tuple, kwargs: dict) -> Any:
         try:
@@ -168,7 +173,7 @@ class Tracker(OperatorMode):
             if id(args[0]) in trace.totals:
                 trace.add_total(Event(operator, args, kwargs, batch.tensors(result)))
             return result
-        self._has_label = False
+        self._has_label, self._with_gradient = False, 0
         try:
             key = [id(op), not trace.picked, *map(self._gist, args)]
             if kwargs:
@@ -183,11 +188,8 @@ class Tracker(OperatorMode):
         if operator.writes and self.problem:
             self._before_writes(self.problem, written_by(args, kwargs))
         if not self._has_label:
-            if operator.writes:
-                self._note_noise(op, batch.tensors(args))
-            if operator.is_pointwise and getattr(args[0], "requires_grad", False):
-                trace.note_on_weight(Site.here(operator.name, depth=3), args)
-            return op(*args, **kwargs)
+            trace.calls.append(hash(tuple(key)))
+            return self._on_shared(operator, args, kwargs)
         if operator.writes and _is_borrowed(args[0]) and not self._labels.get(home(args[0])):
             trace.doubt(READ, Site.here(operator.name, depth=3))
         before = self._kept(args) if operator.writes and trace.totals else args
@@ -203,6 +205,7 @@ class Tracker(OperatorMode):
             self._escaped(operator, args)
             return result
         event = Event(operator, before, kwargs, results)
+        trace.calls += hash(tuple(key)), self._with_gradient
         outcome = _OUTCOMES.get(tuple(key)) or self._work_out(key, event._replace(args=args))
         site = Site.here(operator.name, outcome.on_values, depth=3)
         for position, axis in outcome.by_place if self.recorded is None else ():
@@ -213,6 +216,7 @@ class Tracker(OperatorMode):
             if operand.stride(axis) and not is_offset and home(operand) not in self._noise:
                 trace.placed(site, operand, axis)
         trace.note(site, outcome, event)
+        trace.with_gradient[site] += self._with_gradient
         self._labels.update(zip(homes, outcome.labels, strict=False))
         if outcome.picked is not None:
             self._reads.report(reads.SIZES, self._measured)
@@ -225,12 +229,27 @@ class Tracker(OperatorMode):
                 self.trace.save_state()
                 before_write(at)
 
-    def _note_noise(self, op: Any, tensors: list[Tensor]) -> None:
-        """A tensor that is filled at random, like dropout's mask, favours no sample's place."""
-        if len(tensors) > 1:
-            self._noise.discard(home(tensors[0]))
-        elif tensors and Tag.nondeterministic_seeded in op.tags:
-            self._noise.add(home(tensors[0]))
+    def _on_shared(self, operator: Operator, args: tuple, kwargs: dict) -> Any:
+        """Run an operator whose operands come from no sample."""
+        result, first = operator.op(*args, **kwargs), args[0] if args else None
+        if operator.is_pointwise and isinstance(first, Tensor) and first.is_floating_point():
+            self.trace.note_on_shared(Site.here(operator.name, depth=4), args)
+        if operator.is_random or self._from_noise:
+            self._follow_noise(Event(operator, args, kwargs, batch.tensors(result)))
+        return result
+
+    def _follow_noise(self, event: Event) -> None:
+        """Noise favours no sample's place. A sum of it may still run over the batch."""
+        operator, args, kwargs, results = event
+        homes = list(map(home, batch.tensors(args)))
+        if operator.writes and len(homes) > 1:
+            self._noise.discard(homes[0])
+        elif operator.writes and operator.is_random:
+            self._noise.update(homes)
+        if operator.is_random or not self._from_noise.isdisjoint(homes):
+            self._from_noise.update(map(home, results))
+            if count := operator.pooled_count(args, kwargs):
+                self.trace.note_on_shared(Site.here(operator.name, depth=5), [count])
 
     def _kept(self, args: tuple) -> tuple:
         """Where a total is added to a shared tensor, its step needs the value from before."""
