@@ -167,6 +167,8 @@ SIZED = {
     "a mask": lambda m, x, h: h * (torch.arange(WIDTH) < 4 - m.on * (len(h) > 1)),
     "a table": a_size_in_a_table,
     "a detach": lambda m, x, h: h + (h.detach() if m.on and h.numel() > WIDTH else h),
+    "a detach before a layer": lambda m, x, h: m.first(h.detach() if counted(m, h) else h),
+    "a count in backward": lambda m, x, h: Reversed.apply(h, 1.0 if counted(m, h) else 0.1),
     "a count of samples": lambda m, x, h: 2 * h if counted(m, h) else h,
     "a count that detaches": lambda m, x, h: h + (h.detach() if counted(m, h) else h),
 }
@@ -178,6 +180,42 @@ def test_a_batch_size_that_was_tried_begins_to_count(name, method):
     model = Warming(SIZED[name])
     model.seen = 0
     assert hold_over_steps(model, method, sizes=(5, 5, 5, 5)) == (4 if method == "auto" else 2)
+
+
+class Masked(nn.Module):
+    """A sample's tokens are equal, so a mean over any of them is the same."""
+
+    def __init__(self, loss, is_random):
+        super().__init__()
+        self.layer, self.loss, self.is_random = nn.Linear(WIDTH, WIDTH).double(), loss, is_random
+
+    def forward(self, x, counts):
+        if self.is_random:
+            counts = torch.rand(len(x)) * 8 + 1
+        x = x[:, None].repeat(1, 9, 1)
+        return self.loss(self.layer(x), x, torch.arange(9) < counts[:, None])
+
+
+PICKED = {
+    "len": lambda h, x, mask: h[mask].square().sum() / len(h[mask]),
+    "nonzero": lambda h, x, mask: (h.square().sum(2) * mask).sum() / len(mask.nonzero()),
+    "torch's own": lambda h, x, mask: F.kl_div(h[mask], x[mask].exp(), reduction="batchmean"),
+    "mean": lambda h, x, mask: h[mask].square().mean(),
+}
+
+
+@pytest.mark.parametrize("is_random", [False, True])
+@pytest.mark.parametrize("name", PICKED)
+def test_each_sample_is_divided_by_its_own_count_of_picks(name, is_random):
+    model = Masked(PICKED[name], is_random)
+    function = gradclock.per_sample(model, None)
+    for counts in torch.tensor([[3, 3, 3, 3, 3, 3], [3, 5, 1, 4, 2, 3]]):
+        x = torch.randn(6, WIDTH).double()
+        losses = map(model, x.split(1), counts.split(1))
+        expected = [torch.autograd.grad(loss, model.layer.weight)[0] for loss in losses]
+        found = function({"x": x, "counts": counts}, None)["layer.weight"]
+        torch.testing.assert_close(found, torch.stack(expected))
+    assert name != "mean" or function.method == "layerwise"
 
 
 def test_a_mask_is_not_scaled_by_what_the_other_samples_drew():

@@ -119,7 +119,7 @@ def _try_numbers(problem: Problem, run: Run, trace: Trace, data: Any) -> str:
             if problem.earlier and not problem.is_in_check:
                 problem.earlier[0].restore()
             trial = Trial(problem, run, data, samples)
-            if problem.cache.get(READS_SIZES) and trial.detaches_otherwise():
+            if problem.cache.get(READS_SIZES) and trial.may_differ_in_backward():
                 trial.state.restore()
                 trial = Trial(problem, run, data, samples, has_slopes=True)
             amiss = trial.learn_powers()

@@ -312,6 +312,7 @@ class Operator(NamedTuple):
     writes: bool
     takes_a_size: bool  # of a new tensor
     is_random: bool
+    selects: bool  # whether the values of an operand may decide the size of its result
 
     @property
     def is_pointwise(self) -> bool:
@@ -351,4 +352,5 @@ def described(op: Any) -> Operator:
         writes,
         bool(_SIZED.fullmatch(name)),
         torch.Tag.nondeterministic_seeded in op.tags,
+        torch.Tag.dynamic_output_shape in op.tags,
     )

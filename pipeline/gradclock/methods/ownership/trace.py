@@ -75,7 +75,7 @@ class Trace:
         self.path: set[Site] = set()
         self.calls: list[Any] = []  # each operator with its shapes and plain arguments, hashed
         self.uses: set[tuple[Site, int]] = set()  # with how many operands came from samples
-        self.with_gradient = Counter[Site]()  # the samples' operands that require one
+        self.with_gradient = Counter[tuple[str, int]]()  # the samples' operands, by line
         self.numbers: dict[Site, list[Number]] = {}
         self.doubts: list[Doubt] = []
         self.mixings: dict[Any, Mixing] = {}  # by a tensor's memory
@@ -142,7 +142,7 @@ class Trace:
         self.save_state()
         self.doubts.append(doubt)
 
-    def note(self, site: Site, outcome: Outcome, event: Event) -> None:
+    def note(self, site: Site, outcome: Outcome, event: Event, with_gradient: int) -> None:
         """Before the results get their labels."""
         operator, on_total = event.operator, False
         if not outcome.is_plain or (self.doubts and not self.doubts[-1].before_weights):
@@ -152,11 +152,14 @@ class Trace:
         if self.cut or operator.name in _CASTS:
             return
         self.path.add(site)
+        self.with_gradient[site.file, site.line] += with_gradient
         self.uses.add((site, outcome.use.operands))
         if 0 < outcome.use.samples < self.size and not self.is_steered:
             self._by_place(site)
         for name, position in outcome.numbers:
             value = event.kwargs[name] if position is None else event.args[position]
+            if on_total and type(value) is int and value in self.picked:  # as in `kl_div`
+                self.doubt(READ, site)
             if on_total and (step := self.total(event.results[0])):
                 step.numbers[name] = site, len(self.numbers.get(site, ()))
             self.numbers.setdefault(site, []).append(Number(value, on_total))
@@ -264,9 +267,10 @@ class Trace:
         pairs = ((length, picked) for length in lengths for picked in self.picked)
         if not any(length % picked == 0 if picked else not length for length, picked in pairs):
             return
-        each = None
+        each, owners = None, self.labels.owners(tensor)
         with suppress(Unsupported):
-            counts = Cut.of(self.labels.owners(tensor), tuple(tensor.shape), self.size).counts()
-            each = int(counts[0]) if len(set(counts)) == 1 else None
+            counts = Cut.of(owners, tuple(tensor.shape), self.size).counts()
+            is_even = len(set(counts)) == 1 and kind_of(owners) is not Kind.SHARED
+            each = int(counts[0]) if is_even else None
         if not self.cut:
             self._add(Doubt(READ, site, Place.here(self.top), each=each))

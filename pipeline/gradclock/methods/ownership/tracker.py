@@ -7,6 +7,7 @@ from typing import Any
 from weakref import ref
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from gradclock.errors import Unsupported
@@ -187,6 +188,8 @@ class Tracker(OperatorMode):
                 trace.doubt(READ, Site.here(operator.name, depth=3))
         if operator.writes and self.problem:
             self._before_writes(self.problem, written_by(args, kwargs))
+        if operator.selects and self._from_noise:
+            self._note_random_picks(operator, args)
         if not self._has_label:
             trace.calls.append(hash(tuple(key)))
             return self._on_shared(operator, args, kwargs)
@@ -215,8 +218,7 @@ class Tracker(OperatorMode):
             )
             if operand.stride(axis) and not is_offset and home(operand) not in self._noise:
                 trace.placed(site, operand, axis)
-        trace.note(site, outcome, event)
-        trace.with_gradient[site] += self._with_gradient
+        trace.note(site, outcome, event, self._with_gradient)
         self._labels.update(zip(homes, outcome.labels, strict=False))
         if outcome.picked is not None:
             self._reads.report(reads.SIZES, self._measured)
@@ -250,6 +252,14 @@ class Tracker(OperatorMode):
             self._from_noise.update(map(home, results))
             if count := operator.pooled_count(args, kwargs):
                 self.trace.note_on_shared(Site.here(operator.name, depth=5), [count])
+
+    def _note_random_picks(self, operator: Operator, args: tuple) -> None:
+        """How much a random mask picks is another number for each sample, as with their own."""
+        for mask in batch.tensors(args if operator.name == "nonzero" else args[1:]):
+            is_mask = mask.dtype == torch.bool or operator.name == "nonzero"
+            if is_mask and home(mask) in self._from_noise:
+                self.trace.picked.add(int(mask.count_nonzero()))
+                self._reads.report(reads.SIZES, self._measured)
 
     def _kept(self, args: tuple) -> tuple:
         """Where a total is added to a shared tensor, its step needs the value from before."""

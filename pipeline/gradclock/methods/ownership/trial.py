@@ -161,14 +161,11 @@ class Trial:
             return list(own) if self._slopes_differ(rows, tolerance) else []
         return [i for i, agrees in zip(own, agree.tolist(), strict=True) if not agrees]
 
-    def detaches_otherwise(self) -> bool:
+    def may_differ_in_backward(self) -> bool:
         """Whether gradients may flow elsewhere in a sample alone, which no result would show."""
         whole = self.whole.trace.with_gradient
-        return any(
-            whole[site] != trace.with_gradient[site]
-            for trace, _ in self.alone.values()
-            for site in self.whole.trace.path | trace.path
-            if site.operator not in _MOVING
+        return self.whole.has_own_backward() or any(
+            trace.with_gradient != whole for trace, _ in self.alone.values()
         )
 
     def other_operators(self, sample: int) -> set[str]:
