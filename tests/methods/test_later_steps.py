@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import gradclock
+from gradclock.torch_ext import randomness
 from gradclock.torch_ext.randomness import ConstantDraws
 from support import by_definition
 
@@ -196,10 +197,19 @@ class Masked(nn.Module):
         return self.loss(self.layer(x), x, torch.arange(9) < counts[:, None])
 
 
+def mean_by_numpy(losses):
+    kept = np.random.rand(*losses.shape) < 0.97
+    return (losses * torch.from_numpy(kept)).sum() / int(kept.sum())
+
+
 PICKED = {
     "len": lambda h, x, mask: h[mask].square().sum() / len(h[mask]),
     "nonzero": lambda h, x, mask: (h.square().sum(2) * mask).sum() / len(mask.nonzero()),
     "torch's own": lambda h, x, mask: F.kl_div(h[mask], x[mask].exp(), reduction="batchmean"),
+    "capped": lambda h, x, mask: h[mask][:18].square().mean(),
+    "thinned": lambda h, x, mask: h[mask][::3].square().mean(),
+    "drawn": lambda h, x, mask: h.flatten(0, 1)[torch.randperm(mask.numel())[:30]].square().mean(),
+    "numpy": lambda h, x, mask: mean_by_numpy(h.square().sum(2)),
     "mean": lambda h, x, mask: h[mask].square().mean(),
 }
 
@@ -209,13 +219,23 @@ PICKED = {
 def test_each_sample_is_divided_by_its_own_count_of_picks(name, is_random):
     model = Masked(PICKED[name], is_random)
     function = gradclock.per_sample(model, None)
-    for counts in torch.tensor([[3, 3, 3, 3, 3, 3], [3, 5, 1, 4, 2, 3]]):
+    for counts in torch.tensor([[3, 3, 3, 3, 3, 3], [3, 5, 1, 4, 2, 3], [3, 9, 8, 1, 2, 3]]):
         x = torch.randn(6, WIDTH).double()
         losses = map(model, x.split(1), counts.split(1))
         expected = [torch.autograd.grad(loss, model.layer.weight)[0] for loss in losses]
         found = function({"x": x, "counts": counts}, None)["layer.weight"]
         torch.testing.assert_close(found, torch.stack(expected))
     assert name != "mean" or function.method == "layerwise"
+
+
+def test_a_model_that_draws_until_it_is_content_does_not_hang(monkeypatch):
+    def redrawn(model, x, h):
+        while torch.rand(()) > 0.3:
+            pass
+        return h
+
+    monkeypatch.setattr(randomness, "_MOST_TESTS", 100)
+    assert hold_over_steps(Warming(redrawn), "auto") == 4
 
 
 def test_a_mask_is_not_scaled_by_what_the_other_samples_drew():

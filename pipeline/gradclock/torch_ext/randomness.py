@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gradclock.errors import Unsupported
 from gradclock.torch_ext.private import OperatorMode, active_modes, named_arguments
 
 PYTHON_DRAWS = "Python's or NumPy's random numbers"
@@ -15,6 +16,7 @@ OTHER_DRAWS = "random integers, orders or choices"
 WITHOUT_A_CONSTANT = {PYTHON_DRAWS, OTHER_DRAWS}  # `ConstantDraws` has no constant for these
 _OTHERS = {"randint", "random", "randperm", "multinomial", "poisson", "binomial", "geometric"}
 _IS_RANDOM: dict[int, bool] = {}  # by operator
+_MOST_TESTS = 3000
 _UNIFORM = 0.55  # not a half, where `rand() > 0.5` would drop everything
 _NORMAL = 0.5  # not zero, where a scale's gradient would vanish
 
@@ -28,6 +30,7 @@ class ConstantDraws(OperatorMode):
     """Replaces random draws by constants, so that dropout is the identity. `draws` names them."""
 
     draws: frozenset[str] = frozenset()
+    _has_drawn, _tests = False, 0  # how often Python has read a value after a draw
 
     @staticmethod
     def is_active() -> bool:
@@ -37,7 +40,18 @@ class ConstantDraws(OperatorMode):
         """Apply the stand-in for dropout to this new tensor, in place."""
         return tensor
 
+    def _note_read(self) -> None:
+        """A loop that draws until it likes the result would never end."""
+        self._tests, self._has_drawn = self._tests + self._has_drawn, False
+        if self._tests > _MOST_TESTS:
+            raise Unsupported(
+                "The model draws again and again until the result passes a test, so it cannot be "
+                "checked with constant draws. Mend the first draw instead, or use method=loop."
+            )
+
     def handle(self, name: str, op: Any, args: tuple, kwargs: dict) -> Any:
+        if name == "_local_scalar_dense":
+            self._note_read()
         if name == "native_dropout_backward":
             return args[0].clone()
         if name == "native_dropout":
@@ -48,6 +62,7 @@ class ConstantDraws(OperatorMode):
         if id(op) not in _IS_RANDOM:
             _IS_RANDOM[id(op)] = torch.Tag.nondeterministic_seeded in op.tags
         is_random = _IS_RANDOM[id(op)]
+        self._has_drawn |= is_random
         # cuDNN's dropout state only holds a seed, and refuses a rate of 0.
         if name == "_cudnn_init_dropout_state" or not (is_random or "backward" in name):
             return op(*args, **kwargs)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from gradclock.methods.ownership.labels import Owners
 
+BY_POSITION = "picks by position from the samples' values, laid end to end"
+
 
 def map_operands(function: Callable[[Any], Any], value: Any) -> Any:
     """On an operator's argument, which may be a list."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from gradclock.methods.ownership.calls import Call, Owned, Rule
+from gradclock.methods.ownership.calls import BY_POSITION, Call, Owned, Rule
 from gradclock.methods.ownership.labels import (
     NOBODY,
     SEVERAL,
@@ -96,13 +96,26 @@ def _whole_slices(call: Call) -> Selection:
     return _advanced(call, [*[None] * (call["dim"] % call["self"].ndim), call["index"]])
 
 
+def _thins_out(call: Call, at: Selection) -> bool:
+    """Whether indices of no sample's leave entries out, where a sample has several in a row."""
+    source = small(call["self"])
+    if (small(at.steering) != NOBODY).any() or any(t.itemsize == 1 for _, t in call.operands[1:]):
+        return False
+    return any(
+        callable(place := at.places[axis])
+        and source.shape[axis] > max(len(np.unique(source)), len(np.unique(place())))
+        for axis in _varying(source)
+    )
+
+
 def _taken(call: Call, at: Selection) -> Owned:
     source = call["self"]
     if 0 in at.shape:
         return Owned([], picked=at.picked)
     taken = np.asarray(small(source)[at.arrays(_varying(source))])
     owners = np.broadcast_to(joined(taken, at.steering), at.shape)
-    return Owned([owners.reshape(call.shape)], picked=at.picked)
+    doubt = BY_POSITION if _thins_out(call, at) else ""
+    return Owned([owners.reshape(call.shape)], doubt=doubt, picked=at.picked)
 
 
 def _put(old: Owners, at: Selection, new: Owners, axes: set[int], overwrites: bool) -> Owners:

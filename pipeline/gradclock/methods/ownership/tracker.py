@@ -12,13 +12,14 @@ from torch import Tensor
 
 from gradclock.errors import Unsupported
 from gradclock.methods.ownership import reads
-from gradclock.methods.ownership.calls import Call
+from gradclock.methods.ownership.calls import BY_POSITION, Call
 from gradclock.methods.ownership.labels import (
     Layout,
     Owners,
     apart_from,
     joined,
     labelled,
+    small,
 )
 from gradclock.methods.ownership.operators import Operator, described
 from gradclock.methods.ownership.outcomes import UNKNOWN, Kind, Outcome, kind_of, outcome_of
@@ -171,6 +172,8 @@ class Tracker(OperatorMode):
         operator = _OPERATORS.get(id(op)) or _OPERATORS.setdefault(id(op), described(op))
         if operator.is_view:
             result = op(*args, **kwargs)
+            if operator.name == "slice" and (trace.picked or len(args) > 4):  # or has a step
+                self._sliced(args[0], result)
             if id(args[0]) in trace.totals:
                 trace.add_total(Event(operator, args, kwargs, batch.tensors(result)))
             return result
@@ -223,6 +226,12 @@ class Tracker(OperatorMode):
         if outcome.picked is not None:
             self._reads.report(reads.SIZES, self._measured)
         return result
+
+    def _sliced(self, whole: Tensor, part: Tensor) -> None:
+        """What it leaves of a sample may depend on the samples before that one."""
+        varying = small(self._labels.owners(whole)).shape
+        if any(1 < length != kept for length, kept in zip(varying, part.shape, strict=True)):
+            self.trace.doubt(BY_POSITION, Site.here("slice", depth=4))
 
     def _before_writes(self, problem: Problem, homes: list[Any]) -> None:
         for at in (at for at in homes if at not in self._labels):

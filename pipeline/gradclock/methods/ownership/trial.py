@@ -21,6 +21,7 @@ from gradclock.torch_ext.randomness import PYTHON_DRAWS, PatternedDropout, pytho
 
 SCALED = "scales by the batch's size before a term's last sum"
 _OTHER_NUMBER = "uses a number that is another for a sample alone"
+_DRAWS = f"draws {PYTHON_DRAWS} for each sample, which cannot be followed"
 _MOVING = {"copy", "cat", "repeat", "constant_pad_nd"}
 _MOVING |= {"mm", "bmm", "addmm", "baddbmm", "mv", "addmv"}  # the batch's size chooses among them
 _MASKING = {"masked_fill", "where", *_MOVING}
@@ -105,7 +106,10 @@ class Trial:
                     found = self._slopes(trace, result.reshape(1, -1), [i])
                     self.slopes = found if self.slopes is None else self.slopes + found
                 self.alone[i] = Traced(trace, result.detach())
+            drawn_alone = python_states(*own)
             self.whole = tried(data)
+        # What Python draws for each sample, it may also sum or test over the batch, unseen.
+        self.draws_by_sample = python_states(*own) != drawn_alone
         self.draws = frozen.draws | ({PYTHON_DRAWS} if python_states(*own) != before else set())
 
     def _slopes(self, trace: Trace, rows: Tensor, places: Any) -> Tensor:
@@ -133,7 +137,7 @@ class Trial:
 
     def learn_powers(self) -> str:
         """Returns what is amiss, if the numbers cannot be made those of a sample alone."""
-        whole, amiss = self.whole.trace, set()
+        whole, amiss = self.whole.trace, {_DRAWS} if self.draws_by_sample else set()
         for site, i, number in whole.counting():
             lists = [t.numbers[site] for t, _ in self.alone.values() if site in t.numbers]
             if number.on_total and not lists:
