@@ -95,6 +95,10 @@ def test_the_samples_of_a_validation_are_not_counted(validation):
     assert "validation" in gradclock.load("out").answer
 
 
+def test_a_loader_that_is_read_a_batch_ahead_has_its_own_size():
+    assert steps.mean_samples([8, 16, 8, 0, 16, 8, 0, 16, 8, 8]) == 8
+
+
 def test_samples_are_counted_in_any_layout_and_with_no_loader():
     head, _, loop = SCRIPT.partition("for epoch")
     loop = loop.replace("(x,) in loader", "x in batches()").replace("model(x)", "model(x.T)")
@@ -107,7 +111,25 @@ def test_samples_are_counted_in_any_layout_and_with_no_loader():
     loop = loop.replace("batches()", "['a'] * 4").replace("model(x.T)", accumulating)
     Path("train.py").write_text(f"{head}for epoch{loop}")
     answer = gradclock.run("train.py", **settings).answer
-    assert "A step of 24 samples" in answer and "No DataLoader made its batches" in answer
+    assert "A step of 24 samples" in answer and "could not be counted" in answer
+    assert "forward includes making the batch" in answer
+
+
+@pytest.mark.parametrize(
+    ("batches", "passes"), [("DataLoader(torch.ones(9, 1, 3))", "1"), ("range(9)", "SIZE // 4")]
+)
+def test_a_batch_that_the_dataset_makes_or_the_script_splits(batches, passes):
+    Path("train.py").write_text(
+        "import sys, torch; from torch.utils.data import DataLoader\n"
+        "SIZE, model = int(sys.argv[-1]), torch.nn.Linear(3, 1)\n"
+        "optimizer = torch.optim.SGD(model.parameters())\n"
+        "while True:\n"
+        f"    for _ in {batches}:\n"
+        f"        for _ in range({passes}): model(torch.ones(4, 3)).sum().backward()\n"
+        "        optimizer.step()\n"
+    )
+    settings = {"batch_size": [4, 8], "argv": BATCH[1:], "seconds": 0.01, "workers": 5}
+    assert list(gradclock.run("train.py", **settings).cases.samples_per_call) == [4, 8]
 
 
 @pytest.mark.parametrize(

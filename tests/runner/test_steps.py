@@ -34,6 +34,21 @@ def learner(optimizer=torch.optim.SGD):
     )
 
 
+def test_a_batch_that_is_fetched_before_the_model_is_back_in_train_mode_counts():
+    def loop(clock):
+        model, optimizer, loss = learner()
+        loader = DataLoader(torch.ones(8, 2), 4)
+        while True:
+            for _ in loader:
+                model.train()
+                loss().backward()
+                optimizer.step()
+            model.eval()
+            list(loader), next(iter(DataLoader(torch.ones(8, 2), 3)))
+
+    assert steps_of(loop, count=3)[1]["samples"] == 4
+
+
 def test_accumulated_batches_are_one_step():
     def loop(clock):
         _, optimizer, loss = learner()

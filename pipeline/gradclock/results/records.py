@@ -15,8 +15,8 @@ SUSTAINED = "sustained"  # the phase of blocks in a row, kept where a case's cal
 UNSCREENED = "Its calls are too long to look for a cost paid only every few. Raise seconds=."
 WORKS_AHEAD = "Its loader would work ahead between turns, so its steps were timed in a row."
 UNCOUNTED = (
-    "No DataLoader made its batches, so each backward pass of an update is taken to hold "
-    "batch_size samples."
+    "Its samples could not be counted, so an update is taken to hold batch_size of them for each "
+    "backward pass, or in all if a larger batch takes more passes."
 )
 DEBUG = "debug"  # the kind of a run that was not timed, and is not stored
 UNTIMED = "Only its timing was left out. It agrees with plain autograd on its own model."

@@ -114,6 +114,9 @@ class Steps:
         self._evaluated: tuple[nn.Module, float] | None = None
         self._began, self._validation_s, self._next_beat = now(), 0.0, 0.0
         self._samples_before_validation = 0
+        # A library may fetch an epoch's first batches before it calls `train()`.
+        self._early: dict[int, int] = {}  # their samples, by the id of an unfinished iterator
+        self._training_loaders: set[int] = set()
 
     def advance(self, listener: Listener | None = None) -> Step:
         """Let the loop take one step."""
@@ -293,11 +296,17 @@ class Steps:
         if not self._is_watched():
             return plain(batches)
         self._end_validation()
-        item = self.within("data", self.loaders.get(id(batches)), partial(plain, batches))
+        loader, early = self.loaders.get(id(batches)), self._early.pop(id(batches), 0)
+        item = self.within("data", loader, partial(plain, batches))
         self._shape["batches"] += 1
         sizes = self._sizes.get(batches)
         size = sizes.popleft() if sizes else 0
-        self._shape["samples"] += size if torch.is_grad_enabled() else 0
+        if torch.is_grad_enabled():
+            self._shape["samples"] += size
+            if not self._evaluated:
+                self._training_loaders.add(id(loader))
+            elif id(loader) in self._training_loaders:
+                self._early[id(batches)] = early + size
         return item
 
     def _draw_indices(self, plain: Any, batches: Any) -> Any:
@@ -312,7 +321,7 @@ class Steps:
         if not mode and not self._evaluated and self._is_watched():
             self.device.wait()
             self._evaluated = module, self.now()
-            self._samples_before_validation = self._shape["samples"]
+            self._samples_before_validation, self._early = self._shape["samples"], {}
             self.listener.may_validate()
         result = plain(module, mode)
         if mode and self._evaluated and self._evaluated[0] is module and self._is_watched():
@@ -323,7 +332,7 @@ class Steps:
         if self._evaluated and self._evaluated[0].training:
             self.device.wait()
             self._validation_s += self.now() - self._evaluated[1]
-            self._shape["samples"] = self._samples_before_validation
+            self._shape["samples"] = self._samples_before_validation + sum(self._early.values())
             self._evaluated = None
             self.listener.validated()
 

@@ -4,6 +4,7 @@ import math
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import permutations
 from statistics import fmean, median
 
 from gradclock.results.likeness import TrainingMatch
@@ -53,6 +54,11 @@ def blocks_for(
     return [total * (i + 1) // rounds - total * i // rounds for i in range(rounds)]
 
 
+def _is_uncounted(begun: Begun, batch_size: int) -> bool:
+    """Where a loader draws one index for a pass, the dataset may hand it a whole batch."""
+    return not begun.samples or begun.samples == begun.passes < batch_size
+
+
 def first_row(planned: PlannedCase, begun: Begun) -> Row:
     """A script's row has the device, threads and batch that it was seen to use."""
     row = planned.row()
@@ -60,7 +66,7 @@ def first_row(planned: PlannedCase, begun: Begun) -> Row:
     if planned.target.is_script and "batch_size" not in placeholders.named_in(planned.target.argv):
         row.batch_size = begun.samples or row.batch_size
         row.samples_per_call = begun.samples or None
-    elif planned.target.is_script and not begun.samples:
+    elif planned.target.is_script and _is_uncounted(begun, row.batch_size):
         row.samples_per_call, row.note = row.batch_size * begun.passes, UNCOUNTED
     else:
         row.samples_per_call = begun.samples if planned.target.is_script else row.batch_size
@@ -69,9 +75,10 @@ def first_row(planned: PlannedCase, begun: Begun) -> Row:
 
 def mean_samples(counts: Sequence[int]) -> float:
     """For each step, or 0 if they cannot tell. Some steps may use a batch from before."""
-    fed = [i for i, count in enumerate(counts) if count]
-    if len(fed) == len(counts):
+    if all(counts):
         return fmean(counts or [0])
+    fullest = [i for i, count in enumerate(counts) if count == max(counts)]
+    fed = fullest if len(fullest) > 1 else [i for i, count in enumerate(counts) if count]
     return fmean(counts[fed[0] : fed[-1]]) if len(fed) > 1 else 0
 
 
@@ -99,6 +106,7 @@ class StepTurns(Turns):
             else:
                 self._note(copy.planned, begun)
                 self.begun[copy.planned.id] = begun
+        self._note_split_batches()
         self.taken: dict[Copy, list[Taken]] = defaultdict(list)
         self.is_first = index == 0
         warm_up = self._warm_up(copies, number)
@@ -123,6 +131,15 @@ class StepTurns(Turns):
     def _note(self, planned: PlannedCase, begun: Begun) -> None:
         self.queue.rows.setdefault(planned.id, first_row(planned, begun))
         self.periods.setdefault(planned.id, [begun.period] if begun.period else [])
+
+    def _note_split_batches(self) -> None:
+        """Where a larger batch takes more backward passes, the script shares it out among them."""
+        passes = {case: begun.passes for case, begun in self.begun.items()}
+        rows = [row for case in passes if (row := self.queue.rows[case]).note == UNCOUNTED]
+        for small, large in permutations(rows, 2):
+            is_larger = small.args == large.args and small.batch_size < large.batch_size
+            if is_larger and passes[small.case] < passes[large.case]:
+                small.samples_per_call, large.samples_per_call = small.batch_size, large.batch_size
 
     def _fail(self, copy: Copy, failure: Failure) -> None:
         if failure.status == Status.OUT_OF_MEMORY and self.queue.make_room(copy.slot):
@@ -196,7 +213,8 @@ class StepTurns(Turns):
         for copy in (c for c in copies if c.slot.role == Role.CASE and self.taken[c]):
             case, blocks = copy.planned.id, self.taken[copy]
             steps = sum(len(taken.seconds) for taken in blocks)
-            if mean := mean_samples([count for taken in blocks for count in taken.samples]):
+            mean = mean_samples([count for taken in blocks for count in taken.samples])
+            if mean and self.queue.rows[case].note != UNCOUNTED:
                 self.queue.rows[case].samples_per_call = round(mean * self._step_ratio(case))
             if copy.planned.target.is_script and not self._is_on_cpu(copy):
                 blocks = list(filter(None, [self._take(copy, steps, by_phase=True)]))
