@@ -207,6 +207,8 @@ PICKED = {
     "nonzero": lambda h, x, mask: (h.square().sum(2) * mask).sum() / len(mask.nonzero()),
     "torch's own": lambda h, x, mask: F.kl_div(h[mask], x[mask].exp(), reduction="batchmean"),
     "capped": lambda h, x, mask: h[mask][:18].square().mean(),
+    "chunks": lambda h, x, mask: sum(part.square().mean() for part in h[mask].split(20)),
+    "ones": lambda h, x, mask: h[mask].square().sum() / torch.ones_like(h[mask]).sum(),
     "thinned": lambda h, x, mask: h[mask][::3].square().mean(),
     "drawn": lambda h, x, mask: h.flatten(0, 1)[torch.randperm(mask.numel())[:30]].square().mean(),
     "numpy": lambda h, x, mask: mean_by_numpy(h.square().sum(2)),
@@ -226,6 +228,16 @@ def test_each_sample_is_divided_by_its_own_count_of_picks(name, is_random):
         found = function({"x": x, "counts": counts}, None)["layer.weight"]
         torch.testing.assert_close(found, torch.stack(expected))
     assert name != "mean" or function.method == "layerwise"
+
+
+def test_a_cap_on_the_flattened_batch_that_cuts_into_the_last_sample():
+    model = Warming(None)
+    model.forward = lambda x: model.first(x).flatten(0, 1)[:20].square().mean()
+    function = gradclock.per_sample(model, None)
+    for length in (4, 6):
+        x = torch.randn(4, length, WIDTH).double()
+        expected = [torch.autograd.grad(model(one), model.first.bias)[0] for one in x.split(1)]
+        torch.testing.assert_close(function({"x": x}, None)["first.bias"], torch.stack(expected))
 
 
 def test_a_model_that_draws_until_it_is_content_does_not_hang(monkeypatch):

@@ -95,6 +95,12 @@ def apart_from(owners: Owners, *kept: int) -> Owners:
     return pooled(owners, [axis for axis in range(owners.ndim) if axis not in kept])
 
 
+def has_runs(owners: Owners, axis: int) -> bool:
+    """Whether a sample has several entries in a row along this axis, as in a flattened batch."""
+    line = np.moveaxis(small(owners), axis, 0)
+    return bool(((line[1:] == line[:-1]) & (line[1:] >= 0)).any())
+
+
 @lru_cache(4096)
 def owners_in(label: Label | None, layout: Layout) -> Owners:
     rank = len(layout.shape)

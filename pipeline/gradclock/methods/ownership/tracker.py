@@ -17,9 +17,10 @@ from gradclock.methods.ownership.labels import (
     Layout,
     Owners,
     apart_from,
+    has_runs,
     joined,
     labelled,
-    small,
+    pooled,
 )
 from gradclock.methods.ownership.operators import Operator, described
 from gradclock.methods.ownership.outcomes import UNKNOWN, Kind, Outcome, kind_of, outcome_of
@@ -41,6 +42,7 @@ from gradclock.torch_ext.private import (
 
 Indices = list[tuple[Tensor, np.ndarray]]
 _READERS = {"_local_scalar_dense", "equal", "allclose"}
+_CUTS = {"slice", "split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes"}
 _MOVED = "This batch moves its samples in another way than the recorded one. Use an eager method."
 _OPERATORS: dict[int, Operator] = {}  # by id, as an operator's hash is slow
 _OUTCOMES: dict[tuple[Any, ...], Outcome] = {}
@@ -172,8 +174,8 @@ class Tracker(OperatorMode):
         operator = _OPERATORS.get(id(op)) or _OPERATORS.setdefault(id(op), described(op))
         if operator.is_view:
             result = op(*args, **kwargs)
-            if operator.name == "slice" and (trace.picked or len(args) > 4):  # or has a step
-                self._sliced(args[0], result)
+            if operator.name in _CUTS:
+                self._cut(args[0], batch.tensors(result)[0], operator.name)
             if id(args[0]) in trace.totals:
                 trace.add_total(Event(operator, args, kwargs, batch.tensors(result)))
             return result
@@ -189,6 +191,8 @@ class Tracker(OperatorMode):
             sizes = (size for value in args if type(value) is list for size in value)
             if not trace.picked.isdisjoint(sizes):
                 trace.doubt(READ, Site.here(operator.name, depth=3))
+        if trace.picked and self._has_label and operator.name.endswith("_like"):
+            trace.measured(Site.here(operator.name, depth=3), args[0], args[0].shape)
         if operator.writes and self.problem:
             self._before_writes(self.problem, written_by(args, kwargs))
         if operator.selects and self._from_noise:
@@ -227,11 +231,15 @@ class Tracker(OperatorMode):
             self._reads.report(reads.SIZES, self._measured)
         return result
 
-    def _sliced(self, whole: Tensor, part: Tensor) -> None:
-        """What it leaves of a sample may depend on the samples before that one."""
-        varying = small(self._labels.owners(whole)).shape
-        if any(1 < length != kept for length, kept in zip(varying, part.shape, strict=True)):
-            self.trace.doubt(BY_POSITION, Site.here("slice", depth=4))
+    def _cut(self, whole: Tensor, part: Tensor, name: str) -> None:
+        """Where samples lie end to end, what it leaves of one depends on those before that one."""
+        owners = self._labels.owners(whole)
+        for axis, kept in enumerate(part.shape):
+            if kept == owners.shape[axis] or not owners.strides[axis]:
+                continue
+            has_several = kind_of(pooled(owners, [axis])).has_several
+            if has_several and (self.trace.picked or has_runs(owners, axis)):
+                self.trace.doubt(BY_POSITION, Site.here(name, depth=4))
 
     def _before_writes(self, problem: Problem, homes: list[Any]) -> None:
         for at in (at for at in homes if at not in self._labels):
