@@ -15,9 +15,9 @@ from support import CASES, EXPECTED, Apply, entry, observed
 
 
 class Round(Machine):
-    def __init__(self):
+    def __init__(self, new_byte_s=0):
         self.flops_per_s = lambda dtype: 1e11
-        self.bytes_per_s, self.tiny_s, self.new_byte_s = 1e10, 1e-6, 0
+        self.bytes_per_s, self.tiny_s, self.new_byte_s = 1e10, 1e-6, new_byte_s
 
 
 def traced(factory, batch_size=None, **axes):
@@ -26,9 +26,9 @@ def traced(factory, batch_size=None, **axes):
     return observer.evidence
 
 
-def measured(factory, slower=None, waits=None, batch_size=None, **axes):
+def measured(factory, slower=None, waits=None, batch_size=None, new_byte_s=0, **axes):
     """An operator takes its floor, times its entry in `slower`. `waits` gives a spot extra time."""
-    seen, machine = traced(factory, batch_size, **axes), Round()
+    seen, machine = traced(factory, batch_size, **axes), Round(new_byte_s)
     spent = Counter({spot: (waits and waits(spot)) or 0 for spot in seen.trace.functions})
     for op in seen.trace.ops:
         op.seconds = machine.tiny_s + machine.floor(op) * (slower or {}).get(op.name, 1)
@@ -254,6 +254,15 @@ def test_time_outside_operators_is_pythons():
     [clue] = measured(applying(logging, (4, 4), nn.Linear(4, 4)), waits=waits)
     assert (clue.cause, text_of(clue)) == ("python", "str(x.shape)")
     assert "runs once a pass, for 10.0 ms" in clue.evidence
+
+
+@pytest.mark.parametrize(("extra_s", "cause"), [(0.025, "zeros"), (0.25, "python")])
+def test_page_faults_that_one_pass_lacked_are_not_pythons(extra_s, cause):
+    def waits(spot):
+        return extra_s * (spot.site.line == 18)
+
+    target = f"{CASES}/wasteful/shop_sessions.py:slow"
+    assert measured(target, waits=waits, new_byte_s=5e-10)[0].cause == cause
 
 
 def test_a_datasets_own_line_is_blamed():

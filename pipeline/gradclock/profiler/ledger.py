@@ -55,8 +55,10 @@ class Ledger:
         inside = self.seen.cost.get(spot, 0) if self.seen.has_kernels else sum(raw.values())
         calling = min(calling, max(0, spent - inside))
         rest = spent - inside - calling
-        if rest < inside + calling or spot not in self.seen.trace.functions:
-            inside, rest = inside + rest, 0  # noise between the passes, and freeing memory
+        # Two passes differ by noise, and by the memory that only one had to get or give back.
+        leeway = inside + calling + sum(self.machine.faults_s(self.ops[i]) for i in indices)
+        if rest < leeway or spot not in self.seen.trace.functions:
+            inside, rest = inside + rest, 0
         scale = inside / sum(raw.values())
         for i in indices:
             self.kernel[i] = raw[i] * scale

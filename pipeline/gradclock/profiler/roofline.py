@@ -109,9 +109,7 @@ class Machine:
         source, target = (self.ones(_COPIED_BYTES // 4, dtype=torch.float32) for _ in range(2))
         copy_s = self._seconds(partial(target.copy_, source))
         self.bytes_per_s = 2 * _COPIED_BYTES / copy_s  # read and written
-        self.new_byte_s = (
-            max(0, self._seconds(source.clone) - copy_s) / _COPIED_BYTES
-        )  # page faults
+        self.new_byte_s = max(0, self._seconds(source.clone) - copy_s) / _COPIED_BYTES
 
     def _seconds(self, call: Callable[[], object], calls: int = 1) -> float:
         call()
@@ -133,6 +131,10 @@ class Machine:
 
     def copy_s(self, nbytes: float) -> float:
         return nbytes / self.bytes_per_s
+
+    def faults_s(self, op: Op) -> float:
+        """The time of the page faults, if all its results are in new memory."""
+        return self.new_byte_s * sum(x.nbytes for x in op.outputs)
 
     def arithmetic_s(self, op: Op) -> float:
         return op.flops and op.flops / self.flops_per_s(op.inputs[0].dtype)

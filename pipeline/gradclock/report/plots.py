@@ -11,7 +11,7 @@ import numpy as np
 
 from gradclock.report import style, units
 from gradclock.report.view import Plot, View, grouped, label, varying
-from gradclock.results.axes import AXES, LAYOUTS
+from gradclock.results.axes import AXES, LAYOUTS, SCRIPT
 from gradclock.results.outcomes import Verdict
 from gradclock.results.records import SCRIPT_PHASES, Row
 from gradclock.results.stats import Estimate
@@ -29,7 +29,8 @@ def _wrapped(text: str, width: int = 40) -> str:
 
 
 def _names(rows: Sequence[Row], *without: str) -> list[str]:
-    axes = [a for a in varying(rows) if a not in (*without, "quantity")] or ["method"]
+    alone = "workload" if all(row.method == SCRIPT for row in rows) else "method"
+    axes = [a for a in varying(rows) if a not in (*without, "quantity")] or [alone]
     names = [label(row, axes) for row in rows]
     if len(set(names)) < len(names) and len({row.quantity for row in rows}) > 1:
         return [label(row, [*axes, "quantity"]) for row in rows]

@@ -43,8 +43,7 @@ def slow_kernels(book: Ledger) -> Iterator[Clue]:
 
     def is_slow(index: int) -> bool:
         """Getting new memory is slow for every operator, so that much is allowed."""
-        faults_s = machine.new_byte_s * sum(x.nbytes for x in ops[index].outputs)
-        return book.kernel[index] - faults_s > TIMES * book.floor[index] > 0
+        return book.kernel[index] - machine.faults_s(ops[index]) > TIMES * book.floor[index] > 0
 
     slow = (i for i in book.open if not book.is_small(i) and is_slow(i))
     for indices in grouped(slow, lambda i: ops[i].site[:2]):
