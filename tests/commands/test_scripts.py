@@ -1,6 +1,7 @@
 """`explain`, `tune` and `compare` on scripts. Nothing here depends on how fast they are."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -233,6 +234,29 @@ def test_a_gain_that_does_not_come_again_is_not_recommended(step_clock, monkeypa
     result = gradclock.tune(written(), workers=5)
     assert (result.combined_speedup, any(c.recommended for c in result.changes)) == (None, False)
     assert "did not confirm" in result.answer
+
+
+def test_the_second_check_leaves_time_to_measure_and_a_lack_of_it_is_named(step_clock, monkeypatch):
+    ends = []
+
+    def check(job, comparison, deadline, plain=loops.check):
+        ends.append(deadline)
+        return plain(job, comparison, deadline)
+
+    def race(job, comparison, checked, sampling, aim, deadline, plain=loops.race):
+        ends.append(deadline)
+        if comparison.id:  # as if only one repeat had fitted
+            sampling = replace(sampling, workers=1)
+        return plain(job, comparison, checked, sampling, aim, deadline)
+
+    step_clock.update(freeze=0.5)
+    monkeypatch.setattr(loops, "check", check)
+    monkeypatch.setattr(loops, "race", race)
+    monkeypatch.setattr(tune, "_room", lambda *_: (1, "No room."))
+    answer = gradclock.tune(written(), workers=5).answer
+    assert ends[2] < ends[3] - 9  # three repeats of three copies, of a second each
+    assert answer.startswith("The budget was too small to prove a gain")
+    assert "did not confirm" not in answer
 
 
 @pytest.mark.slow

@@ -2,6 +2,8 @@
 `benchmarks/explain_cases.py` holds the findings themselves to the same answers."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -215,13 +217,21 @@ def test_a_real_gpu_has_kernel_times_and_launch_overhead():
     assert lines_of("launch_overhead", seen)
 
 
-def test_a_very_deep_graph_is_freed_without_overflowing_the_stack():
-    def deep():
-        loss = torch.ones(1, requires_grad=True)
-        for _ in range(60_000):
-            loss = loss.tanh()
-        traced.watch_backward(loss).backward()
-        traced.end("backward")
+@pytest.mark.parametrize(
+    "walk", ["nodes_behind(loss)", "line.run(lambda: line.watch_backward(loss))"]
+)
+def test_a_very_deep_graph_is_freed_without_overflowing_the_stack(walk):
+    program = f"""
+import resource, torch
+from gradclock.profiler.timeline import Site, Timeline
+from gradclock.torch_ext.graphs import nodes_behind
 
-    traced = timeline.Timeline({}, Site("", 0, ""))
-    assert traced.run(deep).graph_size == 60_001
+resource.setrlimit(resource.RLIMIT_STACK, (2**21, resource.getrlimit(resource.RLIMIT_STACK)[1]))
+loss = torch.ones(1, requires_grad=True)
+for _ in range(20_000):
+    loss = loss.tanh()
+line = Timeline({{}}, Site("", 0, ""))
+{walk}
+del loss
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

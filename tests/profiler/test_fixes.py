@@ -66,6 +66,16 @@ def test_a_loader_gets_the_fixes_that_its_dataset_allows(items, names, proposals
     assert found == names | {"workers"}
 
 
+@pytest.mark.parametrize(("side", "groups"), [(3, 1), (1, 1), (3, 4)])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_channels_last_is_offered_for_any_filter_that_lacks_it(side, groups, layout, proposals):
+    def build(batch_size=2):
+        model = nn.Conv2d(4, 4, side, padding="same", groups=groups).to(memory_format=layout)
+        return model, *torch.randn(2, batch_size, 4, 5, 5), nn.MSELoss()
+
+    assert ("channels_last" in proposals(build)) == (layout != torch.channels_last)
+
+
 @pytest.mark.parametrize(
     ("options", "names"), [({}, ["fused", "foreach"]), ({"foreach": True}, ["fused"])]
 )

@@ -13,6 +13,7 @@ from gradclock.errors import Unsupported
 from gradclock.methods.base import Method
 from gradclock.methods.problem import Call, Gradients, Problem, substituted
 from gradclock.torch_ext import batch
+from gradclock.torch_ext.graphs import nodes_behind
 from gradclock.torch_ext.private import accumulation_hooks, gradient_hooks
 from gradclock.torch_ext.samples import few_samples
 
@@ -82,16 +83,6 @@ def few_that_run(problem: Problem, inputs: Any, targets: Any) -> tuple[Any, Any]
     with problem.restored():
         Backward(problem)(*batch.cloned((inputs, targets)))
     return inputs, targets
-
-
-def nodes_behind(tensor: Tensor) -> Iterator[Any]:
-    """Its graph."""
-    waiting, seen = [tensor.grad_fn], set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            yield node
-            seen.add(node)
-            waiting += [parent for parent, _ in node.next_functions]
 
 
 def hand_written(tensor: Tensor) -> set[str]:

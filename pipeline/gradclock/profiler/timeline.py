@@ -20,6 +20,7 @@ from gradclock.profiler.charges import Site
 from gradclock.profiler.evidence import Spot
 from gradclock.torch_ext import private
 from gradclock.torch_ext.frames import HIDDEN, USER, rank_of
+from gradclock.torch_ext.graphs import make_room_to_free
 
 ACCUMULATE = "torch::autograd::AccumulateGrad"
 _MOST_PER_EVENT_S = 3e-6
@@ -128,6 +129,7 @@ class Timeline:
             waiting += [(parent, site) for parent, _ in node.next_functions]
         self.on_loss(loss)
         self.graph_size = len(self.graph)
+        make_room_to_free(self.graph_size)
         sys.settrace(tracer)
         self._mark()
         return loss
@@ -185,11 +187,7 @@ class Timeline:
             frame.f_trace, frame.f_trace_lines = self.previous[1].get(frame), True
         for handle in self.handles:
             handle.remove()
-        # Newest first: freed all at once, a long chain of nodes overflows the C stack.
-        nodes = sorted(self.graph, key=private.sequence_number)
         self.graph, self.fresh, self.previous = {}, [], (None, {})
-        while nodes:
-            nodes.pop()
 
     def run(self, call: Callable[[], None]) -> "Timeline":
         self.start(self.on_call)

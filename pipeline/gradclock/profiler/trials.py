@@ -73,10 +73,12 @@ def try_fixes(
     after: Sequence[Row] = (),
     aim: float = math.inf,
     deadline: float = math.inf,
+    timing_s: float = 0,
 ) -> Measured:
     """A row for each trial, which is a name and its fixes. The first has none: it is the original.
 
     They are numbered to come `after` those rows. `aim` and `deadline` are the scheduler's.
+    The check leaves `timing_s` before the deadline.
     """
     group = 1 + max((row.group for row in after), default=-1)
     if planned.case.quantity == "epoch":  # a loop is timed by its steps
@@ -86,9 +88,8 @@ def try_fixes(
         for number, (name, fixes) in enumerate(trials.items(), len(after))
     )
     comparison = Comparison(group, tuple(cases), isolated=True)
-    return loops.race(job, comparison, _check(job, comparison, deadline), sampling, aim, deadline)[
-        0
-    ]
+    checked = _check(job, comparison, deadline - timing_s)
+    return loops.race(job, comparison, checked, sampling, aim, deadline)[0]
 
 
 def enter(run: Run, measured: Measured) -> None:

@@ -12,7 +12,7 @@ from gradclock.profiler.requests import Diagnosis, Proposal
 from gradclock.results.findings import Change
 from gradclock.results.likeness import TrainingMatch
 from gradclock.results.records import Row, Run
-from gradclock.runner.cases import PlannedCase
+from gradclock.runner.cases import PlannedCase, Sampling
 from gradclock.runner.jobs.job import Job
 from gradclock.runner.progress import say
 from gradclock.runner.scheduler.repeats import LEAST_REPEATS, OUT_OF_BUDGET
@@ -22,11 +22,16 @@ _FOR_THE_REPORT_S = 8
 _TUNED = "backward", "dataloader", "resident", "script"
 
 
+def _copy_s(found: Diagnosis, sampling: Sampling) -> float:
+    """The time that one copy adds to a repeat: its start, and its turns."""
+    step_s = found.explanation["call_s"]
+    start_s = (found.start_s + 5 * step_s) / host.usable_cores() ** 0.5
+    return start_s + max(1.1 * sampling.seconds, 2 * step_s)
+
+
 def _room(job: Job, found: Diagnosis, seconds: float) -> tuple[int, str]:
     """How many changes can run beside the original and its control, and what limits that."""
-    step_s, sampling = found.explanation["call_s"], job.plan.settings.sampling
-    each_s = (found.start_s + 5 * step_s) / host.usable_cores() ** 0.5
-    each_s += max(1.1 * sampling.seconds, 2 * step_s)
+    each_s = _copy_s(found, job.plan.settings.sampling)
     by_time = int(seconds / (LEAST_REPEATS + 1) / each_s)  # one more for the check
     by_memory = int(0.8 * host.free_memory() / found.bytes_held)
     limit = OUT_OF_BUDGET if by_time <= by_memory else "There was no memory for another copy."
@@ -99,16 +104,30 @@ def _winners(fixes: Sequence[Proposal], changes: Sequence[Change]) -> list[Propo
     return list(best.values())
 
 
+def _deciding(
+    found: Diagnosis, given: Sampling, sets: int, left_s: float
+) -> tuple[Sampling, float]:
+    """How the winners are timed, and the seconds to keep for that: at most half of those left.
+
+    It decides, so it gets more than each trial did, if that fits.
+    """
+    turns = LEAST_REPEATS * (sets + 2)  # with the original and its control
+    sampling = replace(given, seconds=3 * given.seconds, workers=given.workers + 2)
+    if turns * _copy_s(found, sampling) > left_s / 2:
+        sampling = replace(sampling, seconds=given.seconds)
+    return sampling, min(turns * _copy_s(found, sampling), left_s / 2)
+
+
 def _confirm(
-    job: Job, run: Run, planned: PlannedCase, winners: list[Proposal], end: float
+    job: Job, run: Run, planned: PlannedCase, found: Diagnosis, winners: list[Proposal], end: float
 ) -> tuple[list[Proposal], float | None]:
-    """The best change alone stands by, as changes may undo each other."""
+    """The best change alone stands by, as changes may undo each other, or be slow to start."""
     sets = {"combined": winners} | ({"best alone": winners[:1]} if len(winners) > 1 else {})
     say(f"Measuring afresh: {', '.join(winner.name for winner in winners)}")
-    given = job.plan.settings.sampling  # it decides, so it gets more than each trial did
-    longer = replace(given, seconds=3 * given.seconds, workers=given.workers + 2)
+    given, left_s = job.plan.settings.sampling, end - time.monotonic()
+    sampling, timing_s = _deciding(found, given, len(sets), left_s)
     tried = trials.try_fixes(
-        job, planned, {"original again": [], **sets}, longer, run.rows, end, end
+        job, planned, {"original again": [], **sets}, sampling, run.rows, end, end, timing_s
     )
     trials.enter(run, tried)
     sure = [
@@ -142,7 +161,7 @@ def run_tune(job: Job, began: float) -> Run:
     changes = _try_each(job, run, planned, found, end)
     chosen, speedup = list[Proposal](), None
     if winners := _winners(fixes, changes):
-        chosen, speedup = _confirm(job, run, planned, winners, end)
+        chosen, speedup = _confirm(job, run, planned, found, winners, end)
     for change, fix in zip(changes, fixes, strict=True):
         change["recommended"] = fix in chosen
     run.explanation = found.settled()

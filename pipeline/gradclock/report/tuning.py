@@ -6,6 +6,7 @@ from gradclock.report import units
 from gradclock.report.view import Answer, View
 from gradclock.results import likeness
 from gradclock.results.findings import Change
+from gradclock.results.outcomes import Status
 
 
 def _gain(change: Change) -> str:
@@ -59,11 +60,15 @@ def advise(view: View) -> Answer:
     lines = _headline(view, view.explanation["workload"], speedup, chosen)
     if not any(change.speedup for change in changes):
         lines = [f"No change to {view.explanation['workload']} was timed."]
+    why = "a rival did better" if chosen else "measuring it afresh did not confirm that"
+    if any(row.group and row.status == Status.SKIPPED for row in view.rows):
+        why = "the budget ran out before it was measured afresh. Raise budget="
+        if not chosen:
+            lines = [f"The budget was too small to prove a gain on {view.explanation['workload']}."]
     lines += [f"Use {change.name}: alone it gave {_gain(change)}." for change in chosen]
     lines += [f"Your choice, {c.name}: {_gain(c)}, but {_catch(c)}." for c in apart]
     for change in (change for change in changes if change not in chosen + apart):
         if change in faster:
-            why = "a rival did better" if chosen else "measuring it afresh did not confirm that"
             lines.append(f"Left out, {change.name}: {_gain(change)}, but {why}.")
         elif change.speedup:
             stance = "Slower" if max(change.interval or [1]) < 1 else "No clear gain"

@@ -7,6 +7,7 @@ from torch import Tensor
 from gradclock.errors import Unsupported
 from gradclock.methods.layerwise.flow import PERMUTES, RESHAPES, Node, kind_of, permutation
 from gradclock.methods.layerwise.rows import Rows, Shape
+from gradclock.torch_ext.graphs import make_room_to_free
 from gradclock.torch_ext.private import outputs_of
 
 _VIEWS = RESHAPES | PERMUTES
@@ -55,6 +56,7 @@ def read(loss: Tensor, weights: dict[str, Tensor]) -> list[Op]:
         name = names.get(id(node.variable), "") if kind == "AccumulateGrad" else ""
         if name or any(inputs):
             ops[node] = Op(node, kind, inputs, name)
+    make_room_to_free(len(seen))
     return list(ops.values())
 
 

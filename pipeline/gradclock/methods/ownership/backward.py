@@ -7,7 +7,8 @@ from torch.autograd.function import BackwardCFunction
 
 from gradclock.methods.ownership.labels import Owners, nobody, on_axis
 from gradclock.methods.ownership.tracker import Tracker
-from gradclock.methods.reverse import nodes_behind, refuse_hidden_uses
+from gradclock.methods.reverse import refuse_hidden_uses
+from gradclock.torch_ext.graphs import nodes_behind
 from gradclock.torch_ext.private import outputs_of
 
 

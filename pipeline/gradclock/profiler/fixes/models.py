@@ -121,7 +121,9 @@ def _image_formats(model: nn.Module) -> dict[torch.memory_format, bool]:
     found: dict[torch.memory_format, bool] = {}
     for weight in model.parameters():
         if layout := image_format(weight):
-            found[layout] = found.get(layout, True) and weight.is_contiguous(memory_format=layout)
+            # A 1×1 or depthwise filter is contiguous in both formats, so only its strides tell.
+            converted = torch.empty_like(weight, device="meta", memory_format=layout)
+            found[layout] = found.get(layout, True) and weight.stride() == converted.stride()
     return found
 
 

@@ -249,6 +249,9 @@ class SameStepTurns(StepTurns):
         row, seen = self.queue.rows[planned.id], first_row(planned, begun)
         row.batch_size, row.samples_per_call = seen.batch_size, seen.samples_per_call
         row.first_call_s = row.first_call_s or seen.first_call_s
+        if planned.id == self.queue.part[0].id:  # those that never ran take the original's batch
+            for failed in (other for other in self.queue.rows.values() if not other.ok):
+                failed.batch_size = row.batch_size
 
     def _fail(self, copy: Copy, failure: Failure) -> None:
         self.queue.failures[copy.planned.id] = copy.failure_of_edit(failure)

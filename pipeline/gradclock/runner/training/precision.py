@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gradclock.devices import Device
 from gradclock.torch_ext import private, switches
+from gradclock.torch_ext.graphs import nodes_behind
 from gradclock.torch_ext.patching import around
 
 FLOAT32 = torch.finfo(torch.float32).eps
@@ -43,11 +44,7 @@ class Precision:
 
     def note_types(self, roots: Iterable[Tensor]) -> None:
         """Look at the type of every result that these were computed from."""
-        waiting, seen = [root.grad_fn for root in roots], set()
-        while waiting:
-            if (node := waiting.pop()) is not None and node not in seen:
-                seen.add(node)
-                waiting += [parent for parent, _ in node.next_functions]
-                for kind in {output.dtype for output in private.outputs_of(node)}:
-                    if kind.is_floating_point:
-                        self.rounding = max(self.rounding, torch.finfo(kind).eps)
+        for node in nodes_behind(*roots):
+            for kind in {output.dtype for output in private.outputs_of(node)}:
+                if kind.is_floating_point:
+                    self.rounding = max(self.rounding, torch.finfo(kind).eps)
