@@ -18,7 +18,8 @@ def publish(results: Path) -> None:
     machine = json.loads((results / "machine.json").read_text())["id"]
     folder = Path("reports/reference", machine.rpartition("-")[0])
     shutil.rmtree(folder, ignore_errors=True)
-    shutil.copytree(results, folder / "results")
+    stamps = shutil.ignore_patterns("profiler")  # only DVC reads them
+    shutil.copytree(results, folder / "results", ignore=stamps)
     site.write(files.load(folder / "results"), folder)
     for path in [*folder.glob("*.html"), *folder.glob(".*")]:
         path.unlink()
