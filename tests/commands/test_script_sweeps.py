@@ -116,9 +116,14 @@ def test_samples_are_counted_in_any_layout_and_with_no_loader():
 
 
 @pytest.mark.parametrize(
-    ("batches", "passes"), [("DataLoader(torch.ones(9, 1, 3))", "1"), ("range(9)", "SIZE // 4")]
+    ("batches", "passes"),
+    [
+        ("DataLoader(torch.ones(9, 1, 3))", "1"),
+        ("range(9)", "SIZE // 4"),
+        ("list(DataLoader(range(40_000), SIZE))", "1"),
+    ],
 )
-def test_a_batch_that_the_dataset_makes_or_the_script_splits(batches, passes):
+def test_a_batch_that_the_dataset_makes_or_the_script_splits_or_reads_early(batches, passes):
     Path("train.py").write_text(
         "import sys, torch; from torch.utils.data import DataLoader\n"
         "SIZE, model = int(sys.argv[-1]), torch.nn.Linear(3, 1)\n"

@@ -113,7 +113,7 @@ def _one(view: View, rows: list[Row]) -> tuple[Part, Row]:
     parts = ", ".join(f"{phase} {s / total:.0%}" for phase, s in shares.items() if s)
     phases = f"{step}: {parts}." if parts else f"{step}."
     if shares["forward"] and not shares["data"]:
-        phases += " No DataLoader ran, so forward includes making the batch."
+        phases += " No DataLoader ran in the timed steps, so forward includes making the batch."
     if best.note == UNCOUNTED:
         phases += f" {UNCOUNTED}"
     if not axes:

@@ -149,9 +149,13 @@ class Steps:
 
     @property
     def samples(self) -> int:
-        """In the latest step that fetched any from a loader, or 0."""
-        counts = [self._shape["samples"], *(step.number_of("samples") for step in self.history)]
-        return next(filter(None, reversed(counts)), 0)
+        """In the latest step that fetched any from a loader, or 0 if that cannot tell."""
+        fed = [step for step in self.history if step.number_of("samples")]
+        if not fed:
+            return self._shape["samples"]
+        has_spare = fed[-1].number_of("batches") > fed[-1].number_of("backward")
+        is_for_later_steps = has_spare and len(fed) < len(self.history)  # as in `list(loader)`
+        return 0 if is_for_later_steps else fed[-1].number_of("samples")
 
     @property
     def passes(self) -> int:

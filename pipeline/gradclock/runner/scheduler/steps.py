@@ -214,8 +214,11 @@ class StepTurns(Turns):
             case, blocks = copy.planned.id, self.taken[copy]
             steps = sum(len(taken.seconds) for taken in blocks)
             mean = mean_samples([count for taken in blocks for count in taken.samples])
-            if mean and self.queue.rows[case].note != UNCOUNTED:
-                self.queue.rows[case].samples_per_call = round(mean * self._step_ratio(case))
+            if mean and (row := self.queue.rows[case]).note != UNCOUNTED:
+                count = round(mean * self._step_ratio(case))
+                if not row.samples_per_call:  # its first steps could not tell
+                    row.batch_size = count
+                row.samples_per_call = count
             if copy.planned.target.is_script and not self._is_on_cpu(copy):
                 blocks = list(filter(None, [self._take(copy, steps, by_phase=True)]))
                 steps = sum(len(taken.seconds) for taken in blocks)
