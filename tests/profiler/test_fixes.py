@@ -11,7 +11,7 @@ import gradclock
 from gradclock.profiler import survey, trials, tune
 from gradclock.profiler.fixes import data, optimizers
 from gradclock.profiler.requests import Diagnose
-from support import QUICK, TINY_MODEL, entry
+from support import QUICK, ROOT, TINY_MODEL, entry
 
 
 class Items(Dataset):
@@ -90,6 +90,7 @@ def tuned(monkeypatch, target, fixes, **settings):
     def diagnosis(*given, plain=trials.diagnosis):
         return plain(*given)._replace(suspects=[], proposals=fixes)
 
+    monkeypatch.syspath_prepend(ROOT)  # a worker imports `Items` from this module
     monkeypatch.setattr(trials, "diagnosis", diagnosis)
     monkeypatch.setattr(tune, "_room", lambda *_: (len(fixes), ""))
     return gradclock.tune(target, **QUICK | settings).changes
