@@ -198,3 +198,9 @@ def test_a_phase_that_shrinks_is_not_flat_and_validation_does_not_grow():
 def test_no_value_wins_by_less_than_the_noise():
     said = swept((8, {"forward": 1}), (32, {"forward": 3.999}), noise=0.002)
     assert said.startswith("For model on cpu, no value clearly gets through the most samples.")
+    assert "so no clear difference" in said
+
+
+def test_a_tiny_lead_whose_interval_leaves_out_1_is_not_called_no_difference():
+    said = swept((8, {"forward": 1}), (32, {"forward": 3.96}))
+    assert "1.01× the speed of batch 8" in said and "which is too little to count" in said

@@ -45,8 +45,12 @@ def _leads(view: View, row: Row, other: Row) -> bool:
 
 def _against(view: View, row: Row, other: Row, name: str) -> str:
     lead = _lead(view, row, other)
-    clear = "" if lead.verdict in (Verdict.FASTER, Verdict.SLOWER) else ", so no clear difference"
-    return f"{units.ratio(lead, f' the speed of {name}')}{clear}"
+    text = units.ratio(lead, f" the speed of {name}")
+    if lead.verdict in (Verdict.FASTER, Verdict.SLOWER):
+        return text
+    if lead.low <= 1 <= lead.high:
+        return f"{text}, so no clear difference"
+    return f"{text}, which is too little to count"
 
 
 def _growth(view: View, small: Row, large: Row) -> Iterator[str]:

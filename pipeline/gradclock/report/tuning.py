@@ -60,7 +60,7 @@ def advise(view: View) -> Answer:
     lines = _headline(view, view.explanation["workload"], speedup, chosen)
     if not any(change.speedup for change in changes):
         lines = [f"No change to {view.explanation['workload']} was timed."]
-    why = "a rival did better" if chosen else "measuring it afresh did not confirm that"
+    why = "what is recommended did better" if chosen else "measuring it afresh did not confirm that"
     if any(row.group and row.status == Status.SKIPPED for row in view.rows):
         why = "the budget ran out before it was measured afresh. Raise budget="
         if not chosen:
