@@ -1,5 +1,6 @@
 """Which way of computing a PyTorch gradient is fastest, whether it is right, and why it is slow."""
 
+import random
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -40,7 +41,11 @@ _HOMES = {  # the rest are in `functions`
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'gradclock' has no attribute {name!r}")
-    return vars(import_module(f"gradclock.{_HOMES.get(name, 'functions')}"))[name]
+    state = random.getstate()  # some libraries draw from it as they are imported
+    try:
+        return vars(import_module(f"gradclock.{_HOMES.get(name, 'functions')}"))[name]
+    finally:
+        random.setstate(state)
 
 
 def __dir__() -> list[str]:

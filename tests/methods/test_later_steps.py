@@ -154,6 +154,19 @@ def test_the_other_samples_or_their_number_begin_to_count(name, method):
     assert answers >= 2 or (method != "auto" and name in ("odd rows", "size in a weight's slope"))
 
 
+NEARLY_ALIKE = {
+    "a word": lambda m, x, h: F.gelu(h / 4, approximate="tanh" if len(h) > 5 else "none"),
+    "a number": lambda m, x, h: F.layer_norm(h, [WIDTH], eps=2e-5 if len(h) > 5 else 1e-6),
+}
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("name", NEARLY_ALIKE)
+def test_a_larger_batch_that_hardly_changes_the_loss(name, seed):
+    torch.manual_seed(seed)
+    assert hold_over_steps(Warming(NEARLY_ALIKE[name]), "auto") == 4
+
+
 def counted(model, h):
     model.seen = model.seen + len(h)
     return model.seen > 12

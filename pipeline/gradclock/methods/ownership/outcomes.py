@@ -60,6 +60,7 @@ class Outcome(NamedTuple):
     picked: int | None
     on_values: bool  # whether a sample's floating-point numbers go in
     numbers: list[tuple[str, int | None]]  # the arguments that are one number for all samples
+    options: list[tuple[str, int | None]]  # the other real numbers, such as `eps`, and the words
     by_place: list[tuple[int, int]]  # shared arguments that run along the samples, with that axis
     is_plain: bool  # whether the labels are all that there is to it
 
@@ -137,6 +138,7 @@ def outcome_of(
         t for (_, t), own in zip(call.operands, kinds, strict=True) if own is not Kind.SHARED
     )
     is_elementwise = operator.is_pointwise and kind is Kind.OWN
+    option_types = (str,) if operator.is_pointwise else (str, float)
     return Outcome(
         labels,
         kind,
@@ -147,6 +149,7 @@ def outcome_of(
         found.picked,
         any(tensor.is_floating_point() for tensor in sampled),
         [(n, at) for n, at in given.items() if operator.is_pointwise and _is_number(call[n])],
+        [(n, at) for n, at in given.items() if type(call[n]) in option_types],
         _by_place(call, given, np.asarray(found.results[0])) if is_elementwise else [],
         not (
             kind.has_several

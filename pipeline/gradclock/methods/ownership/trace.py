@@ -41,6 +41,9 @@ class Event(NamedTuple):
     kwargs: dict
     results: list[Tensor]
 
+    def argument(self, name: str, position: int | None) -> Any:
+        return self.kwargs[name] if position is None else self.args[position]
+
 
 class Mixing(NamedTuple):
     place: Place
@@ -77,6 +80,7 @@ class Trace:
         self.uses: set[tuple[Site, int]] = set()  # with how many operands came from samples
         self.with_gradient = Counter[tuple[str, int]]()  # the samples' operands, by line
         self.numbers: dict[Site, list[Number]] = {}
+        self.options: dict[Site, set[tuple[str, str]]] = {}  # by name
         self.doubts: list[Doubt] = []
         self.mixings: dict[Any, Mixing] = {}  # by a tensor's memory
         self.totals: dict[int, Step] = {}  # by the id of the result, which the step keeps alive
@@ -156,8 +160,11 @@ class Trace:
         self.uses.add((site, outcome.use.operands))
         if 0 < outcome.use.samples < self.size and not self.is_steered:
             self._by_place(site)
+        for name, position in outcome.options:
+            if value := event.argument(name, position):  # a zero may also have been left out
+                self.options.setdefault(site, set()).add((name, str(value)))
         for name, position in outcome.numbers:
-            value = event.kwargs[name] if position is None else event.args[position]
+            value = event.argument(name, position)
             if on_total and type(value) is int and value in self.picked:  # as in `kl_div`
                 self.doubt(READ, site)
             if on_total and (step := self.total(event.results[0])):

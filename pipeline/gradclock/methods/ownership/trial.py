@@ -21,6 +21,7 @@ from gradclock.torch_ext.randomness import PYTHON_DRAWS, PatternedDropout, pytho
 
 SCALED = "scales by the batch's size before a term's last sum"
 _OTHER_NUMBER = "uses a number that is another for a sample alone"
+_OTHER_OPTION = "gives an operator other arguments for a sample alone"
 _DRAWS = f"draws {PYTHON_DRAWS} for each sample, which cannot be followed"
 _MOVING = {"copy", "cat", "repeat", "constant_pad_nd"}
 _MOVING |= {"mm", "bmm", "addmm", "baddbmm", "mv", "addmv"}  # the batch's size chooses among them
@@ -147,6 +148,10 @@ class Trial:
             self.problem.powers[site, i] = power or 0
             if power is None or (power and not number.on_total):
                 amiss.add(SCALED if power else _OTHER_NUMBER)
+        for alone, _ in self.alone.values():
+            shared = whole.path & alone.path
+            if any(whole.options.get(site) != alone.options.get(site) for site in shared):
+                amiss.add(_OTHER_OPTION)
         return SCALED if SCALED in amiss else min(amiss, default="")
 
     def differing(self, tolerance: float) -> list[int]:
@@ -166,10 +171,11 @@ class Trial:
         return [i for i, agrees in zip(own, agree.tolist(), strict=True) if not agrees]
 
     def may_differ_in_backward(self) -> bool:
-        """Whether gradients may flow elsewhere in a sample alone, which no result would show."""
+        """Whether a sample alone may have other gradients, which its result would hardly show."""
         whole = self.whole.trace.with_gradient
         return self.whole.has_own_backward() or any(
-            trace.with_gradient != whole for trace, _ in self.alone.values()
+            trace.with_gradient != whole or self.other_operators(sample)
+            for sample, (trace, _) in self.alone.items()
         )
 
     def other_operators(self, sample: int) -> set[str]:
