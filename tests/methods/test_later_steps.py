@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import gradclock
 from gradclock.torch_ext import randomness
 from gradclock.torch_ext.randomness import ConstantDraws
-from support import by_definition
+from support import Apply, by_definition
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 WIDTH, LARGE = 4, 70_000
@@ -339,3 +339,28 @@ def test_attention_that_reaches_a_check_whole_still_returns_one_tensor():
     with torch.inference_mode(), ConstantDraws():
         found = attended(h, 0.3)
     torch.testing.assert_close(found, attended(h, 0.0))
+
+
+OF_THE_NOISE = {
+    "its spread": (lambda z: z / z.std(), torch.std),
+    "its range": (lambda z: (z - z.min()) / (z.max() - z.min()), torch.max),
+    "its order": (lambda z: (z > z.flatten().sort()[0][1]).to(z), torch.sum),
+}
+
+
+@pytest.mark.parametrize("name", OF_THE_NOISE)
+def test_a_figure_of_the_noise_is_each_samples_own(name):
+    scale, figure = OF_THE_NOISE[name]
+    model = Apply(lambda x, layer: layer(x + scale(torch.randn_like(x))), nn.Linear(8, 1))
+    x, function = torch.randn(6, 8), gradclock.per_sample(model, lambda output, _: output.mean())
+    noise = function(x, torch.zeros(6))["layers.0.weight"][:, 0] - x
+    alone = figure(scale(torch.randn(8))).expand(6)
+    torch.testing.assert_close(torch.stack(list(map(figure, noise))), alone)
+
+
+def test_a_draw_from_a_beta_distribution_mixes_no_samples():
+    times = torch.distributions.Beta(1.5, 1.0)
+    model = Apply(lambda x, layer: layer(x) * times.sample((len(x), 1)), nn.Linear(3, 2))
+    function = gradclock.per_sample(model, F.mse_loss)
+    function(torch.randn(6, 3), torch.randn(6, 2))
+    assert function.method == "layerwise"

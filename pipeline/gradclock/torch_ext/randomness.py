@@ -116,6 +116,10 @@ def _constant(name: str, given: dict[str, Any]) -> Any:
         return given.get("from", 0) * (1 - _UNIFORM) + given.get("to", 1) * _UNIFORM
     if name in ("randn", "normal"):
         return given.get("mean", 0) + given.get("std", 1) * _NORMAL
+    if name == "_standard_gamma":
+        return given["self"].detach()
+    if name == "_sample_dirichlet":
+        return (given["self"] / given["self"].sum(-1, keepdim=True)).detach()
     return 1.0 if name == "exponential" else None
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from gradclock.methods.layerwise.shares import Dense, FactoredGradient, Outer, scaled, wide
+from gradclock.methods.layerwise.shares import Dense, FactoredGradient, Grams, Outer, scaled, wide
 from gradclock.torch_ext.private import is_tracing
 
 _CACHE_BYTES = 1 << 20  # a few samples at a time stay in the processor's cache
@@ -84,8 +84,8 @@ class Convolved(FactoredGradient):
             wide(self.x).flatten(0, 1), scaled(self.g, weights).flatten(0, 1), 1
         )
 
-    def squares(self) -> Tensor:
-        return self._product(in_order=False).squares().view(len(self.x), -1).sum(1)
+    def squares(self, grams: Grams | None = None) -> Tensor:
+        return self._product(in_order=False).squares(grams).view(len(self.x), -1).sum(1)
 
     def _has_few_spots(self) -> bool:
         """Whether a sample's patches are smaller than its gradient."""

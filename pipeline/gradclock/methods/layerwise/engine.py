@@ -63,6 +63,9 @@ class Layerwise(Method):
         twin.losses.captured = True
         return twin
 
+    def _is_eager(self) -> bool:
+        return not (self.losses.captured or is_tracing())
+
     def _trimmed(self, name: str, shares: list[FactoredGradient]) -> list[FactoredGradient]:
         if not self.trims.get(name, True):
             return shares
@@ -85,7 +88,7 @@ class Layerwise(Method):
                 if g is not None:
                     settle(name, [Dense(g.to_dense()[None])])
             return
-        eager = not (self.losses.captured or is_tracing())
+        eager = self._is_eager()
         recorded, probed = iter(() if eager else self.probed), []
 
         def prober(node: Node, outputs: dict[int, Rows]) -> list[Rows | None]:
@@ -106,7 +109,7 @@ class Layerwise(Method):
             )
         tracker = self.losses.tracker(batch.batch_size(inputs, targets))
         losses = self.losses(inputs, targets, tracker)
-        size, rows, kept, squares, grams = len(losses), {}, {}, [], Grams()
+        size, rows, kept, squares, grams = len(losses), {}, {}, [], Grams(self._is_eager())
 
         def form(name: str, shares: list[FactoredGradient]) -> None:
             p = self.weights[name]

@@ -11,6 +11,8 @@ from torch.linalg import vector_norm
 
 from gradclock.torch_ext.private import is_tracing
 
+_MOST_CANCELLED = 1000  # times by which the positions' own squares may exceed that of their sum
+
 
 def can_read(tensor: Tensor) -> bool:
     """Whether its values can steer the work, with no wait for a device and nothing recording."""
@@ -58,7 +60,7 @@ class FactoredGradient:
         rows = self.dense()
         return rows.reshape(len(rows), -1) @ vector.flatten().to(rows)
 
-    def squares(self) -> Tensor:
+    def squares(self, grams: "Grams | None" = None) -> Tensor:
         return squares_of(self.dense())
 
     def compact(self) -> "FactoredGradient":
@@ -106,7 +108,7 @@ class Dense(FactoredGradient):
     def dot(self, vector: Tensor) -> Tensor:
         return (flat := self._flat()) @ vector.flatten().to(flat)
 
-    def squares(self) -> Tensor:
+    def squares(self, grams: "Grams | None" = None) -> Tensor:
         return squares_of(self.rows)
 
     def compact(self) -> FactoredGradient:
@@ -120,13 +122,18 @@ def _gram(a: Tensor, b: Tensor) -> Tensor:
 class Grams:
     """It keeps the latest, as neighbouring layers often share an input, as in attention."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_eager: bool = True) -> None:
+        """A recording cannot look whether digits were lost, so its matrices are in float64."""
+        self.is_eager = is_eager
         self.kept: list[tuple[Tensor, Tensor]] = []
 
     def of(self, *factors: Tensor) -> list[Tensor]:
         def gram(t: Tensor) -> Tensor:
             same = (g for old, g in self.kept if can_read(t) and old.is_set_to(t))
-            return _gram(t, t) if (known := next(same, None)) is None else known
+            if (known := next(same, None)) is not None:
+                return known
+            precise = t if self.is_eager else t.double()
+            return _gram(precise, precise)
 
         self.kept = [(t, gram(t)) for t in factors]
         return [g for _, g in self.kept]
@@ -172,12 +179,19 @@ class Outer(FactoredGradient):
         return (left @ vector.reshape(self.shape).to(left)).mul_(self.right).sum((1, 2))
 
     def squares(self, grams: Grams | None = None) -> Tensor:
+        """From the factors' Gram matrices, which lose twice the digits where positions cancel."""
         if self.left.shape[1] == 1:
             return squares_of(self.left) * squares_of(self.right)
-        terms = torch.mul(*(grams or Grams()).of(self.left, self.right))
+        grams = grams or Grams()
+        terms = torch.mul(*grams.of(self.left, self.right))
+        squares, apart = terms.sum((1, 2)), terms.diagonal(0, 1, 2)
+        if not grams.is_eager:
+            return squares.to(wide(self.left[:0]).dtype)
         if can_read(terms):
-            self.live = terms.diagonal(0, 1, 2) != 0
-        return terms.sum((1, 2))
+            self.live = apart != 0
+        for i in (squares * _MOST_CANCELLED < apart.sum(1)).nonzero()[:, 0].tolist():
+            squares[i] = squares_of(self.take(slice(i, i + 1)).dense())[0]
+        return squares
 
     def inner(self, other: "Lookup") -> Tensor:
         left = self.left.gather(2, other.ids[:, None].expand(-1, self.left.shape[1], -1))
@@ -237,7 +251,7 @@ class Lookup(FactoredGradient):
         right = wide(self.right)
         return vector.reshape(self.shape).to(right)[self.ids].mul_(right).sum((1, 2))
 
-    def squares(self) -> Tensor:
+    def squares(self, grams: Grams | None = None) -> Tensor:
         """With each sample's words numbered afresh, its table is no larger than its positions."""
         ids, order = self.ids.sort(1)
         ranks = (ids.diff(dim=1, prepend=ids[:, :1]) != 0).cumsum(1)
@@ -278,11 +292,9 @@ def compacted(
 ) -> tuple[list[FactoredGradient], Tensor]:
     """The `gathered` uses of one weight in their cheapest form, and their sum's squared norms."""
     match kept := [share.compact() for share in shares]:
-        case [Outer() as product]:
-            return kept, product.squares(grams)
         case [only]:
-            return kept, only.squares()
+            return kept, only.squares(grams)
         case [Outer() as head, Lookup() as table] if head.shape == table.shape:
-            return kept, head.squares() + table.squares() + 2 * head.inner(table)
+            return kept, head.squares(grams) + table.squares() + 2 * head.inner(table)
     total = Dense(summed(kept))
     return [total], total.squares()

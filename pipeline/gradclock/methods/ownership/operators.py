@@ -320,7 +320,8 @@ class Operator(NamedTuple):
 
     def pooled_count(self, args: tuple, kwargs: dict) -> int | None:
         """How many elements go into each of its results, if it works along some axes."""
-        if self.rule not in (_reduction, _along_axes) or not args[0].dim():
+        pools = self.rule in (_reduction, _along_axes, _of_everything)
+        if not (pools or self.name in ("sort", "topk")) or not args[0].dim():
             return None
         named = named_arguments(self.op, args, kwargs).get("dim")
         return math.prod(args[0].shape[axis] for axis in _named_axes(named, args[0].dim()))

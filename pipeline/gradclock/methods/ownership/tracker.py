@@ -225,6 +225,8 @@ class Tracker(OperatorMode):
             )
             if operand.stride(axis) and not is_offset and home(operand) not in self._noise:
                 trace.placed(site, operand, axis)
+        if operator.is_random and outcome.kind is Kind.SHARED:  # as `randn_like` of a sample
+            self._follow_noise(event)
         trace.note(site, outcome, event, self._with_gradient)
         self._labels.update(zip(homes, outcome.labels, strict=False))
         if outcome.picked is not None:
