@@ -220,7 +220,7 @@ def run(
 def explain(build: Factory, **settings: Any) -> Result:
     """Charge the time to source lines, and find the causes: see `.findings` and `.lines`.
 
-    - `build`: A factory as for `run`, or a script's path.
+    - `build`: A factory as for `run`, or the path of a script or of a trace from `torch.profiler`.
     - `settings`: Those of `run`, with one value for each axis. `argv` holds a script's own
       arguments.
 

@@ -9,15 +9,15 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from gradclock.profiler.events import charge
 from torch import nn
 from torch.utils.data import DataLoader
 
 from cases.wasteful import sleep_stages
 from gradclock import quantities
 from gradclock.profiler import diagnosis, observer, roofline, survey, timeline
-from gradclock.profiler.charges import Proof, Site
-from gradclock.profiler.events import charge
-from gradclock.profiler.evidence import Evidence, Op, Operand, Spot
+from gradclock.profiler.charges import Proof, Site, Spot
+from gradclock.profiler.evidence import Evidence, Op, Operand
 from gradclock.profiler.requests import Diagnose
 from gradclock.torch_ext.private import Event
 from support import CASES, EXPECTED, entry, observed

@@ -7,8 +7,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import gradclock
 from gradclock.profiler import occasional
-from gradclock.profiler.charges import Site
-from gradclock.profiler.evidence import Evidence, Spot
+from gradclock.profiler.charges import Site, Spot
+from gradclock.profiler.evidence import Evidence
 from gradclock.torch_ext import private
 
 

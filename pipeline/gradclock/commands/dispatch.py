@@ -19,7 +19,7 @@ from gradclock.runner.plan import Settings
 from gradclock.runner.progress import say
 from gradclock.runner.workers.processes import zygote
 from gradclock.sweeps.config.plan import Planner
-from gradclock.sweeps.config.single import plan_single
+from gradclock.sweeps.config.single import is_of_a_trace, plan_single, plan_trace
 from gradclock.sweeps.finishing import finish
 from gradclock.sweeps.studies import run_study
 from gradclock.sweeps.tracking import store
@@ -44,7 +44,7 @@ def execute(kind: str, settings: Settings, command: str, out: Path | None) -> Ru
         raise BadInput(
             "debug=true cannot be used with rev=. To debug your working tree, use `gradclock run`."
         )
-    if settings.debug:
+    if settings.debug and not is_of_a_trace(settings):
         from gradclock.commands import debugging  # only this brings torch into the caller's process
 
         return debugging.run(kind, settings, command)
@@ -62,6 +62,8 @@ def _execute(
         with _importing_meanwhile(settings.tracking, bool(out) and settings.report):
             if kind == "run":
                 planner.require_a_device([plan := planner.plan(settings)])
+            elif kind == "explain" and is_of_a_trace(settings):
+                plan = plan_trace(planner, settings)
             else:
                 plan = plan_single(planner, settings, kind, count)
         job = Job(plan, parent, command, out, commits=commits)

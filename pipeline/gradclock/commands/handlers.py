@@ -10,7 +10,8 @@ from gradclock import devices, quantities
 from gradclock.errors import BadInput, Skipped, Unsupported, Wrong, summary
 from gradclock.methods.reasons import fault, is_fault, why_not
 from gradclock.profiler import survey
-from gradclock.profiler.requests import Diagnose, FindLoopInVmap
+from gradclock.profiler.requests import Diagnose, ExplainTrace, FindLoopInVmap
+from gradclock.profiler.traces import stored
 from gradclock.results.outcomes import Role, Status
 from gradclock.runner import sandbox
 from gradclock.runner.cases import PlannedCase
@@ -57,6 +58,8 @@ def handle(request: requests.Request[Any]) -> object:
             return variants.outcomes(first, others)
         case Diagnose():
             return survey.survey(request)
+        case ExplainTrace(path):
+            return stored.explain(path)
         case FindLoopInVmap(planned):
             return survey.loops_in_vmap(planned)
         case requests.BeginCheck():

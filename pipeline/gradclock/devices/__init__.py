@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -25,6 +26,7 @@ class Device:
     backends: ClassVar[tuple[str, ...]] = ()  # its entries in `switches.Precisions`
     has_tf32: ClassVar = False
     counts_allocations: ClassVar = True
+    context_bytes: ClassVar = 600 << 20  # about what a process takes before its first tensor
     quick_bytes: ClassVar[float] = math.inf  # work on larger tensors is faster in pieces
 
     def __init__(self, name: str) -> None:
@@ -57,11 +59,23 @@ class Device:
 
     def wait(self) -> None:
         """Return once all the work that was queued is done."""
-        torch.accelerator.synchronize(self.place)
+        if not self.is_capturing():
+            torch.accelerator.synchronize(self.place)
+
+    def mark(self) -> Any:
+        """An event that notes the time once the work before it is done. The host goes on."""
+        event = torch.Event(self.place, enable_timing=True)
+        event.record(torch.accelerator.current_stream(self.place))
+        return event
 
     def free_bytes(self) -> int:
         cached = self.module.memory_reserved(self.place) - self.module.memory_allocated(self.place)
         return self.module.mem_get_info(self.place)[0] + cached
+
+    def room(self) -> float:
+        """How many more processes like this one fit. Each keeps the most memory that it needed."""
+        each = self.module.max_memory_reserved(self.place) + self.context_bytes
+        return 0.9 * self.module.mem_get_info(self.place)[0] // each
 
     def memory_of(self, call: Callable[[], object]) -> tuple[int, int] | None:
         """The most tensor bytes that a call adds at once, and how many allocations it makes."""
@@ -94,8 +108,13 @@ class Device:
         """Record a call, inside `watching`. Returns its replay, its result and the bytes held."""
         raise NotImplementedError
 
-    def profiled(self) -> AbstractContextManager[list[private.Event]]:
-        return private.profiled(self.kind if self.profiles_kernels else None)
+    def is_capturing(self) -> bool:
+        """Whether work is being recorded into a graph, during which nothing may wait."""
+        return False
+
+    def traced(self, path: Path) -> AbstractContextManager[None]:
+        """Write what `torch.profiler` would."""
+        return private.traced(path, self.kind if self.profiles_kernels else None)
 
     def refusal(self, error: BaseException) -> str:
         """What to tell the user, if the error means that the device turned this process away."""

@@ -1,5 +1,6 @@
 """The host itself."""
 
+import math
 from collections.abc import Callable
 from itertools import accumulate
 
@@ -34,10 +35,12 @@ class Cpu(Device):
     def free_bytes(self) -> int:
         return host.free_memory()
 
+    def room(self) -> float:
+        return math.inf
+
     def memory_of(self, call: Callable[[], object]) -> tuple[int, int] | None:
-        with private.profiled(operators=False) as events:
+        with private.memory_changes() as changes:
             call()
-        changes = [event.nbytes for event in events if event.name == "[memory]"]
         return max(accumulate(changes, initial=0)), sum(change > 0 for change in changes)
 
     def random_state(self) -> Tensor:

@@ -48,6 +48,9 @@ class Cuda(Device):
         cudnn = torch.backends.cudnn.version()
         return {"cuda": torch.version.cuda, "cudnn": cudnn, "driver": _driver()}
 
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
     def require_capturable(self, model: nn.Module) -> None:
         recurrent = (m for m in model.modules() if isinstance(m, nn.RNNBase) and m.training)
         if any(m.dropout and m.num_layers > 1 for m in recurrent):

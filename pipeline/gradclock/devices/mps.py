@@ -15,3 +15,6 @@ class Mps(Device):
 
     def free_bytes(self) -> int:
         return host.free_memory()
+
+    def room(self) -> float:
+        return 0.9 * host.free_memory() // max(1, torch.mps.driver_allocated_memory())

@@ -19,6 +19,14 @@ class Site(NamedTuple):
     module: str
 
 
+class Spot(NamedTuple):
+    """Where time goes: a site, in a phase, and in backward an autograd node's kind."""
+
+    site: Site
+    phase: str
+    node: str = ""
+
+
 @dataclass
 class Charge:
     site: Site

@@ -7,17 +7,19 @@ from dataclasses import replace
 from functools import partial
 from os.path import commonprefix
 
-from gradclock.profiler import origins
-from gradclock.profiler.charges import Charge, Proof, Site, Suspect
+from gradclock.profiler import origins, words
+from gradclock.profiler.charges import Charge, Proof, Site, Spot, Suspect
 from gradclock.profiler.detectors import DETECTORS
-from gradclock.profiler.evidence import Clue, Evidence, Spot
+from gradclock.profiler.evidence import OCCASIONAL, Clue, Evidence
 from gradclock.profiler.fixes.base import Fix, Model, Observed
-from gradclock.profiler.kinds import MEASURES, words
+from gradclock.profiler.kinds import MEASURES
 from gradclock.profiler.later import Later
 from gradclock.profiler.ledger import Ledger
 from gradclock.profiler.observer import Observer
 from gradclock.profiler.requests import Diagnosis
 from gradclock.profiler.roofline import Machine
+from gradclock.profiler.traces import summary
+from gradclock.profiler.traces.activity import Cause
 from gradclock.results.axes import Case
 from gradclock.results.findings import Explanation, Finding, LineCost, Place, kind_of
 from gradclock.torch_ext.frames import USER, rank, shown
@@ -68,24 +70,55 @@ def measure(book: Ledger) -> tuple[list[Clue], list[Charge]]:
     return kept, book.rest()
 
 
-def _lines(seen: Evidence, default: Site) -> list[LineCost]:
-    """A line's module holds all that ran it. Our own loader and optimizer have no line."""
-    total = sum(seen.cost.values()) or 1
+def line_costs(times: dict[Spot, float], total: float = 0) -> list[LineCost]:
+    """As yet without calls and bytes. A line's module holds all that ran it."""
+    total = total or sum(times.values()) or 1
     blank = partial(LineCost, forward_s=0, backward_s=0, share=0, forward_bytes=0, backward_bytes=0)
     lines: dict[tuple[str, int], LineCost] = {}
-    for spot, seconds in sorted(seen.cost.items(), key=lambda item: -item[1]):
-        if spot.phase in ("forward", "backward") or spot.site != default:
-            file, number, module = spot.site
-            calls = seen.trace.calls_of(file, number)
-            line = lines.setdefault(
-                (file, number), blank(file=shown(file), line=number, module=module, calls=calls)
-            )
-            line["module"] = ".".join(commonprefix([line.module.split("."), module.split(".")]))
-            half = "backward" if spot.phase == "backward" else "forward"
-            line[f"{half}_s"] += seconds
-            line[f"{half}_bytes"] += seen.allocated.get(spot, 0)
-            line["share"] += seconds / total
+    for spot, seconds in sorted(times.items(), key=lambda item: -item[1]):
+        file, number, module = spot.site
+        line = lines.setdefault(
+            (file, number), blank(file=file, line=number, module=module, calls=None)
+        )
+        line["module"] = ".".join(commonprefix([line.module.split("."), module.split(".")]))
+        line[f"{_half(spot)}_s"] += seconds
+        line["share"] += seconds / total
     return sorted(lines.values(), key=lambda line: -line.share)
+
+
+def _half(spot: Spot) -> str:
+    return "backward" if spot.phase == "backward" else "forward"
+
+
+def _lines(seen: Evidence, default: Site) -> list[LineCost]:
+    """Our own loader and optimizer have no line."""
+    own = {
+        spot: seconds
+        for spot, seconds in seen.wall.items()
+        if spot.phase in ("forward", "backward") or spot.site != default
+    }
+    lines = {(line.file, line.line): line for line in line_costs(own, sum(seen.wall.values()))}
+    for spot in own:
+        lines[spot.site[:2]][f"{_half(spot)}_bytes"] += seen.allocated.get(spot, 0)
+    for (file, number), line in lines.items():
+        line.update(file=shown(file), calls=seen.trace.calls_of(file, number))
+    return list(lines.values())
+
+
+def finding_of(clue: Clue, on_gpu: bool) -> Finding:
+    """As yet without its calls."""
+    return Finding(
+        cause=clue.cause,
+        kind=kind_of(clue.cause, on_gpu),
+        file=clue.site.file,
+        line=clue.site.line,
+        module=clue.site.module,
+        calls=None,
+        share=clue.share,
+        evidence=clue.evidence,
+        fix=clue.fix,
+        confirmed_speedup=None,
+    )
 
 
 def _sources(files: Iterable[str], places: Sequence[Place]) -> dict[str, dict[str, str]]:
@@ -100,11 +133,11 @@ def _sources(files: Iterable[str], places: Sequence[Place]) -> dict[str, dict[st
     return sources
 
 
-def _shares(times: dict[Spot, float], key: Callable[[Spot], str]) -> dict[str, float]:
-    total, shares = sum(times.values()) or 1, defaultdict[str, float](float)
+def shares(times: dict[Spot, float], key: Callable[[Spot], str]) -> dict[str, float]:
+    total, found = sum(times.values()) or 1, defaultdict[str, float](float)
     for spot, seconds in times.items():
-        shares[key(spot)] += seconds / total
-    return {k: share for k, share in sorted(shares.items(), key=lambda item: -item[1])[:50] if k}
+        found[key(spot)] += seconds / total
+    return {k: share for k, share in sorted(found.items(), key=lambda item: -item[1])[:50] if k}
 
 
 def _misread(observer: Observer) -> Iterator[Clue]:
@@ -121,37 +154,33 @@ def _misread(observer: Observer) -> Iterator[Clue]:
         )
 
 
+def _now_and_then(seen: Evidence) -> dict[Cause, float]:
+    seconds = dict.fromkeys((Cause.SAVING, Cause.PYTHON), 0.0)
+    for site in seen.occasions:
+        cause = Cause.SAVING if site[:2] in seen.saves else Cause.PYTHON
+        seconds[cause] += seen.wall[Spot(site, OCCASIONAL)]
+    return seconds
+
+
 def _told(
     book: Ledger, found: list[Clue], fixes: list[Fix], default: Site, case: Case
 ) -> tuple[Explanation, list[Suspect]]:
     seen, machine = book.seen, book.machine
     suspects, files = [], {spot.site.file for spot in seen.wall}
     for clue in found:
-        file, line, module = clue.site
+        file, line, _ = clue.site
         files.add(file)
-        finding = Finding(
-            cause=clue.cause,
-            kind=kind_of(clue.cause, seen.on_gpu),
-            file=shown(file),
-            line=line,
-            module=module,
-            calls=seen.trace.calls_of(file, line),
-            share=clue.share,
-            evidence=clue.evidence,
-            fix=clue.fix,
-            confirmed_speedup=None,
-        )
-        sites, names = (
-            frozenset([clue.site, *clue.sites]),
-            [f.name for f in fixes if f.clue is clue],
-        )
+        finding = finding_of(clue, seen.on_gpu)
+        finding.update(file=shown(file), calls=seen.trace.calls_of(file, line))
+        sites = frozenset(() if clue.is_overlap else [clue.site, *clue.sites])
+        names = [fix.name for fix in fixes if fix.clue is clue]
         suspects.append(Suspect(finding, sites, clue.charges, clue.proof, names))
     lines = _lines(seen, default)
     explanation = Explanation(
         findings=[],
         lines=lines,
-        modules=_shares(seen.cost, lambda spot: spot.site.module),
-        phases=_shares(seen.wall, lambda spot: spot.phase),
+        modules=shares(seen.wall, lambda spot: spot.site.module),
+        phases=shares(seen.wall, lambda spot: spot.phase),
         call_s=sum(seen.wall.values()),
         on_gpu=seen.has_kernels,
         workload=case.workload,
@@ -166,6 +195,8 @@ def _told(
     )
     if not seen.compiled:
         explanation["near_floor"] = book.near_floor
+    if seen.activity:
+        summary.describe(explanation, seen.activity, _now_and_then(seen))
     return explanation, suspects
 
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from gradclock.profiler.charges import Charge, Proof, Site
+from gradclock.profiler.charges import Charge, Proof, Site, Spot
+from gradclock.profiler.traces.activity import Activity
 from gradclock.quantities import Quantity
 
 Item = TypeVar("Item")
@@ -14,14 +15,6 @@ MODEL_PHASES = "forward", "backward", "other"  # the last is the rest of a scrip
 OCCASIONAL = "occasional"  # the phase of what only some steps do, spread over all
 MANY = 8  # repeats that make a loop
 EARLIER = -1  # in place of an operator's index: it was there before the pass
-
-
-class Spot(NamedTuple):
-    """Where time goes: a site, in a phase, and in backward an autograd node's kind."""
-
-    site: Site
-    phase: str
-    node: str = ""
 
 
 class Zeros(NamedTuple):
@@ -140,10 +133,11 @@ class Part(NamedTuple):
 class Evidence:
     goal: Quantity
     on_gpu: bool = False  # whether the device's work runs behind Python's
-    has_kernels: bool = False  # whether its profiler timed that work
     can_capture: bool = False
-    wall: dict[Spot, float] = field(default_factory=dict)  # seconds on the host
+    wall: dict[Spot, float] = field(default_factory=dict)  # with kernels: theirs, and idle time
     cost: dict[Spot, float] = field(default_factory=dict)  # the kernels', or else the same
+    activity: Activity | None = None  # if the device's profiler timed its kernels
+    saves: set[tuple[str, int]] = field(default_factory=set)  # the lines that wrote a checkpoint
     op_seconds: dict[tuple[Site, str], float] = field(default_factory=dict)
     allocated: dict[Spot, int] = field(default_factory=dict)
     hidden_copies: dict[Site, int] = field(default_factory=dict)  # inside products' kernels
@@ -161,6 +155,10 @@ class Evidence:
     occasions: dict[Site, tuple[int, int]] = field(default_factory=dict)  # steps, out of how many
     loader: Part | None = None
     optimizer: Part | None = None
+
+    @property
+    def has_kernels(self) -> bool:
+        return self.activity is not None
 
     @property
     def ops(self) -> list[Op]:
@@ -196,6 +194,7 @@ class Clue:
     proof: Proof = Proof.NEVER
     sites: Iterable[Site] = ()  # where its time goes, beside `site`
     charges: Sequence[Charge] = ()
+    is_overlap: bool = False  # whether it would only hide time that is charged elsewhere
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], object]) -> list[list[Item]]:

@@ -3,11 +3,12 @@
 import shlex
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from gradclock.errors import BadInput
 from gradclock.profiler import trials
 from gradclock.profiler.charges import Suspect
-from gradclock.profiler.requests import Diagnosis, FindLoopInVmap
+from gradclock.profiler.requests import Diagnosis, ExplainTrace, FindLoopInVmap
 from gradclock.profiler.trials import SHIPPED
 from gradclock.results import likeness
 from gradclock.results.findings import Explanation
@@ -17,6 +18,7 @@ from gradclock.runner import placeholders
 from gradclock.runner.cases import PlannedCase
 from gradclock.runner.jobs.job import Job
 from gradclock.runner.progress import say
+from gradclock.runner.workers.processes import ask_once
 
 FOLLOWED = ("backward", "loop", "vmap", "double_backward", "dataloader", "resident")
 
@@ -102,8 +104,20 @@ def by_default(job: Job, planned: PlannedCase) -> PlannedCase:
     return planned
 
 
+def _explain_trace(job: Job) -> Run:
+    run, settings = job.begin("explain"), job.plan.settings
+    trace = settings.grids[0].workload[0].target
+    request = ExplainTrace(Path(trace.location))
+    run.explanation, run.meta["warnings"] = ask_once(
+        job.zygote, settings.sampling, trace.label, request
+    )
+    return run
+
+
 def run_explain(job: Job) -> Run:
-    """Explain the job's one case."""
+    """Explain the job's one case, or without one its trace."""
+    if not job.plan.cases:
+        return _explain_trace(job)
     [planned] = job.plan.cases
     if planned.named and planned.case.method not in FOLLOWED:
         raise BadInput(

@@ -16,6 +16,7 @@ from gradclock.torch_ext import private
 from gradclock.torch_ext.frames import HIDDEN, USER, calling_line, rank
 
 _CLIPPING = {clip_grad_norm_.__name__, clip_grad_value_.__name__}
+_SAVING = {("torch.serialization", "save"), ("safetensors.torch", "save_file")}
 _THIN = 3  # a library that puts no more frames between is a wrapper, and no framework
 
 
@@ -33,12 +34,13 @@ class Following(Listener):
     """Outside the named phases, time is `other` until a model runs or a graph grows."""
 
     def __init__(self, timeline: Timeline, makers: Makers, steps: Steps) -> None:
-        self.timeline, self.makers, self.wait = timeline, makers, steps.device.wait
+        self.timeline, self.makers = timeline, makers
         self.is_ours = not steps.finds_ends  # then a phase goes on until the next begins
         self.latest = "forward"
         self.inside: list[str] = []
         self.homes: dict[str, Site] = {}  # by phase: the line that has torch's own time in it
-        self.is_aimed = self.is_running = self.ran_compiled = False
+        self.is_aimed = self.is_running = self.is_saving = self.ran_compiled = False
+        self.saves: set[tuple[str, int]] = set()  # the lines that wrote a checkpoint
         self.loader: object = None
         self.loader_name = ""
         self.batches: list[Any] = []
@@ -55,10 +57,24 @@ class Following(Listener):
             self.timeline.stop(_frames(sys._getframe()))
 
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
+        if self.is_saving:
+            return None
         if frame.f_code.co_name in _CLIPPING and rank(frame.f_code.co_filename) == HIDDEN:
             return self._clip(frame) if self.inside[-1:] in ([], ["closure"]) else None
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) in _SAVING:
+            return self._save(frame)
         self.ran_compiled = self.ran_compiled or private.runs_compiled(frame.f_code)
         return self.timeline.on_call(frame, event, arg)
+
+    def _save(self, frame: FrameType) -> Any:
+        """All of it is charged to the line that asks for it."""
+
+        def on_return(frame: FrameType, event: str, arg: Any) -> None:
+            self.is_saving = event != "return"
+
+        self.saves.add(self.timeline.site[:2])
+        self.is_saving, frame.f_trace_lines = True, False
+        return on_return
 
     def _clip(self, frame: FrameType) -> Any:
         def on_return(frame: FrameType, event: str, arg: Any) -> Any:
@@ -72,7 +88,6 @@ class Following(Listener):
         return on_return
 
     def _end_phase(self) -> None:
-        self.wait()
         before, self.number = self.number, private.next_sequence_number()
         if self.inside[-1:] not in ([], ["closure"]):
             self.timeline.label(self.inside[-1])

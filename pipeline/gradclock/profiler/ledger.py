@@ -5,16 +5,18 @@ from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any
 
-from gradclock.profiler.charges import Charge, Site
-from gradclock.profiler.evidence import OCCASIONAL, Clue, Evidence, Op, Spot, grouped
+from gradclock.profiler.charges import Charge, Site, Spot
+from gradclock.profiler.evidence import MODEL_PHASES, OCCASIONAL, Clue, Evidence, Op, grouped
 from gradclock.profiler.roofline import Machine
+from gradclock.profiler.traces.activity import Activity, Cause
 from gradclock.results.findings import FLOOR, UNEXPLAINED
 
 SMALL_S = 10e-6  # with a floor below this, an operator costs mostly the calling of it
 NEAR = 3  # times its floor
 _SMALL_AT_MOST_S = 200e-6
 _TINY_OPS_A_CALL = 10  # a module and autograd make a call cost up to this many bare ones
-_KIND_OF_PHASE = {"data": "loader", "optimizer": "optimizer", OCCASIONAL: "python"}
+_KIND_OF_PHASE = {"data": "loader", "transfer": "sync", "optimizer": "optimizer"}
+_KIND_OF_PHASE[OCCASIONAL] = "python"
 
 
 class Ledger:
@@ -26,20 +28,22 @@ class Ledger:
 
     def __init__(self, seen: Evidence, machine: Machine) -> None:
         self.seen, self.machine, self.ops = seen, machine, seen.trace.ops
-        host, busy = sum(seen.wall.values()), sum(seen.cost.values())
-        self.total = max(host, busy) or 1
-        self.outside = defaultdict[Spot, float](float, seen.cost)
-        for spot, seconds in seen.wall.items():  # a device idles while the host is at work
-            self.outside[spot] += max(0, 1 - busy / (host or 1)) * seconds
+        self.total = sum(seen.wall.values()) or 1
+        self.outside = defaultdict[Spot, float](float, seen.wall)
+        self.kept = defaultdict[str, dict[Site, float]](lambda: defaultdict(float))  # by kind
+        self.launching: dict[Spot, float] = {}  # the device's idle time between launches
+        if seen.activity:
+            self._enter_idle_time(seen.activity)
         own = [] if seen.compiled else [i for i, op in enumerate(self.ops) if op.in_model]
         self.open = set(own)
         self.floor = {i: machine.floor(self.ops[i]) for i in own}
-        self.kept = defaultdict[str, dict[Site, float]](lambda: defaultdict(float))  # by kind
         self.uncharged: list[Charge] = []  # measured, but no clue
         self.kernel: dict[int, float] = {}
         self.seconds: dict[int, float] = {}
         for indices in grouped(own, lambda i: self.ops[i].spot):
             self._divide(self.ops[indices[0]].spot, indices)
+        if seen.has_kernels and not seen.compiled:
+            self._keep_unrecorded_kernels({self.ops[i].spot for i in own})
         self._spread(own)
 
     @property
@@ -48,22 +52,44 @@ class Ledger:
         near = (i for i in self.open if 0 < self.seconds[i] <= NEAR * self.floor[i])
         return self.time_of(near) / self.total
 
-    def _divide(self, spot: Spot, indices: list[int]) -> None:
-        tiny_s, spent = self.machine.tiny_s, self.outside[spot]
-        raw = {i: max(self.ops[i].seconds - tiny_s, tiny_s / 10) for i in indices}
-        calling = _TINY_OPS_A_CALL * tiny_s * len(indices)
-        inside = self.seen.cost.get(spot, 0) if self.seen.has_kernels else sum(raw.values())
-        calling = min(calling, max(0, spent - inside))
+    def _enter_idle_time(self, activity: Activity) -> None:
+        idle = activity.idle_by_cause()
+        self.launching = activity.by_spot(idle[Cause.LAUNCHES])
+        for spot, seconds in activity.by_spot(idle[Cause.WAIT]).items():
+            seconds = min(seconds, self.outside[spot])
+            self.outside[spot] -= seconds
+            self.kept["sync"][spot.site] += seconds
+
+    def _parts(self, spot: Spot, indices: list[int], inside: float) -> tuple[float, float, float]:
+        """A spot's time inside its operators, in the calling of them, and elsewhere."""
+        spent = self.outside[spot]
+        if self.seen.has_kernels:
+            inside, calling = self.seen.cost.get(spot, 0), self.launching.get(spot, 0)
+            return inside, calling, max(0, spent - inside - calling)
+        calling = min(_TINY_OPS_A_CALL * self.machine.tiny_s * len(indices), max(0, spent - inside))
         rest = spent - inside - calling
         # Two passes differ by noise, and by the memory that only one had to get or give back.
         leeway = inside + calling + sum(self.machine.faults_s(self.ops[i]) for i in indices)
         if rest < leeway or spot not in self.seen.trace.functions:
-            inside, rest = inside + rest, 0
+            return inside + rest, calling, 0
+        return inside, calling, rest
+
+    def _divide(self, spot: Spot, indices: list[int]) -> None:
+        tiny_s = self.machine.tiny_s
+        raw = {i: max(self.ops[i].seconds - tiny_s, tiny_s / 10) for i in indices}
+        inside, calling, rest = self._parts(spot, indices, sum(raw.values()))
         scale = inside / sum(raw.values())
         for i in indices:
             self.kernel[i] = raw[i] * scale
             self.seconds[i] = self.kernel[i] + calling / len(indices)
         self.outside[spot] = rest
+
+    def _keep_unrecorded_kernels(self, recorded: set[Spot]) -> None:
+        """Where the recorded step ran no operator, the traced one's kernels are no host's work."""
+        for spot, seconds in self.seen.cost.items():
+            if spot.phase in MODEL_PHASES and spot not in recorded:
+                self.outside[spot] = max(0, self.outside[spot] - seconds)
+                self.kept[UNEXPLAINED][spot.site] += seconds
 
     def _spread(self, own: list[int]) -> None:
         """Autograd's time at a node that ran no operator goes to the operators of its site."""

@@ -3,11 +3,13 @@
 import gc
 import os
 import re
+import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from statistics import median
+from pathlib import Path
+from statistics import fmean, median
 from typing import Any, TypeVar
 
 import torch
@@ -15,19 +17,22 @@ from torch import Tensor, nn
 
 from gradclock import host, quantities
 from gradclock.errors import Moved
-from gradclock.profiler import events, occasional, unsynchronised
+from gradclock.profiler import occasional, unsynchronised
 from gradclock.profiler.anomaly import AnomalySwitch
-from gradclock.profiler.charges import Site
-from gradclock.profiler.evidence import Evidence, Spot
+from gradclock.profiler.charges import Site, Spot
+from gradclock.profiler.evidence import Evidence
 from gradclock.profiler.following import Following
 from gradclock.profiler.operators import Recorder, Stopwatch
 from gradclock.profiler.parts import Makers, follow_workers, loader_part, optimizer_part
 from gradclock.profiler.readers import Readers
 from gradclock.profiler.rounds import Rounds
 from gradclock.profiler.timeline import Timeline, medians
+from gradclock.profiler.traces import live
+from gradclock.runner.clock import LEAST_LAPS, Laps
 from gradclock.runner.loops.factory import FactoryLoop
+from gradclock.runner.loops.phases import PhaseTimer
 from gradclock.runner.loops.steps import Ended, Listener, Step, Steps, alive, gradient_reads
-from gradclock.torch_ext import private
+from gradclock.torch_ext import batch, private
 
 Seen = TypeVar("Seen")
 LEAST_STEPS = 3  # one to warm up, one to time the lines, and one to record the operators
@@ -50,7 +55,7 @@ COMPILED = (
 )
 NO_KERNELS = (
     "The device's profiler timed no kernel, so each line waited for the device and is charged its "
-    "wall time."
+    "wall time. In training, some of the host's time may hide behind the device's."
 )
 
 
@@ -78,6 +83,7 @@ class Observer:
         self.misread: list[unsynchronised.Misreading] = []
         self.loader: object = None
         self.loader_name = ""
+        self.has_host_batches = False
         self.began = time.monotonic()
 
     @contextmanager
@@ -109,11 +115,24 @@ class Observer:
         return seen
 
     def _plain(self) -> tuple[Step, float]:
-        return (step := self.steps.advance()), step.seconds
+        """A step by itself, with all the device's work for it."""
+        wait, now = self.steps.device.wait, self.steps.now
+        wait()
+        step, ended = self.steps.advance(), now()
+        wait()
+        return step, step.seconds + (now() - ended if self.evidence.on_gpu else 0)
+
+    def _waiting_timeline(self) -> Timeline:
+        """One in which each line has the time of its own work on the device."""
+        return Timeline(
+            self.modules, self.default, self.steps.device.wait if self.evidence.on_gpu else None
+        )
 
     def _follow(self, timeline: Timeline) -> tuple[Step, Following]:
         following = Following(timeline, self.makers, self.steps)
-        return self._advance(following), following
+        step = self._advance(following)
+        self.evidence.saves |= following.saves
+        return step, following
 
     def _advance(self, listener: Listener) -> Step:
         with torch.autograd.set_multithreading_enabled(False):  # a trace sees one thread
@@ -135,9 +154,8 @@ class Observer:
                     self.evidence.embeddings.add(name)
 
     def _time_lines(self) -> None:
-        seen, wait = self.evidence, self.steps.device.wait
-        waits = wait if seen.on_gpu and not seen.has_kernels else None
-        following = self._usual(lambda: self._follow(Timeline(self.modules, self.default, waits)))
+        seen = self.evidence
+        following = self._usual(lambda: self._follow(self._waiting_timeline()))
         timeline, seen.compiled = following.timeline, following.ran_compiled
         self.passes.append(timeline.seconds(median(self.plain_s) if self.plain_s else None))
         seen.graph_sizes.append(timeline.graph_size)
@@ -145,7 +163,8 @@ class Observer:
 
     def _time_more_lines(self) -> None:
         end = time.monotonic() + _TIMING * self.seconds
-        while len(self.passes) < (16 if time.monotonic() < end else 4 if self._has_time() else 2):
+        most = 4 if self.evidence.has_kernels else 16
+        while len(self.passes) < (most if time.monotonic() < end else 4 if self._has_time() else 2):
             self.plain_s.append(self._usual(self._plain))
             self._time_lines()
             if self.evidence.anomaly_mode:
@@ -194,6 +213,7 @@ class Observer:
             made = (x.nbytes for x in op.outputs if all(x.storage != y.storage for y in op.inputs))
             seen.allocated[op.spot] = seen.allocated.get(op.spot, 0) + sum(made)
         self.loader, self.loader_name = following.loader, following.loader_name
+        self.has_host_batches = any(tensor.is_cpu for tensor in batch.tensors(following.batches))
         ours = self.factory.our_phases() if self.factory else set()
         if "data" in homes.keys() - ours:
             seen.loader = loader_part(self.loader, homes["data"], following.batches)
@@ -208,13 +228,44 @@ class Observer:
                 self._advance(Listener())
         recorder.retime(watches)
 
+    def _time_in_a_row(self) -> tuple[float, float]:
+        """A usual step's time as training pays it, and the host's time for its batches.
+
+        The batches that a loader's workers have got ready meanwhile are used up first.
+        """
+        steps, (workers, ahead) = self.steps, self.steps.workers
+        for _ in range(ahead):
+            steps.advance()
+        laps, taken = Laps(steps.device.wait, steps.device.mark), []
+        for _ in range(max(1, workers) * -(-LEAST_LAPS // max(1, workers))):
+            timer = PhaseTimer(steps, waits=False)
+            taken.append((steps.advance(timer), timer.seconds["data"]))
+            laps.end_one()
+        pairs = [
+            (s - step.validation_s, data_s)
+            for (step, data_s), s in zip(taken, laps.seconds(), strict=True)
+        ]
+        usual = [pair for pair, (step, _) in zip(pairs, taken, strict=True) if steps.is_usual(step)]
+        middle = fmean if workers else median  # their batches come in bursts
+        times, loading = zip(*usual or pairs, strict=True)
+        return middle(times), middle(loading)
+
     def _profile(self) -> None:
-        """For a device's kernels, and for the copies that a CPU's kernels hide."""
-        with self.steps.device.profiled() as found:
-            _, following = self._follow(Timeline(self.modules, self.default))
-        events.charge(self.evidence, found, following.timeline.spot_at)
-        if self.evidence.on_gpu and not self.evidence.has_kernels:
-            self.warnings.append(NO_KERNELS)
+        """For a device's kernels, and for the copies that a CPU's kernels hide.
+
+        A profiler may slow all later steps, so the true time is taken before it.
+        """
+        seen, device = self.evidence, self.steps.device
+        times_kernels = seen.on_gpu and device.profiles_kernels
+        untraced = self._time_in_a_row() if times_kernels else None
+        with tempfile.TemporaryDirectory() as folder:
+            with device.traced(path := Path(folder, "trace.json")):
+                following = self._usual(lambda: self._follow(Timeline(self.modules, self.default)))
+                device.wait()
+            activity = live.followed(path, following.timeline, following.saves)
+        live.charge(seen, activity)
+        if untraced and activity.launches.any():
+            seen.activity = activity.as_untraced(*untraced)
 
     def _count_compilations(self) -> None:
         """A second compilation is usual, so the steps that count come after the warm-up."""
@@ -247,7 +298,7 @@ class Observer:
             while (
                 len(self.in_a_row) < _MOST_IN_A_ROW and self._has_time() and time.monotonic() < end
             ):
-                _, following = self._follow(Timeline(self.modules, self.default))
+                _, following = self._follow(self._waiting_timeline())
                 self.in_a_row.append(following.timeline.seconds())
                 gc.collect(1)
         finally:
@@ -262,7 +313,11 @@ class Observer:
             len(self.steps.history) < 6 and time.monotonic() < end
         ):
             self.steps.advance()
-        self.plain_s += [s.seconds for s in self.steps.history[-1:] if self.steps.is_usual(s)]
+        if (
+            self.steps.is_usual(last := self.steps.history[-1])
+            and not self.steps.device.queues_work
+        ):
+            self.plain_s.append(last.seconds)
 
     def describe(self) -> None:
         """After the first step: note the device, the quantity and the modules."""
@@ -284,11 +339,11 @@ class Observer:
         else:
             recorder = self.record()
         self.plain_s.append(self._usual(self._plain))
-        if seen.on_gpu or self.factory:  # a script may run a profiler of its own
+        if self.steps.device.profiles_kernels or self.factory:  # a script may run a profiler too
             self._profile()
         cores = host.core_times(os.getpid())
         self._time_more_lines()
-        if host.was_crowded(os.getpid(), cores):
+        if host.was_crowded(os.getpid(), cores) and not seen.has_kernels:
             if self.is_disposable and torch.get_num_threads() > 1 and recorder and not seen.on_gpu:
                 self._time_on_one_thread()
             else:
@@ -317,14 +372,18 @@ class Observer:
             self._gather()
         seen, passes = self.evidence, self.passes[1:] or self.passes
         seen.wall = medians(passes)
+        if activity := seen.activity:
+            seen.wall = activity.by_spot(activity.queued + activity.idle)
+        elif seen.on_gpu:
+            self.warnings.append(NO_KERNELS)
         occasional.add(seen, self.in_a_row)
-        seen.cost = seen.cost or seen.wall
+        seen.cost = activity.by_spot(activity.queued) if activity else seen.wall
         seen.anomaly_site = Site(*self.anomaly.line, "") if self.anomaly.line else None
         if self.without_anomaly_s:
             seen.anomaly_seconds = median(self.plain_s), median(self.without_anomaly_s)
         if self.is_disposable and seen.loader and seen.loader.workers:
             follow_workers(seen, self.loader, Rounds({}, self.default, ()), seen.loader.site)
-        if len(passes) < 3 and self.steps.ended:
+        if len(passes) < 3 and self.steps.ended and not activity:
             self.warnings.append(
                 f"The loop ended after {len(self.steps.history)} steps, so the lines were timed in "
                 f"only {len(passes)}. About 20 steps give steadier times."

@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import median
 
-from gradclock.profiler.charges import Site
-from gradclock.profiler.evidence import OCCASIONAL, Evidence, Spot
+from gradclock.profiler.charges import Site, Spot
+from gradclock.profiler.evidence import OCCASIONAL, Evidence
 
 _TIMES = 2  # a usual step
 

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from gradclock.profiler import roofline, values
-from gradclock.profiler.charges import Site
-from gradclock.profiler.evidence import EARLIER, Op, Operand, Spot, Trace, Zeros
+from gradclock.profiler.charges import Site, Spot
+from gradclock.profiler.evidence import EARLIER, Op, Operand, Trace, Zeros
 from gradclock.profiler.nodes import NodeRecorder
 from gradclock.profiler.rounds import Rounds
 from gradclock.torch_ext import batch, private
@@ -66,6 +66,13 @@ def _is_view(op: Any) -> bool:
 
 def _flat(*values: Any) -> list[Any]:
     return [x for value in values for x in (value if type(value) in (list, tuple) else (value,))]
+
+
+def _setting(argument: Any) -> Any:
+    """What tells it from others, beside a tensor's values. A storage would print each byte."""
+    if isinstance(argument, torch.UntypedStorage):
+        return argument.data_ptr()
+    return ... if isinstance(argument, Tensor) else argument
 
 
 class Stopwatch(private.OperatorMode):
@@ -204,7 +211,7 @@ class Recorder(Stopwatch):
             for x in (_flat(args[0]) if result is None and name[-1] == "_" else made)
             if isinstance(x, Tensor)
         ]
-        settings = repr([... if isinstance(x, Tensor) else x for x in flat])
+        settings = repr(list(map(_setting, flat)))
         self._note_writes(
             record, made, len(self.ops) if _gives_new_values(op) else (name, settings)
         )

@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from gradclock.errors import name_of
-from gradclock.profiler.charges import Site
-from gradclock.profiler.evidence import Evidence, Part, Spot
+from gradclock.profiler.charges import Site, Spot
+from gradclock.profiler.evidence import Evidence, Part
 from gradclock.profiler.rounds import Rounds
 from gradclock.torch_ext import batch
 from gradclock.torch_ext.frames import calling_line

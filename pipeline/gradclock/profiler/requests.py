@@ -1,5 +1,6 @@
 """What the profiler asks of a worker. Nothing here needs torch."""
 
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,7 +30,7 @@ class Diagnosis(NamedTuple):
     warnings: list[str]
     proposals: dict[str, Proposal]  # by name, the likeliest gain first
     start_s: float = 0  # until the first step had ended
-    bytes_held: int = 0
+    copies: float = math.inf  # of the loop, that fit in the memory of the host and of the device
 
     def settled(self) -> Explanation:
         """The explanation with its findings, once any fixes have been tried."""
@@ -49,3 +50,9 @@ class Diagnose(Request[Diagnosis]):
 
 class FindLoopInVmap(Request[bool]):
     planned: PlannedCase
+
+
+class ExplainTrace(Request[tuple[Explanation, list[str]]]):
+    """The reply also has what the trace lacks."""
+
+    path: Path

@@ -7,7 +7,7 @@ import psutil
 import torch
 from torch import nn
 
-from gradclock import quantities
+from gradclock import host, quantities
 from gradclock.checks.independence import require_independent
 from gradclock.profiler import fixes
 from gradclock.profiler.charges import Site
@@ -65,8 +65,11 @@ def survey(request: Diagnose) -> Diagnosis:
     if not is_enough:
         raise scripts.too_few(target.label, len(steps.history), LEAST_STEPS + 2)
     os.chdir(folder)  # which the script may have left
+    on_host = 0.8 * host.free_memory() // psutil.Process().memory_info().rss
+    copies = 1 + min(on_host, steps.device.room())
+    steps.device.release()  # for the tensors on which its rates are measured
     found = diagnose(observer, planned.case, kinds, models, later)
-    return found._replace(start_s=start_s, bytes_held=psutil.Process().memory_info().rss)
+    return found._replace(start_s=start_s, copies=copies)
 
 
 def loops_in_vmap(planned: PlannedCase) -> bool:

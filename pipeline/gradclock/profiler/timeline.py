@@ -16,8 +16,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gradclock.profiler.charges import Site
-from gradclock.profiler.evidence import Spot
+from gradclock.profiler.charges import Site, Spot
 from gradclock.torch_ext import private
 from gradclock.torch_ext.frames import HIDDEN, USER, rank_of
 from gradclock.torch_ext.graphs import make_room_to_free

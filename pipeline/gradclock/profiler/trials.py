@@ -24,7 +24,9 @@ def diagnosis(job: Job, planned: PlannedCase, deadline: float = math.inf) -> Dia
     """Observe the target in a fresh worker."""
     with scratch_folder() as scratch:
         request = Diagnose(planned, scratch / "survey", job.plan.settings.sampling.seconds)
-        return job.ask(planned, request, deadline=deadline)
+        found = job.ask(planned, request, deadline=deadline)
+    job.room.copies = found.copies
+    return found
 
 
 def may_gain(row: Row) -> bool:

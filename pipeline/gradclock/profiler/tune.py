@@ -24,18 +24,15 @@ _TUNED = "backward", "dataloader", "resident", "script"
 
 def _copy_s(found: Diagnosis, sampling: Sampling) -> float:
     """The time that one copy adds to a repeat: its start, and its turns."""
-    step_s = found.explanation["call_s"]
-    start_s = (found.start_s + 5 * step_s) / host.usable_cores() ** 0.5
+    step_s, starts_alone = found.explanation["call_s"], found.copies < len(found.proposals) + 2
+    start_s = (found.start_s + 5 * step_s) / (1 if starts_alone else host.usable_cores() ** 0.5)
     return start_s + max(1.1 * sampling.seconds, 2 * step_s)
 
 
-def _room(job: Job, found: Diagnosis, seconds: float) -> tuple[int, str]:
-    """How many changes can run beside the original and its control, and what limits that."""
+def _how_many(job: Job, found: Diagnosis, seconds: float) -> int:
+    """The changes that there is time for, beside the original and its control."""
     each_s = _copy_s(found, job.plan.settings.sampling)
-    by_time = int(seconds / (LEAST_REPEATS + 1) / each_s)  # one more for the check
-    by_memory = int(0.8 * host.free_memory() / found.bytes_held)
-    limit = OUT_OF_BUDGET if by_time <= by_memory else "There was no memory for another copy."
-    return max(0, min(by_time, by_memory) - 2), limit
+    return max(0, int(seconds / (LEAST_REPEATS + 1) / each_s) - 2)  # one more for the check
 
 
 def _is_alike(like: TrainingMatch | None) -> bool:
@@ -81,7 +78,7 @@ def _try_each(
     job: Job, run: Run, planned: PlannedCase, found: Diagnosis, end: float
 ) -> list[Change]:
     seconds = _FOR_TRYING * (end - time.monotonic())
-    aim, (count, limit) = time.monotonic() + seconds, _room(job, found, seconds)
+    aim, count = time.monotonic() + seconds, _how_many(job, found, seconds)
     fixes, changes = list(found.proposals.values()), []
     if each := {fix.name: [fix] for fix in fixes[:count]}:
         say(f"Trying {', '.join(each)}")
@@ -90,7 +87,7 @@ def _try_each(
         trials.enter(run, tried)
         for fix, row in zip(fixes, tried.rows[1:], strict=False):
             changes.append(_change(fix, row, tried.rows[0], tried.likeness.get(row.case)))
-    untried = replace(planned.row(), reason=limit)
+    untried = replace(planned.row(), reason=OUT_OF_BUDGET)
     return changes + [_change(fix, untried, untried, None) for fix in fixes[count:]]
 
 

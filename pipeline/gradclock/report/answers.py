@@ -1,6 +1,6 @@
 """Choosing what answers a page, and which plots show it."""
 
-from gradclock.report import findings, plots, recommendation, scripts, tuning
+from gradclock.report import activity, findings, plots, recommendation, scripts, tuning
 from gradclock.report.studies import STUDIES
 from gradclock.report.verdict import verdict
 from gradclock.report.view import Answer, Plot, View, grouped, varying
@@ -34,8 +34,15 @@ def answer(view: View) -> Answer:
 
 def figures(view: View) -> list[Plot]:
     """The first is the one that best shows the answer."""
-    if not view.ok:
-        return []
+    explanation = view.explanation
+    timelines = (
+        [activity.timeline(explanation)] if explanation and "timeline" in explanation else []
+    )
+    timed = _of_timings(view) if view.ok else []
+    return timelines + timed if view.meta["kind"] == "explain" else timed + timelines
+
+
+def _of_timings(view: View) -> list[Plot]:
     study = STUDIES.get(view.meta["study"])
     own = study.figures(view) if study else []
     by_device = grouped(view.ok, "workload", "device").values()

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gradclock.report import units
+from gradclock.report import activity, units
 from gradclock.report.view import Answer
 from gradclock.results.axes import SCRIPT
 from gradclock.results.findings import FLOOR, KINDS, UNEXPLAINED, Explanation, Finding, Place
 
-_HEALTHY = 0.6
+_HEALTHY, _BUSY = 0.6, 0.85
 _WITHOUT_A_LINE = {"overhead": " A larger batch, or compiling, makes that matter less."}
 
 
@@ -18,6 +18,11 @@ def source_line(explanation: Explanation, item: Place) -> str:
 
 def place(item: Place) -> str:
     return f"{item.file}:{item.line}" + (f" ({item.module})" if item.module else "")
+
+
+def heading(finding: Finding) -> str:
+    """A trace without stacks names no line."""
+    return title(finding) + (f" at {place(finding)}" if finding.file else "")
 
 
 def title(finding: Finding) -> str:
@@ -38,6 +43,13 @@ def budget(explanation: Explanation) -> list[tuple[str, float, str]]:
     return [(kind, shares[kind], KINDS[kind]) for kind in order if shares[kind] >= 0.005]
 
 
+def costliest_lines(explanation: Explanation) -> list[tuple[str, float, str]]:
+    """As `budget`, for a trace, which holds no source."""
+    return [
+        (place(line), line.share, "") for line in explanation["lines"][:15] if line.share >= 0.005
+    ]
+
+
 def floor_note(explanation: Explanation) -> str:
     flops, copies = (explanation["rates"][key] / 1e9 for key in ("flops_per_s", "bytes_per_s"))
     return (
@@ -48,16 +60,27 @@ def floor_note(explanation: Explanation) -> str:
 
 def overview(explanation: Explanation) -> str:
     phases = ", ".join(f"{phase} {share:.0%}" for phase, share in explanation["phases"].items())
-    kernels = " Lines are charged their kernels' time." if explanation["on_gpu"] else ""
     method = explanation.get("method", "backward")
     call = "A call" + (f" of {method}" if method != "backward" else "")
     call = "A step" if "optimizer" in explanation["phases"] or method == SCRIPT else call
-    return f"{call} takes about {units.seconds(explanation['call_s'], 2)}: {phases}.{kernels}"
+    if trace := explanation.get("trace"):
+        call = "A step" if trace["steps"] else "The whole trace"
+    return f"{call} takes about {units.seconds(explanation['call_s'], 2)}: {phases}."
 
 
 def _without_findings(explanation: Explanation) -> tuple[str, list[str]]:
     lines, near = explanation["lines"], explanation.get("near_floor")
     costliest = [f"The costliest line is {place(top)}, with {top.share:.0%}." for top in lines[:1]]
+    if operators := activity.operators(explanation, most=3):
+        named = ", ".join(f"{name} {share:.0%}" for name, share, _ in operators)
+        costliest.append(f"The costliest operators are {named}.")
+    if "trace" in explanation:
+        if explanation.get("device_busy", 0) >= _BUSY:
+            return (
+                "The device is kept busy, so only less or faster work on it can gain much.",
+                costliest,
+            )
+        return "The trace shows no cause that takes a tenth of the time.", costliest
     if near is None:  # as of a compiled model
         return "No detector found a cause.", costliest
     evidence = f"{near:.0%} of the time goes to needed operators within 3 times of their floor."
@@ -74,13 +97,16 @@ def summarise(explanation: Explanation) -> Answer:
     findings = explanation["findings"]
     if findings and (top := findings[0]).share:
         share = f"{top.share:.0%}" if top.confirmed_speedup else f"up to {top.share:.0%}"
-        opening = f"{place(top)} loses {share} of the time to {KINDS[top.kind]}: {top.cause}."
-        points = [f"Also {title(f)} at {place(f)}: {cost(f)}." for f in findings[1:4] if f.share]
+        who = place(top) if top.file else "A step"
+        opening = f"{who} loses {share} of the time to {KINDS[top.kind]}: {top.cause}."
+        points = [f"Also {heading(f)}: {cost(f)}." for f in findings[1:4] if f.share]
     else:
         opening, points = _without_findings(explanation)
     metrics: dict[str, float] = {"findings": len(findings)}
     metrics |= {f"share_{kind}": share for kind, share in explanation.get("kinds", {}).items()}
-    return Answer.of(opening, [*points, overview(explanation)], metrics)
+    if "device_busy" in explanation:
+        metrics["device_busy"] = explanation["device_busy"]
+    return Answer.of(opening, [*points, overview(explanation), activity.busy(explanation)], metrics)
 
 
 def listings(explanation: Explanation) -> list[tuple[str, list[dict[str, Any]]]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from gradclock.report import answers, changes, findings, plots, style, table, units
+from gradclock.report import activity, answers, changes, findings, plots, style, table, units
 from gradclock.report.view import View
 from gradclock.results.records import Run
 
@@ -38,7 +38,7 @@ def _environment() -> Environment:
         "fenced": _fenced,
         "base64": lambda b: b64encode(b).decode(),
     }
-    environment.globals |= {"units": units, "findings": findings, "zip": zip}
+    environment.globals |= {"units": units, "findings": findings, "activity": activity, "zip": zip}
     return environment
 
 
@@ -57,6 +57,8 @@ class Page:
         self.columns, self.remarks = table.columns(view), table.remarks(view)
         self.machine = "; ".join(f"{k} {v}" for k, v in changes.circumstances(view).items())
         self.explanation = view.explanation
+        if self.explanation and "trace" in self.explanation:  # it was recorded elsewhere
+            self.machine = activity.origin(self.explanation)
 
     @cached_property
     def alone(self) -> str:

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gradclock.errors import without_controls
-from gradclock.report import answers, findings, table, units
+from gradclock.report import activity, answers, findings, table, units
 from gradclock.report.view import View
 from gradclock.results.findings import Explanation
 from gradclock.results.records import Run
@@ -57,19 +57,26 @@ def _print_explanation(console: Console, explanation: Explanation) -> None:
         "line": [f"{Path(line.file).name}:{line.line}" for line in lines],
         "source": [findings.source_line(explanation, line)[:60] for line in lines],
     }
+    if "trace" in explanation:
+        del texts["calls"], texts["source"]
+        texts["line"] = list(map(findings.place, lines))
     if lines:
-        _print_texts(console, texts, numeric=4)
-    if rows := findings.budget(explanation):
-        kinds, shares, meanings = map(list, zip(*rows, strict=True))
-        texts = {"share": [f"{s:.0%}" for s in shares], "kind": kinds, "what it is": meanings}
-        _print_texts(console, texts, numeric=1)
+        _print_texts(console, texts, numeric=list(texts).index("line"))
+    for title, rows in (
+        ("operator", activity.operators(explanation, most=6)),
+        ("device", activity.idle(explanation)),
+        ("kind", findings.budget(explanation)),
+    ):
+        if rows:
+            names, shares, meanings = map(list, zip(*rows, strict=True))
+            texts = {"share": [f"{share:.0%}" for share in shares], title: names}
+            _print_texts(console, texts | ({"what it is": meanings} if any(meanings) else {}), 1)
     for number, finding in enumerate(explanation["findings"], 1):
-        title = f"{number}. {findings.title(finding)} at {findings.place(finding)}"
-        console.print(_plain(f"{title}: {findings.cost(finding)}", "bold"), soft_wrap=True)
-        code = findings.source_line(explanation, finding)
-        console.print(
-            _plain(f"     {code}\n   {finding.evidence}\n   {finding.fix}\n"), soft_wrap=True
-        )
+        title = f"{number}. {findings.heading(finding)}: {findings.cost(finding)}"
+        console.print(_plain(title, "bold"), soft_wrap=True)
+        if code := findings.source_line(explanation, finding):
+            console.print(_plain(f"     {code}"), soft_wrap=True)
+        console.print(_plain(f"   {finding.evidence}\n   {finding.fix}\n"), soft_wrap=True)
     for dropped in explanation["dropped"]:
         console.print(
             _plain(f"Tried and dropped, {dropped['cause']}: {dropped['outcome']}"), soft_wrap=True

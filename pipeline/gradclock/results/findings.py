@@ -14,8 +14,19 @@ KINDS = {
     "optimizer": "the update of the weights",
     "python": "work outside torch",
     "sync": "waiting for the device, or copying to and from it",
+    "communication": "exchanging tensors between ranks, or waiting for another rank",
     "setting": "a switch, a precision or a layout",
     UNEXPLAINED: "above the floor, with no cause found",
+}
+# Why a device is idle.
+IDLE_CAUSES = {
+    "launches": "the host launches kernels more slowly than they run",
+    "python": "the host is at other work for a millisecond or more",
+    "loader": "the host waits for a batch",
+    "wait": "the host has waited for the device, and has nothing queued",
+    "rank": "the host waits for another rank",
+    "saving": "the host writes a checkpoint",
+    "unrecorded": "or else at work from before the trace began",
 }
 # Any other cause is named after its kind.
 KIND_OF = {
@@ -33,6 +44,8 @@ KIND_OF = {
     "unneeded_gradients": "unused",
     "scalar_reads": "overhead",
     "host_copies": "sync",
+    "host_wait": "sync",
+    "blocking_save": "python",
     "launch_overhead": "overhead",
     "vmap_fallback": "overhead",
     "recompilation": "setting",
@@ -104,6 +117,23 @@ class Change(_Record):
     outcome: str  # "faster", "no clear gain", or why it has no time
 
 
+class OperatorCost(TypedDict):
+    name: str
+    seconds: float  # of its kernels in a step, or without a device its own
+    share: float
+
+
+class StepTimeline(TypedDict):
+    seconds: float
+    host: list[tuple[str, float]]  # each phase, with the part of the step at which it begins
+    device: list[float]  # how busy it is, in equal parts of the step
+
+
+class TraceFacts(TypedDict):
+    steps: int  # 0 if it marks none
+    device: str
+
+
 class Explanation(TypedDict):
     findings: list[Finding]
     lines: list[LineCost]
@@ -119,5 +149,10 @@ class Explanation(TypedDict):
     kinds: NotRequired[dict[str, float]]  # the whole time, by the keys of `KINDS`
     near_floor: NotRequired[float]  # the share that goes to operators near their floor
     rates: NotRequired[dict[str, float]]  # the machine's `flops_per_s` and `bytes_per_s`
+    device_busy: NotRequired[float]  # the share of a step in which a kernel or a copy runs
+    idle: NotRequired[dict[str, float]]  # the rest, by the keys of `IDLE_CAUSES`
+    operators: NotRequired[list[OperatorCost]]  # costliest first
+    timeline: NotRequired[StepTimeline]
+    trace: NotRequired[TraceFacts]  # if it explains a stored one
     changes: NotRequired[list[Change]]  # this and the next are from `tune`
     combined_speedup: NotRequired[float | None]

@@ -31,6 +31,7 @@ class Target:
     argv: tuple[str, ...] | None = None  # a script's own arguments; None for a factory
     folder: str = ""  # where a script runs, if not here
     tree: tuple[str, str] | None = None  # a repository, and the copy of a revision that replaces it
+    is_trace: bool = False  # then it is only the file of a profiler's trace, for `explain`
 
     def __str__(self) -> str:
         return self.label

@@ -5,24 +5,67 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean, median
 from typing import Any
 
 from gradclock.host import queued_seconds
+
+LEAST_LAPS = 3
 
 
 def _preemptions() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
 
 
+def now() -> float:
+    return time.perf_counter()
+
+
+class Laps:
+    """Times steps in a row on a device that queues its work, with no wait between them.
+
+    In training, a step's first work on the host hides behind the last step's kernels. The first of
+    these has none before it, so it is spared what it takes beyond the others, up to their backlog.
+    """
+
+    def __init__(self, wait: Callable[[], Any], mark: Callable[[], Any]) -> None:
+        wait()
+        self.wait, self.mark, self.marks = wait, mark, [mark()]
+        self.began = self.ended = now()
+
+    def end_one(self) -> None:
+        self.marks.append(self.mark())
+        self.ended = now()
+
+    def seconds(self) -> list[float]:
+        self.wait()
+        laps = [first.elapsed_time(second) / 1e3 for first, second in pairwise(self.marks)]
+        if len(laps) > 1:
+            backlog = sum(laps) - (self.ended - self.began)
+            laps[0] -= max(0, min(backlog, laps[0] - median(laps[1:])))
+        return laps
+
+
 @dataclass(frozen=True)
 class Clock:
     wait: Callable[[], Any]
-    now: Callable[[], float] = time.perf_counter
+    now: Callable[[], float] = now
     preemptions: Callable[[], int] = _preemptions
     queued: Callable[[], float] = queued_seconds
+    mark: Callable[[], Any] | None = None  # for calls that overlap, which `Laps` then times
+
+    def _laps(self, call: Callable[[], Any], calls: int, mark: Callable[[], Any]) -> list[float]:
+        laps = Laps(self.wait, mark)
+        for _ in range(calls):
+            call()
+            laps.end_one()
+        return laps.seconds()
 
     def block(self, call: Callable[[], Any], calls: int = 1) -> float:
         """Seconds per call. Each result is dropped at once."""
+        if self.mark:
+            return fmean(self._laps(call, max(LEAST_LAPS, calls), self.mark))
         self.wait()
         start = self.now()
         for _ in range(calls):
@@ -45,6 +88,9 @@ class Clock:
 
     def series(self, call: Callable[[], Any], calls: int, blocks: int) -> list[float]:
         """Blocks in a row, with no call left out, less any time spent waiting for a core."""
+        if self.mark:
+            laps = self._laps(call, calls * blocks, self.mark)
+            return [fmean(laps[i : i + calls]) for i in range(0, len(laps), calls)]
         times = []
         for _ in range(blocks):
             before = self.queued()

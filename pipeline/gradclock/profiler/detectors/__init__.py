@@ -18,8 +18,7 @@ DETECTORS = (
     settings.float64,
     settings.anomaly_mode,
     host.scalar_reads,
-    host.host_copies,
-    host.launch_overhead,
+    host.waits,
     host.vmap_fallback,
     host.recompilation,
 )

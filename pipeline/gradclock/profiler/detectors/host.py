@@ -1,11 +1,10 @@
 """Time that goes to Python, to the compiler or to waiting, and not to arithmetic."""
 
 from collections.abc import Iterator
-from functools import partial
 from statistics import median
 
-from gradclock.profiler.charges import Proof, Site
-from gradclock.profiler.evidence import Clue, Evidence, Op, Spot, by_site
+from gradclock.profiler.evidence import Clue, Evidence, by_site
+from gradclock.profiler.traces import clues
 
 
 def scalar_reads(seen: Evidence) -> Iterator[Clue]:
@@ -28,39 +27,12 @@ def scalar_reads(seen: Evidence) -> Iterator[Clue]:
         )
 
 
-def host_copies(seen: Evidence) -> Iterator[Clue]:
-    def crosses(op: Op) -> bool:
-        devices = {x.device for x in (*op.inputs, op.output) if x}
-        return op.name in ("_to_copy", "copy_") and len(devices) > 1
-
-    def in_model(site: Site, spot: Spot) -> bool:
-        return spot.site == site and spot.phase in ("forward", "backward")
-
-    for site, ops in by_site(filter(crosses, seen.ops)).items():
-        if share := seen.share(partial(in_model, site), wall=True):
-            yield Clue(
-                "host_copies",
-                site,
-                share,
-                f"It copies between the host and the GPU, and waits, {len(ops):,} times a call.",
-                "Create the tensor on the device, or keep it there with register_buffer.",
-            )
-
-
-def launch_overhead(seen: Evidence) -> Iterator[Clue]:
-    busy = sum(seen.cost.values()) / sum(seen.wall.values())
-    if seen.has_kernels and seen.can_capture and busy < 0.5 and seen.goal.baseline == "backward":
-        yield Clue(
-            "launch_overhead",
-            max(seen.wall, key=seen.wall.__getitem__).site,
-            1 - busy,
-            f"The GPU works for {busy:.0%} of the time, and otherwise waits for Python to launch "
-            f"{len(seen.ops):,} small operations.",
-            f'Capture them with gradclock.{seen.goal.name}(model, loss_fn, "autograd_graph"), or '
-            "use a larger batch.",
-            Proof.ALWAYS,
-            {spot.site for spot in seen.wall},
-        )
+def waits(seen: Evidence) -> Iterator[Clue]:
+    """Reads and copies that make the host wait for the device. Many reads are `scalar_reads`."""
+    many = {site[:2] for clue in scalar_reads(seen) for site in clue.sites}
+    for clue in clues.waits(seen.activity) if seen.activity else ():
+        if clue.site[:2] not in many:
+            yield clue
 
 
 def vmap_fallback(seen: Evidence) -> Iterator[Clue]:

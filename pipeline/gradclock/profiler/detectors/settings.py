@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gradclock.profiler.charges import Proof
 from gradclock.profiler.evidence import Clue, Evidence
-from gradclock.profiler.kinds.words import duration
+from gradclock.profiler.words import duration
 
 _WIDE = "torch.float64"
 _ANOMALY = "Anomaly detection is on: each operation records a stack trace, and each gradient is "

@@ -8,11 +8,11 @@ import runpy
 
 from gradclock import plugins
 from gradclock.errors import BadInput, summary
-from gradclock.profiler.fixes import data, models, optimizers, precision, settings
+from gradclock.profiler.fixes import data, devices, models, optimizers, precision, settings
 from gradclock.profiler.fixes.base import Fix, Observed
 
 __all__ = ["Fix", "Observed", "kinds"]
-_SHIPPED = settings, data, optimizers, models, precision
+_SHIPPED = settings, data, devices, optimizers, models, precision
 
 
 def kinds() -> list[type[Fix]]:

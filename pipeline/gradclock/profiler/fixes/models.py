@@ -164,10 +164,17 @@ class CudaGraph(Fix):
 
     @classmethod
     def find(cls, seen: Observed) -> Iterator[Fix]:
-        if clue := seen.clue("launch_overhead"):
+        can_capture = seen.evidence.can_capture and seen.evidence.goal.baseline == "backward"
+        if can_capture and (clue := seen.clue("launch_overhead")):
             call = f'gradclock.{seen.evidence.goal.name}(model, loss_fn, "{cls.method}")'
             where = "before the loop, to call in place of forward and backward"
-            yield cls(name="cuda_graph", code=f"compute = {call}", where=where, clue=clue)
+            yield cls(
+                name="cuda_graph",
+                code=f"compute = {call}",
+                where=where,
+                clue=clue,
+                advice=f"Capture them with {call}.",
+            )
 
 
 def _is_torchs_own(module: nn.Module) -> bool:

@@ -14,6 +14,8 @@ MEASURES = (
     outside.loader,
     outside.transfer,
     outside.optimizer,
+    outside.saving,
     outside.python,
     outside.occasional,
+    overhead.launches,
 )

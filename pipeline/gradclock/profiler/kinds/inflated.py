@@ -4,8 +4,9 @@ import re
 from collections.abc import Container, Iterator
 from typing import NamedTuple
 
-from gradclock.profiler.evidence import Clue, Op, Spot, grouped
-from gradclock.profiler.kinds import words
+from gradclock.profiler import words
+from gradclock.profiler.charges import Spot
+from gradclock.profiler.evidence import Clue, Op, grouped
 from gradclock.profiler.ledger import Ledger, clue
 
 TIMES = 8

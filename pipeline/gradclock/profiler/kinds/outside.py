@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
-from gradclock.profiler.charges import Proof, Site
-from gradclock.profiler.evidence import MODEL_PHASES, OCCASIONAL, Clue, Part, Spot, grouped
-from gradclock.profiler.kinds import words
+from gradclock.profiler import words
+from gradclock.profiler.charges import Proof, Site, Spot
+from gradclock.profiler.evidence import MODEL_PHASES, OCCASIONAL, Clue, Part, grouped
 from gradclock.profiler.ledger import NEAR, Ledger, clue
+from gradclock.profiler.traces.activity import Cause
+from gradclock.profiler.traces.clues import FIX_OF_SAVING
 from gradclock.torch_ext.frames import USER, rank
 
 _LEAST_PYTHON_S = 250e-6  # less is what any function costs around its operators
@@ -47,6 +49,12 @@ def loader(book: Ledger) -> Iterator[Clue]:
         f"A step waits {words.duration(_time(book, spots))} for a batch that would take "
         f"{words.duration(floor)} to copy."
     )
+    if activity := book.seen.activity:
+        loading_s = activity.seconds[activity.in_phase("data")].sum() / activity.steps
+        evidence = (
+            f"The host takes {words.duration(loading_s)} to fetch a batch, and the device is idle "
+            f"for {words.duration(_time(book, spots))} of that."
+        )
     elsewhere = (
         f"with more than num_workers={part.workers}, if there are cores to spare"
         if part.workers
@@ -65,7 +73,8 @@ def loader(book: Ledger) -> Iterator[Clue]:
 
 
 def transfer(book: Ledger) -> Iterator[Clue]:
-    if book.seen.on_gpu and (spots := _spots(book, "transfer")):
+    """Where the profiler timed kernels, the detector of waits knows more."""
+    if book.seen.on_gpu and not book.seen.has_kernels and (spots := _spots(book, "transfer")):
         evidence = f"A batch takes {words.duration(_time(book, spots))} to reach the device."
         site = book.seen.loader.site if book.seen.loader else spots[0].site
         fix = "Keep the data on the device, or load with pin_memory=True and non_blocking=True."
@@ -102,21 +111,47 @@ def occasional(book: Ledger) -> Iterator[Clue]:
             f"longer than the others, most of all on this line."
         )
         charges = book.charge_outside("python", [spot])
-        fix = "If it saves, logs or validates, do it less often."
-        yield clue(spot.site, charges, evidence, fix, cause="occasional_work")
+        if spot.site[:2] in book.seen.saves:
+            yield clue(spot.site, charges, evidence, FIX_OF_SAVING, cause="blocking_save")
+        else:
+            fix = "If it saves, logs or validates, do it less often."
+            yield clue(spot.site, charges, evidence, fix, cause="occasional_work")
+
+
+def saving(book: Ledger) -> Iterator[Clue]:
+    """In every step. What only some steps save is `occasional`."""
+    for spots in grouped(book.outside, lambda spot: spot.site[:2]):
+        spots = [spot for spot in spots if spot.phase != OCCASIONAL]
+        if spots and spots[0].site[:2] in book.seen.saves:
+            evidence = f"Each step stops for {words.duration(_time(book, spots))} while it saves."
+            charges = book.charge_outside("python", spots)
+            yield clue(spots[0].site, charges, evidence, FIX_OF_SAVING, cause="blocking_save")
+
+
+def _host_work(book: Ledger) -> list[list[Spot]]:
+    """By function. Without a trace of its operators, only a device's idle time can tell."""
+    seen = book.seen
+    spots = [spot for phase in MODEL_PHASES for spot in _spots(book, phase)]
+    if not seen.compiled:
+        return grouped((s for s in spots if s in seen.trace.functions), seen.trace.functions.get)
+    if not seen.activity:
+        return []
+    idle = seen.activity.by_spot(seen.activity.idle_by_cause()[Cause.PYTHON])
+    return [[spot] for spot in spots if 2 * idle.get(spot, 0) > book.outside[spot]]
 
 
 def python(book: Ledger) -> Iterator[Clue]:
-    functions = {} if book.seen.compiled else book.seen.trace.functions
-    lines = (s for phase in MODEL_PHASES for s in _spots(book, phase) if s in functions)
-    for spots in grouped(lines, functions.get):
+    for spots in _host_work(book):
         site, seconds = _costliest(book, spots), _time(book, spots)
         if seconds < _LEAST_PYTHON_S:
             continue
-        evidence = (
-            f"This function spends {words.duration(seconds)} a pass outside torch's operators. "
-            f"{_each_run(book, site, spots)}"
-        )
+        spent = words.duration(seconds)
+        evidence = f"This function spends {spent} a pass outside torch's operators."
+        if book.seen.has_kernels:
+            evidence = (
+                f"The device is idle for {spent} a pass while this function works on the host."
+            )
+        evidence += f" {_each_run(book, site, spots)}"
         fix = (
             "If its result never changes, compute it once. If it only logs or tidies up, do it "
             "less often. Otherwise write it with operations on whole tensors."

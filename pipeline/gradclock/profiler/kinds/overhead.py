@@ -1,19 +1,21 @@
-"""Loops of small operators, and work that is done twice."""
+"""Loops of small operators, work that is done twice, and a step that is bound by launches."""
 
 import re
 from bisect import bisect_right
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from gradclock.profiler import words
 from gradclock.profiler.evidence import MANY, Clue, Loop, Op, grouped
-from gradclock.profiler.kinds import words
 from gradclock.profiler.ledger import SMALL_S, Ledger, clue
 from gradclock.profiler.rounds import BACKWARD_PASS
+from gradclock.profiler.traces.clues import FIX_OF_LAUNCHES, launching
 
 _COLLECTS = re.compile(r"add_?|sub_?|copy_|cat|stack|_?index_(put|put_impl|add|copy)_?|scatter.*")
 _FRESH_MEMORY = re.compile(r"clone|new_.*|.*_like|zero_|fill_")
 _SMALL_PRODUCT_S = 5 * SMALL_S  # a product takes longer to set up
+_LEAST_LAUNCHING = 0.15  # of the time
 _ADVICE = {
     "independent": (
         "Stack what the rounds take, and run the work once on all of it: by broadcasting, "
@@ -172,3 +174,28 @@ def repeats(book: Ledger) -> Iterator[Clue]:
             f"{words.line(first.site, op.site)}.",
             "Compute it once, keep the result, and use that wherever it is needed.",
         )
+
+
+def launches(book: Ledger) -> Iterator[Clue]:
+    """The device's idle time between launches that no loop accounts for."""
+    if not (activity := book.seen.activity):
+        return
+    if book.seen.compiled:
+        idle = {spot: min(s, book.outside.get(spot, 0)) for spot, s in book.launching.items()}
+    else:
+        idle = defaultdict(float)
+        for i in book.open:
+            idle[book.ops[i].spot] += book.seconds[i] - book.kernel[i]
+    if (seconds := sum(idle.values())) < _LEAST_LAUNCHING * book.total:
+        return
+    if book.seen.compiled:
+        spots = [spot for spot in idle if spot in book.outside]
+        charges = book.charge_outside(
+            "overhead", spots, sum(map(book.outside.__getitem__, spots)) - seconds
+        )
+    else:
+        charges = book.charge("overhead", {i: book.kernel[i] for i in book.open})
+    site = max(charges, key=lambda charge: charge.share).site
+    yield clue(
+        site, charges, launching(activity, seconds), FIX_OF_LAUNCHES, cause="launch_overhead"
+    )

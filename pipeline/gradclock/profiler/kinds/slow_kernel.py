@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
+from gradclock.profiler import words
 from gradclock.profiler.evidence import Clue, grouped
-from gradclock.profiler.kinds import words
 from gradclock.profiler.ledger import Ledger, clue
 
 TIMES = 10

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from gradclock.profiler import words
 from gradclock.profiler.evidence import EARLIER, Clue, Op, Operand, grouped
-from gradclock.profiler.kinds import words
 from gradclock.profiler.ledger import Ledger, clue
 from gradclock.profiler.roofline import PRODUCT
 from gradclock.profiler.values import LEAST_ROW, LEAST_SIZE

@@ -30,6 +30,8 @@ class TimedCase:
         builder(planned.method, planned.case.quantity)
         self._use_own_cache()
         self.built, self.clock = BuiltCase(planned), Clock(self.device.wait)
+        overlaps = self.device.queues_work and planned.case.quantity == "step"
+        self.in_a_row = Clock(self.device.wait, mark=self.device.mark if overlaps else None)
         if request.follows:
             take_weights(self.built, self.scratch)
         self.lacking: dict[str, None] = {}  # notes on what this version of torch cannot tell
@@ -134,10 +136,10 @@ class TimedCase:
 
     def calibrate(self, block_s: float) -> float:
         self._reset()
-        before, seconds = self._compiled_so_far(), self.clock.calibrate(self.built, block_s)
+        before, seconds = self._compiled_so_far(), self.in_a_row.calibrate(self.built, block_s)
         if self._compiled_so_far() > before:  # counting another case's graph breaks undid its own
             self._reset()
-            return self.clock.calibrate(self.built, block_s)
+            return self.in_a_row.calibrate(self.built, block_s)
         return seconds
 
     def turn(self, calls: int, warm: bool, tries: int, detail: bool) -> dict[str, float]:
@@ -150,7 +152,7 @@ class TimedCase:
 
         def take() -> float:
             method.reset()
-            return self.clock.block(lambda: method(inputs, targets), calls)
+            return self.in_a_row.block(lambda: method(inputs, targets), calls)
 
         *spoilt, total = self.clock.unpreempted(take, tries)
         times = {"total": total} | {f"preempted_{i}": s for i, s in enumerate(spoilt, 1)}
@@ -169,7 +171,7 @@ class TimedCase:
         self._reset()
         for _ in range(1 + 2 * self.built.inner.calls_ahead()):  # until none is left in store
             self.built()
-        return self.clock.series(self.built, calls, blocks)
+        return self.in_a_row.series(self.built, calls, blocks)
 
     def finish(self, verify: bool) -> bool:
         if verify:

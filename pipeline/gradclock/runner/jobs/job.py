@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from gradclock.errors import BadInput
@@ -23,6 +24,7 @@ from gradclock.runner.progress import Progress, say
 from gradclock.runner.scheduler.calls import CallTurns
 from gradclock.runner.scheduler.queue import CaseQueue
 from gradclock.runner.scheduler.repeats import Scheduler, Turns
+from gradclock.runner.scheduler.room import Room
 from gradclock.runner.scheduler.steps import StepTurns
 from gradclock.runner.workers.processes import Zygote, ask_once
 from gradclock.runner.workers.requests import Preload, Reply, Request
@@ -39,6 +41,10 @@ class Job:
     sweep: str = ""
     first_args: dict[str, str] = field(default_factory=dict)  # of a sweep, by workload
     commits: dict[str, str] = field(default_factory=dict)  # of the sides that are revisions
+
+    @cached_property
+    def room(self) -> Room:
+        return Room(has_accelerator=len(self.plan.inventory.devices) > 1)
 
     def exclusive(self, cases: Iterable[PlannedCase]) -> AbstractContextManager[None]:
         """Hold the cores, and the cases' devices. A script picks its own, so it holds them all."""
@@ -86,8 +92,9 @@ class Job:
         return measured
 
     def compare(self, comparison: Comparison, progress: Progress) -> Measured:
-        kind = StepTurns if comparison.cases[0].target.is_script else CallTurns
-        turns = kind(CaseQueue(comparison), self.plan.settings.sampling)
+        queue, sampling = CaseQueue(comparison), self.plan.settings.sampling
+        is_script = comparison.cases[0].target.is_script
+        turns = StepTurns(queue, sampling, self.room) if is_script else CallTurns(queue, sampling)
         return self.time(turns, lambda *_: progress.step())
 
     def begin(self, kind: str) -> Run:

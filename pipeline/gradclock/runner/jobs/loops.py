@@ -32,7 +32,9 @@ def check(job: Job, comparison: Comparison, deadline: float = math.inf) -> Measu
         if not job.plan.workloads[target.label].has_loader:
             del paces[Pace.SKIPPING]
     most_s = 0 if cases[-1].target.edits else _CONFIRMING_SHARE * sampling.budget
-    contest = lockstep.Lockstep(job.zygote, comparison, sampling, paces, seconds, deadline, most_s)
+    contest = lockstep.Lockstep(
+        job.zygote, comparison, sampling, paces, seconds, deadline, most_s, job.room
+    )
     with job.exclusive(cases):
         rows, found = contest.run()
     require_unchanged(job.plan.code)
@@ -63,7 +65,7 @@ def race(
         save()
         say(f"  {len({sample.worker for sample in samples})} of {wanted} repeats")
 
-    turns = SameStepTurns(CaseQueue(comparison), sampling)
+    turns = SameStepTurns(CaseQueue(comparison), sampling, job.room)
     turns.resume(checked.rows, checked.likeness, checked.samples)
     measured = job.time(turns, on_repeat, checked.samples, aim, deadline)
     measured.likeness = checked.likeness

@@ -1,13 +1,17 @@
 """Timing the phases of a loop that is not ours."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from gradclock.runner.loops.steps import Listener, Steps
 from gradclock.torch_ext import private
+from gradclock.torch_ext.patching import around
 
 
 class PhaseTimer(Listener):
@@ -17,7 +21,9 @@ class PhaseTimer(Listener):
     and `other` if it does not. Either that or the loader is `validation` under `no_grad`.
     """
 
-    def __init__(self, steps: Steps) -> None:
+    def __init__(self, steps: Steps, waits: bool = True) -> None:
+        """Without `waits`, the times are the host's."""
+        self.waits = waits
         self.steps, self.seconds = steps, defaultdict[str, float](float)
         self.inside: list[str] = []
 
@@ -25,7 +31,8 @@ class PhaseTimer(Listener):
         self.since, self.number = self.steps.now(), private.next_sequence_number()
 
     def _end_stretch(self) -> None:
-        self.steps.device.wait()
+        if self.waits:
+            self.steps.device.wait()
         now, number = self.steps.now(), private.next_sequence_number()
         if self.inside[-1:] not in ([], ["closure"]):
             phase = self.inside[-1]
@@ -58,3 +65,21 @@ class PhaseTimer(Listener):
         spent = sum(self.seconds.values()) - sum(self.before_validation.values())
         self.seconds = defaultdict(float, self.before_validation)
         self.seconds["validation"] += spent
+
+    def _move(self, plain: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if not (tensor.is_cpu and self.steps.is_between_phases):
+            return plain(tensor, *args, **kwargs)
+        self.steps.device.wait()
+        began, moved = self.steps.now(), plain(tensor, *args, **kwargs)
+        if not moved.is_cpu:
+            self.steps.device.wait()
+            seconds = self.steps.now() - began
+            self.seconds["transfer"] += seconds
+            self.since += seconds
+        return moved
+
+    @contextmanager
+    def timing_transfers(self) -> Iterator[None]:
+        """A script moves its batch itself, wherever it likes."""
+        with around(Tensor, "to", self._move), around(Tensor, "cuda", self._move):
+            yield

@@ -2,8 +2,8 @@
 
 import os
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 
 import torch
@@ -11,12 +11,13 @@ from torch import nn
 
 from gradclock.results.outcomes import Role
 from gradclock.runner.cases import PlannedCase
+from gradclock.runner.clock import Laps
 from gradclock.runner.loops import scripts
 from gradclock.runner.loops.changes import Changes
 from gradclock.runner.loops.factory import FactoryLoop
 from gradclock.runner.loops.phases import PhaseTimer
 from gradclock.runner.loops.roots import watching_roots
-from gradclock.runner.loops.steps import Ended, Steps
+from gradclock.runner.loops.steps import Ended, Step, Steps
 from gradclock.runner.training.follower import Follower
 from gradclock.runner.training.leader import Leader
 from gradclock.runner.training.messages import Followed, Led
@@ -74,6 +75,7 @@ class _Loop:
         except Ended:
             if len(self.steps.history) < LEAST_STEPS:
                 raise self._too_few() from None
+        self.steps.device.wait()
         now, steps = time.perf_counter(), self.steps
         kind, index = steps.device.kind, steps.device.index
         device = f"{kind}:{index}" if index else kind
@@ -86,6 +88,7 @@ class _Loop:
             steps.period,
             *steps.workers,
             first_s,
+            steps.device.room(),
         )
 
 
@@ -105,22 +108,37 @@ class Stepping(_Loop):
         with watching_roots(self._on_root):
             return self._begin(lambda: [self.steps.advance() for _ in range(count)])
 
-    def take(self, count: int, by_phase: bool) -> requests.Taken:
-        """Where we had it compiled, a step that compiles again is part of that cost."""
-        timer = PhaseTimer(self.steps) if by_phase else None
-        seconds, compiling_s, samples = [], 0.0, []
-        for _ in range(count):
-            before = self.target.compiles and private.compilations()
-            try:
+    def _advance(self, count: int, timer: PhaseTimer | None) -> Iterator[tuple[Step, bool]]:
+        """Each step until the loop ends, and whether what we had compiled was compiled again."""
+        with suppress(Ended):
+            for _ in range(count):
+                before = self.target.compiles and private.compilations()
                 step = self.steps.advance(timer)
-            except Ended:
-                break
-            if self.target.compiles and private.compilations() > before:
-                compiling_s += step.seconds + step.validation_s
-            else:
-                seconds.append(step.seconds + step.validation_s)
-                samples.append(step.number_of("samples"))
-        return requests.Taken(seconds, compiling_s, samples, dict(timer.seconds) if timer else {})
+                yield step, self.target.compiles and private.compilations() > before
+
+    def take(self, count: int, by_phase: bool) -> requests.Taken:
+        """A step that compiles again is part of the cost of compiling."""
+        device, taken = self.steps.device, []
+        timer = PhaseTimer(self.steps) if by_phase else None
+        if device.queues_work:
+            laps = Laps(device.wait, device.mark)
+            with (
+                timer.timing_transfers() if timer and not private.compilations() else nullcontext()
+            ):
+                for each in self._advance(max(2, count), timer):
+                    laps.end_one()
+                    taken.append(each)
+            times = laps.seconds()
+        else:
+            taken = list(self._advance(count, timer))
+            times = [step.seconds + step.validation_s for step, _ in taken]
+        kept = [i for i, (_, has_compiled) in enumerate(taken) if not has_compiled]
+        return requests.Taken(
+            [times[i] for i in kept],
+            sum(seconds for i, seconds in enumerate(times) if taken[i][1]),
+            [taken[i][0].number_of("samples") for i in kept],
+            dict(timer.seconds) if timer else {},
+        )
 
 
 class Checking(_Loop):
@@ -136,6 +154,7 @@ class Checking(_Loop):
             self.recorder = Leader(self.steps, request.strictness)
         self.changes.append(self.recorder.note_model)
         self.roots = ExitStack()
+        torch.autograd.set_multithreading_enabled(False)  # only this thread can be paused
 
     def begin(self) -> requests.Begun:
         """Run up to the first update."""

@@ -28,6 +28,8 @@ from torch.optim.optimizer import (
 from torch.utils.data import DataLoader
 
 from gradclock import devices
+from gradclock.errors import BadInput
+from gradclock.runner import clock
 from gradclock.torch_ext import private
 from gradclock.torch_ext.frames import calling_line
 from gradclock.torch_ext.heartbeat import beat
@@ -38,6 +40,10 @@ Kind = TypeVar("Kind")
 MOST_ACCUMULATED = 256  # backward passes, after which an optimizer is no longer waited for
 _TORCHS_INSIDES = tuple(os.path.join(torch.__path__[0], name) for name in ("_", "fx"))
 _STALE = 16  # a phase of training is over when others have stepped this often since
+_CAPTURED = (
+    "The loop records its optimizer's step in a CUDA graph, and gradclock cannot see the steps "
+    "that replay it. Run it without the graph, or explain a trace of it from torch.profiler."
+)
 
 
 class Ended(Exception):
@@ -45,7 +51,7 @@ class Ended(Exception):
 
 
 class Step(NamedTuple):
-    seconds: float  # without its validation
+    seconds: float  # of the host, and without its validation
     validation_s: float
     shape: tuple[tuple[str, int], ...]  # how many batches, samples, backward passes and updates
 
@@ -94,9 +100,7 @@ def held_by_any() -> set[Tensor]:
 class Steps:
     """A step ends when the rarest optimizer has stepped, or without one the rarest backward."""
 
-    def __init__(
-        self, now: Callable[[], float] = time.perf_counter, finds_ends: bool = True
-    ) -> None:
+    def __init__(self, now: Callable[[], float] = clock.now, finds_ends: bool = True) -> None:
         """Without `finds_ends`, the loop itself calls `end_step`."""
         self.now, self.finds_ends, self.thread = now, finds_ends, threading.get_ident()
         self.loop = self.controller = getcurrent()
@@ -191,12 +195,11 @@ class Steps:
     def end(self, reason: Exception) -> None:
         """From the loop: `advance` raises this."""
         self.listener.stop()
-        self.listener, self.ended = Listener(), reason
+        self.listener, self.ended = Listener(), self.ended or reason
         self.controller.switch()
 
     def end_step(self) -> None:
         """From the loop: `advance` returns, and the loop waits here for the next one."""
-        self.device.wait()
         seconds = self.now() - self._began - self._validation_s
         self.listener.stop()
         self.history.append(Step(seconds, self._validation_s, tuple(sorted(self._shape.items()))))
@@ -240,6 +243,8 @@ class Steps:
         if is_forward or private.is_tracing() or not (roots and self._is_watched()):
             return run()
         self.device, self._evaluated = devices.at(roots[0].device), None
+        if self.device.is_capturing():
+            return run()
         if self._waits is None:
             self._waits = not held_by_any().isdisjoint(leaves_of(roots))
         result = self.within("backward", Backward(roots, targets), run)
@@ -251,14 +256,16 @@ class Steps:
         return result
 
     def _before_update(self, optimizer: Optimizer, args: Any, named: Any) -> Any:
+        if self._inside[-1:] == ["backward"]:  # on a GPU, that is on another thread
+            self._waits = False
+            self.listener.steps_in_backward(optimizer)
         if threading.get_ident() != self.thread:
             return None
         if not self._is_watched():  # inside another's step, or inside backward
-            self._waits = self._waits and "backward" not in self._inside
-            if self._inside[-1] == "backward":
-                self.listener.steps_in_backward(optimizer)
             self._inside.append("")
             return None
+        if self.device.is_capturing():
+            self.end(BadInput(_CAPTURED))
         self.has_closure = any(map(callable, [*args[1:2], named.get("closure")]))
         self._waits = True
         self._enter("optimizer", optimizer)
@@ -323,7 +330,6 @@ class Steps:
     def _train(self, plain: Any, module: nn.Module, mode: bool = True) -> Any:
         """Validation is what lies between `eval()` and `train()` with no backward pass."""
         if not mode and not self._evaluated and self._is_watched():
-            self.device.wait()
             self._evaluated = module, self.now()
             self._samples_before_validation, self._early = self._shape["samples"], {}
             self.listener.may_validate()
@@ -334,7 +340,6 @@ class Steps:
 
     def _end_validation(self) -> None:
         if self._evaluated and self._evaluated[0].training:
-            self.device.wait()
             self._validation_s += self.now() - self._evaluated[1]
             self._shape["samples"] = self._samples_before_validation + sum(self._early.values())
             self._evaluated = None

@@ -13,9 +13,11 @@ from gradclock.results.records import SUSTAINED, UNCOUNTED, Row, Sample
 from gradclock.results.run_record import Span
 from gradclock.runner import placeholders
 from gradclock.runner.cases import PlannedCase, Sampling
-from gradclock.runner.scheduler.pool import Copy, WorkerPool, ask_together
+from gradclock.runner.clock import LEAST_LAPS
+from gradclock.runner.scheduler.pool import Copy, WorkerPool
 from gradclock.runner.scheduler.queue import CaseQueue, Retry
 from gradclock.runner.scheduler.repeats import Turns
+from gradclock.runner.scheduler.room import ALONE, Room
 from gradclock.runner.workers.requests import BeginLoop, Begun, Failure, Slot, Taken, TakeSteps
 
 BLOCK_S = 0.06  # long enough to warm the caches that its neighbour left cold
@@ -33,15 +35,20 @@ def is_uneven(samples: Sequence[Sample]) -> bool:
 
 
 def blocks_for(
-    step_s: float, seconds: float, periods: Sequence[int], most_s: float, workers: int = 0
+    step_s: float,
+    seconds: float,
+    periods: Sequence[int],
+    most_s: float,
+    workers: int = 0,
+    least: int = 1,
 ) -> list[int]:
-    """The steps in each block of a repeat: about `seconds` in all.
+    """The steps in each block of a repeat: about `seconds` in all, and `least` or so in each.
 
     They add up to whole epochs if one takes at most `most_s`, so that its end weighs as it does in
     training. `periods` are the lengths of the script's loops. Otherwise each block holds whole
     rounds of a loader's `workers`, as their batches come in bursts.
     """
-    size = max(1, round(min(BLOCK_S, seconds) / step_s))
+    size = max(least, round(min(BLOCK_S, seconds) / step_s))
     total = max(2 * size, round(seconds / step_s))
     period = max((p for p in periods if p * step_s <= max(most_s, seconds)), default=1)
     if period == 1 and workers:
@@ -82,11 +89,16 @@ def mean_samples(counts: Sequence[int]) -> float:
     return fmean(counts[fed[0] : fed[-1]]) if len(fed) > 1 else 0
 
 
+def _start(copy: Copy) -> BeginLoop:
+    return BeginLoop(copy.planned, copy.sandbox)
+
+
 class StepTurns(Turns):
     """Loops that each go at their own pace, as the cases of a sweep do. Phases are timed too."""
 
-    def __init__(self, queue: CaseQueue, sampling: Sampling) -> None:
+    def __init__(self, queue: CaseQueue, sampling: Sampling, room: Room | None = None) -> None:
         super().__init__(queue, sampling)
+        self.room = room or Room()
         self.blocks: dict[int, list[int]] = {}  # by case: the steps in each
         self.begun: dict[int, Begun] = {}  # by case
         self.periods: dict[int, Sequence[int]] = {}  # by case: the lengths of its loops
@@ -99,8 +111,21 @@ class StepTurns(Turns):
     def repeat(self, pool: WorkerPool, number: int, index: int) -> list[Sample]:
         slots = [Slot(planned, Role.CASE) for planned in self.queue.alive()]
         slots += [Slot(planned, Role.CONTROL) for planned in self.queue.controlled()]
-        copies = [pool.copy(slot) for slot in random.Random().sample(slots, len(slots))]
-        for copy, begun in ask_together(copies, lambda copy: BeginLoop(copy.planned, copy.sandbox)):
+        self.is_first, shuffled = index == 0, random.Random().sample(slots, len(slots))
+        if self.room.holds(len(slots)):
+            return self._side_by_side(list(map(pool.copy, shuffled)), number)
+        self.queue.warn(ALONE)
+        samples = []
+        for slot in shuffled if self.blocks else slots:  # the first sets the blocks
+            if slot.planned.id not in self.queue.failures:
+                samples += self._side_by_side([copy := pool.copy(slot)], number)
+                copy.worker.end()
+        return samples
+
+    def _side_by_side(self, copies: list[Copy], number: int) -> list[Sample]:
+        """Start these copies, and let them take turns."""
+        self.company = len(copies)
+        for copy, begun in self.room.begin(copies, _start, len(copies)):
             if isinstance(begun, Failure):
                 self._fail(copy, begun)
             else:
@@ -108,7 +133,6 @@ class StepTurns(Turns):
                 self.begun[copy.planned.id] = begun
         self._note_split_batches()
         self.taken: dict[Copy, list[Taken]] = defaultdict(list)
-        self.is_first = index == 0
         warm_up = self._warm_up(copies, number)
         self._plan_blocks(warm_up)
         samples: list[Sample] = []
@@ -142,7 +166,8 @@ class StepTurns(Turns):
                 small.samples_per_call, large.samples_per_call = small.batch_size, large.batch_size
 
     def _fail(self, copy: Copy, failure: Failure) -> None:
-        if failure.status == Status.OUT_OF_MEMORY and self.queue.make_room(copy.slot):
+        is_crowded = failure.status == Status.OUT_OF_MEMORY and self.company > 1
+        if is_crowded and self.queue.make_room(copy.slot):
             raise Retry
         self.queue.failures[copy.planned.id] = failure
 
@@ -153,14 +178,18 @@ class StepTurns(Turns):
         seconds, most_s = self.sampling.seconds, _EPOCH_SHARE * self.sampling.budget
         for case in {sample.case for sample in warm_up} - self.blocks.keys():
             step_s = fmean(sample.seconds for sample in warm_up if sample.case == case)
+            least = 1 if self.begun[case].device == "cpu" else LEAST_LAPS
             self.blocks[case] = blocks_for(
-                step_s, seconds, self.periods[case], most_s, self._workers(case)
+                step_s, seconds, self.periods[case], most_s, self._workers(case), least
             )
 
     def _warm_up(self, copies: list[Copy], number: int) -> list[Sample]:
         """Double the steps until they take a while, as the first ones may find their data ready."""
-        size = max([1, *(begun.ahead for begun in self.begun.values())])
-        cases, last = [planned.id for planned in self.queue.alive()], list[Sample]()
+        size, here = (
+            max([1, *(b.ahead for b in self.begun.values())]),
+            {c.planned.id for c in copies},
+        )
+        cases, last = [c.id for c in self.queue.alive() if c.id in here], list[Sample]()
         while samples := self._turn(copies, number, -1, dict.fromkeys(cases, size)):
             own = [sample for sample in samples if sample.case == cases[0]]
             ended = [s for s in last if all(s.case != other.case for other in samples)]
@@ -176,6 +205,7 @@ class StepTurns(Turns):
         try:
             taken = copy.ask(TakeSteps(count, by_phase))
         except Failure as failure:
+            self.room.require_for(failure, self.company)
             self._fail(copy, failure)
             return None
         if self.is_first:

@@ -1,18 +1,20 @@
 """Running the check that loops train alike: the original leads, and the others follow in turn."""
 
 import math
+import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from gradclock.results.likeness import TrainingMatch
 from gradclock.results.outcomes import Role, Status
 from gradclock.results.records import Row
 from gradclock.runner.cases import Comparison, Sampling
-from gradclock.runner.scheduler.pool import Copy, TargetFailed, WorkerPool, ask_together
+from gradclock.runner.scheduler.pool import Copy, TargetFailed, WorkerPool
 from gradclock.runner.scheduler.repeats import OUT_OF_BUDGET
+from gradclock.runner.scheduler.room import NoRoom, Room
 from gradclock.runner.scheduler.steps import first_row
 from gradclock.runner.scratch import scratch_folder
 from gradclock.runner.training import verdict
@@ -46,6 +48,7 @@ class Lockstep:
     seconds: float  # to aim for, after the start
     deadline: float = math.inf
     most_s: float = 0.0  # for a second run without skipping, where skipping leaves a doubt
+    room: Room = field(default_factory=Room)
 
     def run(self) -> tuple[list[Row], dict[int, TrainingMatch]]:
         """A row for each case, and a likeness for each but the first."""
@@ -61,6 +64,7 @@ class Lockstep:
     def _attempt(self, paces: Paces, seconds: float) -> "_Attempt":
         strictness, eased, cases = min(Strictness), "", self.comparison.cases
         slots = [*(Slot(planned, Role.CASE) for planned in cases), Slot(cases[0], Role.CONTROL)]
+        stops: set[int] = set()
         while True:
             try:
                 with (
@@ -70,9 +74,15 @@ class Lockstep:
                     ) as pool,
                 ):
                     copies = list(map(pool.copy, slots))
-                    attempt = _Attempt(copies, scratch / "updates", self.deadline, eased)
+                    kind = _Attempt if self.room.holds(len(copies)) else _OneByOne
+                    attempt = kind(copies, scratch / "updates", self.deadline, eased, self.room)
+                    attempt.stops = stops
                     attempt.run(strictness, paces, seconds)
-                return attempt
+                if not (missed := attempt.missed_stops()):
+                    return attempt
+                stops = stops | missed
+            except NoRoom:
+                continue
             except TargetFailed as error:  # it may still run if the check alters it less
                 is_final = error.failure.fatal and error.failure.status != Status.OUT_OF_MEMORY
                 if is_final or strictness == max(Strictness):
@@ -84,7 +94,11 @@ class Lockstep:
 class _Attempt:
     """One run of all the copies, from their start. The first leads, and the last is the control."""
 
-    def __init__(self, copies: list[Copy], file: Path, deadline: float, eased: str) -> None:
+    def __init__(
+        self, copies: list[Copy], file: Path, deadline: float, eased: str, room: Room
+    ) -> None:
+        self.room, self.company = room, len(copies)
+        self.stops: set[int] = set()  # of the followers, where they are known beforehand
         self.copies, self.file, self.deadline, self.eased = copies, file, deadline, eased
         self.leader, *self.followers, self.control = copies
         self.rows = {copy.planned.id: copy.planned.row() for copy in copies}
@@ -96,26 +110,29 @@ class _Attempt:
 
     def run(self, strictness: Strictness, paces: Paces, seconds: float) -> None:
         with suppress(TimeoutError):  # what was compared until then stands
-            self._begin(strictness)
+            self._begin(self.copies, strictness)
             self._go_through(paces, seconds)
+
+    def missed_stops(self) -> set[int]:
+        """Those of the followers that the leader did not know of, and may have skipped."""
+        return set()
 
     def _row(self, copy: Copy) -> Row:
         return self.rows[copy.planned.id]
 
-    def _begin(self, strictness: Strictness) -> None:
+    def _begin(self, copies: Sequence[Copy], strictness: Strictness) -> None:
         """A first compilation runs alone, as its time is a result."""
-        copies = self.copies
 
         def request(copy: Copy) -> BeginCheck:
             role = None if copy is self.leader else copy.slot.role
             return BeginCheck(copy.planned, copy.sandbox, strictness, role)
 
         plain = [copy for copy in copies if not copy.planned.target.compiles]
-        started = list(ask_together(plain, request))
+        started = self.room.begin(plain, request, self.company)
         for copy in (copy for copy in copies if copy.planned.target.compiles):
             now = time.monotonic()
             copy.worker.deadline = now + (self.deadline - now) * 0.4  # the rest needs time too
-            [(_, begun)] = ask_together([copy], request)
+            [(_, begun)] = self.room.begin([copy], request, self.company)
             is_late = time.monotonic() >= copy.worker.deadline
             started.append((copy, Failure(Status.SKIPPED, OUT_OF_BUDGET) if is_late else begun))
             copy.worker.deadline = self.deadline
@@ -129,6 +146,7 @@ class _Attempt:
             row.device, row.threads, row.batch_size = first.device, first.threads, first.batch_size
 
     def _fail(self, copy: Copy, failure: Failure) -> None:
+        self.room.require_for(failure, self.company)
         row, told = self._row(copy), copy.failure_of_edit(failure)
         row.status, row.reason = told.status, told.reason
 
@@ -137,32 +155,43 @@ class _Attempt:
         trail = self.trails[copy]
         return self._row(copy).ok and not trail.lost_at and not self.differences.get(copy)
 
-    def _stretch(self, pace: Pace, most: int) -> None:
-        leader, control, file = self.leader, self.control, self.file
-        following = [copy for copy in self.followers if self._is_open(copy)]
-        stops = tuple(stop for copy in following for stop in self.trails[copy].last.stops)
+    def _lead(self, file: Path, pace: Pace, most: int, stops: tuple[int, ...]) -> Led:
         try:
-            led = leader.ask(Lead(file, pace, _STRETCH_S, most, stops))
+            return self.leader.ask(Lead(file, pace, _STRETCH_S, most, stops))
         except Failure as failure:
-            if pace != Pace.EVERY_STEP:  # it may count on the steps that were skipped
-                raise TimeoutError from None
-            self._fail(leader, failure)
-        for copy in following if self.trails[control].difference else [control, *following]:
-            try:
-                self.trails[copy].extend(copy.ask(Follow(file)))
-            except Failure as failure:
-                self._fail(copy, failure)
+            self.room.require_for(failure, self.company)
+            if pace == Pace.EVERY_STEP:
+                self._fail(self.leader, failure)
+            raise TimeoutError from None  # it may count on the steps that were skipped
+
+    def _follow(self, copy: Copy, file: Path) -> None:
+        try:
+            self.trails[copy].extend(copy.ask(Follow(file)))
+        except Failure as failure:
+            self._fail(copy, failure)
+
+    def _note(self, led: Led) -> None:
         self.led = led
         if not led.skipped:
             self.unskipped = led
+
+    def _judge(self, copy: Copy, led: Led) -> None:
+        trail = self.trails[copy]
+        self.differences[copy] = verdict.difference(trail, self.trails[self.control], led.rounding)
+        if not trail.lost_at:
+            self.reached[copy] = led
+        elif trail.lost_at == trail.trial_at:
+            self.reached[copy] = self.unskipped
+
+    def _stretch(self, pace: Pace, most: int) -> None:
+        control, following = self.control, list(filter(self._is_open, self.followers))
+        stops = tuple(stop for copy in following for stop in self.trails[copy].last.stops)
+        led = self._lead(self.file, pace, most, stops)
+        for copy in following if self.trails[control].difference else [control, *following]:
+            self._follow(copy, self.file)
+        self._note(led)
         for copy in following:
-            self.differences[copy] = verdict.difference(
-                self.trails[copy], self.trails[control], led.rounding
-            )
-            if not self.trails[copy].lost_at:
-                self.reached[copy] = led
-            elif self.trails[copy].lost_at == self.trails[copy].trial_at:
-                self.reached[copy] = self.unskipped
+            self._judge(copy, led)
 
     def _is_settled(self) -> bool:
         """The control goes on past a difference, as a script that races may agree by luck."""
@@ -273,3 +302,47 @@ class _Attempt:
             periods=list(led.periods),
             eased=self.eased,
         )
+
+
+class _OneByOne(_Attempt):
+    """Where only one copy fits: the leader leaves its updates in files, and then each follows."""
+
+    def run(self, strictness: Strictness, paces: Paces, seconds: float) -> None:
+        self.company, self.stretches = 1, dict[Path, Led]()
+        self.wanted: dict[Copy, set[int]] = {copy: set() for copy in self.trails}  # stops
+        with suppress(TimeoutError):
+            self._begin([self.leader], strictness)
+            self._go_through(paces, seconds / len(self.copies))
+        self.leader.worker.end()
+        self.update_s *= len(self.copies)
+        for copy in (self.control, *self.followers):
+            copy.worker.deadline = self.deadline
+            try:
+                self._begin([copy], strictness)
+                self._follow_all(copy)
+            except TimeoutError:
+                self.reached.pop(copy, None)
+            copy.worker.end()
+
+    def _stretch(self, pace: Pace, most: int) -> None:
+        written = sum(file.stat().st_size for file in self.stretches)
+        if written > shutil.disk_usage(self.file.parent).free:  # half of the disk is left
+            raise TimeoutError
+        file = self.file.with_suffix(f".{len(self.stretches)}")
+        self.stretches[file] = self._lead(file, pace, most, tuple(self.stops))
+        self._note(self.stretches[file])
+
+    def _follow_all(self, copy: Copy) -> None:
+        for file, led in self.stretches.items():
+            if not self._is_open(copy) or self.trails[copy].difference:
+                return
+            self._follow(copy, file)
+            self.wanted[copy].update(self.trails[copy].last.stops)
+            if copy is not self.control:
+                self._judge(copy, led)
+
+    def missed_stops(self) -> set[int]:
+        asked = {
+            stop for copy in filter(self._is_open, self.followers) for stop in self.wanted[copy]
+        }
+        return asked - self.wanted[self.control] - self.stops if self.led.skipped else set()

@@ -1,5 +1,6 @@
 """What a worker can be asked. Each request names the type of its reply, and `handlers` answers."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar, dataclass_transform
@@ -124,6 +125,7 @@ class Begun(NamedTuple):
     workers: int  # of its loader
     ahead: int  # the batches that those may have ready
     first_s: float  # from the model's first call, with any compiling
+    room: float = math.inf  # how many more such processes its device has memory for
 
 
 class BeginLoop(Request[Begun]):

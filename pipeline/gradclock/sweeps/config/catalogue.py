@@ -81,9 +81,12 @@ def workload(setting: str, value: Any, argv: tuple[str, ...] = (), folder: str =
     if isinstance(value, Target):
         return Listed(value)
     text = str(value)
-    if text.endswith(".py"):
+    is_trace = text.lower().endswith((".json", ".gz"))
+    if is_trace or text.endswith(".py"):
         if not (path := Path(folder, os.path.expanduser(text))).is_file():
             raise BadInput(f"There is no file {text}. Check the path.")
+        if is_trace:
+            return Listed(Target(text, str(path.resolve()), is_trace=True))
         return Listed(Target(text, str(path.resolve()), argv=argv, folder=folder))
     if ":" in text:
         return Listed(_source(text, text))

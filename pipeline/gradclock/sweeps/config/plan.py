@@ -1,5 +1,6 @@
 """Deciding which cases a job has, which is whose baseline, and which take turns."""
 
+import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -140,6 +141,11 @@ class Planner:
             found.methods.update(map(values.spelling, grid.method))
             return
         for listed in grid.workload:
+            if listed.target.is_trace:
+                raise BadInput(
+                    f"{listed.target} is a trace, which cannot be run. Give it alone to explain, "
+                    f"as in: gradclock explain {shlex.quote(listed.target.label)}"
+                )
             if listed.target.is_script:
                 found.code |= scripts.code_of(listed.target)
                 found.quantities.add("step")

@@ -62,7 +62,7 @@ def grid(axes: Mapping[str, Any], only_on: Any, device: str) -> Grid:
         )
     argv, folder = _words(axes.get("argv")), str(axes.get("cwd") or "")
     workloads = axis("workload", partial(catalogue.workload, argv=argv, folder=folder))
-    if argv and not all(listed.target.is_script for listed in workloads):
+    if argv and not all(w.target.is_script or w.target.is_trace for w in workloads):
         raise BadInput(
             f"What follows -- is for a script, and {workloads[0].target} is a factory. Give it "
             "+args.NAME=VALUE instead."

@@ -49,3 +49,16 @@ def plan_single(planner: Planner, settings: Settings, command: str, count: int) 
         )
     cases = tuple(replace(planned, named=named) for planned in plan.cases)
     return replace(plan, comparisons=(Comparison(0, cases, isolated=True),))
+
+
+def is_of_a_trace(settings: Settings) -> bool:
+    return [listed.target.is_trace for grid in settings.grids for listed in grid.workload] == [True]
+
+
+def plan_trace(planner: Planner, settings: Settings) -> Plan:
+    """It has no case, as nothing is run."""
+    given = sorted(settings.grids[0].given - {"workload"}) + ["debug"] * settings.debug
+    for setting in given:
+        what = "What follows --" if setting == "argv" else f"{setting}="
+        raise BadInput(f"{what} cannot change a trace, which has been recorded. Leave it out.")
+    return Plan(settings, (), planner.inventory, {}, {})

@@ -60,18 +60,18 @@ from gradclock.torch_ext.private.interception import (
     skip_batches,
     wrap_kernel,
 )
-from gradclock.torch_ext.private.profiler import Event, profiled
+from gradclock.torch_ext.private.profiler import memory_changes, traced
 
 __all__ = [
-    "BesideCompiler", "Event", "LoaderProgress", "OperatorMode", "accumulation_hooks",
+    "BesideCompiler", "LoaderProgress", "OperatorMode", "accumulation_hooks",
     "active_modes", "autocast_switch", "backward_engine", "backward_options",
     "clear_cublas_workspaces", "compilations", "compile_for_checking", "compile_graph",
     "dimensions", "global_hooks", "gradient_hooks", "graph_breaks", "has_backward_hooks",
     "has_cpp_compiler", "has_hooks", "has_storage", "is_hooked", "is_tracing", "is_transformed",
     "loader_indices", "loader_iterator", "loader_progress", "make_room_to_compile",
-    "named_arguments", "next_sequence_number", "outputs_of", "preload", "profiled",
+    "memory_changes", "named_arguments", "next_sequence_number", "outputs_of", "preload",
     "replace_composite", "require_later", "run_node", "running_node", "runs_compiled",
     "saved_setting", "saved_tensor", "sequence_number", "skip_batches", "stored_shape",
-    "tensor_facts", "trace", "warn_of_vmap_fallbacks", "weight_norm", "without_modes",
-    "without_top_mode", "wrap_kernel", "write_count", "writes_an_argument",
+    "tensor_facts", "trace", "traced", "warn_of_vmap_fallbacks", "weight_norm",
+    "without_modes", "without_top_mode", "wrap_kernel", "write_count", "writes_an_argument",
 ]  # fmt: skip

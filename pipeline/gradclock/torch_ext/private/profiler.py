@@ -1,25 +1,14 @@
-"""The profiler's raw events."""
+"""The profiler, without the tree of events that takes its public form minutes on a large run."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.utils.checkpoint
 
 from gradclock.torch_ext.private.versions import serves
-
-
-class Event(NamedTuple):
-    """A profiler event. Times are nanoseconds on the scale of `time.time_ns`."""
-
-    name: str
-    start: int
-    duration: int
-    nbytes: int
-    on_gpu: bool
-    id: int
-    launched_by: int
 
 
 @serves("Profiling")
@@ -34,26 +23,27 @@ def _start_profiler(device: str | None, operators: bool) -> None:
 
 
 @serves("Profiling")
-def _stop_profiler() -> list[Event]:
-    raw: Any = torch.autograd._disable_profiler()
-    cpu, events = torch.autograd.DeviceType.CPU, []
-    for e in raw.events():
-        ids = e.correlation_id(), e.linked_correlation_id()
-        events.append(
-            Event(e.name(), e.start_ns(), e.duration_ns(), e.nbytes(), e.device_type() != cpu, *ids)
-        )
-    return sorted(events, key=lambda event: event.start)
+def _stop_profiler() -> Any:
+    return torch.autograd._disable_profiler()
 
 
 @contextmanager
-def profiled(device: str | None = None, operators: bool = True) -> Iterator[list[Event]]:
-    """Fill the list, on exit, with operators, kernels and `[memory]` events, oldest first.
-
-    This reads the raw events: the public profiler takes minutes to build its tree of a large run.
-    """
-    events: list[Event] = []
-    _start_profiler(device, operators)
+def traced(path: Path, device: str | None = None) -> Iterator[None]:
+    """Write a trace of the operators, the memory and this kind of device's kernels."""
+    _start_profiler(device, operators=True)
     try:
-        yield events
+        yield
     finally:
-        events += _stop_profiler()
+        _stop_profiler().save(str(path))
+
+
+@contextmanager
+def memory_changes() -> Iterator[list[int]]:
+    """Fill the list, on exit, with the bytes that tensors took or gave back, oldest first."""
+    changes: list[int] = []
+    _start_profiler(None, operators=False)
+    try:
+        yield changes
+    finally:
+        events = sorted(_stop_profiler().events(), key=lambda event: event.start_ns())
+        changes += [event.nbytes() for event in events if event.name() == "[memory]"]

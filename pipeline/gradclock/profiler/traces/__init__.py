@@ -1,0 +1,1 @@
+"""What `torch.profiler` writes: reading it, and finding where the host and the device lose time."""

@@ -1,0 +1,140 @@
+"""The causes that an activity shows by itself: waits, uploads, saving, other ranks, launches."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from gradclock.profiler import words
+from gradclock.profiler.charges import Site
+from gradclock.profiler.evidence import Clue
+from gradclock.profiler.traces.activity import Activity, Cause
+from gradclock.profiler.traces.host import commonest
+
+_MOST_WAITS = 8  # lines whose cost is worked out
+_READS = {
+    "item": "reads one value",
+    "_local_scalar_dense": "reads one value",
+    "is_nonzero": "tests a tensor",
+    "index": "indexes with a boolean mask",
+    "index_put_": "indexes with a boolean mask",
+    "to": "copies a tensor to the host",
+    "copy_": "copies a tensor to the host",
+    "": "calls synchronize()",
+}
+_FIX_OF_A_WAIT = (
+    "Keep the value on the device, and read it only every so many steps. Use torch.where, or "
+    "multiply by the mask, in place of a test or a boolean index."
+)
+_FIX_OF_AN_UPLOAD = (
+    "For a batch, give the DataLoader pin_memory=True, and copy with non_blocking=True. Make any "
+    "other tensor on the device, or keep it there."
+)
+FIX_OF_LAUNCHES = (
+    'Use a larger batch, or launch less with torch.compile, whose mode="reduce-overhead" replays '
+    "a CUDA graph."
+)
+FIX_OF_SAVING = (
+    "Save less often, or in the background with torch.distributed.checkpoint.async_save."
+)
+
+
+def costliest(activity: Activity, amounts: np.ndarray) -> Site:
+    lines: dict[Site, float] = {}
+    for spot, amount in activity.by_spot(amounts).items():
+        lines[spot.site] = lines.get(spot.site, 0) + amount
+    return max(lines, key=lambda site: (bool(site.file), lines[site]), default=Site("", 0, ""))
+
+
+def a_step(activity: Activity, seconds: float) -> str:
+    return words.duration(seconds / activity.steps)
+
+
+def _waiting_places(activity: Activity) -> list[np.ndarray]:
+    """The waits of each line, or without lines of each operator. The longest come first."""
+    waiting = np.flatnonzero(activity.cause == Cause.WAIT)
+    places: dict[object, list[int]] = {}
+    for index in waiting.tolist():
+        if spot := activity.spots[activity.spot[index]]:
+            place = spot.site[:2] if spot.site.file else activity.host.asked_for[index]
+            places.setdefault((place, spot.phase == "transfer"), []).append(index)
+    cost = activity.waited + activity.seconds
+    longest = sorted(places.values(), key=lambda indices: -cost[indices].sum())[:_MOST_WAITS]
+    return [np.bincount(indices, minlength=activity.host.count) > 0 for indices in longest]
+
+
+def _count(activity: Activity, segments: np.ndarray) -> str:
+    """How often they come in a step. The waits within one operator count once."""
+    call = np.cumsum(np.diff(activity.host.asked_for, prepend=0) != 0)
+    count = len(np.unique(call[segments]))
+    if count < activity.steps:
+        return f"in {count} of {activity.steps} steps"
+    return f"{words.times(round(count / activity.steps))} a step"
+
+
+def _upload(activity: Activity, site: Site, waits: np.ndarray) -> tuple[str, float]:
+    """What the uploads at these waits' line are, and the device's time for them."""
+    here = np.array([bool(s and s.site[:2] == site[:2]) for s in activity.spots])[activity.spot]
+    nbytes, seconds = activity.uploaded_bytes[here].sum(), float(activity.uploaded[here].sum())
+    source = "pageable memory" if activity.pageable_bytes[here].sum() else "the host"
+    return (
+        f"It copies from {source} to the device {_count(activity, waits)}: "
+        f"{words.size(nbytes / activity.steps)} in {a_step(activity, seconds)}.",
+        seconds,
+    )
+
+
+def _read(activity: Activity, waits: np.ndarray) -> str:
+    host = activity.host
+    name = host.events.texts[commonest(host.asked_for[waits])].removeprefix("aten::")
+    return f"It {_READS.get(name, f'needs a result of `{name}`')} {_count(activity, waits)}."
+
+
+def waits(activity: Activity) -> Iterator[Clue]:
+    """A wait's cost is the idle time that it would cause if it were the only one."""
+    every, seen_idle = activity.cause == Cause.WAIT, float(activity.idle.sum())
+    if not every.any():
+        return
+    with_all, with_none = activity.idle_without(np.zeros_like(every)), activity.idle_without(every)
+    for own in _waiting_places(activity):
+        alone = min(seen_idle, with_all - activity.idle_without(own))
+        lost = max(alone, min(seen_idle, activity.idle_without(every & ~own) - with_none))
+        site = costliest(activity, own.astype(float))
+        is_upload = bool(activity.in_phase("transfer")[own].any())
+        what, copy_s = _upload(activity, site, own) if is_upload else (_read(activity, own), 0.0)
+        evidence = (
+            f"{what} The host waits {a_step(activity, activity.waited[own].sum())} there, and then "
+            f"has nothing queued, which costs {a_step(activity, lost)} of overlap."
+        )
+        if alone < lost / 2:
+            evidence += " That is gained only once the step's other waits are gone too."
+        cause, fix = (
+            ("host_copies", _FIX_OF_AN_UPLOAD) if is_upload else ("host_wait", _FIX_OF_A_WAIT)
+        )
+        if not is_upload and any("non_finite_check" in t for t in activity.host.events.texts):
+            fix += " A GradScaler's step waits too, unless the optimizer has fused=True."
+        yield Clue(cause, site, (lost + copy_s) / activity.total_s, evidence, fix, is_overlap=True)
+
+
+def communication(activity: Activity) -> Iterator[Clue]:
+    idle = np.where(activity.cause == Cause.RANK, activity.idle, 0)
+    if lost := float(idle.sum() + activity.exchanged.sum()):
+        yield Clue(
+            "communication",
+            costliest(activity, idle + activity.exchanged),
+            lost / activity.total_s,
+            f"For {a_step(activity, lost)} a step nothing runs but an exchange with other ranks, "
+            "or the wait for one.",
+            "If another rank's trace shows much less of it, that rank is the slow one. Otherwise "
+            "exchange less often, with no_sync() while gradients accumulate, or a larger batch.",
+            is_overlap=True,
+        )
+
+
+def launching(activity: Activity, idle_s: float) -> str:
+    """The evidence that a step is bound by launches, which leave the device idle for so long."""
+    count = activity.launches.sum()
+    return (
+        f"The device works for {activity.busy:.0%} of a step, on {count / activity.steps:,.0f} "
+        f"kernels of {words.duration(activity.queued.sum() / count)} each. For "
+        f"{a_step(activity, idle_s)} it waits for the host to launch the next."
+    )

@@ -1,0 +1,66 @@
+"""The trace of a loop that we follow ourselves. Its timeline knows the exact lines and phases."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Container
+from pathlib import Path
+
+import numpy as np
+
+from gradclock.profiler.charges import Site, Spot
+from gradclock.profiler.evidence import Evidence
+from gradclock.profiler.timeline import Timeline
+from gradclock.profiler.traces import reading
+from gradclock.profiler.traces.activity import Activity, Placed, activity
+from gradclock.profiler.traces.device import Work
+from gradclock.profiler.traces.host import Host, own_threads
+from gradclock.profiler.traces.reading import Kind
+
+_PRODUCT = re.compile(r"^aten::(mm|bmm|addmm|baddbmm|convolution)$")
+_CLONE = re.compile(r"^aten::clone$")
+
+
+def followed(path: Path, timeline: Timeline, saves: Container[tuple[str, int]]) -> Activity:
+    """The activity in the timeline's step. `saves` are the lines that write checkpoints."""
+    events = reading.read(path)
+    origin_ns = reading.base_time_ns(path) + round(events.origin_us * 1e3)
+    marks = (np.array(timeline.times) - origin_ns) / 1e9
+    numbers: dict[Spot | None, int] = {}
+    spots = map(timeline.spot, range(len(marks)))
+    at_mark = np.array([numbers.setdefault(spot, len(numbers)) for spot in spots])
+    host = Host(events, own_threads(events)[1], (marks[0], marks[-1]), marks)
+    spot = at_mark[np.searchsorted(marks, host.edges[:-1], "right") - 1]
+    is_saving = np.array([bool(each and each.site[:2] in saves) for each in numbers])[spot]
+    return activity(host, Work(events), Placed(list(numbers), spot, is_saving))
+
+
+def _op_seconds(found: Activity) -> dict[tuple[Site, str], float]:
+    """Their kernels' time, or without a device each operator's own with all that it calls."""
+    host, events = found.host, found.host.events
+    if found.has_device:
+        at = np.flatnonzero(found.queued)
+        names, seconds = host.operator[at], found.queued[at]
+    else:
+        own = np.flatnonzero((events.kind == Kind.OPERATOR) & host.is_own)
+        at = host.segment_at(events.start[own]).clip(0, host.count - 1)
+        names, seconds = events.name[own], (events.end - events.start)[own]
+    sums = defaultdict[tuple[Site, str], float](float)
+    for number, name, spent in zip(found.spot[at], names, seconds.tolist(), strict=True):
+        if spot := found.spots[number]:
+            sums[spot.site, events.texts[name].removeprefix("aten::")] += spent / found.steps
+    return dict(sums)
+
+
+def charge(evidence: Evidence, found: Activity) -> None:
+    """Enter each operator's time, each line's bytes, and the copies inside products."""
+    host, events = found.host, found.host.events
+    evidence.op_seconds = _op_seconds(found)
+    made = (events.kind == Kind.MEMORY) & (events.nbytes > 0)
+    allocated = found.by_spot(host.total(events.start[made], events.nbytes[made]))
+    evidence.allocated = {spot: round(nbytes) for spot, nbytes in allocated.items()}
+    clones = events.start[events.named(_CLONE)]
+    hidden = host.total(clones, np.ones(len(clones))) * host.inside(events.named(_PRODUCT))
+    copies = Counter[Site]()
+    for spot, count in found.by_spot(hidden).items():
+        copies[spot.site] += round(count)
+    evidence.hidden_copies = dict(copies)

@@ -1,0 +1,77 @@
+"""An activity as the figures that `findings.json` keeps."""
+
+from collections import Counter
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from gradclock.profiler.traces.activity import Activity, Cause
+from gradclock.results.findings import IDLE_CAUSES, Explanation, OperatorCost, StepTimeline
+
+_MOST_OPERATORS = 20
+_BINS = 400
+_PLAIN_NAMES = {"record_param_comms": "exchanges between ranks"}
+_NAMES = dict(zip(Cause, IDLE_CAUSES, strict=True))
+
+
+def _operators(activity: Activity, step_s: float) -> list[OperatorCost]:
+    """By their kernels' time, or without a device by their own."""
+    host = activity.host
+    amounts = activity.queued if activity.has_device else activity.seconds
+    seconds = np.bincount(host.operator, amounts)
+    seconds[0] = 0
+    names = {
+        number: host.events.texts[number] for number in np.argsort(-seconds)[: 2 * _MOST_OPERATORS]
+    }
+    return [
+        OperatorCost(
+            name=_PLAIN_NAMES.get(name, name.removeprefix("aten::")),
+            seconds=float(seconds[number]) / activity.steps,
+            share=float(seconds[number]) / activity.steps / step_s,
+        )
+        for number, name in names.items()
+        if seconds[number] and not name.startswith("ProfilerStep#")
+    ][:_MOST_OPERATORS]
+
+
+def _timeline(activity: Activity, first: int, last: int) -> StepTimeline:
+    """Of the segments from `first` to before `last`."""
+    lasted = (activity.seconds + activity.waited)[first:last]
+    edges = np.concatenate([[0], np.cumsum(lasted)])
+    idle = np.concatenate([[0], np.cumsum(activity.idle[first:last])])
+    bins = np.linspace(0, edges[-1], _BINS + 1)
+    busy = 1 - np.diff(np.interp(bins, edges, idle)) / np.diff(bins)
+    phases = []
+    for index in first + np.searchsorted(edges, (bins[1:] + bins[:-1]) / 2) - 1:
+        spot = activity.spots[activity.spot[index]]
+        is_waiting = activity.cause[index] == Cause.WAIT
+        phases.append("waiting" if is_waiting else spot.phase if spot else "other")
+    changes = [i for i in range(_BINS) if not i or phases[i] != phases[i - 1]]
+    return StepTimeline(
+        seconds=float(edges[-1]),
+        host=[(phases[i], i / _BINS) for i in changes],
+        device=busy.clip(0, 1).round(2).tolist() if activity.has_device else [],
+    )
+
+
+def describe(
+    explanation: Explanation, activity: Activity, now_and_then: Mapping[Cause, float]
+) -> None:
+    """Add what only a trace tells. The timeline is of the step of median length.
+
+    `now_and_then` has the seconds, spread over all steps, of work that the traced ones did not do.
+    """
+    ranges = list(pairwise(np.searchsorted(activity.host.edges, activity.host.bounds)))
+    lasted = activity.seconds + activity.waited
+    first, last = sorted(ranges, key=lambda ends: lasted[slice(*ends)].sum())[len(ranges) // 2]
+    explanation["timeline"] = _timeline(activity, first, last)
+    step_s = activity.total_s / activity.steps + sum(now_and_then.values())
+    explanation["operators"] = _operators(activity, step_s)
+    if activity.has_device:
+        idle: Any = Counter()
+        for cause, seconds in activity.idle_by_cause().items():
+            idle[_NAMES[cause]] = float(seconds.sum()) / activity.steps + now_and_then.get(cause, 0)
+        explanation["device_busy"] = float(activity.queued.sum()) / activity.steps / step_s
+        explanation["idle"] = {name: s / step_s for name, s in (+idle).most_common()}
