@@ -12,6 +12,7 @@ import torch.utils.checkpoint
 from torch import nn
 
 import gradclock
+from gradclock.torch_ext import frames
 from gradclock.torch_ext import private as private
 from support import ROOT, attempt
 
@@ -124,10 +125,23 @@ def test_a_checkpoints_tensor_can_be_read_before_its_node_needs_it():
     assert (seen, x.grad) == ([2], 8)
 
 
-def test_a_trace_repeats_an_assertion():
-    graph = private.trace(lambda x: private.require_later(x > 0, "negative"), torch.ones(()))
-    with pytest.raises(RuntimeError, match="negative"):
-        graph(-torch.ones(()))
+def test_generated_code_is_not_the_users_whatever_its_folder(monkeypatch, tmp_path):
+    from torch._inductor.codecache import PyCodeCache
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "kernels"))
+    _, file = PyCodeCache.write("")
+    assert file.startswith(str(tmp_path))
+    assert (frames.rank(file), frames.rank(str(tmp_path / "m.py"))) == (frames.HIDDEN, frames.USER)
+
+
+def test_each_compilation_is_told_of_even_after_a_reset(monkeypatch):
+    from torch._dynamo import callback_handler
+
+    monkeypatch.setattr(callback_handler, "__dict__", dict(vars(callback_handler)))
+    private.on_compiling((told := []).append)
+    torch.compiler.reset()
+    torch.compile(lambda x: x.cos(), backend="eager")(torch.ones(1))
+    assert told == [True, False]
 
 
 def test_an_operator_mode_can_step_aside_and_knows_what_writes():

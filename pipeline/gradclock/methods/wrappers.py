@@ -16,6 +16,7 @@ from gradclock.methods.problem import Call, Problem
 from gradclock.methods.reasons import is_fault, why_not
 from gradclock.methods.watch import Sight
 from gradclock.torch_ext import batch, private
+from gradclock.torch_ext.conditions import tested, with_conditions
 
 
 class _Recorded(Method):
@@ -121,7 +122,9 @@ class Compiled(_Recorded):
         def flat(*tensors: Tensor) -> list[Tensor]:
             nonlocal shape
             with recording:
-                result = method(*batch.replaced((inputs, targets), example, tensors))
+                result = with_conditions(
+                    method, *batch.replaced((inputs, targets), example, tensors)
+                )
             shape = batch.map_tensors(lambda _: next(blanks), result)
             return batch.tensors(result)
 
@@ -139,7 +142,8 @@ class Compiled(_Recorded):
             compiled = private.compile_graph(graph, [t.detach() for t in example] + weights)
 
         def run(inputs: Any, targets: Any) -> Any:
-            return batch.refill(shape, compiled(*batch.distinct((inputs, targets)), *weights))
+            found = compiled(*batch.distinct((inputs, targets)), *weights)
+            return tested(*batch.refill(shape, found))
 
         return run, recording
 
@@ -166,7 +170,9 @@ class Captured(_Recorded):
         static = self._copied(_writable_copy, inputs, targets)
         slots = [tensor.detach() for tensor in batch.tensors(static)]
         call, recording = method.for_capture(*static), Recording(self.problem)
-        replay, result, peak = devices.at(slots[0].device).capture(lambda: call(*static), recording)
+        replay, result, peak = devices.at(slots[0].device).capture(
+            lambda: with_conditions(call, *static), recording
+        )
         self.held = (self.held if self.versions else 0) + peak + sum(t.nbytes for t in slots)
         recording.judge()
 
@@ -174,7 +180,7 @@ class Captured(_Recorded):
             for slot, tensor in zip(slots, batch.tensors((inputs, targets)), strict=True):
                 slot.copy_(tensor.detach())
             replay()
-            return batch.map_tensors(self.hand_over, result)
+            return batch.map_tensors(self.hand_over, tested(*result))
 
         return run, recording
 

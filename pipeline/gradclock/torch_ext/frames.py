@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import sys
 import sysconfig
 import traceback
@@ -17,6 +18,8 @@ from gradclock.errors import YOUR_FRAMES, BadInput, Unsupported, summary
 Line = tuple[str, int]
 HIDDEN, LIBRARY, USER = 0, 1, 2
 PACKAGE = Path(__file__).parents[1]
+# Inductor names a file by its hash, in a cache folder that may have any name.
+_GENERATED = re.compile(r"^<frozen|^<eval_with_key|torchinductor|/(\w\w)/c\1\w{49}\.py$")
 
 
 @cache
@@ -25,8 +28,7 @@ def rank(filename: str) -> int:
     path = Path(filename)
     if path.is_relative_to(PACKAGE):
         return USER if path.parent == PACKAGE / "sweeps" / "models" else HIDDEN
-    generated = filename.startswith(("<frozen", "<eval_with_key")) or "torchinductor" in filename
-    if generated or path.is_relative_to(Path(torch.__file__).parent):
+    if _GENERATED.search(filename) or path.is_relative_to(Path(torch.__file__).parent):
         return HIDDEN
     if {"site-packages", "dist-packages"} & set(path.parts):
         return LIBRARY

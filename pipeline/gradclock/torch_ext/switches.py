@@ -10,6 +10,7 @@ import torch
 Precisions = dict[str, str]  # how each backend computes in float32: ieee, tf32, bf16 or none
 CUDA_BACKENDS = ("cuda.matmul", "cudnn.conv", "cudnn.rnn")
 CPU_BACKENDS = ("mkldnn.matmul", "mkldnn.conv", "mkldnn.rnn")
+_STEPS = {"tf32": 2**-10, "bf16": 2**-7}
 _PARENTS = ("", "cudnn")  # a backend that is set to none follows these
 _HOLDERS: dict[str, Any] = {
     name: attrgetter(name)(torch.backends) if name else torch.backends
@@ -43,6 +44,11 @@ def set_precisions(wanted: Precisions) -> None:
 def in_full(given: Precisions, backends: Iterable[str]) -> Precisions:
     """With none of these backends rounding float32 to a shorter format."""
     return given | {name: "ieee" for name in backends if given[name] in ("tf32", "bf16")}
+
+
+def rounding(backends: Iterable[str]) -> float:
+    """The coarsest relative step to which one of these backends now rounds float32."""
+    return max((_STEPS.get(_HOLDERS[name].fp32_precision, 0) for name in backends), default=0)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradclock import devices
 from gradclock.methods.base import Method
-from gradclock.methods.jacobian.checks import agrees_with_backward, pulled_back, require
+from gradclock.methods.jacobian.checks import agrees_with_backward, pulled_back
 from gradclock.methods.jacobian.ends import Followed, output_at, subject
 from gradclock.methods.jacobian.sizing import Sized, Sizes
 from gradclock.methods.kernels import PlainKernels
@@ -20,6 +20,7 @@ from gradclock.methods.problem import Builder, Call, Problem
 from gradclock.methods.snapshot import guarding
 from gradclock.methods.state import has_state, refusing_data_assignment
 from gradclock.torch_ext import batch
+from gradclock.torch_ext.conditions import require
 
 # Fitted on a CPU: a forward direction in backward ones, and the tensor bytes that take as long as
 # forward mode needs to get ready for one operator.

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from gradclock.errors import Unsupported
+from gradclock import devices
 from gradclock.methods.problem import Problem
-from gradclock.torch_ext import private
+from gradclock.torch_ext import switches
 
 
 def pulled_back(output: Tensor, point: Tensor, weights: Tensor) -> Tensor:
@@ -33,13 +33,8 @@ def agrees_with_backward(problem: Problem, result: Tensor, output: Tensor, point
     rows = result.reshape(size, weights[0].numel(), -1)
     found = (weights.reshape(size, 1, -1).to(rows.dtype) @ rows)[:, 0]
     rounding = torch.finfo(problem.autocast_dtype if problem.autocast else output.dtype).eps
+    if output.dtype != torch.float64:
+        rounding = max(rounding, switches.rounding(devices.at(output.device).backends))
     norms = rows.flatten(1).norm(dim=1).nan_to_num(0, 0, 0)
     allowed = max(1e-4, 8 * rounding) * (norms + norms.max() / 10)
     return (((found - expected).norm(dim=1) <= allowed) | ~expected.isfinite().all(1)).all()
-
-
-def require(condition: Tensor, message: str) -> None:
-    if private.is_tracing():
-        private.require_later(condition, message)
-    elif not condition:
-        raise Unsupported(message)

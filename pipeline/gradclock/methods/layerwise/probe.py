@@ -13,7 +13,8 @@ from torch.autograd.function import BackwardCFunction
 
 from gradclock.methods.layerwise.flow import Node
 from gradclock.methods.layerwise.rows import Rows, numbered
-from gradclock.torch_ext.private import outputs_of, require_later, run_node
+from gradclock.torch_ext.conditions import require
+from gradclock.torch_ext.private import outputs_of, run_node
 
 NOTHING = Rows(1, 1, (-1,))  # no gradient gets there
 _BASE = 8  # each run tells one digit of the sample's number
@@ -84,7 +85,7 @@ def _read(plain: Tensor, scaled: list[Tensor], size: int) -> Rows | None:
 def probe(
     node: Node, outputs: dict[int, Rows], size: int, recorded: list[Rows | None] | None
 ) -> list[Rows | None]:
-    """As `flow`. A recording cannot read values, so each replay asserts what was `recorded`."""
+    """As `flow`. A recording cannot read values, so each replay requires what was `recorded`."""
     found: list[Rows | None] = []
     for i, (plain, *scaled) in enumerate(zip(*_runs(node, outputs, size), strict=True)):
         others = [t for t in scaled if t is not None]
@@ -96,5 +97,5 @@ def probe(
             found.append(rows := recorded[i])
             if rows is not None:
                 why = "This batch moves its samples in another way than the recorded one did."
-                require_later(_explains(rows, plain, others, size), f"{why} Use an eager method.")
+                require(_explains(rows, plain, others, size), f"{why} Use an eager method.")
     return found

@@ -1,5 +1,6 @@
 """Every use of torch's private API. `tests/test_torch_private.py` pins what each one does."""
 
+from gradclock.torch_ext.conditions import require as require_later
 from gradclock.torch_ext.private.compiler import (
     compilations,
     compile_for_checking,
@@ -8,8 +9,8 @@ from gradclock.torch_ext.private.compiler import (
     has_cpp_compiler,
     is_tracing,
     make_room_to_compile,
+    on_compiling,
     preload,
-    require_later,
     runs_compiled,
     trace,
 )
@@ -56,10 +57,12 @@ from gradclock.torch_ext.private.interception import (
     loader_indices,
     loader_iterator,
     loader_progress,
+    recurrent_kernels,
     replace_composite,
     skip_batches,
     wrap_kernel,
 )
+from gradclock.torch_ext.private.optimizers import unscale_in_kernel, uses_foreach
 from gradclock.torch_ext.private.profiler import Event, profiled
 
 __all__ = [
@@ -69,9 +72,10 @@ __all__ = [
     "dimensions", "global_hooks", "gradient_hooks", "graph_breaks", "has_backward_hooks",
     "has_cpp_compiler", "has_hooks", "has_storage", "is_hooked", "is_tracing", "is_transformed",
     "loader_indices", "loader_iterator", "loader_progress", "make_room_to_compile",
-    "named_arguments", "next_sequence_number", "outputs_of", "preload", "profiled",
-    "replace_composite", "require_later", "run_node", "running_node", "runs_compiled",
-    "saved_setting", "saved_tensor", "sequence_number", "skip_batches", "stored_shape",
-    "tensor_facts", "trace", "warn_of_vmap_fallbacks", "weight_norm", "without_modes",
-    "without_top_mode", "wrap_kernel", "write_count", "writes_an_argument",
+    "named_arguments", "next_sequence_number", "on_compiling", "outputs_of", "preload", "profiled",
+    "recurrent_kernels", "replace_composite", "require_later", "run_node", "running_node",
+    "runs_compiled", "saved_setting", "saved_tensor", "sequence_number", "skip_batches",
+    "stored_shape", "tensor_facts", "trace", "unscale_in_kernel", "uses_foreach",
+    "warn_of_vmap_fallbacks", "weight_norm", "without_modes", "without_top_mode", "wrap_kernel",
+    "write_count", "writes_an_argument",
 ]  # fmt: skip

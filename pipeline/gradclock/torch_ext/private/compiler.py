@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from types import CodeType
 from typing import Any
 
@@ -12,12 +13,6 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from gradclock.torch_ext.private.versions import serves
-
-
-@serves("Compiling")
-def require_later(condition: Tensor, message: str) -> None:
-    """An assertion that a recording repeats, as it does not wait for the value."""
-    torch._assert_async(condition, message)
 
 
 @serves("Checking a script")
@@ -80,6 +75,19 @@ def compilations() -> int:
     from torch._dynamo.utils import counters
 
     return counters["frames"]["total"] + counters["stats"]["unique_graphs"]
+
+
+@serves("Following a script")
+def on_compiling(listener: Callable[[bool], None]) -> None:
+    """From now on, tell it as each compilation starts and ends. A reset would drop a callback."""
+    handler: Any = torch._dynamo.callback_handler
+
+    def tell(is_compiling: bool, plain: Callable[..., None], *args: Any) -> None:
+        listener(is_compiling)
+        plain(*args)
+
+    handler.run_start_callbacks = partial(tell, True, handler.run_start_callbacks)
+    handler.run_end_callbacks = partial(tell, False, handler.run_end_callbacks)
 
 
 @serves("The torch_compile method")

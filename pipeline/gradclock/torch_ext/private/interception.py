@@ -97,3 +97,9 @@ def wrap_kernel(name: str, wrapper: Callable[..., Tensor]) -> Any:
     library = torch.library.Library("aten", "IMPL")
     library.impl(name, kernel, "BackendSelect", with_keyset=True)
     return library
+
+
+@serves("Differentiating a recurrent layer in eval mode")
+def recurrent_kernels() -> list[tuple[Any, str]]:
+    """The holder and name of each function that runs an `nn.LSTM`, `nn.GRU` or `nn.RNN`."""
+    return [(torch._VF, name) for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")]
