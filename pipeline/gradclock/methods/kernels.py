@@ -12,12 +12,19 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from gradclock.methods import cells
 from gradclock.methods.problem import Problem
 from gradclock.torch_ext import batch
 from gradclock.torch_ext.private import is_transformed, weight_norm
 
 _ATTENTION = {F.scaled_dot_product_attention, F.multi_head_attention_forward}
 _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
+_CELLS: dict[Any, Callable[..., Any]] = {
+    torch.lstm: cells.lstm,
+    torch.gru: cells.gru,
+    torch.lstm_cell: cells.lstm_cell,
+    torch.gru_cell: cells.gru_cell,
+}
 _BACKWARD = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
 Table = dict[Any, tuple[str, Callable[..., Tensor]]]
 
@@ -143,6 +150,9 @@ class PlainKernels(TorchFunctionMode):
             self.replaced["attention"] = None
             with sdpa_kernel(SDPBackend.MATH):  # in backward, a checkpoint may repeat it
                 return func(*args, **kwargs)
+        elif func in _CELLS and not kwargs and any(map(_is_followed, batch.tensors(args))):
+            self.replaced["recurrent layers"] = None
+            return _CELLS[func](*args)
         elif func in _RECURRENT:
             self.replaced["recurrent layers"] = None
             with _without_libraries():

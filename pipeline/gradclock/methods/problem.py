@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import torch
@@ -14,6 +15,7 @@ from gradclock.methods.snapshot import State, generator_states, guarding
 from gradclock.methods.watch import Sight, Watch
 from gradclock.methods.workload import Workload, call_model, loss_of
 from gradclock.torch_ext import batch
+from gradclock.torch_ext.recurrent import differentiable_in_eval, is_on_cudnn
 
 if TYPE_CHECKING:
     from gradclock.methods.sample_goal import SampleGoal
@@ -145,7 +147,15 @@ class Problem:
         """For `explain` to see: a forward pass that ends in another tensor than the loss."""
         return forward(*args)
 
+    @cached_property
+    def _recurrent_layers(self) -> list[nn.RNNBase]:
+        parts = [part for part in (self.model, self.work.loss_fn) if isinstance(part, nn.Module)]
+        return [m for part in parts for m in part.modules() if isinstance(m, nn.RNNBase)]
+
     def cast(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call a part of the forward pass, in this problem's precision."""
+        if self._recurrent_layers and any(map(is_on_cudnn, self._recurrent_layers)):
+            function = differentiable_in_eval()(function)
         if not self.autocast:
             return function(*args)
         with torch.autocast(self.autocast, self.autocast_dtype, cache_enabled=False):
