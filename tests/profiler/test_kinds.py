@@ -16,7 +16,7 @@ from support import CASES, EXPECTED, Apply, entry, observed
 
 class Round(Machine):
     def __init__(self, new_byte_s=0):
-        self.flops_per_s = lambda dtype: 1e11
+        self.flops_per_s = lambda *_: 1e11
         self.bytes_per_s, self.tiny_s, self.new_byte_s = 1e10, 1e-6, new_byte_s
 
 

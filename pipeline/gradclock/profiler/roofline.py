@@ -12,6 +12,7 @@ import torch
 from gradclock.devices import Device
 from gradclock.profiler.evidence import Op, Operand
 from gradclock.runner.clock import Clock
+from gradclock.torch_ext import switches
 
 Operands = Sequence[Operand]
 Formula = Callable[[Operands, Operands, dict[str, Any]], float]
@@ -99,12 +100,18 @@ def bytes_moved(name: str, given: Operands, made: Operands) -> int:
     return written + sum(x.nbytes for x in given[name == "copy_" :])
 
 
+def _backend(name: str) -> str:
+    """Whose precision holds for this operator, as in `torch.backends.cudnn.conv`."""
+    return "conv" if "convolution" in name else "rnn" if "_rnn" in name else "matmul"
+
+
 class Machine:
     """What the device does on a plain matrix product and a plain copy, measured now."""
 
     def __init__(self, device: Device) -> None:
         self.clock, self.ones = Clock(device.wait), partial(torch.ones, device=device.place)
-        self.flops_per_s = cache(self._product_rate)
+        self.backends = {name.partition(".")[2]: name for name in device.backends}
+        self.precisions, self._rate = switches.precisions(), cache(self._product_rate)
         self.tiny_s = self._seconds(self.ones(1, requires_grad=True).neg, 200)
         source, target = (self.ones(_COPIED_BYTES // 4, dtype=torch.float32) for _ in range(2))
         copy_s = self._seconds(partial(target.copy_, source))
@@ -115,19 +122,33 @@ class Machine:
         call()
         return median(self.clock.block(call, calls) for _ in range(3))
 
-    def _product_rate(self, dtype: str) -> float:
-        """A type that this device only emulates is held to float32's rate."""
-        kind = getattr(torch, dtype.removeprefix("torch."))
-        if not kind.is_floating_point or kind.itemsize == 1:
-            return self.flops_per_s("torch.float32")
-        best = self.flops_per_s("torch.float32") if kind.itemsize == 2 else 0.0
-        for side in (256, 512, 1024, 2048, 4096):
-            matrix = self.ones(side, side, dtype=kind)
-            seconds = self._seconds(partial(torch.mm, matrix, matrix))
-            best = max(best, 2 * side**3 / seconds)
-            if seconds > 0.002:
-                break
+    def _product_rate(self, kind: torch.dtype, precision: str) -> float:
+        best, before = 0.0, switches.precisions()
+        if "matmul" in self.backends:
+            switches.set_precisions(before | {self.backends["matmul"]: precision})
+        try:
+            for side in (256, 512, 1024, 2048, 4096):
+                matrix = self.ones(side, side, dtype=kind)
+                seconds = self._seconds(partial(torch.mm, matrix, matrix))
+                best = max(best, 2 * side**3 / seconds)
+                if seconds > 0.002:
+                    break
+        finally:
+            switches.set_precisions(before)
         return best
+
+    def flops_per_s(self, dtype: str, backend: str = "matmul") -> float:
+        """At the precision of that backend: by default cuDNN's `conv` and `rnn` use TF32.
+
+        A type that this device only emulates is held to float32's rate.
+        """
+        kind = getattr(torch, dtype.removeprefix("torch."))
+        name = self.backends.get(backend)
+        precision = self.precisions[name] if name else "none"
+        if not kind.is_floating_point or kind.itemsize == 1:
+            kind = torch.float32
+        least = self._rate(torch.float32, precision) if kind.itemsize == 2 else 0.0
+        return max(least, self._rate(kind, precision))
 
     def copy_s(self, nbytes: float) -> float:
         return nbytes / self.bytes_per_s
@@ -137,7 +158,7 @@ class Machine:
         return self.new_byte_s * sum(x.nbytes for x in op.outputs)
 
     def arithmetic_s(self, op: Op) -> float:
-        return op.flops and op.flops / self.flops_per_s(op.inputs[0].dtype)
+        return op.flops and op.flops / self.flops_per_s(op.inputs[0].dtype, _backend(op.name))
 
     def floor(self, op: Op) -> float:
         return max(self.arithmetic_s(op), self.copy_s(op.nbytes))

@@ -10,7 +10,7 @@ from torch import nn
 
 from gradclock.profiler.fixes.base import Fix, ModelFix, Observed
 from gradclock.profiler.fixes.models import Intercepting, convert_inputs
-from gradclock.torch_ext import batch
+from gradclock.torch_ext import batch, switches
 
 
 def _cast(old: torch.dtype, new: torch.dtype, tree: Any) -> Any:
@@ -60,7 +60,7 @@ class Tf32(Fix):
 
     @classmethod
     def find(cls, seen: Observed) -> Iterator[Fix]:
-        is_off = torch.get_float32_matmul_precision() == "highest"
+        is_off = switches.precisions()["cuda.matmul"] != "tf32"
         if seen.observer.steps.device.has_tf32 and is_off and _has_float32_products(seen):
             code = 'torch.set_float32_matmul_precision("high")'
             yield cls(name="tf32", code=code, by_gradient=False)
