@@ -1,5 +1,6 @@
 """Each fix is found where it applies, and is the same for a factory and for a script."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import gradclock
-from gradclock.profiler import survey, trials, tune
+from gradclock.profiler import parts, survey, trials, tune
+from gradclock.profiler.charges import Site
 from gradclock.profiler.fixes import data, optimizers
 from gradclock.profiler.requests import Diagnose
 from support import QUICK, ROOT, TINY_MODEL, entry
@@ -82,6 +84,73 @@ def test_channels_last_is_offered_for_any_filter_that_lacks_it(side, groups, lay
 def test_an_optimizer_is_offered_the_faster_kernels_that_it_lacks(options, names, proposals):
     found = proposals(training(optimizer=lambda weights: torch.optim.Adam(weights, **options)))
     assert [name for name, fix in found.items() if fix.rivals == "optimizer"] == names
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "names"),
+    [
+        ("Adam", {}, ["fused"]),
+        ("Adam", {"foreach": False}, ["fused", "foreach"]),
+        ("RMSprop", {}, []),
+        ("Adafactor", {}, ["foreach"]),
+    ],
+)
+def test_foreach_is_not_offered_where_it_is_the_default(kind, options, names, monkeypatch):
+    torchs = sys.modules["torch.optim.optimizer"]
+    monkeypatch.setattr(torchs, "_get_foreach_kernels_supported_devices", lambda: ["cpu"])
+    optimizer = getattr(torch.optim, kind)(nn.Linear(1, 1).parameters(), **options)
+    assert parts.optimizer_part([optimizer], Site("", 0, "")).options == names
+
+
+@pytest.mark.parametrize("option", ["fused", "foreach"])
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad])
+def test_the_optimizer_that_is_timed_is_the_one_that_is_pasted(kind, option, monkeypatch):
+    def under_a_scaler(**options):
+        optimizer, scaler = kind([weight], **options), torch.amp.GradScaler("cpu")
+        scales = []
+        optimizer.register_step_pre_hook(lambda o, *_: scales.append(vars(o).get("grad_scale")))
+        scaler.scale(weight.sum()).backward()
+        scaler.step(optimizer)
+        return optimizer.state_dict()["param_groups"], scales
+
+    weight = torch.ones(1, requires_grad=True)
+    pasted = under_a_scaler(**{option: True})
+    monkeypatch.setattr(torch.optim.Optimizer, "__init__", torch.optim.Optimizer.__init__)
+    optimizers.FasterKernel(name=option, code="").at_start()
+    assert under_a_scaler() == pasted
+
+
+STARTING = """\
+import multiprocessing, time, torch
+def main():
+    multiprocessing.set_start_method({method!r})
+    model = torch.nn.Linear(2, 1)
+    for x in torch.utils.data.DataLoader(range(200), collate_fn=slowly):
+        model(x).sum().backward()
+def slowly(_):
+    time.sleep(0.005)
+    return torch.ones(2)
+"""
+
+
+@pytest.mark.parametrize(
+    ("method", "guard", "is_offered"),
+    [("fork", "", True), ("spawn", "", False), ("forkserver", "if __name__ == '__main__': ", True)],
+)
+def test_workers_are_not_offered_if_each_would_train_too(method, guard, is_offered, monkeypatch):
+    monkeypatch.setattr(tune, "_FOR_TRYING", 0)
+    Path("train.py").write_text(f"{STARTING.format(method=method)}{guard}main()")
+    changes = gradclock.tune("train.py", seconds=0.01).changes
+    assert ("workers" in [change.name for change in changes]) == is_offered
+
+
+def test_the_line_that_built_a_module_does_not_keep_it_alive():
+    with (makers := parts.Makers()).watching():
+        model = nn.Sequential(nn.Linear(1, 1))
+        model.add_module("absent", None)
+    assert makers.site(model[0], Site("", 0, "")).file == __file__
+    del model
+    assert makers.lines == {}
 
 
 def tuned(monkeypatch, target, fixes, **settings):

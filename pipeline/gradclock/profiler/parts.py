@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import wraps
@@ -15,7 +16,7 @@ from gradclock.errors import name_of
 from gradclock.profiler.charges import Site
 from gradclock.profiler.evidence import Evidence, Part, Spot
 from gradclock.profiler.rounds import Rounds
-from gradclock.torch_ext import batch
+from gradclock.torch_ext import batch, private
 from gradclock.torch_ext.frames import calling_line
 from gradclock.torch_ext.patching import replaced
 from gradclock.torch_ext.weights import held_by
@@ -25,13 +26,15 @@ class Makers:
     """The line that built each module, loader and optimizer."""
 
     def __init__(self) -> None:
-        self.lines: dict[int, tuple[object, Any]] = {}  # holding each keeps its id its own
+        self.lines: dict[int, tuple[object, Any]] = {}  # by id, for as long as each lives
 
     def _note(self, made: object) -> None:
         frame: Any = sys._getframe(2)
         while frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is made:
             frame = frame.f_back  # past its own class's `super().__init__()`
-        self.lines.setdefault(id(made), (made, calling_line(start=frame)))
+        if made is not None and (key := id(made)) not in self.lines:
+            forgets = weakref.ref(made, lambda _: self.lines.pop(key, None))
+            self.lines[key] = forgets, calling_line(start=frame)
 
     def _noting(self, build: Any) -> Any:
         @wraps(build)
@@ -89,8 +92,12 @@ def optimizer_part(optimizers: Sequence[Optimizer], site: Site) -> Part:
         3 * bytes_of(held_by(o)) + 2 * bytes_of(list(o.state.values())) for o in optimizers
     )
     options = []
-    for option in ("fused", "foreach"):
-        if any(group.get(option) for group in groups):
+    in_use = {
+        "fused": any(group.get("fused") for group in groups),
+        "foreach": any(map(private.uses_foreach, optimizers)),
+    }
+    for option, is_used in in_use.items():
+        if is_used:
             break
         if all(option in each.defaults for each in optimizers):
             options.append(option)

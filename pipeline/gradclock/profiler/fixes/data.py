@@ -1,5 +1,8 @@
 """Fixes that change how a `DataLoader` fetches its batches."""
 
+import ast
+import linecache
+import multiprocessing
 import time
 from collections.abc import Callable, Iterator, Sized
 from contextlib import suppress
@@ -65,6 +68,23 @@ def _if_the_items_change(seen: Observed) -> str:
 def _if_its_batching_is_read(seen: Observed) -> str:
     doubt = seen.later.may_read(_BATCHING, of=seen.observer.loader) if seen.later else ""
     return doubt and f"nothing reads the loader's batch_size or samplers, and {doubt}"
+
+
+def _is_under_main_guard(file: str, line: int) -> bool:
+    return any(
+        isinstance(part, ast.If)
+        and "__name__" in ast.unparse(part.test)
+        and part.lineno <= line <= (part.end_lineno or 0)
+        for part in ast.parse("".join(linecache.getlines(file))).body
+    )
+
+
+def _can_start_workers(seen: Observed, loader: DataLoader) -> bool:
+    """A worker that is no fork imports the script again, which must not start its training."""
+    context = loader.multiprocessing_context or multiprocessing
+    method = context.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    outermost = seen.later.lines[-1:] if seen.later else []
+    return method == "fork" or all(_is_under_main_guard(*line) for line in outermost)
 
 
 class _ByBatch(Dataset):
@@ -181,7 +201,7 @@ class Workers(LoaderFix):
     @classmethod
     def find(cls, seen: Observed) -> Iterator[Fix]:
         loader, count = _slow_loader(seen), min(_MOST_WORKERS, max(2, host.usable_cores() // 2))
-        if loader is not None and count > loader.num_workers:
+        if loader is not None and count > loader.num_workers and _can_start_workers(seen, loader):
             yield cls.of(
                 seen,
                 f"num_workers={count}, persistent_workers=True",

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradclock.profiler.fixes.base import LEAST_SHARE, Fix, Observed, place
+from gradclock.torch_ext import private
 
 
 class FasterKernel(Fix):
@@ -31,9 +31,14 @@ class FasterKernel(Fix):
             )
 
     def at_start(self) -> None:
-        def change(optimizer: Optimizer, *_: Any) -> None:
-            if not optimizer.state:  # as before its first step
-                for group in optimizer.param_groups:
-                    group.update({"foreach": None, self.name: True})
+        """Each optimizer is built as if it had been given the argument."""
+        plain = Optimizer.__init__
 
-        register_optimizer_step_pre_hook(change)
+        def build(optimizer: Optimizer, params: Any, defaults: dict[str, Any]) -> None:
+            if self.name in defaults:
+                defaults = defaults | {"foreach": None, self.name: True}
+                if self.name == "fused":
+                    private.unscale_in_kernel(optimizer)
+            plain(optimizer, params, defaults)
+
+        Optimizer.__init__ = build  # type: ignore[method-assign, assignment]
