@@ -32,6 +32,10 @@ for epoch in range(options.epochs):
         optimizer.step()
         optimizer.zero_grad()
 """
+TWO_GPUS = (
+    "student = nn.DataParallel(student); vars(student).update(device_ids=[0, 1], "
+    "src_device_obj=torch.device('cpu'), scatter=lambda x, *_: ([x, x], [{}, {}]))"
+)
 QUICK = "seconds=0.01", "workers=5", "tracking=off", "report=off", "out=out"
 
 
@@ -80,6 +84,17 @@ def test_a_script_with_its_own_hydra_and_loader_processes():
         ("optimizer.zero_grad()", "raise SystemExit", ["ended after 1 step,"]),
         ("default=10_000", "default=0", ["without a training step", "train.py:build"]),
         ("options =", "torch.distributed.init_process_group(); _ =", ["distributed", "train.py:8"]),
+        ("optimizer =", f"{TWO_GPUS}; optimizer =", ["train.py:14", "CUDA_VISIBLE_DEVICES=0"]),
+        (
+            "import argparse",
+            "import os; os.environ['TORCH_COMPILE_DISABLE'] = '1'; import argparse",
+            ["train.py:1", "Put TORCH_COMPILE_DISABLE=1 before"],
+        ),
+        (
+            "import argparse",
+            "import os; os.environ.update(TORCHINDUCTOR_MAX_AUTOTUNE='1'); import argparse",
+            ["train.py:1", "Put TORCHINDUCTOR_MAX_AUTOTUNE=1 before"],
+        ),
     ],
 )
 def test_a_script_that_cannot_be_followed(old, new, said, capsys):
@@ -87,6 +102,29 @@ def test_a_script_that_cannot_be_followed(old, new, said, capsys):
     message = capsys.readouterr().err
     assert [part for part in said if part not in message] == []
     assert "gradclock/" not in message
+
+
+@pytest.mark.parametrize("name", ["OMP_NUM_THREADS", "MKL_NUM_THREADS"])
+def test_a_script_may_set_the_variables_that_are_still_in_time(name):
+    same = "OMP_WAIT_POLICY=os.environ['OMP_WAIT_POLICY']"
+    setting = f"import os; os.environ.update({name}='3', TORCH_HOME='.', TORCH_LOGS='', {same})\n"
+    Path("train.py").write_text(setting + SCRIPT + "        assert torch.get_num_threads() == 3")
+    assert gradclock.explain("train.py", seconds=0.01).lines
+
+
+@pytest.mark.parametrize(
+    "compiling",
+    [
+        "torch.compile(torch.sin, backend=lambda *_: time.sleep(600))(torch.ones(1))",
+        "import torch.utils.cpp_extension as e; e._jit_compile = lambda *_, **__: time.sleep(600)\n"
+        "e.load('mine', [])",
+    ],
+    ids=["model", "extension"],
+)
+def test_a_scripts_own_compiling_is_held_to_compile_timeout(compiling):
+    Path("train.py").write_text(f"import time, torch\n{compiling}")
+    with pytest.raises(gradclock.BadInput, match="Raise compile_timeout="):
+        gradclock.explain("train.py", timeout=30, compile_timeout=0.1)
 
 
 @pytest.mark.parametrize(

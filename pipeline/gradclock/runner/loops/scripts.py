@@ -2,7 +2,9 @@
 
 import os
 import runpy
+import shlex
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +18,10 @@ from gradclock.runner import checkouts, placeholders, sandbox
 from gradclock.runner.cases import PlannedCase, Target
 from gradclock.runner.loops.seeding import seed_new_generators
 from gradclock.runner.loops.steps import Ended, Steps
-from gradclock.torch_ext.frames import PACKAGE, calling_line, shown
+from gradclock.runner.workers import variables
+from gradclock.torch_ext import private
+from gradclock.torch_ext.frames import LIBRARY, PACKAGE, USER, calling_line, rank, shown
+from gradclock.torch_ext.heartbeat import beat
 from gradclock.torch_ext.randomness import seed_all
 
 # What the sandbox's errors look like in a traceback, and what to do about each.
@@ -57,14 +62,17 @@ def _failure(label: str, error: BaseException) -> Exception:
     return BadInput(f"{label} failed.{advice}\n\n{text}")
 
 
+def _where() -> str:
+    line = calling_line()
+    return f" at {shown(line[0])}:{line[1]}" if line else ""
+
+
 def _refuse_distributed(steps: Steps, label: str) -> None:
     def refuse(*_: Any, **__: Any) -> None:
-        line = calling_line()
-        where = f" at {shown(line[0])}:{line[1]}" if line else ""
         steps.end(
             BadInput(
-                f"{label} starts distributed training{where}, and gradclock follows one process. "
-                "Give the script its arguments for one device."
+                f"{label} starts distributed training{_where()}, and gradclock follows one "
+                "process. Give the script its arguments for one device."
             )
         )
 
@@ -72,6 +80,61 @@ def _refuse_distributed(steps: Steps, label: str) -> None:
     starters += [torch.multiprocessing.start_processes]
     starters += [torch.distributed.init_process_group] if torch.distributed.is_available() else []
     sandbox.redirect.replace_everywhere(dict.fromkeys(starters, refuse))
+
+
+def _refuse_data_parallel(steps: Steps, label: str) -> None:
+    """With one device, `nn.DataParallel` makes no replicas, and is a plain call."""
+
+    def refuse(*_: Any, **__: Any) -> None:
+        steps.end(
+            BadInput(
+                f"{label} runs its model on several GPUs with nn.DataParallel{_where()}, and "
+                "gradclock follows one. Put CUDA_VISIBLE_DEVICES=0 before the command."
+            )
+        )
+
+    sandbox.redirect.replace_everywhere({torch.nn.parallel.replicate: refuse})
+
+
+def _refuse_late_variables(steps: Steps, label: str) -> None:
+    """Torch is loaded already, so it would ignore these, and another program would be timed."""
+    kind: Any = type(os.environ)
+    assign, home = kind.__setitem__, (os.getpid(), threading.get_ident())
+
+    def checked(table: Any, name: str, value: str) -> None:
+        assign(table, name, value)
+        if variables.at_load.get(name, value) == value:
+            return
+        setter = rank(variables.asker(sys._getframe(1)).f_code.co_filename)
+        # A library has imported torch by then, so plain Python's native code misses it too.
+        matters = setter == USER or (setter == LIBRARY and name not in variables.NATIVE)
+        if matters and (os.getpid(), threading.get_ident()) == home:
+            steps.end(
+                BadInput(
+                    f"{label} sets {name}{_where()}. Torch reads that as it loads, and gradclock "
+                    f"loads torch before the script. Put {name}={shlex.quote(value)} before the "
+                    "command."
+                )
+            )
+
+    kind.__setitem__ = checked
+
+
+def _allow_compiling() -> None:
+    """What the script compiles by itself, with empty caches, may take `compile_timeout`."""
+    pid = os.getpid()
+
+    def tell(is_compiling: bool) -> None:
+        if os.getpid() == pid:  # a loader's worker has no line to the coordinator of its own
+            beat(is_compiling)
+
+    def building(name: str) -> str:
+        tell(True)
+        return name
+
+    private.on_compiling(tell)
+    builders = [(function, 0, "name", building) for function in ("load", "load_inline")]
+    sandbox.libraries.install({"torch.utils.cpp_extension": [*builders]})
 
 
 def _main(target: Target, argv: list[str]) -> Exception:
@@ -99,6 +162,9 @@ def start(planned: PlannedCase, steps: Steps, folder: Path) -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     _refuse_distributed(steps, target.label)
+    _refuse_data_parallel(steps, target.label)
+    _refuse_late_variables(steps, target.label)
+    _allow_compiling()
     seed_all(seed)
     seed_new_generators(seed)
     steps.run(partial(_main, target, argv))

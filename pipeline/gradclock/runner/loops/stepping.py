@@ -37,15 +37,15 @@ def start(planned: PlannedCase, steps: Steps, sandbox: Path) -> FactoryLoop | No
 
 
 def follow_thread_variable() -> OnModel:
-    """A script may set it before it imports torch, which its worker had done already."""
-    before = os.environ.get("OMP_NUM_THREADS")
+    """A script may set one before it imports torch, which its worker had done already."""
+
+    def wanted() -> str:
+        return os.environ.get("MKL_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS", "")
+
+    before = wanted()
 
     def follow(number: int, root: nn.Module) -> None:
-        if (
-            not number
-            and (now := os.environ.get("OMP_NUM_THREADS", "")) != before
-            and now.isdigit()
-        ):
+        if not number and (now := wanted()) != before and now.isdigit():
             torch.set_num_threads(int(now))
 
     return follow

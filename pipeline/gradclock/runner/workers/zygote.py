@@ -16,7 +16,7 @@ from contextlib import suppress
 from functools import cache
 from multiprocessing.connection import Connection
 
-from gradclock.runner.workers import heap
+from gradclock.runner.workers import heap, variables
 from gradclock.runner.workers.serving import Answerer, serve
 
 Loader = Callable[[], Answerer]  # it imports torch, and gives the function that answers requests
@@ -38,7 +38,8 @@ def _loaded(load: Loader) -> Answerer:
     # Afterwards it must be asked, as the other way counts GPUs that cannot be used.
     added = _WITHOUT_CUDA not in os.environ
     os.environ.setdefault(_WITHOUT_CUDA, "1")
-    answer = load()
+    with variables.noting_reads():
+        answer = load()
     if added:
         del os.environ[_WITHOUT_CUDA]
     return answer
