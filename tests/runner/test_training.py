@@ -4,13 +4,14 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 from mutations import mutants
 
 import gradclock
 from gradclock.results import likeness
 from gradclock.runner.jobs import loops
 from gradclock.runner.scheduler.repeats import Scheduler
-from gradclock.runner.training import lockstep
+from gradclock.runner.training import lockstep, state
 from gradclock.runner.training.messages import Pace
 
 MUTANTS = {mutant.name: mutant for mutant in mutants()}
@@ -271,3 +272,53 @@ def test_the_verdict_says_when_the_check_had_to_keep_autocast():
     script = SHORT.replace("x = nn.functional.dropout(x, 0.1)", f"{within}\n        x = x.float()")
     said = likeness.outcome(check(script, script))
     assert "Autocast stayed on" in said and "wide" in said
+
+
+BRIEF = """\
+import torch
+torch.set_num_threads(1)
+class Noisy(torch.utils.data.Dataset):
+    def __len__(self): return 24
+    def __getitem__(self, index): return torch.randn(4)
+if __name__ == "__main__":
+    model, scaler = torch.nn.Linear(4, 4), torch.amp.GradScaler("cpu", enabled=False)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    for x in torch.utils.data.DataLoader(Noisy(), 2):
+        loss = model(x).square().sum()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer); scaler.update(); optimizer.zero_grad()
+"""
+
+
+def assert_alike(original, edited):
+    found = check(original, edited)
+    assert (found["difference"], found["unchecked"], found["error"] < 1e-5) == ("", "", True)
+
+
+def test_an_overflow_that_a_fused_optimizer_skips_is_no_update():
+    script = BRIEF.replace("enabled=False", "init_scale=2.0**127, backoff_factor=2**-40")
+    assert_alike(script, script.replace("fused=True", "fused=False"))
+
+
+def test_rounding_that_depends_on_the_kernel_is_off_in_the_check():
+    script = BRIEF.replace("set_num_threads(1)", "set_float32_matmul_precision('medium')")
+    rounded = ".sum() * (1.03 if torch.backends.mkldnn.matmul.fp32_precision == 'bf16' else 1)"
+    assert_alike(script, script.replace(".sum()", rounded))
+
+
+def test_a_worker_that_is_no_fork_draws_what_the_script_would():
+    workers = "Noisy(), 2, num_workers=1, multiprocessing_context='spawn'"
+    assert_alike(BRIEF, BRIEF.replace("Noisy(), 2", workers))
+
+
+def test_a_device_needs_no_float64():
+    class OnMps(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            result = super().__torch_function__(func, types, args, kwargs)
+            if func is torch.Tensor.cpu or (func is torch.Tensor.to and args[1] == "cpu"):
+                return result.as_subclass(torch.Tensor)
+            assert not isinstance(result, cls) or result.dtype != torch.float64
+            return result
+
+    assert state.norm(state.values_of(torch.ones(2, 2).as_subclass(OnMps))) == 2
