@@ -72,6 +72,8 @@ lock:
 
 # torch is resolved, as its CUDA libraries depend on the platform. The rest is exactly the lock.
 .venv/installed: requirements/base.txt pyproject.toml
+	@test -x "$(BIN)/python" || $(PYTHON) -V | grep -Eq '^Python 3\.1[1-4]\.' || { \
+		echo "The locked packages need Python 3.11 to 3.14, and $(PYTHON) is $$($(PYTHON) -V). Name another, as in PYTHON=python3.12."; exit 2; }
 	test -x "$(BIN)/python" || $(PYTHON) -m venv .venv
 	"$(BIN)/python" -m pip install --quiet -c requirements/base.txt torch
 	$(PIP) -r requirements/base.txt

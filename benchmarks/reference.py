@@ -27,6 +27,10 @@ def publish(results: Path) -> None:
 
 
 def take_in(archive: str) -> None:
+    if not hasattr(tarfile, "data_filter"):
+        raise BadInput(
+            f"Python {sys.version.split()[0]} cannot unpack an archive safely. Use 3.11.4 or later."
+        )
     with tempfile.TemporaryDirectory() as scratch, tarfile.open(archive) as packed:
         packed.extractall(scratch, filter="data")
         publish(Path(scratch, "results"))

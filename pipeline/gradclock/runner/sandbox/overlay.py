@@ -1,6 +1,7 @@
 """A view of the files in which every change lands in a scratch folder, and is read back from it."""
 
 import errno
+import fcntl
 import hashlib
 import mmap
 import os
@@ -23,9 +24,17 @@ def _error(code: int, path: str) -> OSError:
     return OSError(code, os.strerror(code), path)
 
 
+def path_of(descriptor: int) -> str:
+    """Of an open file or folder."""
+    if sys.platform == "darwin":  # which has no /proc
+        found = fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024))
+        return os.fsdecode(found.partition(b"\0")[0])
+    return os.readlink(f"/proc/self/fd/{descriptor}")
+
+
 def absolute(given: str | bytes | os.PathLike, folder: int | None) -> str:
     """A path that is relative to the working folder, or to the one with this descriptor."""
-    start = os.getcwd() if folder is None else os.readlink(f"/proc/self/fd/{folder}")
+    start = os.getcwd() if folder is None else path_of(folder)
     return os.path.normpath(os.path.join(start, os.fsdecode(given)))
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from gradclock.runner.sandbox.overlay import KNOWINGLY, WRITES, Overlay
+from gradclock.runner.sandbox.overlay import KNOWINGLY, WRITES, Overlay, path_of
 
 Function = Callable[..., Any]
 _BENEATH_US = "posix", "_io"  # importing and `open` itself are built on these
@@ -125,7 +125,7 @@ class Redirect:
         self.overlay, self.has_moved_in = overlay, overlay.may_differ(os.getcwd())
 
     def path(self, given: Any, folder: int | None = None, follow: bool = True) -> str:
-        base = "" if folder is None else os.readlink(f"/proc/self/fd/{folder}")
+        base = "" if folder is None else path_of(folder)
         return self.overlay.resolved(os.path.join(base, os.fsdecode(given)), follow)
 
     def reading(self, given: Any, folder: int | None = None, follow: bool = True) -> Any:
