@@ -30,11 +30,11 @@ from gradclock.methods.problem import Problem
 from gradclock.methods.snapshot import before_write, written_by
 from gradclock.methods.watch import home, takes_a_label
 from gradclock.torch_ext import batch
+from gradclock.torch_ext.conditions import require
 from gradclock.torch_ext.private import (
     OperatorMode,
     active_modes,
     named_arguments,
-    require_later,
     without_modes,
     without_top_mode,
     write_count,
@@ -316,7 +316,7 @@ class Tracker(OperatorMode):
         earlier, values = next(self.recorded, (None, np.empty(0)))
         if earlier is None or earlier.shape != index.shape:
             raise Unsupported(_MOVED)
-        require_later((index == earlier).all(), _MOVED)
+        require((index == earlier).all(), _MOVED)
         return values
 
     def _escaped(self, operator: Operator, args: tuple) -> None:
