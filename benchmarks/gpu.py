@@ -10,8 +10,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
+import gpu_scripts
 import yaml
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -26,6 +28,9 @@ def steps(size: str) -> Iterator[tuple[str, list[str]]]:
     for path in sorted(Path("tests").rglob("test_*.py")):
         if "mark.gpu" in path.read_text():
             yield path.stem, ["-m", "pytest", "-q", "-m", "gpu", str(path)]
+    for command, variant in product(gpu_scripts.COMMANDS, gpu_scripts.VARIANTS):
+        words = f"benchmarks/gpu_scripts.py {command} {variant} --out={OUT}/scripts"
+        yield f"{command}-{variant}", words.split()
     for study in yaml.safe_load(Path("params.yaml").read_text())["studies"]:
         words = f"study={study} size={size} device=[cpu,{DEVICE}] out={OUT}/results/{study}"
         yield study, ["-m", "gradclock", "run", *words.split(), "report=off", "tracking=off"]

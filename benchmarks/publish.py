@@ -13,6 +13,7 @@ import limits
 import mutations
 import script_cases
 import speed
+import traces
 
 ROOT = Path(__file__).parents[1]
 STORED = ROOT / "reports/benchmarks"
@@ -24,6 +25,7 @@ _TABLES = {
     "mutations.json": mutations.table,
     "explain-cases.json": explain_cases.table,
     "script-cases.json": script_cases.table,
+    "traces.json": traces.table,
     "limits.json": limits.table,
 }
 

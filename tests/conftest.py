@@ -2,9 +2,13 @@ import gc
 import math
 import os
 import pickle
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
+
+TESTS = Path(__file__).parent
 
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DVC_NO_ANALYTICS="1", KINETO_LOG_LEVEL="5")
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # threads that spin would starve the other test process
@@ -75,3 +79,13 @@ def step_clock(monkeypatch):
 
     monkeypatch.setattr(Copy, "ask", answer)
     return factors
+
+
+@pytest.fixture
+def simulated_gpu(monkeypatch):
+    """Makes this folder a project that has the device `sim`, and the script `train.py` for it."""
+    Path("conf/devices").mkdir(parents=True)
+    Path("conf/gradclock.yaml").touch()
+    shutil.copy(TESTS / "simulated" / "sim.py", "conf/devices")
+    shutil.copy(TESTS / "simulated" / "train.py", ".")
+    monkeypatch.setenv("PYTHONPATH", str(TESTS), prepend=os.pathsep)

@@ -27,9 +27,16 @@ def test_without_a_gpu_it_says_so_and_installs_nothing():
 def test_the_steps_cover_the_tests_the_studies_and_the_benchmarks(gpu, monkeypatch):
     monkeypatch.chdir(ROOT)
     studies = {path.stem for path in Path("conf/study").iterdir()}
-    assert {"test_cuda", "test_clock", *studies, "race", "calibration-50"} <= dict(
-        gpu.steps("full")
-    ).keys()
+    scripts = "explain-amp", "compare-tf32", "tune-loader", "explain-compile"
+    assert {
+        "test_cuda",
+        "test_clock",
+        "test_recurrent",
+        *scripts,
+        *studies,
+        "race",
+        "calibration-50",
+    } <= dict(gpu.steps("full")).keys()
 
 
 def test_a_step_is_done_once_a_failure_stops_no_other_and_a_paused_one_goes_on(gpu, monkeypatch):

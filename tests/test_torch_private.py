@@ -5,6 +5,7 @@ import re
 import time
 import warnings
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import torch.utils.checkpoint
 from torch import nn
 
 import gradclock
+from gradclock.profiler.traces import reading
 from gradclock.torch_ext import frames
 from gradclock.torch_ext import private as private
 from support import ROOT, attempt
@@ -314,14 +316,17 @@ def test_vmap_warns_of_a_fallback():
     assert "batching rule for aten::histc" in str(caught[0].message)
 
 
-def test_profiler_events_are_on_the_wall_clock():
-    start = time.time_ns()
-    with private.profiled() as events:
+def test_the_profiler_sees_memory_and_its_trace_is_on_the_wall_clock():
+    with private.memory_changes() as changes:
         torch.ones(250)
-    assert [event.nbytes for event in events if event.name == "[memory]"] == [1000, -1000]
-    assert (
-        start - 10**6 <= next(e.start for e in events if e.name == "aten::ones") <= time.time_ns()
-    )
+    assert changes == [1000, -1000]
+    with private.traced(path := Path("trace.json")):
+        start = time.time_ns()
+        torch.ones(250)
+        end = time.time_ns()
+    events = reading.read(path)
+    moment = reading.base_time_ns(path) + 1000 * events.origin_us
+    assert ("aten::ones" in events.texts, start - 10**6 <= moment <= end + 10**6) == (True, True)
 
 
 def test_a_moved_profiler_costs_a_case_only_its_memory_figure(monkeypatch):

@@ -232,7 +232,7 @@ def test_a_small_budget_leaves_compare_its_least_repeats(step_clock):
 
 def test_a_change_that_later_code_could_undo_is_listed_apart(step_clock, monkeypatch):
     step_clock.update(freeze=0.5)
-    monkeypatch.setattr(tune, "_room", lambda *_: (1, "No room."))
+    monkeypatch.setattr(tune, "_how_many", lambda *_: 1)
     late = "    if loss < 0:\n        optimizer.add_param_group({'params': teacher.bias})\n"
     Path("train.py").write_text(SCRIPT + late)
     result = gradclock.tune("train.py", workers=5)
@@ -268,7 +268,7 @@ def test_a_gain_that_does_not_come_again_is_not_recommended(step_clock, monkeypa
 
     step_clock.update(freeze=0.5)
     monkeypatch.setattr(tune, "_confirm", confirm)
-    monkeypatch.setattr(tune, "_room", lambda *_: (1, "No room."))
+    monkeypatch.setattr(tune, "_how_many", lambda *_: 1)
     result = gradclock.tune(written(), workers=5)
     assert (result.combined_speedup, any(c.recommended for c in result.changes)) == (None, False)
     assert "did not confirm" in result.answer
@@ -290,7 +290,7 @@ def test_the_second_check_leaves_time_to_measure_and_a_lack_of_it_is_named(step_
     step_clock.update(freeze=0.5)
     monkeypatch.setattr(loops, "check", check)
     monkeypatch.setattr(loops, "race", race)
-    monkeypatch.setattr(tune, "_room", lambda *_: (1, "No room."))
+    monkeypatch.setattr(tune, "_how_many", lambda *_: 1)
     answer = gradclock.tune(written(), workers=5).answer
     assert ends[2] < ends[3] - 9  # three repeats of three copies, of a second each
     assert answer.startswith("The budget was too small to prove a gain")
@@ -318,7 +318,7 @@ def test_a_budget_too_small_for_any_change_names_them(monkeypatch, capsys):
 
 def test_a_factory_is_tuned_too(step_clock, monkeypatch):
     step_clock.update(freeze=0.5)
-    monkeypatch.setattr(tune, "_room", lambda *_: (1, "No room."))
+    monkeypatch.setattr(tune, "_how_many", lambda *_: 1)
     build = f"{Path(__file__).parents[1]}/cases/wasteful/apprentice.py:slow"
     result = gradclock.tune(build, batch_size=4, workers=5)
     assert result.combined_speedup == pytest.approx(2, rel=0.02)

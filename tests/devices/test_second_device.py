@@ -1,15 +1,9 @@
-"""Everything on a device that is not the CPU, so that a tensor left behind raises.
+"""Every quantity and function on the simulated GPU, where a tensor left behind raises."""
 
-The lazy device cannot differentiate a product with a Python float, a convolution by its input
-alone, or in forward mode, so the model and the methods leave those out.
-"""
-
-import shutil
 import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 import gradclock
 from support import QUICK, shell
@@ -44,17 +38,18 @@ METHODS = {
     "input_gradient": ["backward", "func"],
     "per_sample": ["loop", "vmap", "layerwise", "loop_graph"],
     "per_sample_norm": ["loop", "ghost"],
+    "clipped_sum": ["loop", "layerwise"],
+    "hvp": ["double_backward", "forward_over_reverse"],
+    "jacobian": ["loop", "jacrev", "jacfwd"],
     "step": ["dataloader", "resident"],
     "epoch": ["dataloader"],
 }
-if torch.__version__ >= "2.14":  # its `torch.func` returns lazy tensors that no operator accepts
-    METHODS = {q: [m for m in ms if m not in ("func", "vmap")] for q, ms in METHODS.items()}
 FUNCTIONS = f"""
 import copy
 from gradclock import devices
 from gradclock.torch_ext import batch
 
-place = devices.named("lazy").place
+place = devices.named("sim").place
 work = build(rate=0)
 here, there = work.model, copy.deepcopy(work.model).to(place)
 for quantity, methods in list({METHODS}.items())[:4]:
@@ -70,30 +65,29 @@ for quantity, methods in list({METHODS}.items())[:4]:
 
 
 @pytest.fixture(autouse=True)
-def project():
-    Path("conf/devices").mkdir(parents=True)
-    Path("conf/gradclock.yaml").touch()
-    shutil.copy(Path(__file__).with_name("lazy.py"), "conf/devices")
+def project(simulated_gpu, monkeypatch):
+    monkeypatch.setenv("SIM_CLOCK", "real")  # on the modelled one, a block holds many more calls
     Path("m.py").write_text(MODEL)
 
 
 @pytest.mark.parametrize("quantity", METHODS)
 def test_each_quantity(quantity):
-    settings = QUICK | {"quantity": quantity, "method": METHODS[quantity], "device": "lazy"}
+    settings = QUICK | {"quantity": quantity, "method": METHODS[quantity], "device": "sim"}
     cases = gradclock.run("m.py:build", **settings).cases
-    assert set(zip(cases.device, cases.reason, strict=True)) == {("lazy", "")}
+    assert set(zip(cases.device, cases.reason, strict=True)) == {("sim", "")}
     assert cases.rel_error.max() < 1e-4
 
 
-def test_a_study_answers_for_each_device():
-    result = gradclock.run(study="batching", size="smoke", threads=1)
-    cases = result.cases
-    assert set(zip(cases.device, cases.reason, strict=True)) == {("cpu", ""), ("lazy", "")}
-    assert "on lazy" in result.answer.lower()
+def test_a_study_answers_for_it():
+    result = gradclock.run(study="batching", size="smoke", threads=1, device="sim")
+    assert set(zip(result.cases.device, result.cases.reason, strict=True)) == {("sim", "")}
+    assert "on sim" in result.answer.lower()
 
 
 def test_explain_waits_at_each_line_where_no_kernel_was_timed():
-    result = gradclock.explain("m.py:build", device="lazy", **QUICK)
+    with open("conf/devices/sim.py", "a") as plugin:
+        plugin.write("\nSim.profiles_kernels = False\n")
+    result = gradclock.explain("m.py:build", device="sim", **QUICK)
     assert sum(line.share for line in result.lines) == pytest.approx(1)
     assert "timed no kernel" in result.warnings[0]
     assert "launch_overhead" not in [finding.cause for finding in result.findings]
@@ -101,7 +95,7 @@ def test_explain_waits_at_each_line_where_no_kernel_was_timed():
 
 @pytest.mark.parametrize(("after", "status"), [("build", "ok"), ("other", "wrong")])
 def test_compare(after, status):
-    result = gradclock.compare("m.py:build", f"m.py:{after}", device="lazy", **QUICK)
+    result = gradclock.compare("m.py:build", f"m.py:{after}", device="sim", **QUICK)
     assert list(result.cases.status) == ["ok", status], list(result.cases.reason)
 
 

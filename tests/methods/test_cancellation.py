@@ -1,4 +1,4 @@
-"""Norms of gradients whose terms nearly cancel, which a Gram matrix in float32 loses."""
+"""Sums whose terms nearly cancel or underflow, where a shortcut in float32 would lose digits."""
 
 import copy
 
@@ -39,3 +39,24 @@ def test_a_recording_keeps_the_digits_without_looking():
     left = torch.randn(3, 1, 32) * torch.tensor([[1.0], [-1.0]])
     exact = (left.double().mT @ right.double()).square().sum((1, 2)).float()
     torch.testing.assert_close(Outer(left, right).squares(Grams(False)), exact, rtol=1e-4, atol=0)
+
+
+def test_group_norm_on_images_with_a_large_offset():
+    layers = nn.Conv2d(1, 8, 3), nn.GroupNorm(8, 8), nn.SiLU(), nn.Conv2d(8, 2, 3), nn.Flatten()
+    model, y = nn.Sequential(*layers), torch.randint(4, (4,))
+    function = gradclock.per_sample(model, F.cross_entropy, "layerwise")
+    for offset in (0, 300):
+        x = offset + torch.randn(4, 1, 32, 32)
+        exact = by_definition(copy.deepcopy(model).double(), F.cross_entropy, x.double(), y)
+        found, plain = (
+            norms_of({name: each[name] - exact[name] for name in exact}).max()
+            for each in (function(x, y), by_definition(model, F.cross_entropy, x, y))
+        )
+        assert found < 5 * plain
+
+
+def test_positions_whose_squares_underflow_stay_in_the_sum():
+    left, right = 1e-24 * torch.randn(3, 4, 32), torch.randn(3, 4, 32)
+    (product := Outer(left, right)).squares()
+    exact = (left.mT @ right).sum(0)
+    torch.testing.assert_close(product.weighted(torch.ones(3)) * 1e24, exact * 1e24)

@@ -344,6 +344,7 @@ def test_attention_that_reaches_a_check_whole_still_returns_one_tensor():
 OF_THE_NOISE = {
     "its spread": (lambda z: z / z.std(), torch.std),
     "its range": (lambda z: (z - z.min()) / (z.max() - z.min()), torch.max),
+    "a fused norm": (lambda z: F.layer_norm(z, z.shape), torch.mean),
     "its order": (lambda z: (z > z.flatten().sort()[0][1]).to(z), torch.sum),
 }
 

@@ -9,17 +9,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from gradclock.profiler.events import charge
 from torch import nn
 from torch.utils.data import DataLoader
 
 from cases.wasteful import sleep_stages
-from gradclock import quantities
 from gradclock.profiler import diagnosis, observer, roofline, survey, timeline
-from gradclock.profiler.charges import Proof, Site, Spot
-from gradclock.profiler.evidence import Evidence, Op, Operand
+from gradclock.profiler.charges import Proof, Spot
 from gradclock.profiler.requests import Diagnose
-from gradclock.torch_ext.private import Event
 from support import CASES, EXPECTED, entry, observed
 
 SECOND = CASES / "second" / "kinds.py"
@@ -186,28 +182,6 @@ def test_recompilation_is_found():
         return Counting(3, 3), torch.randn(4, 3), torch.randn(4, 3), nn.MSELoss()
 
     assert lines_of("recompilation", diagnose(build))
-
-
-def test_on_a_gpu_kernels_are_charged_to_the_line_that_launched_them():
-    first, second = (Spot(Site("m.py", line, ""), "forward") for line in (1, 2))
-    events = [
-        Event("aten::mm", 10, 5, 0, False, 7, 0),
-        Event("aten::_to_copy", 110, 5, 0, False, 8, 0),
-        Event("gemm", 120, 3000, 0, True, 99, 7),  # it runs while line 2 does
-        Event("Memcpy HtoD", 4000, 1000, 0, True, 98, 8),
-    ]
-    seen = Evidence(
-        quantities.named("gradient"),
-        on_gpu=True,
-        can_capture=True,
-        wall={first: 1e-5, second: 1e-5},
-    )
-    charge(seen, events, lambda moment: first if moment < 100 else second)
-    assert seen.cost == pytest.approx({first: 3e-6, second: 1e-6})
-    host, gpu = (Operand((4,), (1,), "torch.float32", device, 1) for device in ("cpu", "cuda"))
-    seen.plain.ops = [Op("_to_copy", second, (host,), (gpu,))]
-    shares = {suspect.cause: suspect.share for suspect in diagnosis.clues(seen)}
-    assert shares == pytest.approx({"host_copies": 0.5, "launch_overhead": 0.8})
 
 
 @pytest.mark.gpu

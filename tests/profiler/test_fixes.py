@@ -161,7 +161,7 @@ def tuned(monkeypatch, target, fixes, **settings):
 
     monkeypatch.syspath_prepend(ROOT)  # a worker imports `Items` from this module
     monkeypatch.setattr(trials, "diagnosis", diagnosis)
-    monkeypatch.setattr(tune, "_room", lambda *_: (len(fixes), ""))
+    monkeypatch.setattr(tune, "_how_many", lambda *_: len(fixes))
     return gradclock.tune(target, **QUICK | settings).changes
 
 

@@ -5,7 +5,6 @@ from functools import cache, partial
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from simulated.card import BYTES_PER_S, FLOPS_PER_S, card
 
@@ -69,12 +68,20 @@ def _flops(name, args, results):
     return 0
 
 
-def _tensors(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+def _mapped(function, value):
+    if isinstance(value, list | tuple):
+        return type(value)([_mapped(function, item) for item in value])
+    return function(value)
+
+
+def _tensors(value):
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in _tensors(item)]
+    return [value] if isinstance(value, Tensor) else []
 
 
 def run(op, *args, **kwargs):
-    name, given, began = op.overloadpacket.__name__, {}, card.clock.now
+    name, given, began = op.overloadpacket.__name__, {}, card.clock.read()
 
     def lowered(value):
         if isinstance(value, Tensor) and value.device == PLACE:
@@ -90,7 +97,7 @@ def run(op, *args, **kwargs):
             return value
         return given[id(value)][0] if id(value) in given else on_card(value)
 
-    args, kwargs = tree_map(lowered, (args, kwargs))
+    args, kwargs = _mapped(lowered, args), {k: _mapped(lowered, v) for k, v in kwargs.items()}
     result = op(*args, **kwargs)
     for tensor, seen in given.values():
         if seen.shape != tensor.shape:  # an `out` that was resized
@@ -103,15 +110,15 @@ def run(op, *args, **kwargs):
     is_masked = name == "index" and any(t.dtype == torch.bool for t in _tensors(args[1]))
     if name in _SIZED_BY_VALUES or is_masked or isinstance(result, int | float | complex):
         card.copy("DtoH", 8, is_pinned=True, non_blocking=False)
-    result = tree_map(raised, result)
-    card.record("cpu_op", f"aten::{name}", began, card.clock.now)
+    result = _mapped(raised, result)
+    card.record("cpu_op", f"aten::{name}", began, card.clock.read())
     return result
 
 
 def _read(tensor):
-    began = card.clock.now
+    began = card.clock.read()
     card.copy("DtoH", tensor.itemsize, is_pinned=True, non_blocking=False)
-    card.record("cpu_op", "aten::_local_scalar_dense", began, card.clock.now)
+    card.record("cpu_op", "aten::_local_scalar_dense", began, card.clock.read())
     return on_host(tensor).item()
 
 
@@ -128,14 +135,14 @@ def pin_memory(tensor, device=None):
 def _copy_from(source, target, non_blocking=False):
     if source.device == target.device:
         return run(aten.copy_.default, target, source)
-    began = card.clock.now
+    began = card.clock.read()
     if source.is_cpu:
         on_host(target).copy_(source)
         card.copy("HtoD", target.nbytes, is_pinned(source), non_blocking)
     else:  # torch pins the target of a copy that is not to block
         target.copy_(on_host(source))
         card.copy("DtoH", target.nbytes, non_blocking or is_pinned(target), non_blocking)
-    card.record("cpu_op", "aten::copy_", began, card.clock.now)
+    card.record("cpu_op", "aten::copy_", began, card.clock.read())
     return target
 
 
@@ -182,6 +189,7 @@ def register():
     kernels = {
         aten.empty.memory_format: _empty(aten.empty.memory_format),
         aten.empty_strided.default: _empty(aten.empty_strided.default),
+        aten._efficientzerotensor.default: _empty(aten.zeros.default),
         aten._copy_from.default: _copy_from,
         aten._local_scalar_dense.default: _read,
         aten.resize_.default: _resize,

@@ -14,14 +14,18 @@ import simulated.backend  # noqa: F401
 class Rows(Dataset):
     """Fetching a batch takes the host `seconds`."""
 
-    def __init__(self, seconds, shape):
-        self.seconds, self.rows = seconds, torch.randn(64, *shape)
+    def __init__(self, seconds, shape, ahead):
+        """With `ahead`, it is as if a worker made up to so many batches beforehand."""
+        self.seconds, self.rows, self.ahead = seconds, torch.randn(64, *shape), ahead
+        self.ready = 0.0
 
     def __len__(self):
         return 640
 
     def __getitems__(self, indices):
-        time.sleep(self.seconds)
+        now = time.perf_counter()
+        self.ready = max(self.ready, now - self.ahead * self.seconds) + self.seconds
+        time.sleep(self.ready - now)  # load
         return [self.rows[index % 64] for index in indices]
 
 
@@ -33,7 +37,9 @@ def parts(args):
     else:
         shape, width = (args.width,), args.width
         model = nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, width))
-    return model, DataLoader(Rows(args.load, shape), args.batch_size, pin_memory=args.pin)
+    return model, DataLoader(
+        Rows(args.load, shape, args.ahead), args.batch_size, pin_memory=args.pin
+    )
 
 
 def read_arguments(words=None):
@@ -41,6 +47,7 @@ def read_arguments(words=None):
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--width", type=int, default=256)
     parser.add_argument("--load", type=float, default=0, help="seconds to fetch a batch")
+    parser.add_argument("--ahead", type=int, default=0)
     parser.add_argument("--augment", type=float, default=0, help="seconds before it is moved")
     parser.add_argument("--hold", type=int, default=0, help="megabytes on the card")
     parser.add_argument("--save-every", type=int, default=0)
@@ -63,7 +70,7 @@ def steps(args):
             batch = batch.to("sim", non_blocking=args.pin)  # upload
             time.sleep(args.augment)  # augment
             with torch.autocast("sim", torch.float16, enabled=args.amp):
-                loss = model(batch).float().square().mean()
+                loss = model(batch).float().square().mean()  # model
             optimizer.zero_grad()
             scaler.scale(loss).backward()
             scaler.step(optimizer)

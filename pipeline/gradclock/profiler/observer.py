@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
 from typing import Any, TypeVar
 
 import torch
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from gradclock import host, quantities
 from gradclock.errors import Moved
-from gradclock.profiler import occasional, unsynchronised
+from gradclock.profiler import occasional, pace, unsynchronised
 from gradclock.profiler.anomaly import AnomalySwitch
 from gradclock.profiler.charges import Site, Spot
 from gradclock.profiler.evidence import Evidence
@@ -28,9 +28,8 @@ from gradclock.profiler.readers import Readers
 from gradclock.profiler.rounds import Rounds
 from gradclock.profiler.timeline import Timeline, medians
 from gradclock.profiler.traces import live
-from gradclock.runner.clock import LEAST_LAPS, Laps
+from gradclock.runner.clock import LEAST_LAPS
 from gradclock.runner.loops.factory import FactoryLoop
-from gradclock.runner.loops.phases import PhaseTimer
 from gradclock.runner.loops.steps import Ended, Listener, Step, Steps, alive, gradient_reads
 from gradclock.torch_ext import batch, private
 
@@ -81,6 +80,7 @@ class Observer:
         self.passes: list[dict[Spot, float]] = []
         self.in_a_row: list[dict[Spot, float]] = []
         self.misread: list[unsynchronised.Misreading] = []
+        self.pace: pace.Pace | None = None
         self.loader: object = None
         self.loader_name = ""
         self.has_host_batches = False
@@ -228,28 +228,6 @@ class Observer:
                 self._advance(Listener())
         recorder.retime(watches)
 
-    def _time_in_a_row(self) -> tuple[float, float]:
-        """A usual step's time as training pays it, and the host's time for its batches.
-
-        The batches that a loader's workers have got ready meanwhile are used up first.
-        """
-        steps, (workers, ahead) = self.steps, self.steps.workers
-        for _ in range(ahead):
-            steps.advance()
-        laps, taken = Laps(steps.device.wait, steps.device.mark), []
-        for _ in range(max(1, workers) * -(-LEAST_LAPS // max(1, workers))):
-            timer = PhaseTimer(steps, waits=False)
-            taken.append((steps.advance(timer), timer.seconds["data"]))
-            laps.end_one()
-        pairs = [
-            (s - step.validation_s, data_s)
-            for (step, data_s), s in zip(taken, laps.seconds(), strict=True)
-        ]
-        usual = [pair for pair, (step, _) in zip(pairs, taken, strict=True) if steps.is_usual(step)]
-        middle = fmean if workers else median  # their batches come in bursts
-        times, loading = zip(*usual or pairs, strict=True)
-        return middle(times), middle(loading)
-
     def _profile(self) -> None:
         """For a device's kernels, and for the copies that a CPU's kernels hide.
 
@@ -257,15 +235,15 @@ class Observer:
         """
         seen, device = self.evidence, self.steps.device
         times_kernels = seen.on_gpu and device.profiles_kernels
-        untraced = self._time_in_a_row() if times_kernels else None
+        self.pace = pace.measure(self.steps, LEAST_LAPS) if times_kernels else None
         with tempfile.TemporaryDirectory() as folder:
             with device.traced(path := Path(folder, "trace.json")):
                 following = self._usual(lambda: self._follow(Timeline(self.modules, self.default)))
                 device.wait()
             activity = live.followed(path, following.timeline, following.saves)
         live.charge(seen, activity)
-        if untraced and activity.launches.any():
-            seen.activity = activity.as_untraced(*untraced)
+        if self.pace and activity.launches.any():
+            seen.activity = activity
 
     def _count_compilations(self) -> None:
         """A second compilation is usual, so the steps that count come after the warm-up."""
@@ -341,6 +319,8 @@ class Observer:
         self.plain_s.append(self._usual(self._plain))
         if self.steps.device.profiles_kernels or self.factory:  # a script may run a profiler too
             self._profile()
+        if self.pace and seen.loader:
+            self.pace = pace.once_drained(self.steps, self.pace, self._has_time)
         cores = host.core_times(os.getpid())
         self._time_more_lines()
         if host.was_crowded(os.getpid(), cores) and not seen.has_kernels:
@@ -372,6 +352,8 @@ class Observer:
             self._gather()
         seen, passes = self.evidence, self.passes[1:] or self.passes
         seen.wall = medians(passes)
+        if seen.activity and self.pace:
+            seen.activity = seen.activity.as_untraced(*self.pace)
         if activity := seen.activity:
             seen.wall = activity.by_spot(activity.queued + activity.idle)
         elif seen.on_gpu:

@@ -11,8 +11,11 @@ from typing import Any, NamedTuple
 from gradclock.runner.loops.steps import Listener, Steps
 from gradclock.torch_ext.frames import USER, Line, rank
 
-_CLOCKS = [time.time, time.perf_counter, time.monotonic]
-_CLOCKS += [vars(time)[f"{clock.__name__}_ns"] for clock in _CLOCKS]
+_CLOCKS = [
+    vars(time)[name + unit]
+    for name in ("time", "perf_counter", "monotonic")
+    for unit in ("", "_ns")
+]
 _TIMES_OFF = 1.5
 _LEAST_SHARE = 0.05
 

@@ -50,7 +50,8 @@ def _against(view: View, row: Row, other: Row, name: str) -> str:
         return text
     if lead.low <= 1 <= lead.high:
         return f"{text}, so no clear difference"
-    return f"{text}, which is too little to count"
+    is_slight = lead.verdict == Verdict.SAME
+    return f"{text}, which is too {'little' if is_slight else 'unsure'} to count"
 
 
 def _growth(view: View, small: Row, large: Row) -> Iterator[str]:
@@ -116,6 +117,11 @@ def _one(view: View, rows: list[Row]) -> tuple[Part, Row]:
     total = sum(filter(None, shares.values()))
     parts = ", ".join(f"{phase} {s / total:.0%}" for phase, s in shares.items() if s)
     phases = f"{step}: {parts}." if parts else f"{step}."
+    if parts and best.device != "cpu":
+        phases = (
+            f"{step}. With a wait after each phase, which ends their overlap, it takes "
+            f"{units.seconds(total)}: {parts}."
+        )
     if shares["forward"] and not shares["data"]:
         phases += " No DataLoader ran in the timed steps, so forward includes making the batch."
     if best.note == UNCOUNTED:

@@ -4,8 +4,8 @@ Nothing in the model is replaced, and its graph is read anew on each call.
 """
 
 import copy
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from operator import is_not
 from typing import Any
@@ -19,6 +19,7 @@ from gradclock.methods.layerwise.backward import Pass
 from gradclock.methods.layerwise.chain import Chain, is_chain
 from gradclock.methods.layerwise.flow import Node
 from gradclock.methods.layerwise.losses import SampleLosses
+from gradclock.methods.layerwise.normalisation import precise_group_norm
 from gradclock.methods.layerwise.pool import Pool
 from gradclock.methods.layerwise.probe import NOTHING, probe
 from gradclock.methods.layerwise.recurrent import Unfused
@@ -39,6 +40,15 @@ def _channels_last(tensor: Tensor) -> Tensor:
     return tensor.to(memory_format=layout) if layout and not tensor.requires_grad else tensor
 
 
+@contextmanager
+def _adapted(channels_last: bool, unfused: bool) -> Iterator[None]:
+    with (
+        precise_group_norm() if channels_last else nullcontext(),
+        Unfused() if unfused else nullcontext(),
+    ):
+        yield
+
+
 def _gradient_owners(op: graph.Op, outputs: dict[int, Rows]) -> list[Any]:
     return [owners_by(shape, outputs.get(i, NOTHING)) for i, shape in enumerate(op.shapes)]
 
@@ -50,7 +60,8 @@ class Layerwise(Method):
         self.problem, self.goal, self.weights = problem, problem.per_sample, problem.trainable()
         self.dense = not (ghost or self.goal.has_losses)
         self.channels_last, unfused = _helps(problem) if adapted else (False, False)
-        self.losses, self.pool = SampleLosses(problem, Unfused if unfused else nullcontext), Pool()
+        context = partial(_adapted, self.channels_last, unfused) if adapted else nullcontext
+        self.losses, self.pool = SampleLosses(problem, context), Pool()
         self.probed: list[list[Rows | None]] = []  # in the latest call
         self.trims: dict[str, bool] = {}  # as in the last layer of a model that reads one token
 

@@ -11,7 +11,8 @@ from torch.linalg import vector_norm
 
 from gradclock.torch_ext.private import is_tracing
 
-_MOST_CANCELLED = 1000  # times by which the positions' own squares may exceed that of their sum
+_TINY = 1e-24  # a squared norm beside which a position's own may have underflowed
+_MOST_CANCELLED = 50  # times by which the positions' own squares may exceed that of their sum
 
 
 def can_read(tensor: Tensor) -> bool:
@@ -188,7 +189,7 @@ class Outer(FactoredGradient):
         if not grams.is_eager:
             return squares.to(wide(self.left[:0]).dtype)
         if can_read(terms):
-            self.live = apart != 0
+            self.live = (apart != 0) | (squares < _TINY)[:, None]
         for i in (squares * _MOST_CANCELLED < apart.sum(1)).nonzero()[:, 0].tolist():
             squares[i] = squares_of(self.take(slice(i, i + 1)).dense())[0]
         return squares

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from gradclock.methods.ownership import indexing
 from gradclock.methods.ownership.calls import Call, Owned, Rule
@@ -318,8 +319,10 @@ class Operator(NamedTuple):
     def is_pointwise(self) -> bool:
         return self.rule is _pointwise
 
-    def pooled_count(self, args: tuple, kwargs: dict) -> int | None:
+    def pooled_count(self, args: tuple, kwargs: dict, results: list[Tensor]) -> int | None:
         """How many elements go into each of its results, if it works along some axes."""
+        if self.name.endswith(("_norm", "_norm_legit")) and len(results) > 1:  # its statistics
+            return args[0].numel() // max(1, results[1].numel())
         pools = self.rule in (_reduction, _along_axes, _of_everything)
         if not (pools or self.name in ("sort", "topk")) or not args[0].dim():
             return None

@@ -269,7 +269,7 @@ class Tracker(OperatorMode):
             self._noise.update(homes)
         if operator.is_random or not self._from_noise.isdisjoint(homes):
             self._from_noise.update(map(home, results))
-            if count := operator.pooled_count(args, kwargs):
+            if count := operator.pooled_count(args, kwargs, results):
                 self.trace.note_on_shared(Site.here(operator.name, depth=5), [count])
 
     def _note_random_picks(self, operator: Operator, args: tuple) -> None:

@@ -42,7 +42,7 @@ def costliest(activity: Activity, amounts: np.ndarray) -> Site:
     lines: dict[Site, float] = {}
     for spot, amount in activity.by_spot(amounts).items():
         lines[spot.site] = lines.get(spot.site, 0) + amount
-    return max(lines, key=lambda site: (bool(site.file), lines[site]), default=Site("", 0, ""))
+    return max(lines, key=lines.__getitem__, default=Site("", 0, ""))
 
 
 def a_step(activity: Activity, seconds: float) -> str:

@@ -10,7 +10,7 @@ from gradclock.profiler.traces.reading import Events, Kind
 _EXCHANGE = re.compile(r"(?i)[nr]ccl")
 _UPLOAD, _PAGEABLE = re.compile(r"^Memcpy H(to|2)D"), re.compile(r"^Memcpy.*Pageable")
 _WAIT = re.compile(r"Synchronize$|^(cuda|hip)Memcpy(WithStream|[DH]to[DH])?$")
-_STAGED_BYTES = 64 << 10  # the driver takes a smaller pageable upload without waiting
+_STAGED_BYTES = 64 << 10  # the driver may take a smaller pageable upload without waiting
 _LATE_S = 1e-3  # work that starts this long after its launch stood in a queue
 _SLACK_S = 50e-6  # between the host's clock and the device's
 
@@ -80,7 +80,8 @@ class Work:
         """Which events make the host wait, and which of those last until the queue is empty."""
         events = self.events
         waits = (events.kind == Kind.CALL) & events.named(_WAIT)
-        blocks = self.is_pageable & (~self.is_upload | (self.nbytes > _STAGED_BYTES))
+        is_slow = (events.end - events.start)[self.call] > _LATE_S
+        blocks = self.is_pageable & (~self.is_upload | (self.nbytes > _STAGED_BYTES) | is_slow)
         waits[self.call[blocks & (self.call >= 0)]] = True
         order = np.argsort(self.launched, kind="stable")
         due = np.maximum.accumulate(np.concatenate([[-np.inf], self.end[order]]))

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from io import BytesIO
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import ijson
@@ -103,16 +104,20 @@ def _columns(events: Iterable[dict[str, Any]]) -> Events:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    """As UTF-8. torch may write a name in bytes that are not."""
     with path.open("rb") as file:
-        unpacked: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-        yield codecs.EncodedFile(unpacked, "utf-8", "utf-8-sig", errors="replace")
+        yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+
+
+def _items(file: Any, prefix: str) -> Iterator[Any]:
+    """torch may write a name in bytes that are not UTF-8."""
+    recoded = codecs.EncodedFile(file, "utf-8", "utf-8-sig", errors="replace")
+    return ijson.items(SimpleNamespace(read=recoded.read), prefix)
 
 
 def _require_small(path: Path) -> None:
     with _opened(path) as file:
-        file.stream.seek(MOST_BYTES)
-        if file.stream.read(1):
+        file.seek(MOST_BYTES)
+        if file.read(1):
             raise BadInput(
                 f"{path} holds over {MOST_BYTES / 1e9:g} GB, which is the limit for a trace. "
                 "Record fewer steps: five are enough."
@@ -128,7 +133,7 @@ def read(path: Path) -> Events:
     try:
         _require_small(path)
         with _opened(path) as file:
-            events = _columns(ijson.items(file, "traceEvents.item"))
+            events = _columns(_items(file, "traceEvents.item"))
     except (ijson.JSONError, EOFError, zlib.error, gzip.BadGzipFile):
         raise BadInput(
             f"{path} is cut short, damaged or not JSON. If the job was still writing it, copy it "
@@ -136,6 +141,8 @@ def read(path: Path) -> Events:
         ) from None
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except BadInput:
+        raise
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
         raise not_a_trace from None
     if not np.isin(events.kind, (Kind.OPERATOR, Kind.CALL)).any():
@@ -147,11 +154,11 @@ def device_name(path: Path) -> str:
     """That of the machine's first GPU, if the trace says it near its start."""
     with _opened(path) as file, suppress(ijson.JSONError):
         head = BytesIO(file.read(_HEAD_BYTES))
-        return str(next(ijson.items(head, "deviceProperties.item.name"), ""))
+        return str(next(_items(head, "deviceProperties.item.name"), ""))
     return ""
 
 
 def base_time_ns(path: Path) -> int:
     """What its times count from, on the scale of `time.time_ns`."""
     with _opened(path) as file:
-        return int(next(ijson.items(file, "baseTimeNanoseconds"), 0))
+        return int(next(_items(file, "baseTimeNanoseconds"), 0))

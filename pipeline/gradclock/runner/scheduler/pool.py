@@ -1,6 +1,7 @@
 """The worker processes of one repeat: one that the cases share, or one for each."""
 
 import math
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,8 @@ from gradclock.runner import scratch
 from gradclock.runner.cases import Comparison, PlannedCase, Sampling
 from gradclock.runner.workers.processes import Parent, Worker, Zygote
 from gradclock.runner.workers.requests import Failure, Preload, Reply, Request, Slot
+
+_ERROR = re.compile(r"[\w.]*(Error|Exception|Unsupported|Failed): ")
 
 
 class TargetFailed(BadInput):
@@ -59,7 +62,9 @@ class Copy:
             raise TargetFailed(failure)
         is_refusal = failure.status == Status.CRASHED and not failure.fatal
         status = Status.UNSUPPORTED if is_refusal else failure.status
-        return Failure(status, failure.reason.strip().splitlines()[-1][:300])
+        lines = failure.reason.strip().splitlines()
+        errors = [line for line in lines if _ERROR.match(line)]  # hints may follow the last
+        return Failure(status, (errors or lines)[-1][:300])
 
 
 class WorkerPool(ExitStack):
