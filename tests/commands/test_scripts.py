@@ -108,7 +108,8 @@ def test_a_script_that_cannot_be_followed(old, new, said, capsys):
 def test_a_script_may_set_the_variables_that_are_still_in_time(name):
     same = "OMP_WAIT_POLICY=os.environ['OMP_WAIT_POLICY']"
     setting = f"import os; os.environ.update({name}='3', TORCH_HOME='.', TORCH_LOGS='', {same})\n"
-    Path("train.py").write_text(setting + SCRIPT + "        assert torch.get_num_threads() == 3")
+    at_first = "        assert globals().setdefault('threads', torch.get_num_threads()) == 3"
+    Path("train.py").write_text(setting + SCRIPT + at_first)
     assert gradclock.explain("train.py", seconds=0.01).lines
 
 

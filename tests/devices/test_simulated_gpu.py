@@ -21,6 +21,8 @@ LINES = {text.rpartition("  # ")[2]: n for n, text in enumerate(SCRIPT.splitline
 BRIEF = {"seconds": 0.01, "workers": 5}
 HIDDEN, BOUND = "--pin --load 0.014", "--pin --load 0.028"
 READ, UPLOAD = f"{HIDDEN} --read item", "--augment 0.014"
+QUEUED = "--pin --log-every 2 --log 0.03"
+LOGS = f"{QUEUED} --read item"
 # Each set of arguments, with its findings: a cause, the comment on its line, and its mended twin.
 CASES = {
     "--pin": [],
@@ -32,6 +34,8 @@ CASES = {
         for how in ("item", "cpu", "test", "mask")
     },
     "--pin --read item": [],
+    QUEUED: [],
+    LOGS: [("host_wait", "item", QUEUED), ("python", "log", "--pin")],
     UPLOAD: [("host_copies", "upload", HIDDEN), ("python", "augment", "--pin")],
     "--pin --save-every 1": [("blocking_save", "save", "--pin")],
     "--pin --save-every 4": [("blocking_save", "save", "--pin")],
@@ -162,8 +166,8 @@ def room_for_one(monkeypatch):
 
 def test_compare_sees_what_a_read_costs(simulated_gpu, truth):
     Path("new.py").write_text(SCRIPT.replace("loss.item()", "pass"))
-    result = gradclock.compare("train.py", "new.py", argv=READ, **BRIEF)
-    true = [truth[READ]["step_s"], truth[HIDDEN]["step_s"]]
+    result = gradclock.compare("train.py", "new.py", argv=LOGS, workers=5, seconds=0.5)
+    true = [truth[LOGS]["step_s"], truth[QUEUED]["step_s"]]
     assert (result.passed, list(result.cases.median_s)) == (True, pytest.approx(true, rel=0.02))
     assert ALONE not in result.warnings
 

@@ -98,6 +98,14 @@ def test_work_in_some_steps_is_spread_over_all_and_noise_is_not(slow_lines, adde
     assert {spot.site.line: seconds for spot, seconds in seen.wall.items()} == added
 
 
+@pytest.mark.parametrize("timed_on", [0, 20])
+def test_work_in_every_second_step_counts_by_half_whichever_steps_were_timed(timed_on):
+    usual, slow = (Spot(Site("train.py", line, ""), "other") for line in (1, 2))
+    seen = Evidence(None, wall={usual: 1, slow: timed_on})
+    occasional.add(seen, [{usual: 1}, {usual: 1, slow: 20}] * 5)
+    assert sum(seen.wall.values()) == 11
+
+
 def test_a_result_that_is_kept_for_later_is_not_ignored():
     model, kept = nn.Linear(8, 1), []
     optimizer, table = torch.optim.SGD(model.parameters(), 0.1), torch.randn(600, 600)

@@ -120,12 +120,20 @@ def test_an_exchange_counts_only_where_nothing_hides_it():
     assert stored.explain(path)[0]["findings"] == []
 
 
+def gloo_on_its_own_thread(trace):
+    trace.add("user_annotation", "gloo:all_reduce", trace.now, trace.now + 5000, thread=5)
+    trace.now += 5000
+
+
 @pytest.mark.parametrize(
     ("cause", "idle", "step"),
     [
         ("launch_overhead", "launches", lambda t: [t.operator("aten::add", 2) for _ in range(200)]),
         ("python", "python", lambda t: t.host("python_function", "train.py(3): log", 5000)),
         ("communication", "rank", lambda t: t.host("user_annotation", "gloo:all_reduce", 5000)),
+        ("host", "host", lambda t: t.host("cuda_runtime", "cudaFree", 5000)),
+        ("host", "host", lambda t: t.host("cpu_op", "aten::sort", 5000)),
+        ("communication", "rank", gloo_on_its_own_thread),
         (
             "blocking_save",
             "saving",
@@ -139,6 +147,45 @@ def test_idle_time_has_its_cause(cause, idle, step):
         [cause],
         idle,
     )
+
+
+def test_clipping_is_no_part_of_forward_and_a_closure_is():
+    def step(trace):
+        start = trace.now
+        trace.operator("aten::mm", 2000)
+        trace.operator("aten::mm", 4000, node="MmBackward0")
+        trace.add("user_annotation", "Optimizer.step#LBFGS.step", start, trace.now)
+        trace.operator("aten::mm", 1000, node="MmBackward0")
+        trace.operator("aten::norm", 3000, number=9)
+        trace.host("user_annotation", "Optimizer.step#SGD.step", 5)
+
+    found, notes = stored.explain(Recording().saved(step))
+    phases = {phase: share for phase, share in found["phases"].items() if share > 0.01}
+    assert phases == pytest.approx({"forward": 0.2, "backward": 0.5, "other": 0.3}, abs=0.01)
+    assert "2 updates" in notes[0]
+
+
+def test_light_steps_count_and_uneven_ones_are_named():
+    counts = iter([50, 1, 50, 1, 50])
+
+    def step(trace):
+        for _ in range(next(counts)):
+            trace.operator("aten::mm", 1000)
+
+    found, notes = stored.explain(Recording().saved(step, steps=5))
+    assert (found["trace"]["steps"], "to 50.0 ms, and all figures are means" in notes[0]) == (
+        5,
+        True,
+    )
+
+
+def test_a_folder_is_its_one_trace():
+    Path("logs").mkdir()
+    Recording().saved(training(1), name="logs/a.pt.trace.json")
+    assert gradclock.explain("logs").lines
+    Recording().saved(training(1), name="logs/b.pt.trace.json")
+    with pytest.raises(gradclock.BadInput, match="holds 2 traces"):
+        gradclock.explain("logs")
 
 
 def test_work_from_before_the_trace_is_blamed_on_nothing():
@@ -199,7 +246,7 @@ def test_it_says_what_a_trace_lacks():
     path.write_text(json.dumps({"traceEvents": kept}))
     found, lacks = stored.explain(path)
     assert found["device_busy"] > 0.99
-    for how, lack in zip(("Activity.CPU", "schedule=", "with_stack=True"), lacks, strict=True):
+    for how, lack in zip(("schedule=", "Activity.CPU", "with_stack=True"), lacks, strict=True):
         assert how in lack
 
 
@@ -210,13 +257,14 @@ def test_it_says_what_a_trace_lacks():
         lambda text: b"\xef\xbb\xbf" + text.replace(b", ", b",\r\n"),
         lambda text: text.replace(b"gemm", b"ge\xff\xfemm"),
         lambda text: text.replace(b'"args": {}', b'"args": {"Addr": 18446744073709551615}'),
+        lambda text: json.dumps(json.loads(text)["traceEvents"]).encode(),
     ],
-    ids=["gzipped", "from an editor", "with other bytes", "with a huge number"],
+    ids=["gzipped", "from an editor", "with other bytes", "with a huge number", "a bare list"],
 )
 def test_a_trace_as_people_save_it(saved):
-    clean = stored.explain(path := Recording().saved(training(40_000)))
+    clean, _ = stored.explain(path := Recording().saved(training(40_000)))
     path.write_bytes(saved(path.read_bytes()))
-    assert stored.explain(path) == clean
+    assert stored.explain(path)[0] | {"trace": None} == clean | {"trace": None}
 
 
 @pytest.mark.parametrize(

@@ -140,6 +140,9 @@ def test_a_timing_with_no_wait_is_found_with_both_figures(monkeypatch, waits):
 
         queued = 0
 
+        def is_capturing(self):
+            return False
+
         def wait(self):
             clock.now, self.queued = clock.now + self.queued, 0
 

@@ -11,7 +11,7 @@ from simulated import train
 def explained(words):
     steps = train.steps(train.read_arguments(words.split()))
     with gradclock.observe() as seen:
-        list(islice(steps, 55))
+        list(islice(steps, 46))
     return seen._explained()
 
 

@@ -51,6 +51,8 @@ def read_arguments(words=None):
     parser.add_argument("--augment", type=float, default=0, help="seconds before it is moved")
     parser.add_argument("--hold", type=int, default=0, help="megabytes on the card")
     parser.add_argument("--save-every", type=int, default=0)
+    parser.add_argument("--log", type=float, default=0, help="seconds in each step that reads")
+    parser.add_argument("--log-every", type=int, default=1, help="the steps that read and log")
     parser.add_argument("--read", choices=["item", "cpu", "test", "mask"])
     for switch in ("pin", "convolve", "amp"):
         parser.add_argument(f"--{switch}", action="store_true")
@@ -75,7 +77,9 @@ def steps(args):
             scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()
-            if args.read == "item":
+            if step % args.log_every:
+                pass
+            elif args.read == "item":
                 loss.item()  # item
             elif args.read == "cpu":
                 loss.detach().cpu()  # cpu
@@ -83,6 +87,8 @@ def steps(args):
                 assert loss < 1e9  # test
             elif args.read == "mask":
                 batch[batch > 0]  # mask
+            if step % args.log_every == 0:
+                time.sleep(args.log)  # log
             step += 1
             if args.save_every and step % args.save_every == 0:
                 torch.save(model.state_dict(), SlowDisk())  # save

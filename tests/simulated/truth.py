@@ -25,7 +25,7 @@ def account(words, trace):
     card.wait()
     with card.profiling(trace):
         next(steps)
-        for number in range(5):
+        for number in range(4):
             with record_function(f"ProfilerStep#{number}"):
                 next(steps)
     return found

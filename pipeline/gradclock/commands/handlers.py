@@ -72,8 +72,8 @@ def handle(request: requests.Request[Any]) -> object:
         case requests.BeginLoop():
             _timed.append(Stepping(request))
             return _timed[0].begin()
-        case requests.TakeSteps(count, by_phase):
-            return _timed[0].take(count, by_phase)
+        case requests.TakeSteps(count, by_phase, lead_in):
+            return _timed[0].take(count, by_phase, lead_in)
         case requests.Prepare(slot):
             _cases[slot.key] = TimedCase(request)
     assert isinstance(request, requests.CaseRequest)

@@ -10,7 +10,7 @@ from os.path import commonprefix
 from gradclock.profiler import origins, words
 from gradclock.profiler.charges import Charge, Proof, Site, Spot, Suspect
 from gradclock.profiler.detectors import DETECTORS
-from gradclock.profiler.evidence import OCCASIONAL, Clue, Evidence
+from gradclock.profiler.evidence import Clue, Evidence
 from gradclock.profiler.fixes.base import Fix, Model, Observed
 from gradclock.profiler.kinds import MEASURES
 from gradclock.profiler.later import Later
@@ -19,7 +19,6 @@ from gradclock.profiler.observer import Observer
 from gradclock.profiler.requests import Diagnosis
 from gradclock.profiler.roofline import Machine
 from gradclock.profiler.traces import summary
-from gradclock.profiler.traces.activity import Cause
 from gradclock.results.axes import Case
 from gradclock.results.findings import Explanation, Finding, LineCost, Place, kind_of
 from gradclock.torch_ext.frames import USER, rank, shown
@@ -154,14 +153,6 @@ def _misread(observer: Observer) -> Iterator[Clue]:
         )
 
 
-def _now_and_then(seen: Evidence) -> dict[Cause, float]:
-    seconds = dict.fromkeys((Cause.SAVING, Cause.PYTHON), 0.0)
-    for site in seen.occasions:
-        cause = Cause.SAVING if site[:2] in seen.saves else Cause.PYTHON
-        seconds[cause] += seen.wall[Spot(site, OCCASIONAL)]
-    return seconds
-
-
 def _told(
     book: Ledger, found: list[Clue], fixes: list[Fix], default: Site, case: Case
 ) -> tuple[Explanation, list[Suspect]]:
@@ -196,7 +187,7 @@ def _told(
     if not seen.compiled:
         explanation["near_floor"] = book.near_floor
     if seen.activity:
-        summary.describe(explanation, seen.activity, _now_and_then(seen))
+        summary.describe(explanation, seen.activity)
     return explanation, suspects
 
 

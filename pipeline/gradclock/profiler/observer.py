@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from gradclock import host, quantities
-from gradclock.errors import Moved
+from gradclock.errors import BadInput, Moved
 from gradclock.profiler import occasional, pace, unsynchronised
 from gradclock.profiler.anomaly import AnomalySwitch
 from gradclock.profiler.charges import Site, Spot
@@ -28,7 +28,7 @@ from gradclock.profiler.readers import Readers
 from gradclock.profiler.rounds import Rounds
 from gradclock.profiler.timeline import Timeline, medians
 from gradclock.profiler.traces import live
-from gradclock.runner.clock import LEAST_LAPS
+from gradclock.profiler.traces.activity import Activity
 from gradclock.runner.loops.factory import FactoryLoop
 from gradclock.runner.loops.steps import Ended, Listener, Step, Steps, alive, gradient_reads
 from gradclock.torch_ext import batch, private
@@ -39,6 +39,7 @@ _TRIES = 4  # for a step like the others
 _WARM, _TIMING, _IN_A_ROW = 2, 4, 10  # each takes up to so many times the setting `seconds`
 _ENOUGH_S = 18.0
 _MOST_IN_A_ROW = 250
+_LEAST_TRACED, _MOST_TRACED = 3, 50_000  # steps, and operators
 _MOST_TO_RETIME = 20_000  # more operators than this even out their own noise
 CROWDED = (
     "It had to fight for cores, which can make any operator look slow. Stop other work, and run "
@@ -53,8 +54,9 @@ COMPILED = (
     "Explain the model without it to see those."
 )
 NO_KERNELS = (
-    "The device's profiler timed no kernel, so each line waited for the device and is charged its "
-    "wall time. In training, some of the host's time may hide behind the device's."
+    "Our profiler timed no kernel, as happens where the device has none, the loop runs its own, or "
+    "it ends within 12 steps. So each line waited for the device and is charged its wall time. In "
+    "training, some of the host's time may hide behind the device's."
 )
 
 
@@ -80,7 +82,6 @@ class Observer:
         self.passes: list[dict[Spot, float]] = []
         self.in_a_row: list[dict[Spot, float]] = []
         self.misread: list[unsynchronised.Misreading] = []
-        self.pace: pace.Pace | None = None
         self.loader: object = None
         self.loader_name = ""
         self.has_host_batches = False
@@ -122,11 +123,10 @@ class Observer:
         wait()
         return step, step.seconds + (now() - ended if self.evidence.on_gpu else 0)
 
-    def _waiting_timeline(self) -> Timeline:
-        """One in which each line has the time of its own work on the device."""
-        return Timeline(
-            self.modules, self.default, self.steps.device.wait if self.evidence.on_gpu else None
-        )
+    def _timeline(self, waits: bool) -> Timeline:
+        """If it `waits`, each line has the time of its own work on the device."""
+        wait = self.steps.device.wait if waits and self.evidence.on_gpu else None
+        return Timeline(self.modules, self.default, wait)
 
     def _follow(self, timeline: Timeline) -> tuple[Step, Following]:
         following = Following(timeline, self.makers, self.steps)
@@ -155,7 +155,7 @@ class Observer:
 
     def _time_lines(self) -> None:
         seen = self.evidence
-        following = self._usual(lambda: self._follow(self._waiting_timeline()))
+        following = self._usual(lambda: self._follow(self._timeline(waits=True)))
         timeline, seen.compiled = following.timeline, following.ran_compiled
         self.passes.append(timeline.seconds(median(self.plain_s) if self.plain_s else None))
         seen.graph_sizes.append(timeline.graph_size)
@@ -163,8 +163,7 @@ class Observer:
 
     def _time_more_lines(self) -> None:
         end = time.monotonic() + _TIMING * self.seconds
-        most = 4 if self.evidence.has_kernels else 16
-        while len(self.passes) < (most if time.monotonic() < end else 4 if self._has_time() else 2):
+        while len(self.passes) < (16 if time.monotonic() < end else 4 if self._has_time() else 2):
             self.plain_s.append(self._usual(self._plain))
             self._time_lines()
             if self.evidence.anomaly_mode:
@@ -228,22 +227,37 @@ class Observer:
                 self._advance(Listener())
         recorder.retime(watches)
 
-    def _profile(self) -> None:
-        """For a device's kernels, and for the copies that a CPU's kernels hide.
-
-        A profiler may slow all later steps, so the true time is taken before it.
-        """
-        seen, device = self.evidence, self.steps.device
-        times_kernels = seen.on_gpu and device.profiles_kernels
-        self.pace = pace.measure(self.steps, LEAST_LAPS) if times_kernels else None
+    def _trace(self, most: int) -> Activity | None:
+        """Up to so many steps in a row under the profiler, unless the loop runs one of its own."""
+        seen, device, timelines = self.evidence, self.steps.device, []
+        if private.is_profiling():
+            return None
         with tempfile.TemporaryDirectory() as folder:
-            with device.traced(path := Path(folder, "trace.json")):
-                following = self._usual(lambda: self._follow(Timeline(self.modules, self.default)))
+            with device.traced(path := Path(folder, "trace.json")), suppress(Ended):
+                for timeline in self._in_a_row(
+                    waits=False, least=min(most, _LEAST_TRACED), most=most
+                ):
+                    timelines.append(timeline)
                 device.wait()
-            activity = live.followed(path, following.timeline, following.saves)
-        live.charge(seen, activity)
-        if self.pace and activity.launches.any():
-            seen.activity = activity
+            try:
+                activity = live.followed(path, timelines, seen.saves) if timelines else None
+            except BadInput:  # torch can write a trace that is not JSON
+                return None
+        if activity:
+            live.charge(seen, activity)
+            seen.graph_sizes += [timeline.graph_size for timeline in timelines]
+            seen.old_nodes = dict(timelines[-1].old_nodes)
+        return activity
+
+    def _time_kernels(self) -> None:
+        """A profiler may slow all later steps, so the true pace is taken before it."""
+        seen, true = self.evidence, pace.measure(self.steps)
+        most = _MOST_TRACED // max(len(seen.trace.ops), _MOST_TRACED // _MOST_IN_A_ROW)
+        activity = self._trace(max(_LEAST_TRACED, most))
+        if activity and activity.launches.any():
+            if seen.loader:
+                true = pace.once_drained(self.steps, true, self._has_time)
+            seen.activity = activity.as_untraced(true)
 
     def _count_compilations(self) -> None:
         """A second compilation is usual, so the steps that count come after the warm-up."""
@@ -268,16 +282,17 @@ class Observer:
         step = Evidence(self.evidence.goal, cost=timeline.seconds())
         self.evidence.vmap_fallbacks = {(s, op): step.share_of([s]) for s, op in found}
 
-    def _follow_in_a_row(self) -> None:
+    def _in_a_row(
+        self, waits: bool, least: int = 0, most: int = _MOST_IN_A_ROW
+    ) -> Iterator[Timeline]:
         """The collector runs between the steps, lest our own garbage pass for the loop's work."""
         end, collects = time.monotonic() + _IN_A_ROW * self.seconds, gc.isenabled()
         gc.disable()
         try:
-            while (
-                len(self.in_a_row) < _MOST_IN_A_ROW and self._has_time() and time.monotonic() < end
-            ):
-                _, following = self._follow(self._waiting_timeline())
-                self.in_a_row.append(following.timeline.seconds())
+            for count in range(most):
+                if count >= least and not (self._has_time() and time.monotonic() < end):
+                    return
+                yield self._follow(self._timeline(waits))[1].timeline
                 gc.collect(1)
         finally:
             if collects:
@@ -317,12 +332,13 @@ class Observer:
         else:
             recorder = self.record()
         self.plain_s.append(self._usual(self._plain))
-        if self.steps.device.profiles_kernels or self.factory:  # a script may run a profiler too
-            self._profile()
-        if self.pace and seen.loader:
-            self.pace = pace.once_drained(self.steps, self.pace, self._has_time)
+        if self.steps.device.profiles_kernels:
+            self._time_kernels()
+        elif self.factory:  # for the copies that a CPU's kernels hide
+            self._trace(1)
         cores = host.core_times(os.getpid())
-        self._time_more_lines()
+        if not seen.has_kernels:
+            self._time_more_lines()
         if host.was_crowded(os.getpid(), cores) and not seen.has_kernels:
             if self.is_disposable and torch.get_num_threads() > 1 and recorder and not seen.on_gpu:
                 self._time_on_one_thread()
@@ -332,7 +348,8 @@ class Observer:
             self._retime(recorder)
         if seen.on_gpu:
             self.misread = unsynchronised.misreadings(self.steps)
-        self._follow_in_a_row()
+        for timeline in () if seen.has_kernels else self._in_a_row(waits=True):
+            self.in_a_row.append(timeline.seconds())
         if self.is_disposable:
             self._gather_the_rest()
 
@@ -352,8 +369,6 @@ class Observer:
             self._gather()
         seen, passes = self.evidence, self.passes[1:] or self.passes
         seen.wall = medians(passes)
-        if seen.activity and self.pace:
-            seen.activity = seen.activity.as_untraced(*self.pace)
         if activity := seen.activity:
             seen.wall = activity.by_spot(activity.queued + activity.idle)
         elif seen.on_gpu:

@@ -22,17 +22,20 @@ _FOR_THE_REPORT_S = 8
 _TUNED = "backward", "dataloader", "resident", "script"
 
 
-def _copy_s(found: Diagnosis, sampling: Sampling) -> float:
+def _copy_s(found: Diagnosis, sampling: Sampling, is_alone: bool) -> float:
     """The time that one copy adds to a repeat: its start, and its turns."""
-    step_s, starts_alone = found.explanation["call_s"], found.copies < len(found.proposals) + 2
-    start_s = (found.start_s + 5 * step_s) / (1 if starts_alone else host.usable_cores() ** 0.5)
+    step_s = found.explanation["call_s"]
+    start_s = (found.start_s + 5 * step_s) / (1 if is_alone else host.usable_cores() ** 0.5)
     return start_s + max(1.1 * sampling.seconds, 2 * step_s)
 
 
 def _how_many(job: Job, found: Diagnosis, seconds: float) -> int:
     """The changes that there is time for, beside the original and its control."""
-    each_s = _copy_s(found, job.plan.settings.sampling)
-    return max(0, int(seconds / (LEAST_REPEATS + 1) / each_s) - 2)  # one more for the check
+    each_s = seconds / (LEAST_REPEATS + 1)  # one more for the check
+    together, alone = (
+        each_s / _copy_s(found, job.plan.settings.sampling, is_alone) for is_alone in (False, True)
+    )
+    return max(0, int(max(min(together, found.copies), alone)) - 2)
 
 
 def _is_alike(like: TrainingMatch | None) -> bool:
@@ -110,9 +113,10 @@ def _deciding(
     """
     turns = LEAST_REPEATS * (sets + 2)  # with the original and its control
     sampling = replace(given, seconds=3 * given.seconds, workers=given.workers + 2)
-    if turns * _copy_s(found, sampling) > left_s / 2:
+    is_alone = found.copies < sets + 2
+    if turns * _copy_s(found, sampling, is_alone) > left_s / 2:
         sampling = replace(sampling, seconds=given.seconds)
-    return sampling, min(turns * _copy_s(found, sampling), left_s / 2)
+    return sampling, min(turns * _copy_s(found, sampling, is_alone), left_s / 2)
 
 
 def _confirm(

@@ -54,7 +54,7 @@ def timeline(explanation: Explanation) -> Plot:
         axes = figure.subplots()
         starts = [start for _, start in step["host"]]
         widths = np.diff([*starts, 1])
-        for phase in dict.fromkeys(phase for phase, _ in step["host"]):
+        for phase in (phase for phase in _COLOURS if phase in dict(step["host"])):
             own = [i for i, (other, _) in enumerate(step["host"]) if other == phase]
             bars = [(starts[i] * seconds, widths[i] * seconds) for i in own]
             axes.broken_barh(bars, (1, 0.8), facecolor=_COLOURS[phase], label=phase)

@@ -15,18 +15,20 @@ KINDS = {
     "python": "work outside torch",
     "sync": "waiting for the device, or copying to and from it",
     "communication": "exchanging tensors between ranks, or waiting for another rank",
+    "host": "operators on the CPU or calls to the device's runtime, while the device is idle",
     "setting": "a switch, a precision or a layout",
     UNEXPLAINED: "above the floor, with no cause found",
 }
 # Why a device is idle.
 IDLE_CAUSES = {
     "launches": "the host launches kernels more slowly than they run",
-    "python": "the host is at other work for a millisecond or more",
+    "python": "the host is at work outside torch for a millisecond or more",
     "loader": "the host waits for a batch",
     "wait": "the host has waited for the device, and has nothing queued",
     "rank": "the host waits for another rank",
     "saving": "the host writes a checkpoint",
     "unrecorded": "or else at work from before the trace began",
+    "host": "an operator on the CPU, or a call such as cudaMalloc, keeps the host",
 }
 # Any other cause is named after its kind.
 KIND_OF = {

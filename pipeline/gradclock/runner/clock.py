@@ -6,12 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from statistics import fmean, median
+from statistics import fmean
 from typing import Any
 
 from gradclock.host import queued_seconds
-
-LEAST_LAPS = 3
 
 
 def _preemptions() -> int:
@@ -23,28 +21,21 @@ def now() -> float:
 
 
 class Laps:
-    """Times steps in a row on a device that queues its work, with no wait between them.
+    """Times steps in a row by a device's own marks, with no wait between them.
 
-    In training, a step's first work on the host hides behind the last step's kernels. The first of
-    these has none before it, so it is spared what it takes beyond the others, up to their backlog.
+    In training, the host's work hides behind the kernels of earlier steps. So an untimed step or
+    more must run just before this is made, to fill the queue.
     """
 
     def __init__(self, wait: Callable[[], Any], mark: Callable[[], Any]) -> None:
-        wait()
         self.wait, self.mark, self.marks = wait, mark, [mark()]
-        self.began = self.ended = now()
 
     def end_one(self) -> None:
         self.marks.append(self.mark())
-        self.ended = now()
 
     def seconds(self) -> list[float]:
         self.wait()
-        laps = [first.elapsed_time(second) / 1e3 for first, second in pairwise(self.marks)]
-        if len(laps) > 1:
-            backlog = sum(laps) - (self.ended - self.began)
-            laps[0] -= max(0, min(backlog, laps[0] - median(laps[1:])))
-        return laps
+        return [first.elapsed_time(second) / 1e3 for first, second in pairwise(self.marks)]
 
 
 @dataclass(frozen=True)
@@ -56,6 +47,7 @@ class Clock:
     mark: Callable[[], Any] | None = None  # for calls that overlap, which `Laps` then times
 
     def _laps(self, call: Callable[[], Any], calls: int, mark: Callable[[], Any]) -> list[float]:
+        call()
         laps = Laps(self.wait, mark)
         for _ in range(calls):
             call()
@@ -65,7 +57,7 @@ class Clock:
     def block(self, call: Callable[[], Any], calls: int = 1) -> float:
         """Seconds per call. Each result is dropped at once."""
         if self.mark:
-            return fmean(self._laps(call, max(LEAST_LAPS, calls), self.mark))
+            return fmean(self._laps(call, calls, self.mark))
         self.wait()
         start = self.now()
         for _ in range(calls):

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from gradclock.profiler import words
 from gradclock.profiler.charges import Proof, Site, Spot
 from gradclock.profiler.evidence import MODEL_PHASES, OCCASIONAL, Clue, Part, grouped
@@ -52,8 +54,8 @@ def loader(book: Ledger) -> Iterator[Clue]:
     if activity := book.seen.activity:
         loading_s = activity.seconds[activity.in_phase("data")].sum() / activity.steps
         evidence = (
-            f"The host takes {words.duration(loading_s)} to fetch a batch, and the device is idle "
-            f"for {words.duration(_time(book, spots))} of that."
+            f"The host takes {words.duration(loading_s)} to fetch a step's data, and the device "
+            f"is idle for {words.duration(_time(book, spots))} of that."
         )
     elsewhere = (
         f"with more than num_workers={part.workers}, if there are cores to spare"
@@ -111,33 +113,31 @@ def occasional(book: Ledger) -> Iterator[Clue]:
             f"longer than the others, most of all on this line."
         )
         charges = book.charge_outside("python", [spot])
-        if spot.site[:2] in book.seen.saves:
-            yield clue(spot.site, charges, evidence, FIX_OF_SAVING, cause="blocking_save")
-        else:
-            fix = "If it saves, logs or validates, do it less often."
-            yield clue(spot.site, charges, evidence, fix, cause="occasional_work")
+        fix = "If it saves, logs or validates, do it less often."
+        yield clue(spot.site, charges, evidence, fix, cause="occasional_work")
 
 
 def saving(book: Ledger) -> Iterator[Clue]:
-    """In every step. What only some steps save is `occasional`."""
     for spots in grouped(book.outside, lambda spot: spot.site[:2]):
-        spots = [spot for spot in spots if spot.phase != OCCASIONAL]
-        if spots and spots[0].site[:2] in book.seen.saves:
-            evidence = f"Each step stops for {words.duration(_time(book, spots))} while it saves."
+        if spots[0].site[:2] in book.seen.saves:
+            spent = words.duration(_time(book, spots))
+            evidence = f"Training stands still for {spent} a step while it saves."
+            if occasions := book.seen.occasions.get(spots[0].site._replace(module="")):
+                evidence += " That is the mean: {} of {} steps in a row saved.".format(*occasions)
             charges = book.charge_outside("python", spots)
             yield clue(spots[0].site, charges, evidence, FIX_OF_SAVING, cause="blocking_save")
 
 
 def _host_work(book: Ledger) -> list[list[Spot]]:
-    """By function. Without a trace of its operators, only a device's idle time can tell."""
+    """By function, or where the recorded step did not run it, by line."""
     seen = book.seen
+    functions = {} if seen.compiled else seen.trace.functions
     spots = [spot for phase in MODEL_PHASES for spot in _spots(book, phase)]
-    if not seen.compiled:
-        return grouped((s for s in spots if s in seen.trace.functions), seen.trace.functions.get)
-    if not seen.activity:
-        return []
-    idle = seen.activity.by_spot(seen.activity.idle_by_cause()[Cause.PYTHON])
-    return [[spot] for spot in spots if 2 * idle.get(spot, 0) > book.outside[spot]]
+    if activity := seen.activity:
+        idle = activity.by_spot(activity.idle * np.isin(activity.cause, (Cause.PYTHON, Cause.HOST)))
+        spots = [spot for spot in spots if 2 * idle.get(spot, 0) > book.outside[spot]]
+        return grouped(spots, lambda spot: functions.get(spot, spot.site[:2]))
+    return grouped((spot for spot in spots if spot in functions), functions.get)
 
 
 def python(book: Ledger) -> Iterator[Clue]:
@@ -151,7 +151,8 @@ def python(book: Ledger) -> Iterator[Clue]:
             evidence = (
                 f"The device is idle for {spent} a pass while this function works on the host."
             )
-        evidence += f" {_each_run(book, site, spots)}"
+        else:
+            evidence += f" {_each_run(book, site, spots)}"
         fix = (
             "If its result never changes, compute it once. If it only logs or tidies up, do it "
             "less often. Otherwise write it with operations on whole tensors."

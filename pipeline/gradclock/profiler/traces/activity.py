@@ -1,6 +1,5 @@
 """What the host and the device did in some steps. A stored trace and a live one both end here."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
@@ -10,12 +9,12 @@ import numpy as np
 
 from gradclock.profiler.charges import Spot
 from gradclock.profiler.traces.device import Work
-from gradclock.profiler.traces.host import Host
+from gradclock.profiler.traces.host import COLLECTIVE, Host
 from gradclock.profiler.traces.reading import Kind
 
-_COLLECTIVE = re.compile(r"^(gloo|nccl):|^c10d::")
 _LONG_S = 1e-3  # a host that launches nothing for this long is at other work
 _MOST_PER_EVENT_S = 50e-6  # that tracing may cost
+_MOST_GAP_S = 5e-6  # between two kernels in the queue
 
 
 class Cause(IntEnum):
@@ -28,6 +27,26 @@ class Cause(IntEnum):
     RANK = 4
     SAVING = 5
     UNRECORDED = 6
+    HOST = 7
+
+
+def _quick(times: Sequence[float] | np.ndarray, burst: int) -> float:
+    """Their lower quartile, after means over so many in a row."""
+    burst = min(burst, len(times))
+    means = np.convolve(times, np.ones(burst) / burst, "valid")
+    return float(np.quantile(means, 0.25, method="lower"))
+
+
+class Pace(NamedTuple):
+    """The times of a quick step, which does nothing that only some steps do."""
+
+    step_s: float
+    loader_s: float  # of the host, for its batches
+    burst: int  # the steps whose batches a loader's workers hand over at once
+
+    @classmethod
+    def of(cls, steps: Sequence[float], loading: Sequence[float], burst: int) -> "Pace":
+        return cls(_quick(steps, burst), _quick(loading, burst), burst)
 
 
 class Placed(NamedTuple):
@@ -112,32 +131,37 @@ class Activity:
             idle[Cause.LAUNCHES] *= 1 - part
         return idle
 
-    def as_untraced(self, step_s: float, loader_s: float) -> "Activity":
-        """As it would have run without tracing, given a step's true time and its loader's.
+    def _quick_step(self, amounts: np.ndarray, pace: Pace) -> float:
+        first = np.searchsorted(self.host.edges, self.host.bounds[:-1])
+        return _quick(np.add.reduceat(amounts, first), pace.burst)
 
-        Every event is taken to have cost the host the same, and that is taken off.
+    def _sooner(self, each: float, pace: Pace) -> np.ndarray:
+        """The host's times with so much less for each event. A loader then has less time too."""
+        seconds = np.maximum(self.seconds - each, self.seconds / 10)
+        loading = np.where(self.cause == Cause.LOADER, seconds, 0)
+        lacking = max(0, pace.loader_s - self._quick_step(loading, pace)) * self.steps
+        weights = loading.clip(max=pace.loader_s)  # a rare slow batch must not take it all
+        return seconds + lacking * weights / (weights.sum() or 1)
+
+    def as_untraced(self, pace: Pace) -> "Activity":
+        """As it would have run without tracing.
+
+        Every event is taken to have cost the host the same: as much as gives the true pace.
         """
-        is_loader, due = self.cause == Cause.LOADER, max(0, step_s * self.steps - self.queued.sum())
-        loading = self.seconds * loader_s * self.steps / (self.seconds[is_loader].sum() or 1)
         low, high = 0.0, _MOST_PER_EVENT_S
-        for _ in range(14):
-            each = (low + high) / 2
-            seconds = np.where(
-                is_loader, loading, np.maximum(self.seconds - each, self.seconds / 10)
-            )
+        for _ in range(12):
+            seconds = self._sooner(each := (low + high) / 2, pace)
             idle, waited = self.replay(seconds, self.drains)
-            low, high = (each, high) if idle.sum() > due else (low, each)
+            lacking = pace.step_s - self._quick_step(self.queued + idle, pace)
+            low, high = (each, high) if lacking < 0 else (low, each)
         by_launch = self.launches / self.launches.sum()
-        if idle.sum() > due:
-            idle *= due / idle.sum()
-        else:  # the gaps between kernels
-            idle += (due - idle.sum()) * by_launch
-        ahead = due + self.queued.sum() - seconds.sum() - waited.sum()
+        idle += np.clip(lacking * self.steps, 0, _MOST_GAP_S * self.launches.sum()) * by_launch
+        ahead = (self.queued + idle - seconds - waited).sum()
         waited += max(0, ahead) * by_launch  # for room in the queue
         return replace(self, seconds=seconds, idle=idle, waited=waited)
 
 
-def _is_long(seconds: np.ndarray, breaks: np.ndarray) -> np.ndarray:
+def is_long(seconds: np.ndarray, breaks: np.ndarray) -> np.ndarray:
     """Whether each segment lies in a long stretch between two of the breaks."""
     stretch = np.cumsum(breaks)
     return ~breaks & (np.bincount(stretch, np.where(breaks, 0, seconds))[stretch] > _LONG_S)
@@ -191,9 +215,15 @@ def activity(host: Host, work: Work, placed: Placed) -> Activity:
     )
     is_loader = found.in_phase("data")
     works = launches > 0 if work.devices else host.inside(events.kind == Kind.OPERATOR)
-    is_long = _is_long(seconds, works | is_waiting | is_loader)
-    found.cause[is_long] = Cause.PYTHON
-    found.cause[host.inside(events.named(_COLLECTIVE)) & ~(works & found.has_device)] = Cause.RANK
+    is_stretch = is_long(seconds, works | is_waiting | is_loader)
+    is_stretch |= (seconds > _LONG_S) & found.has_device  # as a launch that stalls
+    found.cause[is_stretch] = Cause.PYTHON
+    if work.devices:
+        is_in_torch = (host.asked_for > 0) | host.inside(events.kind == Kind.CALL)
+        found.cause[is_in_torch & is_stretch] = Cause.HOST
+    exchanging = events.named(COLLECTIVE)
+    found.cause[host.inside(exchanging) & ~(works & found.has_device)] = Cause.RANK
+    found.cause[is_stretch & host.inside(exchanging, on_any_thread=True)] = Cause.RANK
     found.cause[is_loader] = Cause.LOADER
     found.cause[is_waiting] = Cause.WAIT
     found.cause[placed.is_saving] = Cause.SAVING

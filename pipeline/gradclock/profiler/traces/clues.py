@@ -11,20 +11,16 @@ from gradclock.profiler.traces.activity import Activity, Cause
 from gradclock.profiler.traces.host import commonest
 
 _MOST_WAITS = 8  # lines whose cost is worked out
+_LATER = "Keep the value on the device, and read it only every so many steps."
+_WHERE = "Use torch.where, or multiply by the mask, so that no size depends on the values."
+# By the operator that Python called: what it does, and the fix.
 _READS = {
-    "item": "reads one value",
-    "_local_scalar_dense": "reads one value",
-    "is_nonzero": "tests a tensor",
-    "index": "indexes with a boolean mask",
-    "index_put_": "indexes with a boolean mask",
-    "to": "copies a tensor to the host",
-    "copy_": "copies a tensor to the host",
-    "": "calls synchronize()",
+    **dict.fromkeys(("item", "_local_scalar_dense"), ("reads one value", _LATER)),
+    **dict.fromkeys(("to", "_to_copy", "copy_"), ("copies a tensor to the host", _LATER)),
+    **dict.fromkeys(("index", "index_put_"), ("indexes with a boolean mask", _WHERE)),
+    "is_nonzero": ("tests a tensor", "Use torch.where, or test it only every so many steps."),
+    "": ("calls synchronize()", "Remove it, or wait only where a clock is read."),
 }
-_FIX_OF_A_WAIT = (
-    "Keep the value on the device, and read it only every so many steps. Use torch.where, or "
-    "multiply by the mask, in place of a test or a boolean index."
-)
 _FIX_OF_AN_UPLOAD = (
     "For a batch, give the DataLoader pin_memory=True, and copy with non_blocking=True. Make any "
     "other tensor on the device, or keep it there."
@@ -83,10 +79,14 @@ def _upload(activity: Activity, site: Site, waits: np.ndarray) -> tuple[str, flo
     )
 
 
-def _read(activity: Activity, waits: np.ndarray) -> str:
-    host = activity.host
-    name = host.events.texts[commonest(host.asked_for[waits])].removeprefix("aten::")
-    return f"It {_READS.get(name, f'needs a result of `{name}`')} {_count(activity, waits)}."
+def _read(activity: Activity, waits: np.ndarray) -> tuple[str, str]:
+    """What the line does, and the fix."""
+    texts = activity.host.events.texts
+    name = texts[commonest(activity.host.asked_for[waits])].removeprefix("aten::")
+    what, fix = _READS.get(name, (f"needs a result of `{name}`", f"Avoid `{name}` in each step."))
+    if fix == _LATER and any("non_finite_check" in text for text in texts):
+        fix += " A GradScaler's step waits too, unless the optimizer has fused=True."
+    return f"It {what} {_count(activity, waits)}.", fix
 
 
 def waits(activity: Activity) -> Iterator[Clue]:
@@ -99,19 +99,20 @@ def waits(activity: Activity) -> Iterator[Clue]:
         alone = min(seen_idle, with_all - activity.idle_without(own))
         lost = max(alone, min(seen_idle, activity.idle_without(every & ~own) - with_none))
         site = costliest(activity, own.astype(float))
-        is_upload = bool(activity.in_phase("transfer")[own].any())
-        what, copy_s = _upload(activity, site, own) if is_upload else (_read(activity, own), 0.0)
+        if activity.in_phase("transfer")[own].any():
+            cause, fix, (what, copy_s) = (
+                "host_copies",
+                _FIX_OF_AN_UPLOAD,
+                _upload(activity, site, own),
+            )
+        else:
+            cause, copy_s, (what, fix) = "host_wait", 0.0, _read(activity, own)
         evidence = (
             f"{what} The host waits {a_step(activity, activity.waited[own].sum())} there, and then "
-            f"has nothing queued, which costs {a_step(activity, lost)} of overlap."
+            f"has nothing queued, which loses {a_step(activity, lost)} of overlap."
         )
         if alone < lost / 2:
             evidence += " That is gained only once the step's other waits are gone too."
-        cause, fix = (
-            ("host_copies", _FIX_OF_AN_UPLOAD) if is_upload else ("host_wait", _FIX_OF_A_WAIT)
-        )
-        if not is_upload and any("non_finite_check" in t for t in activity.host.events.texts):
-            fix += " A GradScaler's step waits too, unless the optimizer has fused=True."
         yield Clue(cause, site, (lost + copy_s) / activity.total_s, evidence, fix, is_overlap=True)
 
 

@@ -11,8 +11,7 @@ _EXCHANGE = re.compile(r"(?i)[nr]ccl")
 _UPLOAD, _PAGEABLE = re.compile(r"^Memcpy H(to|2)D"), re.compile(r"^Memcpy.*Pageable")
 _WAIT = re.compile(r"Synchronize$|^(cuda|hip)Memcpy(WithStream|[DH]to[DH])?$")
 _STAGED_BYTES = 64 << 10  # the driver may take a smaller pageable upload without waiting
-_LATE_S = 1e-3  # work that starts this long after its launch stood in a queue
-_SLACK_S = 50e-6  # between the host's clock and the device's
+_LATE_S = 1e-3  # more than the host's clock and the device's are apart
 
 
 def _alone(start: np.ndarray, end: np.ndarray) -> np.ndarray:
@@ -87,5 +86,5 @@ class Work:
         due = np.maximum.accumulate(np.concatenate([[-np.inf], self.end[order]]))
         drains = waits.copy()
         earlier = np.searchsorted(self.launched[order], events.start[waits])
-        drains[waits] = due[earlier] <= events.end[waits] + _SLACK_S
+        drains[waits] = due[earlier] <= events.end[waits] + _LATE_S
         return waits, drains

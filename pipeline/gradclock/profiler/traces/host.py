@@ -11,6 +11,7 @@ from gradclock.profiler.traces.reading import Events, Kind
 STEP = re.compile(r"^ProfilerStep#")
 UPDATE = re.compile(r"^Optimizer\.step#")
 BACKWARD = re.compile(r"^autograd::engine::evaluate_function|Backward\d*$|AccumulateGrad$")
+COLLECTIVE = re.compile(r"^(gloo|nccl):|^c10d::")
 _ATEN = re.compile(r"^aten::")
 
 
@@ -43,6 +44,7 @@ class Host:
         """It covers the steps between the `bounds`, and is also cut at the `cuts`."""
         self.events, self.is_own, self.bounds = events, is_own, bounds
         spans = is_own & ~np.isin(events.kind, (Kind.MEMORY, Kind.FRAME))
+        spans |= events.named(COLLECTIVE)  # gloo's run on threads of their own
         edges = np.unique(np.concatenate([events.start[spans], events.end[spans], bounds, cuts]))
         self.edges = edges[(edges >= bounds[0]) & (edges <= bounds[-1])]
         self.count = len(self.edges) - 1
@@ -56,11 +58,11 @@ class Host:
         first, last = (np.searchsorted(self.edges, moments).clip(0, self.count) for moments in ends)
         return first, last
 
-    def inside(self, chosen: np.ndarray) -> np.ndarray:
+    def inside(self, chosen: np.ndarray, on_any_thread: bool = False) -> np.ndarray:
         """Whether each segment lies in one of the chosen events."""
         opened, closed = (
             np.bincount(places, minlength=self.count + 1)
-            for places in self._ranges(chosen & self.is_own)
+            for places in self._ranges(chosen if on_any_thread else chosen & self.is_own)
         )
         return np.cumsum(opened - closed)[:-1] > 0
 
@@ -86,6 +88,11 @@ class Host:
     def asked_for(self) -> np.ndarray:
         """The name of the outermost of torch's operators, which is what Python called."""
         return self._names(self.innermost(self.events.named(_ATEN), is_reversed=True))
+
+    @cached_property
+    def call(self) -> np.ndarray:
+        """The name of the call to the device's runtime."""
+        return self._names(self.innermost(self.events.kind == Kind.CALL))
 
     def total(self, moments: np.ndarray, amounts: np.ndarray) -> np.ndarray:
         """For each segment, the sum of the amounts whose moments lie in it."""

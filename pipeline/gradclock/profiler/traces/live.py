@@ -1,8 +1,8 @@
-"""The trace of a loop that we follow ourselves. Its timeline knows the exact lines and phases."""
+"""The trace of a loop that we follow ourselves. Its timelines know the exact lines and phases."""
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,20 +15,36 @@ from gradclock.profiler.traces.activity import Activity, Placed, activity
 from gradclock.profiler.traces.device import Work
 from gradclock.profiler.traces.host import Host, own_threads
 from gradclock.profiler.traces.reading import Kind
+from gradclock.runner.scheduler import periodic
 
+_SLOW = 1.5  # times the quickest step
 _PRODUCT = re.compile(r"^aten::(mm|bmm|addmm|baddbmm|convolution)$")
 _CLONE = re.compile(r"^aten::clone$")
 
 
-def followed(path: Path, timeline: Timeline, saves: Container[tuple[str, int]]) -> Activity:
-    """The activity in the timeline's step. `saves` are the lines that write checkpoints."""
-    events = reading.read(path)
+def _whole_periods(timelines: Sequence[Timeline]) -> Sequence[Timeline]:
+    """Work that only some steps do must weigh as it does in training, and be seen twice."""
+    timelines = timelines[1:] if len(timelines) > 2 else timelines  # the profiler is still starting
+    times = [float(t.times[-1] - t.times[0]) for t in timelines]
+    slow = [i for i in periodic.peaks(times) if times[i] > _SLOW * min(times)]
+    if len(slow) == 1 and len(times) > 2:
+        return max(timelines[: slow[0]], timelines[slow[0] + 1 :], key=len)
+    is_steady = len(slow) > 1 and slow[-1] - slow[0] >= len(times) / 3
+    return timelines[slow[0] + 1 : slow[-1] + 1] if is_steady else timelines
+
+
+def followed(
+    path: Path, timelines: Sequence[Timeline], saves: Container[tuple[str, int]]
+) -> Activity:
+    """The activity in steps in a row. `saves` are the lines that write checkpoints."""
+    events, timelines = reading.read(path), _whole_periods(timelines)
     origin_ns = reading.base_time_ns(path) + round(events.origin_us * 1e3)
-    marks = (np.array(timeline.times) - origin_ns) / 1e9
+    marks = (np.concatenate([timeline.times for timeline in timelines]) - origin_ns) / 1e9
+    starts = np.cumsum([0, *(len(timeline.times) for timeline in timelines[:-1])])
     numbers: dict[Spot | None, int] = {}
-    spots = map(timeline.spot, range(len(marks)))
+    spots = (t.spot(index) for t in timelines for index in range(len(t.times)))
     at_mark = np.array([numbers.setdefault(spot, len(numbers)) for spot in spots])
-    host = Host(events, own_threads(events)[1], (marks[0], marks[-1]), marks)
+    host = Host(events, own_threads(events)[1], [*marks[starts], marks[-1]], marks)
     spot = at_mark[np.searchsorted(marks, host.edges[:-1], "right") - 1]
     is_saving = np.array([bool(each and each.site[:2] in saves) for each in numbers])[spot]
     return activity(host, Work(events), Placed(list(numbers), spot, is_saving))

@@ -2,12 +2,13 @@
 
 import re
 import sys
+from enum import Enum
 from pathlib import PurePosixPath
 
 import numpy as np
 
 from gradclock.profiler.charges import Site, Spot
-from gradclock.profiler.traces.activity import Placed
+from gradclock.profiler.traces.activity import Placed, is_long
 from gradclock.profiler.traces.host import BACKWARD, STEP, UPDATE, Host
 from gradclock.profiler.traces.reading import Events, Kind
 
@@ -20,6 +21,7 @@ _SAVING = re.compile(
 )
 _ENGINE = re.compile(r": _engine_run_backward$|method run_backward ")
 _PHASES = "other", "forward", "backward", "optimizer", "data"
+OTHER, FORWARD, BACKWARD_PASS, OPTIMIZER, DATA, _UPDATING = range(6)
 
 
 def _line(frame: str) -> Site | None:
@@ -41,41 +43,60 @@ def lines_by_text(events: Events) -> tuple[list[Site], np.ndarray]:
     return list(sites), numbers
 
 
-def step_bounds(events: Events, is_main: np.ndarray) -> tuple[list[float], bool]:
-    """Where the steps begin and the last one ends, and whether the trace marks them at all."""
+class Marked(Enum):
+    """What marks a trace's steps."""
+
+    BY_PROFILER, BY_UPDATES, NOT = range(3)
+
+
+def step_bounds(events: Events, is_main: np.ndarray) -> tuple[list[float], Marked]:
+    """Where the steps begin and the last one ends."""
     is_active = np.isin(events.kind, (Kind.OPERATOR, Kind.CALL)) & ~events.named(STEP)
     moments = np.sort(events.start[is_active & (events.kind == Kind.OPERATOR)])
     steps = is_main & events.named(STEP)
-    start, end = events.start[steps], events.end[steps]
+    start, end = np.sort(events.start[steps]), np.sort(events.end[steps])
     counts = np.searchsorted(moments, end) - np.searchsorted(moments, start)
-    if len(counts) and counts.max():
-        is_whole = counts > np.median(counts) / 4  # the profiler may stop just after one begins
-        return [*np.sort(start[is_whole]), end[is_whole].max()], True
+    if counts.any():
+        is_cut = len(counts) > 1 and counts[-1] < counts[:-1].min() / 4  # the profiler stopped
+        return [*start[: len(start) - is_cut], end[-1 - is_cut]], Marked.BY_PROFILER
     updates = is_main & events.named(UPDATE)
     first = events.name[updates][:1]
     if len(ends := np.sort(events.end[updates & np.isin(events.name, first)])) > 1:
-        return list(ends), True
-    return [events.start[is_active].min(), events.end[is_active].max()], False
+        return list(ends), Marked.BY_UPDATES
+    return [events.start[is_active].min(), events.end[is_active].max()], Marked.NOT
 
 
-def _phases(host: Host) -> np.ndarray:
-    """An index in `_PHASES`. Between two parts of one phase, or of a model's pass, it goes on."""
+def _neighbours(phase: np.ndarray, is_known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each segment, the phase of the latest known one up to it, and that of the next."""
+    padded, before = np.append(phase[is_known], OTHER), np.cumsum(is_known) - 1
+    return padded[before], padded[before + 1]
+
+
+def _phases(host: Host, is_saving: np.ndarray) -> np.ndarray:
+    """An index in `_PHASES`. Over a short gap between two of its parts, a phase goes on."""
     events = host.events
-    marks = (
-        (events.kind == Kind.OPERATOR) & events.named(re.compile("^aten::")),
-        events.named(BACKWARD) | events.named(_ENGINE),
-        events.named(_OPTIMIZER),
-        events.named(_LOADER),
-    )
-    phase = np.zeros(host.count, np.int8)
-    for number, chosen in enumerate(marks, 1):
+    is_operator = (events.kind == Kind.OPERATOR) & ~events.named(STEP)
+    is_backward = events.named(BACKWARD) | events.named(_ENGINE)
+    has_gradient = np.isin(events.link, events.link[is_backward & (events.link >= 0)])
+    phase = np.full(host.count, OTHER, np.int8)
+    for number, chosen in (
+        (FORWARD, is_operator),
+        (OPTIMIZER, events.named(_OPTIMIZER)),
+        (DATA, events.named(_LOADER)),
+        (BACKWARD_PASS, is_backward),
+    ):
         phase[host.inside(chosen)] = number
-    phase[host.inside(marks[1])] = _PHASES.index("backward")  # also within a closure
-    known = np.flatnonzero(phase)
-    before = np.searchsorted(known, np.arange(host.count), "right") - 1
-    padded = np.append(phase[known], 0)
-    is_inside = (padded[before] == padded[before + 1]) & (padded[before] != _PHASES.index("data"))
-    return np.where(is_inside, padded[before], phase)
+    phase[(phase == OPTIMIZER) & host.inside(is_operator & has_gradient)] = FORWARD  # a closure's
+    is_update = host.inside(events.named(UPDATE))
+    before, after = _neighbours(np.where(is_update, _UPDATING, phase), phase > FORWARD)
+    phase[(phase == FORWARD) & (before == BACKWARD_PASS) & (after == _UPDATING) & ~is_update] = (
+        OTHER
+    )
+    phase[is_saving] = OTHER
+    before, after = _neighbours(phase, phase != OTHER)
+    is_gap = (phase == OTHER) & (before == after) & (before != DATA) & ~is_saving
+    is_gap &= (before == BACKWARD_PASS) | ~is_long(np.diff(host.edges), phase != OTHER)
+    return np.where(is_gap, before, phase)
 
 
 def _lines(host: Host, line_of: np.ndarray) -> np.ndarray:
@@ -106,5 +127,5 @@ def frame_edges(events: Events, line_of: np.ndarray) -> np.ndarray:
 
 def placed(host: Host, sites: list[Site], line_of: np.ndarray) -> Placed:
     spots = [Spot(site, phase) for site in sites for phase in _PHASES]
-    spot = _lines(host, line_of) * len(_PHASES) + _phases(host)
-    return Placed(spots, spot, host.inside(host.events.named(_SAVING)))
+    is_saving = host.inside(host.events.named(_SAVING))
+    return Placed(spots, _lines(host, line_of) * len(_PHASES) + _phases(host, is_saving), is_saving)

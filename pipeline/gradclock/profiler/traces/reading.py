@@ -36,6 +36,7 @@ class Kind(IntEnum):
 _KINDS = {
     "cpu_op": Kind.OPERATOR,
     "operator": Kind.OPERATOR,
+    "cpu functions": Kind.OPERATOR,  # the process, in autograd's profiler without kineto
     "user_annotation": Kind.LABEL,
     "python_function": Kind.FRAME,
     **dict.fromkeys(("runtime", "cuda_runtime", "cuda_driver", "xpu_runtime"), Kind.CALL),
@@ -80,7 +81,7 @@ def _columns(events: Iterable[dict[str, Any]]) -> Events:
             beat()
         name = event.get("name")
         if event.get("ph") == "X":
-            kind = _KINDS.get(str(event.get("cat")).lower())
+            kind = _KINDS.get(str(event.get("cat", event.get("pid"))).lower())
         else:
             kind = Kind.MEMORY if name == "[memory]" else None
         if kind is None:
@@ -127,13 +128,14 @@ def _require_small(path: Path) -> None:
 def read(path: Path) -> Events:
     """Raises `BadInput` unless the file is a whole trace, plain or gzipped."""
     not_a_trace = BadInput(
-        f"{path} is no trace from torch.profiler: it has no operators or kernels under "
-        '"traceEvents". Name the file that export_chrome_trace() wrote.'
+        f"{path} is no trace from torch.profiler: it holds no timed operators. "
+        "Name the file that export_chrome_trace() wrote."
     )
     try:
         _require_small(path)
         with _opened(path) as file:
-            events = _columns(_items(file, "traceEvents.item"))
+            is_bare = file.peek(64).lstrip().startswith(b"[")  # a list of events, with no header
+            events = _columns(_items(file, "item" if is_bare else "traceEvents.item"))
     except (ijson.JSONError, EOFError, zlib.error, gzip.BadGzipFile):
         raise BadInput(
             f"{path} is cut short, damaged or not JSON. If the job was still writing it, copy it "

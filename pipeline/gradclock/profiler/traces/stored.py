@@ -3,21 +3,31 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from gradclock.errors import BadInput
-from gradclock.profiler import diagnosis
+from gradclock.profiler import diagnosis, words
 from gradclock.profiler.evidence import Clue
 from gradclock.profiler.traces import clues, places, reading, summary
 from gradclock.profiler.traces.activity import Activity, Cause, activity
 from gradclock.profiler.traces.clues import a_step, costliest
 from gradclock.profiler.traces.device import Work
-from gradclock.profiler.traces.host import Host, own_threads
+from gradclock.profiler.traces.host import UPDATE, Host, own_threads
+from gradclock.profiler.traces.places import Marked
 from gradclock.profiler.traces.reading import Events, Kind
 from gradclock.results.findings import Explanation, TraceFacts
 
 LEAST_SHARE = 0.1
+_SCHEDULE = (
+    "Record with schedule=torch.profiler.schedule(wait=5, warmup=2, active=5), and call step()."
+)
 _FIX_OF_THE_LOADER = (
     "Give the DataLoader num_workers, or more of them, with persistent_workers=True. Do once, "
     "before training, whatever is the same in every epoch."
+)
+_FIX_OF_HOST = (
+    "If that is start-up, record later steps. Otherwise move an operator on the CPU to the device "
+    "or to the loader's workers, and call no empty_cache() in the loop."
 )
 _FIX_OF_PYTHON = (
     "If it only logs or tidies up, do it less often. If it prepares data, move it into a "
@@ -30,7 +40,7 @@ def _host_work(found: Activity) -> Iterator[Clue]:
     for cause, name, what, fix in (
         (Cause.LOADER, "loader", "waiting for the DataLoader", _FIX_OF_THE_LOADER),
         (Cause.SAVING, "blocking_save", "saving", clues.FIX_OF_SAVING),
-        (Cause.PYTHON, "python", "in long stretches of its own work", _FIX_OF_PYTHON),
+        (Cause.PYTHON, "python", "in long stretches outside torch's operators", _FIX_OF_PYTHON),
     ):
         lost = float(idle[cause].sum())
         spent = float((found.seconds + found.waited)[found.cause == cause].sum())
@@ -38,6 +48,14 @@ def _host_work(found: Activity) -> Iterator[Clue]:
         if found.has_device:
             evidence += f" The device is idle for {a_step(found, lost)} of that."
         yield Clue(name, costliest(found, idle[cause]), lost / total, evidence, fix)
+    if lost := float(idle[Cause.HOST].sum()):
+        host = found.host
+        longest = np.bincount(np.where(host.call > 0, host.call, host.asked_for), idle[Cause.HOST])
+        evidence = (
+            f"The device is idle for {a_step(found, lost)} a step while the host is inside torch "
+            f"or the device's runtime, most of all in `{host.events.texts[longest.argmax()]}`."
+        )
+        yield Clue("host", costliest(found, idle[Cause.HOST]), lost / total, evidence, _FIX_OF_HOST)
     if found.has_device and (lost := float(idle[Cause.LAUNCHES].sum())):
         site, evidence = costliest(found, idle[Cause.LAUNCHES]), clues.launching(found, lost)
         fix = clues.FIX_OF_LAUNCHES
@@ -46,7 +64,30 @@ def _host_work(found: Activity) -> Iterator[Clue]:
         yield Clue("launch_overhead", site, lost / total, evidence, fix)
 
 
-def _lacks(events: Events, work: Work, has_lines: bool, has_steps: bool) -> Iterator[str]:
+def _about_steps(found: Activity, marked: Marked) -> Iterator[str]:
+    """What a step is here, where that may surprise."""
+    host = found.host
+    updates = host.events.start[host.events.named(UPDATE) & host.is_own]
+    each = ((updates >= host.bounds[0]) & (updates < host.bounds[-1])).sum() / found.steps
+    if marked is Marked.NOT:
+        yield f"It marks no steps, so all of it is taken as one, with any start-up. {_SCHEDULE}"
+    elif marked is Marked.BY_UPDATES:
+        yield (
+            "It marks no steps, so one is taken to end at each update. Two optimizers of one class "
+            f"then make two steps of one. {_SCHEDULE}"
+        )
+    elif each and not 0.75 <= each <= 1.25:
+        yield f"A step is what lies between two calls of the profiler's step(): {each:.2g} updates."
+    first = np.searchsorted(host.edges, host.bounds[:-1]).clip(max=host.count - 1)
+    times = np.add.reduceat(found.queued + found.idle, first)
+    if times.max() > 2 * times.min():
+        yield (
+            f"Its steps take from {words.duration(times.min())} to {words.duration(times.max())}, "
+            "and all figures are means. What only some do may be rarer in the whole run."
+        )
+
+
+def _lacks(events: Events, work: Work, has_lines: bool) -> Iterator[str]:
     """What the trace cannot tell, and how to record it."""
     if not work.devices:
         yield (
@@ -59,11 +100,6 @@ def _lacks(events: Events, work: Work, has_lines: bool, has_steps: bool) -> Iter
         yield (
             "It has no operators, so the phases and the loader are unknown. Record with "
             "ProfilerActivity.CPU among the activities."
-        )
-    if not has_steps:
-        yield (
-            "It marks no steps, so all of it is taken as one, with any start-up. Record with "
-            "schedule=torch.profiler.schedule(wait=5, warmup=2, active=5), and call step()."
         )
     if not has_lines:
         yield "It has no stacks, so no line can be named. Record with with_stack=True."
@@ -80,7 +116,7 @@ def explain(path: Path) -> tuple[Explanation, list[str]]:
     """Also what the trace lacks. Raises `BadInput` unless the file is a trace."""
     events = reading.read(path)
     is_main, is_own = own_threads(events)
-    bounds, has_steps = places.step_bounds(events, is_main)
+    bounds, marked = places.step_bounds(events, is_main)
     sites, line_of = places.lines_by_text(events)
     host, work = Host(events, is_own, bounds, places.frame_edges(events, line_of)), Work(events)
     if not host.count:
@@ -103,9 +139,12 @@ def explain(path: Path) -> tuple[Explanation, list[str]]:
         dropped=[],
         sources={},
         trace=TraceFacts(
-            steps=found.steps if has_steps else 0,
+            steps=0 if marked is Marked.NOT else found.steps,
             device=reading.device_name(path) if found.has_device else "",
         ),
     )
-    summary.describe(explanation, found, {})
-    return explanation, list(_lacks(events, work, bool(explanation["lines"]), has_steps))
+    summary.describe(explanation, found)
+    return explanation, [
+        *_about_steps(found, marked),
+        *_lacks(events, work, bool(explanation["lines"])),
+    ]

@@ -1,9 +1,6 @@
 """An activity as the figures that `findings.json` keeps."""
 
-from collections import Counter
-from collections.abc import Mapping
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +13,7 @@ _PLAIN_NAMES = {"record_param_comms": "exchanges between ranks"}
 _NAMES = dict(zip(Cause, IDLE_CAUSES, strict=True))
 
 
-def _operators(activity: Activity, step_s: float) -> list[OperatorCost]:
+def _operators(activity: Activity) -> list[OperatorCost]:
     """By their kernels' time, or without a device by their own."""
     host = activity.host
     amounts = activity.queued if activity.has_device else activity.seconds
@@ -29,7 +26,7 @@ def _operators(activity: Activity, step_s: float) -> list[OperatorCost]:
         OperatorCost(
             name=_PLAIN_NAMES.get(name, name.removeprefix("aten::")),
             seconds=float(seconds[number]) / activity.steps,
-            share=float(seconds[number]) / activity.steps / step_s,
+            share=float(seconds[number]) / activity.total_s,
         )
         for number, name in names.items()
         if seconds[number] and not name.startswith("ProfilerStep#")
@@ -56,22 +53,15 @@ def _timeline(activity: Activity, first: int, last: int) -> StepTimeline:
     )
 
 
-def describe(
-    explanation: Explanation, activity: Activity, now_and_then: Mapping[Cause, float]
-) -> None:
-    """Add what only a trace tells. The timeline is of the step of median length.
-
-    `now_and_then` has the seconds, spread over all steps, of work that the traced ones did not do.
-    """
+def describe(explanation: Explanation, activity: Activity) -> None:
+    """Add what only a trace tells. The timeline is of the step of median length."""
     ranges = list(pairwise(np.searchsorted(activity.host.edges, activity.host.bounds)))
     lasted = activity.seconds + activity.waited
     first, last = sorted(ranges, key=lambda ends: lasted[slice(*ends)].sum())[len(ranges) // 2]
     explanation["timeline"] = _timeline(activity, first, last)
-    step_s = activity.total_s / activity.steps + sum(now_and_then.values())
-    explanation["operators"] = _operators(activity, step_s)
+    explanation["operators"] = _operators(activity)
     if activity.has_device:
-        idle: Any = Counter()
-        for cause, seconds in activity.idle_by_cause().items():
-            idle[_NAMES[cause]] = float(seconds.sum()) / activity.steps + now_and_then.get(cause, 0)
-        explanation["device_busy"] = float(activity.queued.sum()) / activity.steps / step_s
-        explanation["idle"] = {name: s / step_s for name, s in (+idle).most_common()}
+        idle = [(_NAMES[cause], float(s.sum())) for cause, s in activity.idle_by_cause().items()]
+        idle.sort(key=lambda item: -item[1])
+        explanation["device_busy"] = activity.busy
+        explanation["idle"] = {name: s / activity.total_s for name, s in idle if s}

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
 
@@ -80,6 +80,8 @@ class PhaseTimer(Listener):
 
     @contextmanager
     def timing_transfers(self) -> Iterator[None]:
-        """A script moves its batch itself, wherever it likes."""
-        with around(Tensor, "to", self._move), around(Tensor, "cuda", self._move):
+        """A script moves its batch itself, wherever it likes. Compiled code must not meet this."""
+        with ExitStack() as stack:
+            for name in () if private.compilations() else ("to", "cuda"):
+                stack.enter_context(around(Tensor, name, self._move))
             yield

@@ -116,29 +116,28 @@ class Stepping(_Loop):
                 step = self.steps.advance(timer)
                 yield step, self.target.compiles and private.compilations() > before
 
-    def take(self, count: int, by_phase: bool) -> requests.Taken:
+    def take(self, count: int, by_phase: bool, lead_in: int = 0) -> requests.Taken:
         """A step that compiles again is part of the cost of compiling."""
-        device, taken = self.steps.device, []
-        timer = PhaseTimer(self.steps) if by_phase else None
+        device, timer = self.steps.device, PhaseTimer(self.steps) if by_phase else None
+        compiling_s = sum(step.seconds for step, again in self._advance(lead_in, None) if again)
         if device.queues_work:
-            laps = Laps(device.wait, device.mark)
-            with (
-                timer.timing_transfers() if timer and not private.compilations() else nullcontext()
-            ):
-                for each in self._advance(max(2, count), timer):
+            laps, taken = Laps(device.wait, device.mark), []
+            with timer.timing_transfers() if timer else nullcontext():
+                for each in self._advance(count, timer):
                     laps.end_one()
                     taken.append(each)
             times = laps.seconds()
         else:
             taken = list(self._advance(count, timer))
             times = [step.seconds + step.validation_s for step, _ in taken]
-        kept = [i for i, (_, has_compiled) in enumerate(taken) if not has_compiled]
-        return requests.Taken(
-            [times[i] for i in kept],
-            sum(seconds for i, seconds in enumerate(times) if taken[i][1]),
-            [taken[i][0].number_of("samples") for i in kept],
-            dict(timer.seconds) if timer else {},
-        )
+        seconds, samples = [], []
+        for (step, has_compiled), lasted in zip(taken, times, strict=True):
+            if has_compiled:
+                compiling_s += lasted
+            else:
+                seconds.append(lasted)
+                samples.append(step.number_of("samples"))
+        return requests.Taken(seconds, compiling_s, samples, dict(timer.seconds) if timer else {})
 
 
 class Checking(_Loop):

@@ -13,7 +13,6 @@ from gradclock.results.records import SUSTAINED, UNCOUNTED, Row, Sample
 from gradclock.results.run_record import Span
 from gradclock.runner import placeholders
 from gradclock.runner.cases import PlannedCase, Sampling
-from gradclock.runner.clock import LEAST_LAPS
 from gradclock.runner.scheduler.pool import Copy, WorkerPool
 from gradclock.runner.scheduler.queue import CaseQueue, Retry
 from gradclock.runner.scheduler.repeats import Turns
@@ -35,20 +34,15 @@ def is_uneven(samples: Sequence[Sample]) -> bool:
 
 
 def blocks_for(
-    step_s: float,
-    seconds: float,
-    periods: Sequence[int],
-    most_s: float,
-    workers: int = 0,
-    least: int = 1,
+    step_s: float, seconds: float, periods: Sequence[int], most_s: float, workers: int = 0
 ) -> list[int]:
-    """The steps in each block of a repeat: about `seconds` in all, and `least` or so in each.
+    """The steps in each block of a repeat: about `seconds` in all.
 
     They add up to whole epochs if one takes at most `most_s`, so that its end weighs as it does in
     training. `periods` are the lengths of the script's loops. Otherwise each block holds whole
     rounds of a loader's `workers`, as their batches come in bursts.
     """
-    size = max(least, round(min(BLOCK_S, seconds) / step_s))
+    size = max(1, round(min(BLOCK_S, seconds) / step_s))
     total = max(2 * size, round(seconds / step_s))
     period = max((p for p in periods if p * step_s <= max(most_s, seconds)), default=1)
     if period == 1 and workers:
@@ -59,6 +53,14 @@ def blocks_for(
     total = max(1, round(total / period)) * period
     rounds = max(2, round(total / size))
     return [total * (i + 1) // rounds - total * i // rounds for i in range(rounds)]
+
+
+def queued_blocks_for(
+    step_s: float, seconds: float, periods: Sequence[int], most_s: float, workers: int = 0
+) -> list[int]:
+    """The same where untimed steps come before each block. So each has whole epochs itself."""
+    half = sum(blocks_for(step_s, seconds / 2, periods, most_s, workers))
+    return [half, half]
 
 
 def _is_uncounted(begun: Begun, batch_size: int) -> bool:
@@ -106,6 +108,8 @@ class StepTurns(Turns):
     def period(self, case: int) -> int:
         """The longest of the case's loops of which a repeat times whole runs, or 0."""
         steps = sum(self.blocks.get(case, ()))
+        if case in self.begun and self.begun[case].device != "cpu":
+            steps //= 2  # each block stands by itself
         return max((p for p in self.periods.get(case, ()) if p and steps % p == 0), default=0)
 
     def repeat(self, pool: WorkerPool, number: int, index: int) -> list[Sample]:
@@ -178,9 +182,10 @@ class StepTurns(Turns):
         seconds, most_s = self.sampling.seconds, _EPOCH_SHARE * self.sampling.budget
         for case in {sample.case for sample in warm_up} - self.blocks.keys():
             step_s = fmean(sample.seconds for sample in warm_up if sample.case == case)
-            least = 1 if self.begun[case].device == "cpu" else LEAST_LAPS
-            self.blocks[case] = blocks_for(
-                step_s, seconds, self.periods[case], most_s, self._workers(case), least
+            is_queued = self.begun[case].device != "cpu"
+            plan = queued_blocks_for if is_queued else blocks_for
+            self.blocks[case] = plan(
+                step_s, seconds, self.periods[case], most_s, self._workers(case)
             )
 
     def _warm_up(self, copies: list[Copy], number: int) -> list[Sample]:
@@ -200,10 +205,12 @@ class StepTurns(Turns):
         return last
 
     def _take(self, copy: Copy, count: int, by_phase: bool) -> Taken | None:
+        """On an accelerator, a third as many steps fill the queue first."""
         if copy.planned.id in self.queue.failures:
             return None
         try:
-            taken = copy.ask(TakeSteps(count, by_phase))
+            is_queued = self.begun[copy.planned.id].device != "cpu" and not by_phase
+            taken = copy.ask(TakeSteps(count, by_phase, math.ceil(count / 3) if is_queued else 0))
         except Failure as failure:
             self.room.require_for(failure, self.company)
             self._fail(copy, failure)

@@ -166,6 +166,7 @@ class Taken(NamedTuple):
 class TakeSteps(Request[Taken]):
     count: int
     by_phase: bool
+    lead_in: int = 0  # untimed steps before those, which fill a device's queue
 
 
 class Slot(NamedTuple):

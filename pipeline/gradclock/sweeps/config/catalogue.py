@@ -81,6 +81,10 @@ def workload(setting: str, value: Any, argv: tuple[str, ...] = (), folder: str =
     if isinstance(value, Target):
         return Listed(value)
     text = str(value)
+    if traces := sorted(Path(folder, os.path.expanduser(text)).glob("*.pt.trace.json*")):
+        if len(traces) > 1:
+            raise BadInput(f"{text} holds {len(traces)} traces. Name one, such as {traces[-1]}.")
+        return Listed(Target(text, str(traces[0].resolve()), is_trace=True))
     is_trace = text.lower().endswith((".json", ".gz"))
     if is_trace or text.endswith(".py"):
         if not (path := Path(folder, os.path.expanduser(text))).is_file():

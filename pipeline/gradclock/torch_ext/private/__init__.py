@@ -62,18 +62,19 @@ from gradclock.torch_ext.private.interception import (
     wrap_kernel,
 )
 from gradclock.torch_ext.private.optimizers import unscale_in_kernel, uses_foreach
-from gradclock.torch_ext.private.profiler import memory_changes, traced
+from gradclock.torch_ext.private.profiler import is_profiling, memory_changes, traced
 
 __all__ = [
     "BesideCompiler", "LoaderProgress", "OperatorMode", "accumulation_hooks", "active_modes",
     "autocast_switch", "backward_engine", "backward_options", "clear_cublas_workspaces",
     "compilations", "compile_for_checking", "compile_graph", "dimensions", "global_hooks",
     "gradient_hooks", "graph_breaks", "has_backward_hooks", "has_cpp_compiler", "has_hooks",
-    "has_storage", "is_hooked", "is_tracing", "is_transformed", "loader_indices", "loader_iterator",
-    "loader_progress", "make_room_to_compile", "memory_changes", "named_arguments",
-    "next_sequence_number", "on_compiling", "outputs_of", "preload", "recurrent_kernels",
-    "replace_composite", "run_node", "running_node", "runs_compiled", "saved_setting",
-    "saved_tensor", "sequence_number", "skip_batches", "stored_shape", "tensor_facts", "trace",
-    "traced", "unscale_in_kernel", "uses_foreach", "warn_of_vmap_fallbacks", "weight_norm",
-    "without_modes", "without_top_mode", "wrap_kernel", "write_count", "writes_an_argument",
+    "has_storage", "is_hooked", "is_profiling", "is_tracing", "is_transformed", "loader_indices",
+    "loader_iterator", "loader_progress", "make_room_to_compile", "memory_changes",
+    "named_arguments", "next_sequence_number", "on_compiling", "outputs_of", "preload",
+    "recurrent_kernels", "replace_composite", "run_node", "running_node", "runs_compiled",
+    "saved_setting", "saved_tensor", "sequence_number", "skip_batches", "stored_shape",
+    "tensor_facts", "trace", "traced", "unscale_in_kernel", "uses_foreach",
+    "warn_of_vmap_fallbacks", "weight_norm", "without_modes", "without_top_mode", "wrap_kernel",
+    "write_count", "writes_an_argument",
 ]  # fmt: skip

@@ -27,6 +27,11 @@ def _stop_profiler() -> Any:
     return torch.autograd._disable_profiler()
 
 
+@serves("Profiling")
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
 @contextmanager
 def traced(path: Path, device: str | None = None) -> Iterator[None]:
     """Write a trace of the operators, the memory and this kind of device's kernels."""
