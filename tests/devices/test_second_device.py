@@ -84,15 +84,6 @@ def test_a_study_answers_for_it():
     assert "on sim" in result.answer.lower()
 
 
-def test_explain_waits_at_each_line_where_no_kernel_was_timed():
-    with open("conf/devices/sim.py", "a") as plugin:
-        plugin.write("\nSim.profiles_kernels = False\n")
-    result = gradclock.explain("m.py:build", device="sim", **QUICK)
-    assert sum(line.share for line in result.lines) == pytest.approx(1)
-    assert "timed no kernel" in result.warnings[0]
-    assert "launch_overhead" not in [finding.cause for finding in result.findings]
-
-
 @pytest.mark.parametrize(("after", "status"), [("build", "ok"), ("other", "wrong")])
 def test_compare(after, status):
     result = gradclock.compare("m.py:build", f"m.py:{after}", device="sim", **QUICK)

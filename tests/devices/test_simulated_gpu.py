@@ -233,3 +233,50 @@ def test_a_captured_optimizer_step_is_refused_in_words(simulated_gpu):
     Path("train.py").write_text(SCRIPT.replace("            step += 1\n", captures))
     with pytest.raises(gradclock.BadInput, match="records its optimizer's step in a CUDA graph"):
         gradclock.explain("train.py", argv="--pin", **BRIEF)
+
+
+def test_a_hidden_loader_is_no_finding_where_no_kernel_is_timed(simulated_gpu, truth):
+    with open("conf/devices/sim.py", "a") as plugin:
+        plugin.write("\nSim.profiles_kernels = False\n")
+    result = gradclock.explain("train.py", argv=HIDDEN, out="out", tracking=False, **BRIEF)
+    step_s = json.loads(Path("out/findings.json").read_text())["call_s"]
+    assert (result.findings, step_s) == ([], pytest.approx(truth[HIDDEN]["step_s"], rel=0.1))
+    assert any("timed no kernel" in warning for warning in result.warnings)
+
+
+UNEVEN = """
+import time
+
+import torch
+from torch.utils.data import DataLoader
+
+import simulated.backend
+
+
+def collate(rows):
+    for _ in rows:
+        time.sleep(1e-4)
+    return torch.stack(rows)
+
+
+model = torch.nn.Linear(64, 64).to("sim")
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+loader = DataLoader(torch.randn(32 * 14, 64), 32, collate_fn=collate)
+for epoch in range(12):
+    for number, batch in enumerate(loader, 1):
+        model(batch.to("sim")).square().mean().backward()
+        if number % 4 == 0 or number == len(loader):
+            optimizer.step()
+            optimizer.zero_grad()
+    model.eval()
+    time.sleep(0.05)
+    model.train()
+"""
+
+
+def test_an_epochs_short_last_step_and_its_validation(simulated_gpu):
+    Path("uneven.py").write_text(UNEVEN)
+    result = gradclock.explain("uneven.py", out="out", tracking=False)
+    step_s = json.loads(Path("out/findings.json").read_text())["call_s"]
+    assert 14 * 32e-4 / 4 < step_s < 1.1 * 14 * 32e-4 / 4
+    assert any("taken for validation" in warning for warning in result.warnings)

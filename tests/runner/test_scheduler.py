@@ -10,7 +10,7 @@ from gradclock.results.outcomes import Status
 from gradclock.results.records import WORKS_AHEAD
 from gradclock.results.stats import summarise
 from gradclock.runner.cases import Comparison, Sampling, Target
-from gradclock.runner.scheduler import pool, repeats
+from gradclock.runner.scheduler import pool, repeats, steps
 from gradclock.runner.scheduler.calls import CallTurns
 from gradclock.runner.scheduler.queue import CaseQueue
 from gradclock.runner.workers.requests import Failure
@@ -223,3 +223,9 @@ def test_without_room_for_a_control_there_is_no_verdict(monkeypatch):
     measured = measure(monkeypatch, [0.001, 0.002], room=2)
     assert (measured.rows[1].ratio, measured.rows[1].verdict) == (pytest.approx(2), "unclear")
     assert "no verdict is given" in measured.warnings[-1]
+
+
+def test_on_a_device_each_block_has_whole_epochs():
+    assert steps.queued_blocks_for(0.01, 1.0, [15], 1.5) == [45, 45]
+    assert steps.queued_blocks_for(0.01, 1.0, [80], 1.5) == [80, 80]
+    assert steps.queued_blocks_for(2.0, 1.0, [80], 1.5) == [2, 2]

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Any, TypeVar
 
 import torch
@@ -28,7 +28,7 @@ from gradclock.profiler.readers import Readers
 from gradclock.profiler.rounds import Rounds
 from gradclock.profiler.timeline import Timeline, medians
 from gradclock.profiler.traces import live
-from gradclock.profiler.traces.activity import Activity
+from gradclock.profiler.traces.activity import Activity, Pace
 from gradclock.runner.loops.factory import FactoryLoop
 from gradclock.runner.loops.steps import Ended, Listener, Step, Steps, alive, gradient_reads
 from gradclock.torch_ext import batch, private
@@ -55,8 +55,7 @@ COMPILED = (
 )
 NO_KERNELS = (
     "Our profiler timed no kernel, as happens where the device has none, the loop runs its own, or "
-    "it ends within 12 steps. So each line waited for the device and is charged its wall time. In "
-    "training, some of the host's time may hide behind the device's."
+    "it has few steps. So each line waited for the device, and what hides behind what is a guess."
 )
 
 
@@ -82,6 +81,7 @@ class Observer:
         self.passes: list[dict[Spot, float]] = []
         self.in_a_row: list[dict[Spot, float]] = []
         self.misread: list[unsynchronised.Misreading] = []
+        self.pace: Pace | None = None
         self.loader: object = None
         self.loader_name = ""
         self.has_host_batches = False
@@ -229,7 +229,7 @@ class Observer:
 
     def _trace(self, most: int) -> Activity | None:
         """Up to so many steps in a row under the profiler, unless the loop runs one of its own."""
-        seen, device, timelines = self.evidence, self.steps.device, []
+        seen, device, taken = self.evidence, self.steps.device, dict[Timeline, Step]()
         if private.is_profiling():
             return None
         with tempfile.TemporaryDirectory() as folder:
@@ -237,10 +237,12 @@ class Observer:
                 for timeline in self._in_a_row(
                     waits=False, least=min(most, _LEAST_TRACED), most=most
                 ):
-                    timelines.append(timeline)
+                    taken[timeline] = self.steps.history[-1]
                 device.wait()
+            timelines = list(taken)
+            unusual = {timeline for timeline in taken if not self.steps.is_usual(taken[timeline])}
             try:
-                activity = live.followed(path, timelines, seen.saves) if timelines else None
+                activity = live.followed(path, timelines, unusual, seen.saves) if taken else None
             except BadInput:  # torch can write a trace that is not JSON
                 return None
         if activity:
@@ -249,9 +251,9 @@ class Observer:
             seen.old_nodes = dict(timelines[-1].old_nodes)
         return activity
 
-    def _time_kernels(self) -> None:
-        """A profiler may slow all later steps, so the true pace is taken before it."""
-        seen, true = self.evidence, pace.measure(self.steps)
+    def _time_kernels(self, true: Pace) -> None:
+        """A profiler may slow all later steps, so the `true` pace is from before it."""
+        seen = self.evidence
         most = _MOST_TRACED // max(len(seen.trace.ops), _MOST_TRACED // _MOST_IN_A_ROW)
         activity = self._trace(max(_LEAST_TRACED, most))
         if activity and activity.launches.any():
@@ -301,7 +303,7 @@ class Observer:
     def warm_up(self) -> None:
         """Stop early if the steps are slow, or if they are so quick that they may be few."""
         self.steps.advance()
-        end = time.monotonic() + _WARM * self.seconds
+        end = time.monotonic() + (0 if self.steps.device.queues_work else _WARM * self.seconds)
         while len(self.steps.history) < 3 or (
             len(self.steps.history) < 6 and time.monotonic() < end
         ):
@@ -331,9 +333,12 @@ class Observer:
                 self._count_compilations()
         else:
             recorder = self.record()
-        self.plain_s.append(self._usual(self._plain))
-        if self.steps.device.profiles_kernels:
-            self._time_kernels()
+        if seen.on_gpu:
+            self.pace = pace.measure(self.steps)
+        else:
+            self.plain_s.append(self._usual(self._plain))
+        if self.pace and self.steps.device.profiles_kernels:
+            self._time_kernels(self.pace)
         elif self.factory:  # for the copies that a CPU's kernels hide
             self._trace(1)
         cores = host.core_times(os.getpid())
@@ -373,6 +378,8 @@ class Observer:
             seen.wall = activity.by_spot(activity.queued + activity.idle)
         elif seen.on_gpu:
             self.warnings.append(NO_KERNELS)
+            if self.pace and not seen.compiled:
+                seen.wall = pace.without_hidden(seen, self.pace)
         occasional.add(seen, self.in_a_row)
         seen.cost = activity.by_spot(activity.queued) if activity else seen.wall
         seen.anomaly_site = Site(*self.anomaly.line, "") if self.anomaly.line else None
@@ -385,7 +392,7 @@ class Observer:
                 f"The loop ended after {len(self.steps.history)} steps, so the lines were timed in "
                 f"only {len(passes)}. About 20 steps give steadier times."
             )
-        if validation_s := median([step.validation_s for step in self.steps.history] or [0]):
+        if validation_s := fmean([step.validation_s for step in self.steps.history] or [0]):
             whole_s = validation_s + sum(seen.wall.values())
             self.warnings.append(
                 f"{validation_s * 1e3:,.1f} ms a step, between eval() and train(), was taken for "

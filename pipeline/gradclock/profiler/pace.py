@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from contextlib import suppress
 
+from gradclock.profiler.charges import Spot
+from gradclock.profiler.evidence import Evidence
 from gradclock.profiler.traces.activity import Pace
 from gradclock.runner.clock import Laps
 from gradclock.runner.loops.phases import PhaseTimer
@@ -13,17 +15,29 @@ _LEAST_CHANGE = 0.02  # of a step
 
 
 def measure(steps: Steps) -> Pace:
-    """Without validation."""
+    """Of usual steps, without validation. Raises `Ended` if no step can be timed."""
     burst = max(1, steps.workers[0])
     steps.advance()
-    laps, validating, loading = Laps(steps.device.wait, steps.device.mark), [], []
-    for _ in range(max(_LAPS, burst)):
-        timer = PhaseTimer(steps, waits=False)
-        validating.append(steps.advance(timer).validation_s)
-        loading.append(timer.seconds["data"])
-        laps.end_one()
-    training = [lap - less for lap, less in zip(laps.seconds(), validating, strict=True)]
-    return Pace.of(training, loading, burst)
+    laps, taken, loading = Laps(steps.device.wait, steps.device.mark), [], []
+    with suppress(Ended):
+        for _ in range(max(_LAPS, burst)):
+            taken.append(steps.advance(timer := PhaseTimer(steps, waits=False)))
+            loading.append(timer.seconds["data"])
+            laps.end_one()
+    if not taken:
+        raise Ended
+    times = [lap - step.validation_s for lap, step in zip(laps.seconds(), taken, strict=True)]
+    usual = [i for i, step in enumerate(taken) if steps.is_usual(step)] or range(len(taken))
+    return Pace.of([times[i] for i in usual], [loading[i] for i in usual], burst)
+
+
+def without_hidden(seen: Evidence, true: Pace) -> dict[Spot, float]:
+    """Lines that each waited add up to more than a step, as the host's own work can hide."""
+    on_device = {op.spot for op in seen.trace.ops if any(x.device != "cpu" for x in op.outputs)}
+    hosts = {s: t for s, t in seen.wall.items() if s not in on_device and s.phase != "backward"}
+    excess = sum(seen.wall.values()) - true.step_s
+    kept = min(1, max(0, 1 - excess / (sum(hosts.values()) or 1)))
+    return seen.wall | {spot: seconds * kept for spot, seconds in hosts.items()}
 
 
 def once_drained(steps: Steps, first: Pace, has_time: Callable[[], bool]) -> Pace:

@@ -71,7 +71,7 @@ def advise(view: View) -> Answer:
         if change in faster:
             lines.append(f"Left out, {change.name}: {_gain(change)}, but {why}.")
         elif change.speedup:
-            stance = "Slower" if max(change.interval or [1]) < 1 else "No clear gain"
+            stance = "Slower" if max(change.interval or [1]) < 0.99 else "No clear gain"
             lines.append(f"{stance}, {change.name}: {_gain(change)}.")
         else:
             lines.append(f"Not timed, {change.name}: {change.outcome}")

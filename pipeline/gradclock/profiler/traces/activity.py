@@ -13,7 +13,7 @@ from gradclock.profiler.traces.host import COLLECTIVE, Host
 from gradclock.profiler.traces.reading import Kind
 
 _LONG_S = 1e-3  # a host that launches nothing for this long is at other work
-_MOST_PER_EVENT_S = 50e-6  # that tracing may cost
+_MOST_PER_EVENT_S = 15e-6  # that tracing may cost
 _MOST_GAP_S = 5e-6  # between two kernels in the queue
 
 
@@ -38,7 +38,7 @@ def _quick(times: Sequence[float] | np.ndarray, burst: int) -> float:
 
 
 class Pace(NamedTuple):
-    """The times of a quick step, which does nothing that only some steps do."""
+    """The times of a usual, quick step, which does nothing that only some steps do."""
 
     step_s: float
     loader_s: float  # of the host, for its batches
@@ -76,6 +76,7 @@ class Activity:
     uploaded: np.ndarray
     uploaded_bytes: np.ndarray
     pageable_bytes: np.ndarray  # of those
+    unusual: Sequence[int] = ()  # the steps that have another number of batches or passes
 
     @property
     def steps(self) -> int:
@@ -133,10 +134,12 @@ class Activity:
 
     def _quick_step(self, amounts: np.ndarray, pace: Pace) -> float:
         first = np.searchsorted(self.host.edges, self.host.bounds[:-1])
-        return _quick(np.add.reduceat(amounts, first), pace.burst)
+        totals = np.add.reduceat(amounts, first)
+        usual = np.delete(totals, list(self.unusual)) if len(self.unusual) < len(totals) else totals
+        return _quick(usual, pace.burst)
 
     def _sooner(self, each: float, pace: Pace) -> np.ndarray:
-        """The host's times with so much less for each event. A loader then has less time too."""
+        """The host's times with so much less for each event. A loader keeps its true time."""
         seconds = np.maximum(self.seconds - each, self.seconds / 10)
         loading = np.where(self.cause == Cause.LOADER, seconds, 0)
         lacking = max(0, pace.loader_s - self._quick_step(loading, pace)) * self.steps

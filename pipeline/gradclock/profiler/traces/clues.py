@@ -100,13 +100,11 @@ def waits(activity: Activity) -> Iterator[Clue]:
         lost = max(alone, min(seen_idle, activity.idle_without(every & ~own) - with_none))
         site = costliest(activity, own.astype(float))
         if activity.in_phase("transfer")[own].any():
-            cause, fix, (what, copy_s) = (
-                "host_copies",
-                _FIX_OF_AN_UPLOAD,
-                _upload(activity, site, own),
-            )
+            what, copy_s = _upload(activity, site, own)
+            cause, fix = "host_copies", _FIX_OF_AN_UPLOAD
         else:
-            cause, copy_s, (what, fix) = "host_wait", 0.0, _read(activity, own)
+            what, fix = _read(activity, own)
+            cause, copy_s = "host_wait", 0.0
         evidence = (
             f"{what} The host waits {a_step(activity, activity.waited[own].sum())} there, and then "
             f"has nothing queued, which loses {a_step(activity, lost)} of overlap."

@@ -34,7 +34,10 @@ def _whole_periods(timelines: Sequence[Timeline]) -> Sequence[Timeline]:
 
 
 def followed(
-    path: Path, timelines: Sequence[Timeline], saves: Container[tuple[str, int]]
+    path: Path,
+    timelines: Sequence[Timeline],
+    unusual: Container[Timeline],
+    saves: Container[tuple[str, int]],
 ) -> Activity:
     """The activity in steps in a row. `saves` are the lines that write checkpoints."""
     events, timelines = reading.read(path), _whole_periods(timelines)
@@ -47,7 +50,9 @@ def followed(
     host = Host(events, own_threads(events)[1], [*marks[starts], marks[-1]], marks)
     spot = at_mark[np.searchsorted(marks, host.edges[:-1], "right") - 1]
     is_saving = np.array([bool(each and each.site[:2] in saves) for each in numbers])[spot]
-    return activity(host, Work(events), Placed(list(numbers), spot, is_saving))
+    found = activity(host, Work(events), Placed(list(numbers), spot, is_saving))
+    found.unusual = [number for number, timeline in enumerate(timelines) if timeline in unusual]
+    return found
 
 
 def _op_seconds(found: Activity) -> dict[tuple[Site, str], float]:

@@ -215,6 +215,10 @@ class StepTurns(Turns):
             self.room.require_for(failure, self.company)
             self._fail(copy, failure)
             return None
+        periods = (p for p in self.periods[copy.planned.id] if 0 < p <= len(taken.seconds))
+        if is_queued and len(taken.seconds) < count:  # the script has ended: keep whole epochs
+            whole = len(taken.seconds) - len(taken.seconds) % max(periods, default=1)
+            taken = taken._replace(seconds=taken.seconds[:whole], samples=taken.samples[:whole])
         if self.is_first:
             row = self.queue.rows[copy.planned.id]
             row.first_call_s = (row.first_call_s or 0) + taken.compiling_s
