@@ -234,9 +234,7 @@ class Observer:
             return None
         with tempfile.TemporaryDirectory() as folder:
             with device.traced(path := Path(folder, "trace.json")), suppress(Ended):
-                for timeline in self._in_a_row(
-                    waits=False, least=min(most, _LEAST_TRACED), most=most
-                ):
+                for timeline in self._in_a_row(waits=False, least=_LEAST_TRACED, most=most):
                     taken[timeline] = self.steps.history[-1]
                 device.wait()
             timelines = list(taken)
@@ -308,10 +306,8 @@ class Observer:
             len(self.steps.history) < 6 and time.monotonic() < end
         ):
             self.steps.advance()
-        if (
-            self.steps.is_usual(last := self.steps.history[-1])
-            and not self.steps.device.queues_work
-        ):
+        last = self.steps.history[-1]
+        if self.steps.is_usual(last) and not self.steps.device.queues_work:
             self.plain_s.append(last.seconds)
 
     def describe(self) -> None:

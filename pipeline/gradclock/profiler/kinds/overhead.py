@@ -190,9 +190,8 @@ def launches(book: Ledger) -> Iterator[Clue]:
         return
     if book.seen.compiled:
         spots = [spot for spot in idle if spot in book.outside]
-        charges = book.charge_outside(
-            "overhead", spots, sum(map(book.outside.__getitem__, spots)) - seconds
-        )
+        needed = sum(book.outside[spot] for spot in spots) - seconds
+        charges = book.charge_outside("overhead", spots, needed)
     else:
         charges = book.charge("overhead", {i: book.kernel[i] for i in book.open})
     site = max(charges, key=lambda charge: charge.share).site

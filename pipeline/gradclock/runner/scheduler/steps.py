@@ -190,10 +190,8 @@ class StepTurns(Turns):
 
     def _warm_up(self, copies: list[Copy], number: int) -> list[Sample]:
         """Double the steps until they take a while, as the first ones may find their data ready."""
-        size, here = (
-            max([1, *(b.ahead for b in self.begun.values())]),
-            {c.planned.id for c in copies},
-        )
+        size = max([1, *(begun.ahead for begun in self.begun.values())])
+        here = {copy.planned.id for copy in copies}
         cases, last = [c.id for c in self.queue.alive() if c.id in here], list[Sample]()
         while samples := self._turn(copies, number, -1, dict.fromkeys(cases, size)):
             own = [sample for sample in samples if sample.case == cases[0]]
