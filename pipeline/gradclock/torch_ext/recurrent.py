@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from gradclock.torch_ext import batch, private
-from gradclock.torch_ext.patching import replaced
+from gradclock.torch_ext.patching import around
 
 
 def is_on_cudnn(layer: nn.RNNBase) -> bool:
@@ -17,7 +16,7 @@ def is_on_cudnn(layer: nn.RNNBase) -> bool:
     return weight is not None and torch.backends.cudnn.is_acceptable(weight)
 
 
-def handle(kernel: Any, *args: Any) -> Any:
+def _in_train_mode(kernel: Any, *args: Any) -> Any:
     """Train mode without dropout gives the same result, and keeps what backward needs."""
     at = 5 if isinstance(args[3], bool) else 6  # of `dropout` and `train`: later if packed
     is_tracked = torch.is_grad_enabled() and any(t.requires_grad for t in batch.tensors(args))
@@ -31,5 +30,5 @@ def differentiable_in_eval() -> Iterator[None]:
     """For a forward pass. No layer is changed, and no other operator is slowed."""
     with ExitStack() as stack:
         for holder, name in private.recurrent_kernels():
-            stack.enter_context(replaced(holder, name, partial(handle, getattr(holder, name))))
+            stack.enter_context(around(holder, name, _in_train_mode))
         yield

@@ -18,7 +18,10 @@ _MOST_GAP_S = 5e-6  # between two kernels in the queue
 
 
 class Cause(IntEnum):
-    """What the host does. Where the device is idle meanwhile, that is why."""
+    """What the host does. Where the device is idle meanwhile, that is why.
+
+    In lower case, its name is a key of `IDLE_CAUSES`.
+    """
 
     LAUNCHES = 0  # or without a device, operators
     PYTHON = 1
@@ -102,6 +105,11 @@ class Activity:
                 found[spot] = found.get(spot, 0) + amount
         return found
 
+    def by_step(self, amounts: np.ndarray) -> np.ndarray:
+        """The sum in each step."""
+        first = np.searchsorted(self.host.edges, self.host.bounds[:-1])
+        return np.add.reduceat(amounts, first.clip(max=self.host.count - 1))
+
     def replay(self, seconds: np.ndarray, drains: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The device's idle time and the host's waits, if these steps went round and round.
 
@@ -133,8 +141,7 @@ class Activity:
         return idle
 
     def _quick_step(self, amounts: np.ndarray, pace: Pace) -> float:
-        first = np.searchsorted(self.host.edges, self.host.bounds[:-1])
-        totals = np.add.reduceat(amounts, first)
+        totals = self.by_step(amounts)
         usual = np.delete(totals, list(self.unusual)) if len(self.unusual) < len(totals) else totals
         return _quick(usual, pace.burst)
 
@@ -180,7 +187,7 @@ def _with_transfers(
 
 def _uploading(host: Host, uploads: np.ndarray, is_waiting: np.ndarray) -> np.ndarray:
     """The segments that launch an upload, and the waits that follow in the same operator."""
-    call = np.cumsum(np.diff(host.asked_for, prepend=0) != 0)
+    call = host.operator_number
     has_upload = (np.bincount(call, uploads)[call] > 0) & (host.asked_for > 0)
     return uploads | (has_upload & is_waiting)
 

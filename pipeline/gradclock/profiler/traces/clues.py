@@ -60,8 +60,7 @@ def _waiting_places(activity: Activity) -> list[np.ndarray]:
 
 def _count(activity: Activity, segments: np.ndarray) -> str:
     """How often they come in a step. The waits within one operator count once."""
-    call = np.cumsum(np.diff(activity.host.asked_for, prepend=0) != 0)
-    count = len(np.unique(call[segments]))
+    count = len(np.unique(activity.host.operator_number[segments]))
     if count < activity.steps:
         return f"in {count} of {activity.steps} steps"
     return f"{words.times(round(count / activity.steps))} a step"

@@ -90,6 +90,11 @@ class Host:
         return self._names(self.innermost(self.events.named(_ATEN), is_reversed=True))
 
     @cached_property
+    def operator_number(self) -> np.ndarray:
+        """The same for all the segments of one such outermost operator."""
+        return np.cumsum(np.diff(self.asked_for, prepend=0) != 0)
+
+    @cached_property
     def call(self) -> np.ndarray:
         """The name of the call to the device's runtime."""
         return self._names(self.innermost(self.events.kind == Kind.CALL))

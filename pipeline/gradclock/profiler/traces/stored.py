@@ -78,8 +78,7 @@ def _about_steps(found: Activity, marked: Marked) -> Iterator[str]:
         )
     elif each and not 0.75 <= each <= 1.25:
         yield f"A step is what lies between two calls of the profiler's step(): {each:.2g} updates."
-    first = np.searchsorted(host.edges, host.bounds[:-1]).clip(max=host.count - 1)
-    times = np.add.reduceat(found.queued + found.idle, first)
+    times = found.by_step(found.queued + found.idle)
     if times.max() > 2 * times.min():
         yield (
             f"Its steps take from {words.duration(times.min())} to {words.duration(times.max())}, "

@@ -5,12 +5,11 @@ from itertools import pairwise
 import numpy as np
 
 from gradclock.profiler.traces.activity import Activity, Cause
-from gradclock.results.findings import IDLE_CAUSES, Explanation, OperatorCost, StepTimeline
+from gradclock.results.findings import Explanation, OperatorCost, StepTimeline
 
 _MOST_OPERATORS = 20
 _BINS = 400
 _PLAIN_NAMES = {"record_param_comms": "exchanges between ranks"}
-_NAMES = dict(zip(Cause, IDLE_CAUSES, strict=True))
 
 
 def _operators(activity: Activity) -> list[OperatorCost]:
@@ -61,7 +60,7 @@ def describe(explanation: Explanation, activity: Activity) -> None:
     explanation["timeline"] = _timeline(activity, first, last)
     explanation["operators"] = _operators(activity)
     if activity.has_device:
-        idle = [(_NAMES[cause], float(s.sum())) for cause, s in activity.idle_by_cause().items()]
+        idle = [(c.name.lower(), float(s.sum())) for c, s in activity.idle_by_cause().items()]
         idle.sort(key=lambda item: -item[1])
         explanation["device_busy"] = activity.busy
         explanation["idle"] = {name: s / activity.total_s for name, s in idle if s}

@@ -6,7 +6,7 @@ import shlex
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -67,33 +67,34 @@ def _where() -> str:
     return f" at {shown(line[0])}:{line[1]}" if line else ""
 
 
-def _refuse_distributed(steps: Steps, label: str) -> None:
-    def refuse(*_: Any, **__: Any) -> None:
-        steps.end(
-            BadInput(
-                f"{label} starts distributed training{_where()}, and gradclock follows one "
-                "process. Give the script its arguments for one device."
-            )
-        )
+def _refuse_calls(
+    steps: Steps, functions: Iterable[Callable[..., Any]], what: str, advice: str
+) -> None:
+    """A call of one of these ends the script, with a message that names its line."""
 
+    def refuse(*_: Any, **__: Any) -> None:
+        steps.end(BadInput(f"{what}{_where()}, and {advice}"))
+
+    sandbox.redirect.replace_everywhere(dict.fromkeys(functions, refuse))
+
+
+def _refuse_several_devices(steps: Steps, label: str) -> None:
+    """With one device, `nn.DataParallel` makes no replicas, and is a plain call."""
     starters: list[Callable[..., Any]] = [torch.multiprocessing.spawn]
     starters += [torch.multiprocessing.start_processes]
     starters += [torch.distributed.init_process_group] if torch.distributed.is_available() else []
-    sandbox.redirect.replace_everywhere(dict.fromkeys(starters, refuse))
-
-
-def _refuse_data_parallel(steps: Steps, label: str) -> None:
-    """With one device, `nn.DataParallel` makes no replicas, and is a plain call."""
-
-    def refuse(*_: Any, **__: Any) -> None:
-        steps.end(
-            BadInput(
-                f"{label} runs its model on several GPUs with nn.DataParallel{_where()}, and "
-                "gradclock follows one. Put CUDA_VISIBLE_DEVICES=0 before the command."
-            )
-        )
-
-    sandbox.redirect.replace_everywhere({torch.nn.parallel.replicate: refuse})
+    _refuse_calls(
+        steps,
+        starters,
+        f"{label} starts distributed training",
+        "gradclock follows one process. Give the script its arguments for one device.",
+    )
+    _refuse_calls(
+        steps,
+        [torch.nn.parallel.replicate],
+        f"{label} runs its model on several GPUs with nn.DataParallel",
+        "gradclock follows one. Put CUDA_VISIBLE_DEVICES=0 before the command.",
+    )
 
 
 def _refuse_late_variables(steps: Steps, label: str) -> None:
@@ -161,8 +162,7 @@ def start(planned: PlannedCase, steps: Steps, folder: Path) -> None:
     sandbox.protect(folder, target.location, argv)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    _refuse_distributed(steps, target.label)
-    _refuse_data_parallel(steps, target.label)
+    _refuse_several_devices(steps, target.label)
     _refuse_late_variables(steps, target.label)
     _allow_compiling()
     seed_all(seed)

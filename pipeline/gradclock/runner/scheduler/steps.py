@@ -105,10 +105,14 @@ class StepTurns(Turns):
         self.begun: dict[int, Begun] = {}  # by case
         self.periods: dict[int, Sequence[int]] = {}  # by case: the lengths of its loops
 
+    def _is_queued(self, case: int) -> bool:
+        """Whether the case has started, and on a device that queues its work."""
+        return case in self.begun and self.begun[case].device != "cpu"
+
     def period(self, case: int) -> int:
         """The longest of the case's loops of which a repeat times whole runs, or 0."""
         steps = sum(self.blocks.get(case, ()))
-        if case in self.begun and self.begun[case].device != "cpu":
+        if self._is_queued(case):
             steps //= 2  # each block stands by itself
         return max((p for p in self.periods.get(case, ()) if p and steps % p == 0), default=0)
 
@@ -182,8 +186,7 @@ class StepTurns(Turns):
         seconds, most_s = self.sampling.seconds, _EPOCH_SHARE * self.sampling.budget
         for case in {sample.case for sample in warm_up} - self.blocks.keys():
             step_s = fmean(sample.seconds for sample in warm_up if sample.case == case)
-            is_queued = self.begun[case].device != "cpu"
-            plan = queued_blocks_for if is_queued else blocks_for
+            plan = queued_blocks_for if self._is_queued(case) else blocks_for
             self.blocks[case] = plan(
                 step_s, seconds, self.periods[case], most_s, self._workers(case)
             )
@@ -207,7 +210,7 @@ class StepTurns(Turns):
         if copy.planned.id in self.queue.failures:
             return None
         try:
-            is_queued = self.begun[copy.planned.id].device != "cpu" and not by_phase
+            is_queued = self._is_queued(copy.planned.id) and not by_phase
             taken = copy.ask(TakeSteps(count, by_phase, math.ceil(count / 3) if is_queued else 0))
         except Failure as failure:
             self.room.require_for(failure, self.company)
