@@ -13,7 +13,16 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from cases.wasteful import sleep_stages
-from gradclock.profiler import diagnosis, observer, probes, roofline, stepper, survey, timeline
+from gradclock.profiler import (
+    diagnosis,
+    observer,
+    operators,
+    probes,
+    roofline,
+    stepper,
+    survey,
+    timeline,
+)
 from gradclock.profiler.charges import Proof, Spot
 from gradclock.profiler.requests import Diagnose
 from gradclock.profiler.tracing_cost import TracingCost
@@ -218,3 +227,17 @@ line = Timeline({{}}, Site("", 0, ""))
 del loss
 """
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_float32_saves_at_most_half_however_slow_the_recorded_step_was(monkeypatch):
+    def build():
+        model = nn.Linear(8, 8).double()
+        return model, torch.ones(4, 8).double(), torch.ones(4, 8).double(), nn.MSELoss()
+
+    def retime(recorder, watches):
+        for op in recorder.ops:
+            op.seconds = 1.0
+
+    monkeypatch.setattr(operators.Recorder, "retime", retime)
+    [share] = [s.finding.share for s in diagnose(build)["suspects"] if s.finding.cause == "float64"]
+    assert 0 < share <= 0.5

@@ -29,11 +29,12 @@ def float64(seen: Evidence) -> Iterator[Clue]:
     if ops := [op for op in seen.ops if op.output and op.output.dtype == _WIDE and op.largest > 1]:
         sites = {op.site for op in ops}
         # On a CPU, float32 is at best twice as fast. Only its convolutions have better kernels.
-        saved = (op.seconds / (1 if seen.on_gpu or "conv" in op.name else 2) for op in ops)
+        saved = sum(op.seconds / (1 if seen.on_gpu or "conv" in op.name else 2) for op in ops)
+        recorded = sum(op.seconds for op in seen.ops if op.site in sites)  # which slows them
         yield Clue(
             "float64",
             ops[0].site,
-            min(seen.share_of(sites), sum(saved) / sum(seen.cost.values())),
+            saved * min(seen.share_of(sites) / recorded, 1 / sum(seen.cost.values())),
             f"float64 enters here, and {len(ops):,} operators compute in it.",
             "Make this float32, and the model with it, unless you need the precision.",
             Proof.IF_TRIED,

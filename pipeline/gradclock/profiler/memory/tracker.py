@@ -111,11 +111,6 @@ class Tracker(private.OperatorMode):
             if block:
                 yield block
 
-    def _read(self, tensor: Tensor, nbytes: int) -> None:
-        for block in self._blocks_of(tensor, is_new=False):
-            block.last_read = max(block.last_read, self.now)
-            block.read_bytes += nbytes
-
     def note_exit(self, tensor: Tensor) -> None:
         """Python reads it, and may go on doing so."""
         for block in filter(None, map(self.block_of, storages(tensor))):
@@ -147,13 +142,14 @@ class Tracker(private.OperatorMode):
                 self.note_graph(tensor)
 
     def _after(self, name: str, op: Any, given: Sequence[Tensor], made: Sequence[Tensor]) -> None:
-        for tensor in given:
-            list(self._blocks_of(tensor, is_new=name == "lift_fresh"))
+        read = [list(self._blocks_of(tensor, is_new=name == "lift_fresh")) for tensor in given]
         for tensor in made:
             list(self._blocks_of(tensor, is_new=True, maker=name))
         for place, tensor in enumerate(() if is_view(op) else given):
             part = made[0] if name in _PICKING and place == 0 else tensor
-            self._read(tensor, part.numel() * tensor.itemsize)
+            for block in read[place]:
+                block.last_read = max(block.last_read, self.now)
+                block.read_bytes += part.numel() * tensor.itemsize
         self._note_height()
 
     def handle(self, name: str, op: Any, args: tuple, kwargs: dict) -> Any:
