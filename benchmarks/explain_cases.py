@@ -1,10 +1,13 @@
 """Holds `explain`'s findings, experiments and all, to the expected ones. Exits 1 on a miss.
 
 An argument keeps only the cases whose names hold it, as in `wasteful` or `healthy real`.
+With `shared`, some cases run on one core beside a busy process. That needs Linux.
 """
 
 import contextlib
 import io
+import os
+import subprocess
 import sys
 import tempfile
 import time
@@ -13,6 +16,8 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
+
+from script_cases import NEEDS
 
 import gradclock
 from gradclock.results import files
@@ -142,7 +147,37 @@ def table(stored: dict) -> str:
     return "\n".join(lines)
 
 
+def shared_table(stored: dict) -> str:
+    lines = ["| On a shared core | right |", "| --- | --: |"]
+    for group in dict.fromkeys(case["group"] for case in stored["cases"]):
+        rights = [case["right"] for case in stored["cases"] if case["group"] == group]
+        lines.append(f"| `{group}/` | {sum(rights)} of {len(rights)} |")
+    return "\n".join(lines)
+
+
+def scripts() -> Iterator[Case]:
+    for name, entry in tomllib.loads((CASES / "expected.toml").read_text())["scripts"].items():
+        if name not in NEEDS or find_spec(NEEDS[name]):
+            file, argv = str(CASES / "scripts" / f"{name}.py"), entry.get("words", [])
+            yield Case("scripts", name, file, {"argv": argv}, tuple(entry["kinds"]), entry["lines"])
+
+
+def on_a_shared_core() -> int:
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    chosen = [*(case for case in cases() if case.group in ("wasteful", "slow")), *scripts()]
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy, zygote():
+        try:
+            stored = {"cases": list(map(scored, chosen))}
+        finally:
+            busy.kill()
+    files.write_files({ROOT / "outputs/benchmarks/explain-shared.json": files.to_json(stored)})
+    print(shared_table(stored))
+    return 0 if all(case["right"] for case in stored["cases"]) else 1
+
+
 def main(only: str = "") -> int:
+    if only == "shared":
+        return on_a_shared_core()
     with zygote():
         stored = {
             "cases": [scored(case) for case in cases() if only in f"{case.group} {case.name}"]

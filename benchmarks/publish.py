@@ -26,6 +26,7 @@ _TABLES = {
     "calibration-scripts.json": calibrate_scripts.table,
     "mutations.json": mutations.table,
     "explain-cases.json": explain_cases.table,
+    "explain-shared.json": explain_cases.shared_table,
     "memory-cases.json": memory_cases.table,
     "script-cases.json": script_cases.table,
     "tune-cases.json": tune_cases.table,

@@ -286,3 +286,26 @@ def test_what_code_that_has_not_run_could_need_is_a_condition(monkeypatch):
     found = proposed(monkeypatch)
     assert found["no_grad"].condition.startswith("train.py:22, which has not run, needs none")
     assert found["compile"].condition.endswith("and train.py:23 does that")
+
+
+UNDER_THE_TRAINER = """
+from transformers import Trainer, TrainingArguments
+
+
+class Model(nn.Sequential):
+    def forward(self, x):
+        return {"loss": super().forward(x).square().mean()}
+
+
+model = Model(*[nn.Linear(2, 2) for _ in range(40)])
+settings = TrainingArguments("out", max_steps=40, use_cpu=True, report_to=[], optim="adamw_torch")
+Trainer(model, settings, train_dataset=[{"x": x} for x in torch.randn(320, 2)]).train()
+result = model[-1].bias
+"""
+
+
+def test_under_the_trainer_its_own_arguments_are_set(monkeypatch):
+    _, text = written(UNDER_THE_TRAINER)
+    found = proposed(monkeypatch)
+    assert 'optim="adamw_torch_fused")' in edited_alike(text, found["fused"].rewrites)
+    assert b", bf16=True)" in [*applying.applied({}, found["bf16"].rewrites).values()][0]

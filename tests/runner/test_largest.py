@@ -12,9 +12,16 @@ import pytest
 
 import gradclock
 from gradclock.cli import main
-from gradclock.runner.jobs import compare, largest
+from gradclock.methods.catalogue import MethodSpec
+from gradclock.profiler.memory import forecast
+from gradclock.results.axes import Case
+from gradclock.results.memory import Growing
+from gradclock.runner.cases import PlannedCase, Sampling, Target
+from gradclock.runner.jobs import largest, memory_gate
 from gradclock.runner.jobs.largest import next_size
 from gradclock.runner.loops import limits
+from gradclock.runner.workers.processes import Worker, zygote
+from gradclock.runner.workers.requests import BeginLoop, FollowGrowth
 
 MB = 2**20
 BRIEF = {"seconds": 0.01, "workers": 5}
@@ -119,17 +126,92 @@ def test_max_memory_is_a_gate_that_sees_a_slow_leak(simulated_gpu):
     result = gradclock.compare(*sides, argv="40 sim", max_memory="10%", budget=30, **BRIEF)
     assert "new.py grows by 4.0 kB a step" in result.answer
     assert "old.py grows" not in result.answer
-    assert result.answer.startswith(
-        "Failed: it trains alike as far as it was compared, but its mem"
-    )
+    assert result.answer.startswith("Failed: it trains alike as far as it was compared, but `kept`")
 
 
-def test_growth_that_both_sides_share_hides_no_leak():
-    rows = [SimpleNamespace(peak_bytes=400 * MB)] * 2
-    run = SimpleNamespace(rows=rows, meta={"passed": True, "check": {}})
-    run.meta["growth_bytes"] = [260_000, 285_000]
-    compare._hold_memory(run, 0.1)
-    assert not run.meta["passed"]
+BUFFER, LEAK = Growing("`buffer`", 260_000, None, False), Growing("`log`", 25_000, None, True)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "outcome"),
+    [
+        ([BUFFER], [BUFFER._replace(rate=270_000)], "passed"),
+        ([BUFFER], [BUFFER, LEAK], "over_memory"),
+        ([BUFFER], [BUFFER, LEAK._replace(is_sure=False)], "unchecked"),
+        ([BUFFER], [BUFFER._replace(keeper="`renamed`")], "passed"),
+        ([LEAK], [LEAK], "passed"),
+        ([], [LEAK._replace(most=30 * MB)], "passed"),
+        ([], [LEAK._replace(most=50 * MB)], "over_memory"),
+        ([], None, "unchecked"),
+    ],
+)
+def test_the_gate_fails_what_surely_outgrows_it_and_passes_nothing_in_doubt(old, new, outcome):
+    rows = [SimpleNamespace(case=case, peak_bytes=400 * MB) for case in range(2)]
+    run = SimpleNamespace(rows=rows, meta={"passed": True})
+    memory_gate.hold(run, {0: old, 1: new}, 0.1)
+    assert [key for key in ("passed", "over_memory", "unchecked") if run.meta.get(key)] == [outcome]
+
+
+KEEPS = """
+import collections, ctypes
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+malloc, kept = ctypes.CDLL(None).malloc, {kept}
+
+
+class Rows(Dataset):
+    def __len__(self):
+        return {rows}
+
+    def __getitem__(self, index):
+        {fetch}
+        return torch.ones(2)
+
+
+model = torch.nn.Linear(2, 2)
+optimizer = torch.optim.SGD(model.parameters())
+for epoch in range(10**6):
+    for x in DataLoader(Rows(), 1, num_workers={workers}):
+        model(x).sum().backward()
+        optimizer.step()
+        {step}
+    {end}
+"""
+A_MEGABYTE = "kept.append(torch.ones(250_000))"
+
+
+@pytest.mark.parametrize(
+    ("parts", "keeper", "adds", "is_sure"),
+    [
+        ({}, None, 0, True),
+        ({"end": A_MEGABYTE}, "`kept`", 10**4 / 500 * 1e6, True),
+        ({"end": A_MEGABYTE, "rows": 15}, "`kept`", 10**4 / 15 * 1e6, True),
+        ({"end": A_MEGABYTE, "kept": "collections.deque(maxlen=9)"}, "`kept`", 9e6, True),
+        ({"end": A_MEGABYTE, "kept": "collections.deque(maxlen=2)"}, "`kept`", 1e6, True),
+        ({"step": "kept.append(torch.ones(25_000))", "end": "kept.clear()"}, "`kept`", 5e7, True),
+        ({"step": "kept.append([i / 2 for i in range(99)])"}, "`kept`", 10**4 * 3300, True),
+        ({"step": "malloc(50_000)"}, forecast.NO_VARIABLE, 10**4 * 5e4, False),
+        ({"fetch": "kept.append(b'a' * 10**6)", "workers": 1}, "the loader's workers", 5e8, False),
+    ],
+)
+def test_what_a_loop_will_add_to_its_peak(parts, keeper, adds, is_sure):
+    plain = {"kept": "[]", "rows": 500, "workers": 0, "fetch": "", "step": "", "end": ""}
+    Path("keeps.py").write_text(KEEPS.format(**plain | parts))
+    target = Target("keeps.py", str(Path("keeps.py").resolve()), argv=())
+    planned = PlannedCase(0, Case("keeps.py", "step"), target, MethodSpec("script", "script"))
+    with zygote() as parent, Worker(parent, Sampling()) as worker:
+        worker.ask(BeginLoop(planned, Path("sandbox").resolve()))
+        found = [each for each in worker.ask(FollowGrowth(0)) if each.adds(10**4) > 500_000]
+    expected = [(keeper, pytest.approx(adds, rel=0.25), is_sure)] * bool(keeper)
+    assert [(each.keeper, each.adds(10**4), each.is_sure) for each in found] == expected
+
+
+def test_a_leak_runs_out_at_the_limit_that_was_given(simulated_gpu, monkeypatch):
+    monkeypatch.setattr("gradclock.profiler.explain.savings", lambda *_: [])
+    name = script(in_a_step="kept.append(torch.empty(1 << 16, device=device))")
+    result = gradclock.explain(name, argv="8 {device}", device="sim", memory="1GiB", seconds=0.05)
+    assert result.memory["growing"][0]["runs_out_at"] == pytest.approx(4096, rel=0.1)
 
 
 @pytest.mark.parametrize(

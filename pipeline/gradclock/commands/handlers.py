@@ -7,6 +7,7 @@ from gradclock import devices, quantities
 from gradclock.errors import BadInput, Skipped, Unsupported, Wrong, summary
 from gradclock.methods.reasons import fault, is_fault, why_not
 from gradclock.profiler import survey
+from gradclock.profiler.memory.forecast import Forecast
 from gradclock.profiler.requests import Diagnose, ExplainExhaustion, ExplainTrace, FindLoopInVmap
 from gradclock.profiler.traces import stored
 from gradclock.results.outcomes import Role, Status
@@ -76,6 +77,10 @@ def handle(request: requests.Request[Any]) -> object:
             return _timed[0].take(count, by_phase, lead_in)
         case requests.ReachPeak():
             return _timed[0].reach_peak(request)
+        case requests.FollowGrowth(seconds):
+            [loop] = _timed
+            named = loop.factory.variables if loop.factory else tuple
+            return Forecast(loop.steps, named, seconds).follow()
         case requests.Prepare(slot):
             limits.apply(slot.planned)
             _cases[slot.key] = TimedCase(request)

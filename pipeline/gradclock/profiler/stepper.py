@@ -18,9 +18,10 @@ from gradclock.profiler.readers import Readers
 from gradclock.profiler.rounds import Rounds
 from gradclock.profiler.timeline import NodeMakers, Timeline
 from gradclock.runner.loops.phases import PhaseTimer
-from gradclock.runner.loops.steps import Listener, Step, Steps, gradient_reads
+from gradclock.runner.loops.steps import Listener, Step, Steps
 from gradclock.torch_ext import private
 from gradclock.torch_ext.frames import Line
+from gradclock.torch_ext.gradient_reads import gradient_reads
 
 Seen = TypeVar("Seen")
 ENOUGH_S = 18.0

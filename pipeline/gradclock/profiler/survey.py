@@ -38,6 +38,10 @@ def _build(observer: Observer, factory: FactoryLoop) -> None:
         require_independent(problem, *problem.data)
 
 
+def _limits(planned: PlannedCase) -> dict[str, float]:
+    return {planned.case.device.partition(":")[0]: planned.memory} if planned.memory else {}
+
+
 def survey(request: Diagnose) -> Diagnosis:
     """Raises `BadInput` if a script ends too soon."""
     planned, target, began = request.planned, request.planned.target, time.monotonic()
@@ -46,6 +50,7 @@ def survey(request: Diagnose) -> Diagnosis:
     steps = Steps(finds_ends=target.is_script, splits=True)
     observer = Observer(steps, Site(target.location, 1, ""), request.seconds, is_disposable=True)
     observer.factory = stepping.start(planned.changed(quantity=followed), steps, request.sandbox)
+    observer.memory.limits = _limits(planned)
     follow = stepping.follow_thread_variable()
 
     def on_root(number: int, root: nn.Module) -> None:
@@ -82,6 +87,7 @@ def exhaustion(request: ExplainExhaustion) -> Explanation | None:
     steps = Steps(finds_ends=planned.target.is_script, splits=True)
     probes = Probes(steps, Site(planned.target.location, 1, ""), is_disposable=True)
     probes.factory = stepping.start(planned, steps, request.sandbox)
+    probes.memory.limits = _limits(planned)
     with probes.watching():
         memory = Rerun(probes, folder).memory()
     return memory and of_memory_alone(memory, planned.case)

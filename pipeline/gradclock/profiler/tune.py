@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
 from gradclock.errors import BadInput
@@ -31,6 +32,7 @@ class Candidate(NamedTuple):
 
     fixes: list[Proposal]
     case: PlannedCase
+    late: Proposal | None = None  # the last of them, if it has had no trial of its own
 
 
 def _names(fixes: Sequence[Proposal]) -> str:
@@ -137,8 +139,9 @@ class Tuning:
                     self._with("", fix)
                     self.since.append(fix)
                     self.winners.append(fix)
-        self._wait_for(self.waiting)
-        return len(self.winners) > before
+        if has_won := len(self.winners) > before:
+            self._wait_for(self.waiting)
+        return has_won
 
     def _explain_again(self) -> None:
         say("Explaining it again, with those changes")
@@ -180,8 +183,18 @@ class Tuning:
             with suppress(Uneditable):
                 case = self._with(f"{'and ' * bool(ladder)}{fix.name}", *late, fix)
                 late.append(fix)
-                ladder.append(Candidate([*self.winners, *late], case))
+                ladder.append(Candidate([*self.winners, *late], case, fix))
         return ladder
+
+    def _climb(self, ladder: Sequence[Candidate], tried: Measured) -> list[tuple[Candidate, Row]]:
+        """The candidates and their rows, up to one that is no better than the one below it."""
+        reached, gains = [], True
+        for candidate, (below, row) in zip(ladder, pairwise(tried.rows), strict=False):
+            if candidate.late:
+                gains &= self._joins(Trial(candidate.late, row, below, tried))
+            if gains:
+                reached.append((candidate, row))
+        return reached
 
     def decide(self) -> tuple[Candidate, Row] | None:
         """Measure afresh. The first round's best stands by, as changes may undo each other."""
@@ -200,12 +213,8 @@ class Tuning:
             self.job, cases, sampling, self.run.rows, self.budget.end, timing_s, peaks, drop
         )
         trials.enter(self.run, tried)
-        measured = list(zip([*ladder, *standby], tried.rows[1:], strict=True))
-        first = 1 + bool(self.winners)  # the row of the first late fix
-        rows = zip(late, tried.rows[first:], tried.rows[first - 1 :], strict=False)
-        joining = [self._joins(Trial(fix, row, below, tried)) for fix, row, below in rows]
-        reach = first - 1 + [*joining, False].index(False)
-        ranked = [*measured[:reach][::-1], *measured[len(ladder) :]]
+        reached = self._climb(ladder, tried)
+        ranked = [*reached[::-1], *((each, tried.rows[-1]) for each in standby)]
         proved = next((each for each in ranked if _is_proved(*each, tried)), None)
         if proved and (like := tried.likeness.get(proved[1].case)):
             self.run.meta["check"] = like
@@ -232,7 +241,7 @@ def run_tune(job: Job, began: float) -> Run:
     run.explanation = explained = found.settled()
     explained["combined_speedup"] = None
     if proved := tuning.decide():
-        (fixes, case), row = proved
+        (fixes, case, _), row = proved
         for fix in fixes:
             tuning.changes[fix.name]["recommended"] = True
         explained["combined_speedup"] = 1 / (row.ratio or 1)

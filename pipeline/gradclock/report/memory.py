@@ -145,7 +145,7 @@ def largest(found: LargestBatch) -> Part:
     subject = " ".join(filter(None, [found["workload"], found["args"]]))
     fitted = max((t for t in tried if t["fits"]), key=lambda t: t["batch_size"])
     peak, limit = units.size(fitted["peak_bytes"]), units.size(found["limit_bytes"])
-    said = [f"It peaks at {peak} on {found['device']}, where the limit is {limit}."]
+    said = [f"Its first steps peak at {peak} on {found['device']}, where the limit is {limit}."]
     larger = min((t for t in tried if not t["fits"]), key=lambda t: t["batch_size"], default=None)
     if found["has_all_samples"]:
         said.append("That batch holds all its samples.")
@@ -156,10 +156,13 @@ def largest(found: LargestBatch) -> Part:
     if not found["has_epoch_ends"]:
         said.append("No epoch's end was seen, so a validation may need more.")
     opening = f"The largest batch that fits {subject} is {size:,}"
+    least = next(t["batch_size"] for t in tried if t["fits"])
     if (growth := found.get("growth_bytes", 0)) * HORIZON > _SLACK * found["limit_bytes"]:
-        least = next(t["batch_size"] for t in tried if t["fits"])
         opening += " at first, but its memory keeps growing, so a long run may fit at no size"
         said.append(f"At batch {least}, it grows by {units.size(growth, 2)} a step. {_TO_NAME_IT}")
+    elif (filling := found.get("filling_bytes", 0)) > found["limit_bytes"] - fitted["peak_bytes"]:
+        opening += " at first, but a buffer is still filling, so a long run needs a smaller one"
+        said.append(f"At batch {least}, it will take {units.size(filling, 2)} more. {_TO_NAME_IT}")
     return Part(f"{opening}.", said)
 
 

@@ -7,6 +7,7 @@ from functools import cache, cached_property
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
 
 from gradclock.report import (
     activity,
@@ -28,6 +29,11 @@ def _markdown(value: Any) -> str:
     return re.sub(r"[\\`*\[\]<>|&#$~]|(?<![a-z0-9])_|_(?![a-z0-9])", r"\\\g<0>", text)
 
 
+def _prose(text: str) -> Markup:
+    """For HTML, with what stands between backticks as code."""
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", escape(text)))
+
+
 def _fenced(text: str, language: str) -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{language}\n{text}\n{fence}"
@@ -45,6 +51,7 @@ def _environment() -> Environment:
     )
     environment.filters |= {
         "md": _markdown,
+        "prose": _prose,
         "fenced": _fenced,
         "base64": lambda b: b64encode(b).decode(),
     }

@@ -55,17 +55,22 @@ def verdict(view: View) -> Answer:
         *map(memory.still_growing, view.rows, view.meta.get("growth_bytes", ())),
         *evidence,
     ]
-    if view.meta.get("unchecked"):
+    steps, keeper = view.meta.get("outgrows_in"), view.meta.get("outgrows_by")
+    most = f"{100 * view.meta.get('max_memory', 0):g}%"
+    if view.meta.get("unchecked") and steps:
+        opening = f"Unchecked: {same}, but whether its memory stays within {most} is not known."
+        doubt = f"In {after.workload}, {keeper} still grows, and nothing showed whether that stops."
+        points.insert(0, f"{doubt} Raise seconds= to follow it for longer." if keeper else "")
+    elif view.meta.get("unchecked"):
         opening = f"Unchecked: both were timed, but whether {after.workload} is right is not known."
     elif view.meta.get("over_memory"):
-        most = f"{100 * view.meta['max_memory']:g}%"
         opening = f"Failed: {same}, but its peak of memory grows by more than {most}."
         if before.peak_bytes is None or after.peak_bytes is None:
             opening = f"Failed: {same}, but its peak of memory could not be measured."
-        elif steps := view.meta.get("outgrows_in"):
+        elif steps:
             opening = (
-                f"Failed: {same}, but its memory is still growing. Unless something bounds that, "
-                f"it peaks over {most} higher within {steps:,} steps."
+                f"Failed: {same}, but {keeper or 'its memory'} is still growing, and takes its "
+                f"peak over {most} higher within {steps:,} steps."
             )
     elif not view.meta.get("passed", True):
         opening = f"Failed: {same}, but it is surely slower by more than {100 * limit:g}%."

@@ -1,6 +1,6 @@
 """What `findings.json` holds under `memory`. Sizes are in bytes."""
 
-from typing import NotRequired, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 from gradclock.results.fields import Record
 
@@ -45,6 +45,18 @@ class Grower(Record):
     fate: str  # endless, emptied, bounded, or unknown
     bytes: int  # that it comes to
     runs_out_at: int | None  # the step, if nothing is known to stop it
+
+
+class Growing(NamedTuple):
+    """What will add to a timed loop's peak."""
+
+    keeper: str  # in words
+    rate: int  # in a step
+    most: int | None  # that it adds, if it has a known bound
+    is_sure: bool  # Otherwise it may stop sooner.
+
+    def adds(self, steps: int) -> int:
+        return self.rate * steps if self.most is None else min(self.rate * steps, self.most)
 
 
 class Exhaustion(TypedDict):

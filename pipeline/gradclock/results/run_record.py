@@ -67,6 +67,7 @@ class LargestBatch(TypedDict):
     has_epoch_ends: bool  # whether what lies between two epochs was tried too
     tried: list[SizeTried]
     growth_bytes: NotRequired[int]  # in a step, at the first size that fitted
+    filling_bytes: NotRequired[int]  # that buffers with a bound will add at that size
 
 
 class RunRecord(TypedDict):
@@ -97,7 +98,8 @@ class RunRecord(TypedDict):
     max_slowdown: NotRequired[float]  # this and the rest are from `compare`
     max_memory: NotRequired[float]
     growth_bytes: NotRequired[list[int]]  # under that gate: each script's, in a step
-    outgrows_in: NotRequired[int]  # the steps over which growth fails that gate
+    outgrows_in: NotRequired[int]  # the steps over which growth fails that gate, or may
+    outgrows_by: NotRequired[str]  # then what grows most
     over_memory: NotRequired[bool]  # whether only that kept it from passing
     imports: NotRequired[dict[str, list[str]]]
     caveats: NotRequired[list[str]]

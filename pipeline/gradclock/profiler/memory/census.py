@@ -35,6 +35,10 @@ class Size(NamedTuple):
     unviewed: float = 0  # the part of a storage outside the view that keeps it
     items: float = 0  # in containers that were not reached by a sample, and old autograd nodes
 
+    def on(self, device: str) -> float:
+        """The bytes that count on that kind of device."""
+        return self.nbytes if device == "cpu" else self.on_device
+
 
 class Piece(NamedTuple):
     """A storage or an array. It stands for `weight` of its like."""

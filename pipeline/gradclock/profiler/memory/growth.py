@@ -10,6 +10,7 @@ from typing import NamedTuple
 from gradclock.profiler.memory.census import ITEM, Path, Size
 from gradclock.torch_ext.frames import Line
 
+WORKERS = ("the loader's workers",)
 LEAST_BYTES = 4096  # of a keeper that is worth following
 _LEAST_RISES = 3
 _MOST = 0.7  # of the rises
@@ -31,6 +32,11 @@ class Count(NamedTuple):
     sizes: Mapping[Path, Size]
     bounds: Mapping[Path, float]
 
+    def total(self, device: str) -> float:
+        """All that the variables keep on that kind of device."""
+        sizes = (size for path, size in self.sizes.items() if len(path) == 1 and path != WORKERS)
+        return sum(size.on(device) for size in sizes)
+
 
 class Growth(NamedTuple):
     path: Path
@@ -43,6 +49,11 @@ class Growth(NamedTuple):
     ends_with_epochs: bool = False  # whether it was emptied only once an epoch was cut short
     is_iterator: bool = False
     line: Line | None = None  # that adds to it
+
+    @property
+    def is_open(self) -> bool:
+        """Whether nothing is known to stop it."""
+        return self.fate in (Fate.ENDLESS, Fate.UNKNOWN)
 
 
 def _size(count: Count, path: Path) -> Size:

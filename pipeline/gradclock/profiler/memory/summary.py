@@ -9,12 +9,12 @@ import numpy as np
 from gradclock.profiler import words
 from gradclock.profiler.charges import Site
 from gradclock.profiler.evidence import Evidence
-from gradclock.profiler.memory import findings, growth
+from gradclock.profiler.memory import findings
 from gradclock.profiler.memory.blocks import NEVER, NOWHERE, Block, Window, total
 from gradclock.profiler.memory.findings import Peak, Waste
-from gradclock.profiler.memory.growth import Fate
+from gradclock.profiler.memory.growth import WORKERS, Fate
 from gradclock.profiler.memory.leaks import Leaks
-from gradclock.profiler.memory.watch import WORKERS, MemoryWatch
+from gradclock.profiler.memory.watch import MemoryWatch
 from gradclock.results.memory import ROLES, Grower, Holder, Memory, MemoryFinding, Outside
 from gradclock.torch_ext.frames import shown
 
@@ -58,11 +58,8 @@ class Summary:
                 )
 
     def _over_the_run(self) -> list[tuple[int, int]]:
-        field = "nbytes" if self.device.kind == "cpu" else "on_device"
-        return [
-            (count.step, round(sum(getattr(size, field) for size in _outermost(count))))
-            for count in self.watch.counts[: self.watch.uncut]
-        ]
+        counts = self.watch.counts[: self.watch.uncut]
+        return [(count.step, round(count.total(self.device.kind))) for count in counts]
 
     def memory(self, peak: Peak | None = None) -> Memory:
         """The `peak` is by default that of the windows, with what has grown since."""
@@ -85,10 +82,6 @@ class Summary:
             at, highest = words.place(spike.site[:2]), self.watch.stepper.spikes.highest
             memory["outside"] = Outside(process_bytes=highest, at=at)
         return memory
-
-
-def _outermost(count: growth.Count) -> list[growth.Size]:
-    return [size for path, size in count.sizes.items() if len(path) == 1 and path != WORKERS]
 
 
 def _holder(blocks: list[Block]) -> Holder:

@@ -15,7 +15,7 @@ from gradclock.profiler.memory import lasting, uses
 from gradclock.profiler.memory.blocks import BEFORE, NEVER, NOWHERE, ON_THE_HOST, Block, Window
 from gradclock.profiler.memory.census import Census, Path, Size, name_of, variables
 from gradclock.profiler.memory.findings import Waste
-from gradclock.profiler.memory.growth import LEAST_BYTES, Count
+from gradclock.profiler.memory.growth import LEAST_BYTES, WORKERS, Count
 from gradclock.profiler.memory.tracker import Tracker, described, storages
 from gradclock.profiler.stepper import Stepper
 from gradclock.profiler.timeline import Timeline
@@ -25,7 +25,6 @@ from gradclock.torch_ext import batch, private
 from gradclock.torch_ext.frames import Line
 from gradclock.torch_ext.weights import held_by
 
-WORKERS = ("the loader's workers",)
 _SPACING = 1.4  # times the steps so far, from one census to the next
 _FRAMES = 4  # of the stack, that are kept with an object of Python's
 _ROLE_OF_PHASE = {"data": "data", "transfer": "data", "optimizer": "optimizer", "backward": "other"}
@@ -78,6 +77,13 @@ class MemoryWatch:
         self.code = Upcoming(None)
         self.lasting: list[Waste] = []
         self.old_nodes = 0  # the number of the first autograd node since the latest count
+        self.limits: dict[str, float] = {}  # that the user gave, by kind of device
+        self._before = len(self.steps.history)
+
+    @property
+    def step(self) -> int:
+        """Counted from the start of this watch."""
+        return len(self.steps.history) - self._before
 
     def _roots(self, frames: Iterable[FrameType]) -> list[tuple[str, Any]]:
         loaders = [("a loader", loader) for loader in self.steps.iterations.loaders]
@@ -96,10 +102,9 @@ class MemoryWatch:
         for path, lines in census.makers.items():
             for length in range(1, len(path) + 1):
                 self.makers[path[:length]] += lines
-        step = len(self.steps.history)
-        if census.is_whole and not (self.counts and self.counts[-1].step == step):
+        if census.is_whole and not (self.counts and self.counts[-1].step == self.step):
             self.counts.append(
-                Count(step, census.sizes(LEAST_BYTES) | self._workers(), census.bounds)
+                Count(self.step, census.sizes(LEAST_BYTES) | self._workers(), census.bounds)
             )
             self.old_nodes = private.next_sequence_number()
             self.uncut += not self.steps.iterations.was_cut
@@ -114,7 +119,7 @@ class MemoryWatch:
 
     def look(self, now: bool = False, tracker: Tracker | None = None) -> None:
         """Take a census if one is due, or else `now`."""
-        is_due = self.counts and len(self.steps.history) >= _SPACING * self.counts[-1].step
+        is_due = self.counts and self.step >= _SPACING * self.counts[-1].step
         if (
             (now or is_due)
             and (self.windows or tracker)
@@ -203,8 +208,7 @@ class MemoryWatch:
             is_tensor = block.is_new and block.what != ON_THE_HOST
             otherwise = "activations" if is_tensor else "other" if block.is_new else "data"
             block.role = _ROLE_OF_PHASE.get(block.spot.phase, otherwise)
-        step = len(self.steps.history)
-        return Window(blocks, first, last, step, tracker.phases, tracker.process_bytes)
+        return Window(blocks, first, last, self.step, tracker.phases, tracker.process_bytes)
 
     def look_at_what_lasts(self) -> None:
         """Once, early on."""

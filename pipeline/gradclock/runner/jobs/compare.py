@@ -1,14 +1,16 @@
 """`compare`: do two targets compute the same, and is the second faster?"""
 
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
 from gradclock.results import likeness
-from gradclock.results.records import HORIZON, Run
+from gradclock.results.memory import Growing
+from gradclock.results.records import Run
 from gradclock.results.stats import Timings
 from gradclock.runner.cases import Target
 from gradclock.runner.checkouts import moved
-from gradclock.runner.jobs import loops
+from gradclock.runner.jobs import loops, memory_gate
 from gradclock.runner.jobs.job import Job, extend
 from gradclock.runner.plan import Plan
 from gradclock.runner.progress import say
@@ -34,21 +36,8 @@ def passes(run: Run, limit: float) -> bool:
     return before.ok and after.ok and not timings.ratio(after, before).exceeds(1 + limit)
 
 
-def _hold_memory(run: Run, most: float) -> None:
-    """A gate must not open because a peak could not be measured, or is yet to come."""
-    before, after = (row.peak_bytes for row in run.rows)
-    run.meta["max_memory"] = most
-    is_over = before is None or after is None or after > (1 + most) * before
-    if before and after and not is_over and (growth := run.meta.get("growth_bytes")):
-        steps = run.meta["check"].get("all_steps") or HORIZON
-        extra = growth[1] - growth[0]  # what both share may be a buffer that is still filling
-        if is_over := after + steps * extra > (1 + most) * before:
-            run.meta["outgrows_in"] = steps
-    if run.meta["passed"] and is_over:
-        run.meta.update({"passed": False, "over_memory": True})
-
-
-def _measure_scripts(job: Job, run: Run, began: float) -> None:
+def _measure_scripts(job: Job, run: Run, began: float) -> Mapping[int, list[Growing]]:
+    """Returns what grows in each case, if that was followed."""
     [comparison], journal = job.plan.comparisons, job.open_journal(run)
     sampling = job.plan.settings.sampling
     if checked := journal.read(0) if journal else None:
@@ -67,8 +56,7 @@ def _measure_scripts(job: Job, run: Run, began: float) -> None:
         job, comparison, checked, sampling, aim, save=save, peaks=peaks
     )
     extend(run, measured)
-    if checked.growth:
-        run.meta["growth_bytes"] = [checked.growth.get(row.case, 0) for row in run.rows]
+    return checked.growth
 
 
 def run_compare(job: Job, began: float) -> Run:
@@ -76,13 +64,14 @@ def run_compare(job: Job, began: float) -> Run:
     run, limit = job.begin("compare"), job.plan.settings.max_slowdown
     run.meta.update({"max_slowdown": limit, "imports": {}})
     if job.plan.cases[0].target.is_script:
-        _measure_scripts(job, run, began)
+        growth = _measure_scripts(job, run, began)
     else:
         run.meta["imports"] = _origins(job.plan)
         job.measure(run)
+        growth = {row.case: [] for row in run.rows}
     run.meta["passed"] = passes(run, limit)
     if (most := job.plan.settings.max_memory) is not None:
-        _hold_memory(run, most)
+        memory_gate.hold(run, growth, most)
     if run.meta["passed"] and "check" in run.meta and run.meta["check"]["unchecked"]:
         run.meta.update({"passed": False, "unchecked": True})
     return run

@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from gradclock.errors import BadInput
+from gradclock.results.memory import Growing
 from gradclock.results.outcomes import Status
 from gradclock.results.run_record import LargestBatch, SizeTried
 from gradclock.runner.cases import PlannedCase, Sampling
 from gradclock.runner.progress import say
 from gradclock.runner.scratch import scratch_folder
 from gradclock.runner.workers.processes import Worker, Zygote
-from gradclock.runner.workers.requests import BeginLoop, Failure, ReachPeak
+from gradclock.runner.workers.requests import BeginLoop, Failure, FollowGrowth, ReachPeak
 
 FIRST, LARGEST = 8, 1 << 24
 _CLOSE = 1.06  # the search ends once a batch so much larger does not fit
@@ -75,7 +76,6 @@ class Search:
         self.limit, self.device = planned.memory, planned.case.device
         self.all_samples = 0  # once a batch has held them all
         self.has_epoch_ends = False
-        self.growth: int | None = None  # sought at the first size, where steps are cheap
 
     def _try(self, size: int) -> SizeTried:
         planned = replace(self.planned.changed(batch_size=size), memory=self.limit)
@@ -83,7 +83,7 @@ class Search:
         try:
             with scratch_folder() as scratch, Worker(self.zygote, self.sampling) as worker:
                 begun = worker.ask(BeginLoop(planned, scratch / "sandbox"))
-                peak = worker.ask(ReachPeak(_STEPS, seconds / 4, seconds, self.growth is None))
+                peak = worker.ask(ReachPeak(_STEPS, seconds / 4, seconds))
         except Failure as failure:
             if failure.status != Status.OUT_OF_MEMORY and size <= FIRST:
                 raise BadInput(failure.in_full()) from None
@@ -99,11 +99,22 @@ class Search:
         fits = peak.nbytes <= self.limit
         if fits:
             self.has_epoch_ends = peak.has_epoch_ends
-            self.growth = peak.growth if self.growth is None else self.growth
             self.all_samples = begun.batch_size * (begun.period == 1 and begun.batch_size < size)
         return SizeTried(
             batch_size=size, fits=fits, peak_bytes=peak.nbytes, first_bytes=peak.before, failure=""
         )
+
+    def _growing(self, size: int) -> list[Growing]:
+        """It may take all that is free, as it goes on for longer than a try."""
+        planned = replace(self.planned.changed(batch_size=size), memory=math.inf)
+        try:
+            with scratch_folder() as scratch, Worker(self.zygote, self.sampling) as worker:
+                worker.ask(BeginLoop(planned, scratch / "sandbox"))
+                return worker.ask(FollowGrowth(self.sampling.seconds))
+        except Failure as failure:
+            raise BadInput(
+                f"With a batch of {size:,}, in a longer run: {failure.in_full()}"
+            ) from None
 
     def run(self) -> LargestBatch:
         tried: list[SizeTried] = []
@@ -123,6 +134,7 @@ class Search:
                 f"batch_size=max found no end: {label} fits with a batch of {LARGEST:,}, so it "
                 "seems to ignore that size. Check where it is used."
             )
+        growing = self._growing(fitted[0])  # where steps are cheap
         return LargestBatch(
             workload=label,
             device=self.device,
@@ -132,5 +144,6 @@ class Search:
             has_all_samples=bool(self.all_samples),
             has_epoch_ends=self.has_epoch_ends or not self.planned.target.is_script,
             tried=tried,
-            growth_bytes=self.growth or 0,
+            growth_bytes=sum(each.rate for each in growing if each.most is None),
+            filling_bytes=sum(each.most or 0 for each in growing),
         )

@@ -5,7 +5,6 @@ called each step itself, and its tracers, modes and profilers hold while the ste
 """
 
 import gc
-import os
 import sys
 import threading
 import time
@@ -35,12 +34,11 @@ from gradclock.runner.sandbox import network
 from gradclock.torch_ext import private
 from gradclock.torch_ext.frames import calling_line
 from gradclock.torch_ext.heartbeat import beat
-from gradclock.torch_ext.patching import around, replaced
+from gradclock.torch_ext.patching import around
 from gradclock.torch_ext.weights import held_by, leaves_of
 
 Kind = TypeVar("Kind")
 MOST_ACCUMULATED = 256  # backward passes, after which an optimizer is no longer waited for
-_TORCHS_INSIDES = tuple(os.path.join(torch.__path__[0], name) for name in ("_", "fx"))
 _STALE = 16  # a phase of training is over when others have stepped this often since
 _MOST_CLOSURES, _LONGEST_UPDATE_S = 25, 1.0  # LBFGS makes up to so many calls by default
 _CAPTURED = (
@@ -438,19 +436,3 @@ def _untraced() -> Iterator[None]:
             yield
     finally:
         sys.settrace(tracer)
-
-
-@contextmanager
-def gradient_reads(note: Callable[[Tensor, Tensor], None]) -> Iterator[None]:
-    """Tell of each tensor whose `.grad` is looked at, for more than to clear it."""
-    plain: Any = torch.Tensor.grad
-
-    def read(tensor: Tensor) -> Tensor | None:
-        gradient, reader = plain.__get__(tensor), sys._getframe(1).f_code
-        is_compiler = reader.co_filename.startswith(_TORCHS_INSIDES)
-        if not (gradient is None or is_compiler or reader.co_name in ("zero_grad", "_apply")):
-            note(tensor, gradient)
-        return gradient
-
-    with replaced(Tensor, "grad", property(read, plain.__set__, plain.__delete__)):
-        yield

@@ -8,6 +8,7 @@ from itertools import permutations
 from statistics import fmean
 
 from gradclock.results.likeness import TrainingMatch
+from gradclock.results.memory import Growing
 from gradclock.results.outcomes import Role, Status
 from gradclock.results.records import SUSTAINED, UNCOUNTED, Row, Sample
 from gradclock.results.run_record import Span
@@ -23,6 +24,7 @@ from gradclock.runner.workers.requests import (
     BeginLoop,
     Begun,
     Failure,
+    FollowGrowth,
     ReachPeak,
     Slot,
     Taken,
@@ -81,7 +83,7 @@ class StepTurns(Turns):
         self.periods: dict[int, Sequence[int]] = {}  # by case: the lengths of its loops
         self.rhythms: dict[int, beats.Rhythm] = {}  # by case
         self.peaks, self.peaks_wanted = Counter[int](), 1  # how often each case's is measured
-        self.growth: dict[int, int] = {}  # by case: bytes in a step
+        self.growth: dict[int, list[Growing]] = {}  # by case
 
     def _is_queued(self, case: int) -> bool:
         """Whether the case has started, and has a device or a loader that works while it rests."""
@@ -174,16 +176,15 @@ class StepTurns(Turns):
         if self.peaks[case] < self.peaks_wanted and case not in self.queue.failures:
             self.peaks[case] += 1
             row, steps = self.queue.rows[case], sum(self.blocks.get(case, ()))
-            seeks_growth = self.peaks_wanted > 1 and case not in self.growth
             try:
-                peak = copy.ask(ReachPeak(_FURTHER * steps, math.inf, 2 * seconds, seeks_growth))
+                if self.peaks_wanted > 1 and case not in self.growth:
+                    self.growth[case] = copy.ask(FollowGrowth(seconds))
+                peak = copy.ask(ReachPeak(_FURTHER * steps, math.inf, 2 * seconds))
             except Failure as failure:
                 self.room.require_for(failure, self.company)
                 self.queue.warn(f"{row.workload} failed after its timed steps: {failure.reason}")
             else:
                 row.peak_bytes = min(peak.nbytes, row.peak_bytes or peak.nbytes)
-                if seeks_growth:
-                    self.growth[case] = peak.growth
 
     def _scout(self, copy: Copy) -> None:
         """Once for each case. An edit of ours has the original's rhythm, so needs no long look."""

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from gradclock import devices
-from gradclock.runner.loops.steps import Backward, Listener, Steps, gradient_reads, held_by_any
+from gradclock.runner.loops.steps import Backward, Listener, Steps, held_by_any
 from gradclock.runner.sandbox.redirect import replace_everywhere
 from gradclock.runner.training import batches, draws, limits, rewriting, settings
 from gradclock.runner.training.loops import Loops, Skip
@@ -19,6 +19,7 @@ from gradclock.runner.training.precision import Precision
 from gradclock.runner.training.settings import Schedule, Settings
 from gradclock.runner.training.state import State, Values, values_of
 from gradclock.torch_ext import batch, private
+from gradclock.torch_ext.gradient_reads import gradient_reads
 from gradclock.torch_ext.patching import around
 
 _MOST_UNSEEN = 300  # steps in a row without an update, as when gradients accumulate

@@ -9,6 +9,7 @@ from typing import Generic, NamedTuple, TypeVar, dataclass_transform
 from gradclock.checks.agreement import Agreement
 from gradclock.errors import counted
 from gradclock.host import Machine
+from gradclock.results.memory import Growing
 from gradclock.results.outcomes import Role, Status
 from gradclock.results.records import Row
 from gradclock.results.run_record import VariantOutcome
@@ -177,7 +178,6 @@ class Peaked(NamedTuple):
     before: int  # the same, before these steps
     available: int  # that it could have come to
     has_epoch_ends: bool  # whether it got past one, or to the script's end
-    growth: int  # bytes in a step, if that was sought
 
 
 class ReachPeak(Request[Peaked]):
@@ -189,7 +189,12 @@ class ReachPeak(Request[Peaked]):
     most_steps: int
     most_s: float  # for those steps
     validating_s: float  # after which a validation's loader is cut short
-    seeks_growth: bool  # which takes some more steps and epochs
+
+
+class FollowGrowth(Request[list[Growing]]):
+    """Take more steps, and then some short epochs. The fastest to grow comes first."""
+
+    seconds: float  # the setting
 
 
 class Slot(NamedTuple):

@@ -1,0 +1,169 @@
+"""Following a timed loop further, to see what it will add to its peak of memory."""
+
+import gc
+import sys
+import time
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradclock.profiler.charges import Site
+from gradclock.profiler.memory.census import Size, name_of
+from gradclock.profiler.memory.courses import Courses
+from gradclock.profiler.memory.growth import WORKERS, Fate, Growth
+from gradclock.profiler.memory.watch import MemoryWatch
+from gradclock.profiler.stepper import Stepper
+from gradclock.results.memory import Growing
+from gradclock.runner.loops import limits, peaks
+from gradclock.runner.loops.steps import Steps
+
+NO_VARIABLE = "memory that no variable keeps"
+_LEAST_STEPS, _EPOCHS = 20, 5
+_SHORTEST, _LONGEST = 2, 20  # times the setting `seconds`
+_SPACING = 1.4  # times the steps so far, from one count to the next
+_RISES, _STEADY = 4, 3  # so many rises in a row, with none so many times as steep as another
+_SMALL_OBJECT_BYTES = 32  # at least, for each that Python keeps outside the heap
+_MISCOUNTED_BYTES = 64  # by a census, for each small object
+_OWN_BYTES = 1024  # that our record of a step takes on the host, at most
+
+
+class _Level(NamedTuple):
+    """What a census does not see."""
+
+    step: float
+    unkept: float
+    small_objects: int
+    in_workers: float
+
+
+def _steady_rate(steps: Sequence[float], sizes: Sequence[float]) -> float:
+    """In a step, if the latest sizes all rise alike. Otherwise 0."""
+    points = list(zip(steps, sizes, strict=True))[-_RISES - 1 :]
+    rates = [(b - a) / (end - start) for (start, a), (end, b) in pairwise(points)]
+    is_steady = len(rates) == _RISES and 0 < max(rates) < _STEADY * min(rates)
+    return (points[-1][1] - points[0][1]) / (points[-1][0] - points[0][0]) if is_steady else 0
+
+
+class Forecast:
+    """`named` gives what a factory holds. Following a loop spoils it."""
+
+    def __init__(
+        self, steps: Steps, named: Callable[[], Iterable[tuple[str, Any]]], seconds: float
+    ) -> None:
+        self.steps, self.device, self.seconds = steps, steps.device, seconds
+        self.watch = MemoryWatch(Stepper(steps, Site("", 0, "")))
+        self.watch.named = named
+        self.levels, self.at_epochs = list[_Level](), list[_Level]()
+        self.first_peak, self.rise = self.device.peak_bytes(), 0
+        self.own = np.zeros(2)  # what our counts have added to `_in_use`
+        self.early = 0  # the counts before an epoch had ended. A timed peak is from after that.
+
+    def _in_use(self) -> np.ndarray:
+        """The bytes on the device, and Python's small objects if those are among them."""
+        gc.collect()
+        objects = sys.getallocatedblocks() if self.device.kind == "cpu" else 0
+        return np.array([limits.in_use(self.device) + _SMALL_OBJECT_BYTES * objects, objects])
+
+    @contextmanager
+    def _our_work(self) -> Iterator[np.ndarray]:
+        """Gives what is in use, without what such work has left."""
+        before = self._in_use()
+        yield before - self.own
+        self.own += self._in_use() - before
+
+    def _count(self, step: float, in_use: np.ndarray) -> _Level:
+        passes, kind, kept = self.steps.iterations, self.device.kind, 0.0
+        if not self.watch.is_too_much and self.watch.census().is_whole:
+            kept = self.watch.counts[-1].total(kind)
+        self.early += passes.can_be_cut and len(passes.main_epochs()) < 2
+        in_workers = limits.in_workers() if kind == "cpu" and passes.workers[0] else 0
+        return _Level(step, in_use[0] - kept, in_use[1], in_workers)
+
+    def _courses(self) -> Courses:
+        return Courses(self.watch, self.steps.iterations.steps_in_an_epoch())
+
+    def _is_enough(self, spent_s: float) -> bool:
+        """It takes longer while a bound may yet show, unless the peak has doubled."""
+        if self.watch.step < _LEAST_STEPS:
+            return False
+        may_stop = any(not each.is_sure for each in self.growing())
+        is_late = spent_s > self.seconds * (_LONGEST if may_stop else _SHORTEST)
+        return is_late or self.rise > self.first_peak
+
+    def _follow_steps(self) -> None:
+        self.watch.read_the_code()
+        began, is_enough = time.monotonic(), False
+        while not is_enough:
+            while self.levels and self.watch.step <= _SPACING * self.levels[-1].step:
+                self.steps.advance()
+            self.rise = self.device.peak_bytes() - self.first_peak
+            with self._our_work() as in_use:
+                self.levels.append(self._count(self.watch.step, in_use))
+                is_enough = self._is_enough(time.monotonic() - began)
+
+    def _follow_epochs(self) -> None:
+        passes = self.steps.iterations
+        passes.most_s, epoch_steps = _SHORTEST * self.seconds, passes.steps_in_an_epoch()
+        for number in range(_EPOCHS * passes.can_be_cut):
+            peaks.to_the_next_epoch(self.steps)
+            with self._our_work() as in_use:
+                self.at_epochs.append(self._count(number * max(1, epoch_steps), in_use))
+
+    def follow(self) -> list[Growing]:
+        """Nothing grows in a script that has ended by itself."""
+        with peaks.as_far_as_it_goes(self.steps):
+            self._follow_steps()
+            self._follow_epochs()
+        has_ended = self.steps.ended and not self.steps.iterations.was_cut
+        return [] if has_ended else sorted(self.growing(), key=lambda each: -each.rate)
+
+    def _of_a_keeper(self, courses: Courses, each: Growth) -> Iterator[Growing]:
+        keeper, part = f"`{name_of(each.path)}`", courses.in_the_peak(each)
+        rate, most = round(part * each.rate.nbytes), None
+        if not each.is_open:
+            to_come = courses.reach(each)[0] - courses.held(each) * (each.fate == Fate.BOUNDED)
+            was_all_seen = each.fate == Fate.EMPTIED and not each.ends_with_epochs
+            most = round(min(part * to_come, self.rise) if was_all_seen else part * to_come)
+        yield Growing(keeper, rate, most, each.fate != Fate.UNKNOWN)
+        passes = self.steps.iterations.all
+        cuts = [(p.length or 0) / p.batches for p in passes if p.is_cut and not p.is_epoch]
+        if cuts and each.is_open and each.first not in self.watch.counts[: self.watch.uncut]:
+            more = round(rate * (max(cuts) - 1))
+            yield Growing(f"{keeper}, if a whole validation adds to it,", more, None, False)
+
+    def _unkept_rate(self, levels: Sequence[_Level], seen_rate: float) -> float:
+        """0 if it may be our own, or what a census has miscounted."""
+        steps, unkept, objects, _ = zip(*levels, strict=True) if levels else [()] * 4
+        doubt = min(_MISCOUNTED_BYTES * _steady_rate(steps, objects), seen_rate / 2)
+        rate = _steady_rate(steps, unkept)
+        return rate if rate > doubt + _OWN_BYTES * (self.device.kind == "cpu") else 0
+
+    def _unseen(self, seen_rate: float) -> Iterator[Growing]:
+        rate = max(self._unkept_rate(each, seen_rate) for each in (self.levels, self.at_epochs))
+        yield Growing(NO_VARIABLE, round(rate), None, False)
+        rate = _steady_rate([x.step for x in self.levels], [x.in_workers for x in self.levels])
+        passes = self.steps.iterations
+        lasts = any(loader.persistent_workers for loader in passes.loaders)
+        most = None if lasts else round(rate * passes.steps_in_an_epoch()) or None
+        yield Growing(name_of(WORKERS), round(rate), most, False)
+
+    def _filled(self, known: Container[str]) -> Iterator[Growing]:
+        """Containers that were full too soon to show a rate, as for the last two checkpoints."""
+        if counts := self.watch.counts[self.early :]:
+            for path, size in counts[-1].sizes.items():
+                before = counts[0].sizes.get(path, Size())
+                if len(path) == 1 and path[0] not in known and size.items > before.items:
+                    gain = round(size.on(self.device.kind) - before.on(self.device.kind))
+                    yield Growing(f"`{path[0]}`", gain, gain, True)
+
+    def growing(self) -> list[Growing]:
+        """By the counts so far."""
+        courses, found = self._courses(), list[Growing]()
+        for each in courses.growths:
+            found += self._of_a_keeper(courses, each)
+        found += self._unseen(sum(each.rate for each in found))
+        found += self._filled({each.path[0] for each in courses.growths})
+        return [each for each in found if each.rate > 0]
