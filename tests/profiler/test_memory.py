@@ -9,7 +9,7 @@ import torch
 
 import gradclock
 from gradclock.profiler.charges import Site
-from gradclock.profiler.memory import findings, leaks
+from gradclock.profiler.memory import courses, findings
 from gradclock.profiler.memory.summary import Summary
 from gradclock.profiler.observer import Observer
 from gradclock.runner.loops.steps import Steps
@@ -39,7 +39,7 @@ BATCH = 256 * 64 * 4
 @pytest.fixture(autouse=True)
 def _small_sizes_matter(monkeypatch):
     monkeypatch.setattr(findings, "LEAST_BYTES", MB // 2)
-    monkeypatch.setattr(leaks, "HORIZON", 1000)
+    monkeypatch.setattr(courses, "HORIZON", 1000)
 
 
 def memory_of(body="", setup="", later_steps=64):
@@ -133,7 +133,7 @@ def test_keepers_that_one_line_fills_are_one_finding():
     body = "for name in kept:\n    kept[name].append(out.detach() * 2)"
     memory, _ = memory_of(body, "kept = {'a': [], 'b': []}")
     [finding] = memory["findings"]
-    assert finding.bytes == pytest.approx(2 * BATCH * leaks.HORIZON, rel=0.08)
+    assert finding.bytes == pytest.approx(2 * BATCH * courses.HORIZON, rel=0.08)
 
 
 def test_the_line_that_makes_what_grows_is_named_too():

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -13,13 +14,15 @@ import pytest
 import gradclock
 from gradclock.cli import main
 from gradclock.methods.catalogue import MethodSpec
+from gradclock.profiler import length
 from gradclock.profiler.memory import forecast
 from gradclock.results.axes import Case
-from gradclock.results.memory import Growing
+from gradclock.results.memory import Growing, Outlook
 from gradclock.runner.cases import PlannedCase, Sampling, Target
 from gradclock.runner.jobs import largest, memory_gate
 from gradclock.runner.jobs.largest import next_size
 from gradclock.runner.loops import limits
+from gradclock.runner.loops.steps import Steps
 from gradclock.runner.workers.processes import Worker, zygote
 from gradclock.runner.workers.requests import BeginLoop, FollowGrowth
 
@@ -142,13 +145,13 @@ BUFFER, LEAK = Growing("`buffer`", 260_000, None, False), Growing("`log`", 25_00
         ([LEAK], [LEAK], "passed"),
         ([], [LEAK._replace(most=30 * MB)], "passed"),
         ([], [LEAK._replace(most=50 * MB)], "over_memory"),
-        ([], None, "unchecked"),
+        ([], None, "over_memory"),
     ],
 )
 def test_the_gate_fails_what_surely_outgrows_it_and_passes_nothing_in_doubt(old, new, outcome):
     rows = [SimpleNamespace(case=case, peak_bytes=400 * MB) for case in range(2)]
     run = SimpleNamespace(rows=rows, meta={"passed": True})
-    memory_gate.hold(run, {0: old, 1: new}, 0.1)
+    memory_gate.hold(run, {0: Outlook(old, 20, 0), 1: new is not None and Outlook(new, 20, 0)}, 0.1)
     assert [key for key in ("passed", "over_memory", "unchecked") if run.meta.get(key)] == [outcome]
 
 
@@ -191,8 +194,20 @@ A_MEGABYTE = "kept.append(torch.ones(250_000))"
         ({"end": A_MEGABYTE, "kept": "collections.deque(maxlen=2)"}, "`kept`", 1e6, True),
         ({"step": "kept.append(torch.ones(25_000))", "end": "kept.clear()"}, "`kept`", 5e7, True),
         ({"step": "kept.append([i / 2 for i in range(99)])"}, "`kept`", 10**4 * 3300, True),
+        (
+            {"step": "kept[epoch].fill_(1); epoch += 1", "kept": "torch.empty(99, 10**6)"},
+            "`kept`",
+            38e7,
+            True,
+        ),
+        ({"step": "if epoch < 5: kept.append(torch.ones(2500))"}, "`kept`", 1e8, False),
         ({"step": "malloc(50_000)"}, forecast.NO_VARIABLE, 10**4 * 5e4, False),
-        ({"fetch": "kept.append(b'a' * 10**6)", "workers": 1}, "the loader's workers", 5e8, False),
+        (
+            {"fetch": "kept.append(b'a' * 10**6)", "workers": 1},
+            "the memory of the loader's workers",
+            5e8,
+            False,
+        ),
     ],
 )
 def test_what_a_loop_will_add_to_its_peak(parts, keeper, adds, is_sure):
@@ -202,9 +217,32 @@ def test_what_a_loop_will_add_to_its_peak(parts, keeper, adds, is_sure):
     planned = PlannedCase(0, Case("keeps.py", "step"), target, MethodSpec("script", "script"))
     with zygote() as parent, Worker(parent, Sampling()) as worker:
         worker.ask(BeginLoop(planned, Path("sandbox").resolve()))
-        found = [each for each in worker.ask(FollowGrowth(0)) if each.adds(10**4) > 500_000]
+        found = [g for g in worker.ask(FollowGrowth(0)).growing if g.adds(10**4) > 500_000]
     expected = [(keeper, pytest.approx(adds, rel=0.25), is_sure)] * bool(keeper)
     assert [(each.keeper, each.adds(10**4), each.is_sure) for each in found] == expected
+
+
+@pytest.mark.parametrize(
+    ("loops", "count"),
+    [
+        ("for epoch in range(1, n + 1):\n for i, x in enumerate(DataLoader(range(60), 2)):", 210),
+        ("for i in range(n * 10):\n for j in range(3):", 210),
+        ("for i in range(n * 10):\n if i % 2:", 35),
+        ("for i in range(10**5):\n if i > n * n: break\n else:", 0),
+        ("while True:\n for i in range(50):", 0),
+        ("for i in list(map(abs, range(50))):\n if True:", 0),
+    ],
+)
+def test_a_scripts_length_is_read_from_its_loops(loops, count):
+    head = "import torch\nfrom torch.utils.data import DataLoader\n"
+    head += "n, x = 7, torch.ones(1, requires_grad=True)\nweight = x\n"
+    Path("long.py").write_text(f"{head}{loops}\n  weight.sum().backward()\n")
+    steps = Steps()
+    steps.run(lambda: runpy.run_path(str(Path("long.py").resolve())))
+    with steps.watching():
+        for _ in range(5):
+            steps.advance()
+        assert length.steps_in_all(steps) == count
 
 
 def test_a_leak_runs_out_at_the_limit_that_was_given(simulated_gpu, monkeypatch):

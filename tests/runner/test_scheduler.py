@@ -15,6 +15,7 @@ from gradclock.runner.cases import Comparison, Sampling, Target
 from gradclock.runner.scheduler import beats, blocks, pool, repeats, steps
 from gradclock.runner.scheduler.calls import CallTurns
 from gradclock.runner.scheduler.queue import CaseQueue
+from gradclock.runner.scheduler.steps import SameStepTurns
 from gradclock.runner.workers.requests import Begun, Failure
 from support import entry
 
@@ -288,3 +289,14 @@ def test_what_a_loaders_workers_have_ready_is_used_up_before_each_block():
     turns.begun[0] = Begun("cpu", 1, 32, 1, 0, workers=4, ahead=32, first_s=0)
     turns._plan_blocks([Sample(0, 0, "sustained", 0, -1, 32, 0.02)])
     assert (turns._is_queued(0), turns.blocks[0], turns._lead_in(0)) == (True, [16, 16], 32)
+
+
+@pytest.mark.parametrize(("steps", "beat"), [(50, 50), (1200, 0)])
+def test_a_quick_cases_round_is_kept_only_if_the_slow_one_has_time_for_it(steps, beat):
+    turns = SameStepTurns(None, Sampling())
+    turns.likeness = {}
+    turns.rhythms = {
+        0: beats.Rhythm(np.full(9, 0.03), 0),
+        1: beats.Rhythm(np.full(9, 0.002), steps),
+    }
+    assert turns._beat(0) == beat

@@ -96,6 +96,12 @@ def _left_to_run(file: str, line: int) -> list[ast.stmt]:
     return left
 
 
+def loops_around(file: str, line: int) -> list[ast.stmt]:
+    """In the function that is at that line, outermost first."""
+    left = _left_to_run(file, line)
+    return [part for part in left if isinstance(part, _LOOPS) and part.lineno <= line]
+
+
 @cache
 def _definitions(file: str) -> list[tuple[str, ast.stmt]]:
     """What may run when each name is used. For a class, that is its special methods."""
@@ -123,12 +129,7 @@ class Upcoming:
     @cached_property
     def loops(self) -> list[Statement]:
         """Those around the step."""
-        return [
-            (part, file)
-            for file, line in self.lines
-            for part in _left_to_run(file, line)
-            if isinstance(part, _LOOPS) and part.lineno <= line
-        ]
+        return [(loop, file) for file, line in self.lines for loop in loops_around(file, line)]
 
     @property
     def has_own_loop(self) -> bool:

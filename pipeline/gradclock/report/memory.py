@@ -75,9 +75,12 @@ def _of_a_grower(each: Grower) -> str:
     name, rate = f"`{each.keeper}`", units.size(each.growth_bytes, 2)
     if each.fate == "bounded":
         return f"{name} fills to about {units.size(each.bytes, 2)}, and no further."
+    end = f"it comes to {units.size(each.bytes, 2)}"
+    if each.runs_out_at:
+        end = f"memory runs out after about {each.runs_out_at:,} steps"
     return (
         f"{name} grows by {rate} a step. It may be a cache or a buffer with a bound: that cannot "
-        f"be told yet. Without one, memory runs out after about {each.runs_out_at:,} steps."
+        f"be told yet. Without one, {end}."
     )
 
 
@@ -138,6 +141,13 @@ def still_growing(row: Case, growth: int) -> str:
     if growth * HORIZON <= _SLACK * (row.peak_bytes or 0):
         return ""
     return f"{row.workload} grows by {units.size(growth, 2)} a step. {_TO_NAME_IT}"
+
+
+def followed(steps: int, horizon: int) -> str:
+    return (
+        f"What grows was followed for {steps:,} more steps, and weighed over {horizon:,}. "
+        "What is kept less often is not in that."
+    )
 
 
 def largest(found: LargestBatch) -> Part:

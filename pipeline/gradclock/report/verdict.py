@@ -36,6 +36,17 @@ def _evidence(view: View) -> tuple[str, list[str]]:
     ]
 
 
+def _over_memory(view: View, most: str) -> str:
+    before, after = (row.peak_bytes for row in view.rows)
+    if steps := view.meta.get("outgrows_in"):
+        keeper = view.meta.get("outgrows_by") or "its memory"
+        higher = f"over {most} higher within {steps:,} steps"
+        return f"{keeper} is still growing, and takes its peak {higher}"
+    if before and after and after > (1 + view.meta["max_memory"]) * before:
+        return f"its peak of memory grows by more than {most}"
+    return "its peak of memory could not be measured"
+
+
 def verdict(view: View) -> Answer:
     before, after = view.rows
     origins = [
@@ -53,25 +64,19 @@ def verdict(view: View) -> Answer:
         f"A {unit} takes {units.seconds(after.median_s)} against {units.seconds(before.median_s)}.",
         memory.compared(before, after),
         *map(memory.still_growing, view.rows, view.meta.get("growth_bytes", ())),
+        memory.followed(*view.meta["growth_steps"]) if "growth_steps" in view.meta else "",
         *evidence,
     ]
-    steps, keeper = view.meta.get("outgrows_in"), view.meta.get("outgrows_by")
+    keeper = view.meta.get("outgrows_by")
     most = f"{100 * view.meta.get('max_memory', 0):g}%"
-    if view.meta.get("unchecked") and steps:
+    if view.meta.get("unchecked") and "outgrows_in" in view.meta:
         opening = f"Unchecked: {same}, but whether its memory stays within {most} is not known."
-        doubt = f"In {after.workload}, {keeper} still grows, and nothing showed whether that stops."
-        points.insert(0, f"{doubt} Raise seconds= to follow it for longer." if keeper else "")
+        doubt = f"In {after.workload}, {keeper or 'memory'} may go on growing."
+        points.insert(0, f"{doubt} Raise seconds= to follow it for longer.")
     elif view.meta.get("unchecked"):
         opening = f"Unchecked: both were timed, but whether {after.workload} is right is not known."
     elif view.meta.get("over_memory"):
-        opening = f"Failed: {same}, but its peak of memory grows by more than {most}."
-        if before.peak_bytes is None or after.peak_bytes is None:
-            opening = f"Failed: {same}, but its peak of memory could not be measured."
-        elif steps:
-            opening = (
-                f"Failed: {same}, but {keeper or 'its memory'} is still growing, and takes its "
-                f"peak over {most} higher within {steps:,} steps."
-            )
+        opening = f"Failed: {same}, but {_over_memory(view, most)}."
     elif not view.meta.get("passed", True):
         opening = f"Failed: {same}, but it is surely slower by more than {100 * limit:g}%."
     elif ratio.verdict == Verdict.FASTER:

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 
 from gradclock.results.files import write_files
 from gradclock.results.likeness import TrainingMatch
-from gradclock.results.memory import Growing
+from gradclock.results.memory import Outlook
 from gradclock.results.records import Row, Sample
 
 
@@ -26,7 +26,7 @@ class Measured:
     warnings: list[str] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)  # on "the same gradient", between sides
     likeness: dict[int, TrainingMatch] = field(default_factory=dict)  # of loops, by case
-    growth: dict[int, list[Growing]] = field(default_factory=dict)  # of their memory, by case
+    growth: dict[int, Outlook] = field(default_factory=dict)  # of their memory, by case
 
 
 def journal_folder(out: Path) -> Path:

@@ -44,7 +44,7 @@ class Grower(Record):
     growth_bytes: int  # in a step
     fate: str  # endless, emptied, bounded, or unknown
     bytes: int  # that it comes to
-    runs_out_at: int | None  # the step, if nothing is known to stop it
+    runs_out_at: int | None  # the step, if nothing is known to stop it before
 
 
 class Growing(NamedTuple):
@@ -57,6 +57,12 @@ class Growing(NamedTuple):
 
     def adds(self, steps: int) -> int:
         return self.rate * steps if self.most is None else min(self.rate * steps, self.most)
+
+
+class Outlook(NamedTuple):
+    growing: list[Growing]  # the fastest first
+    steps: int  # that were followed
+    all_steps: int  # of the script, or 0 if its code does not tell
 
 
 class Exhaustion(TypedDict):

@@ -99,6 +99,7 @@ class RunRecord(TypedDict):
     max_memory: NotRequired[float]
     growth_bytes: NotRequired[list[int]]  # under that gate: each script's, in a step
     outgrows_in: NotRequired[int]  # the steps over which growth fails that gate, or may
+    growth_steps: NotRequired[list[int]]  # that growth was followed for, and weighed over
     outgrows_by: NotRequired[str]  # then what grows most
     over_memory: NotRequired[bool]  # whether only that kept it from passing
     imports: NotRequired[dict[str, list[str]]]

@@ -38,7 +38,7 @@ class Courses:
     def held(self, each: Growth, step: int = 0) -> float:
         """At the last count up to that step, or else before it began to grow."""
         counts = [count for count in self.watch.counts if count.step <= step] or [each.first]
-        return counts[-1].sizes[each.path].nbytes if each.path in counts[-1].sizes else 0
+        return counts[-1].of(each.path).nbytes
 
     def grown(self, each: Growth, since: int = 0) -> float:
         """From that step to the most that it held in the steps that ran."""
@@ -53,12 +53,13 @@ class Courses:
 
     def horizon(self, each: Growth) -> int:
         """The steps over which it is weighed, or 0 if its own end is known."""
-        return max(HORIZON, self.steps) if each.is_open and self.all_steps == math.inf else 0
+        is_open = each.is_open and self.all_steps == math.inf
+        return max(self.watch.length or HORIZON, self.steps) if is_open else 0
 
     def reach(self, each: Growth) -> tuple[float, str]:
         """What it comes to, and by when."""
         if steps := self.horizon(each):
-            return each.rate.nbytes * steps, f"in {steps:,} steps"
+            return each.rate.nbytes * steps, f"in {'its ' * bool(self.watch.length)}{steps:,} steps"
         if each.fate == Fate.BOUNDED:
             return each.bound, "once it is full"
         if each.fate != Fate.EMPTIED:

@@ -3,6 +3,7 @@
 import gc
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
@@ -11,16 +12,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradclock.profiler.charges import Site
-from gradclock.profiler.memory.census import Size, name_of
+from gradclock.profiler.memory import untouched, uses
+from gradclock.profiler.memory.census import ITEM, name_of
 from gradclock.profiler.memory.courses import Courses
-from gradclock.profiler.memory.growth import WORKERS, Fate, Growth
+from gradclock.profiler.memory.growth import Fate, Growth
 from gradclock.profiler.memory.watch import MemoryWatch
 from gradclock.profiler.stepper import Stepper
-from gradclock.results.memory import Growing
+from gradclock.results.memory import Growing, Outlook
 from gradclock.runner.loops import limits, peaks
 from gradclock.runner.loops.steps import Steps
 
 NO_VARIABLE = "memory that no variable keeps"
+_IN_WORKERS = "the memory of the loader's workers"
 _LEAST_STEPS, _EPOCHS = 20, 5
 _SHORTEST, _LONGEST = 2, 20  # times the setting `seconds`
 _SPACING = 1.4  # times the steps so far, from one count to the next
@@ -59,6 +62,7 @@ class Forecast:
         self.levels, self.at_epochs = list[_Level](), list[_Level]()
         self.first_peak, self.rise = self.device.peak_bytes(), 0
         self.own = np.zeros(2)  # what our counts have added to `_in_use`
+        self.untouched: dict[int, Counter[str]] = {}  # by step
         self.early = 0  # the counts before an epoch had ended. A timed peak is from after that.
 
     def _in_use(self) -> np.ndarray:
@@ -76,8 +80,11 @@ class Forecast:
 
     def _count(self, step: float, in_use: np.ndarray) -> _Level:
         passes, kind, kept = self.steps.iterations, self.device.kind, 0.0
-        if not self.watch.is_too_much and self.watch.census().is_whole:
-            kept = self.watch.counts[-1].total(kind)
+        if not self.watch.is_too_much:
+            census = self.watch.census()
+            kept = self.watch.counts[-1].total(kind) if census.is_whole else 0
+            if kind == "cpu":
+                self.untouched[self.watch.step] = untouched.by_keeper(census)
         self.early += passes.can_be_cut and len(passes.main_epochs()) < 2
         in_workers = limits.in_workers() if kind == "cpu" and passes.workers[0] else 0
         return _Level(step, in_use[0] - kept, in_use[1], in_workers)
@@ -112,13 +119,14 @@ class Forecast:
             with self._our_work() as in_use:
                 self.at_epochs.append(self._count(number * max(1, epoch_steps), in_use))
 
-    def follow(self) -> list[Growing]:
+    def follow(self) -> Outlook:
         """Nothing grows in a script that has ended by itself."""
         with peaks.as_far_as_it_goes(self.steps):
             self._follow_steps()
             self._follow_epochs()
         has_ended = self.steps.ended and not self.steps.iterations.was_cut
-        return [] if has_ended else sorted(self.growing(), key=lambda each: -each.rate)
+        growing = [] if has_ended else sorted(self.growing(), key=lambda each: -each.rate)
+        return Outlook(growing, self.watch.step, self.watch.length)
 
     def _of_a_keeper(self, courses: Courses, each: Growth) -> Iterator[Growing]:
         keeper, part = f"`{name_of(each.path)}`", courses.in_the_peak(each)
@@ -148,16 +156,29 @@ class Forecast:
         passes = self.steps.iterations
         lasts = any(loader.persistent_workers for loader in passes.loaders)
         most = None if lasts else round(rate * passes.steps_in_an_epoch()) or None
-        yield Growing(name_of(WORKERS), round(rate), most, False)
+        yield Growing(_IN_WORKERS, round(rate), most, False)
 
-    def _filled(self, known: Container[str]) -> Iterator[Growing]:
-        """Containers that were full too soon to show a rate, as for the last two checkpoints."""
-        if counts := self.watch.counts[self.early :]:
-            for path, size in counts[-1].sizes.items():
-                before = counts[0].sizes.get(path, Size())
-                if len(path) == 1 and path[0] not in known and size.items > before.items:
-                    gain = round(size.on(self.device.kind) - before.on(self.device.kind))
-                    yield Growing(f"`{path[0]}`", gain, gain, True)
+    def _with_few_rises(self, known: Container[str]) -> Iterator[Growing]:
+        """Containers that are seldom added to, or soon full, as for the last two checkpoints."""
+        counts, kind = self.watch.counts, self.device.kind
+        for path, size in counts[-1].sizes.items() if counts else ():
+            if path[0] in known or ITEM in path or size.items <= counts[0].of(path).items:
+                continue
+            if (*path, ITEM) in counts[-1].sizes and uses.is_only_added_to(path, self.watch.code):
+                gain = size.on(kind) - counts[0].of(path).on(kind)
+                if path not in counts[-1].bounds:
+                    yield Growing(f"`{name_of(path)}`", round(gain / self.watch.step), None, False)
+                    continue
+            if len(path) == 1 and self.early < len(counts):
+                gain = round(size.on(kind) - counts[self.early].of(path).on(kind))
+                yield Growing(f"`{path[0]}`", gain, gain, True)
+
+    def _unwritten(self) -> Iterator[Growing]:
+        """Such as a replay buffer that was allocated whole."""
+        if last := max(self.untouched, default=0):
+            for keeper, nbytes in self.untouched[0].items():
+                rate = (nbytes - self.untouched[last][keeper]) // last
+                yield Growing(f"`{keeper}`", rate if rate > 0 else nbytes, nbytes, rate > 0)
 
     def growing(self) -> list[Growing]:
         """By the counts so far."""
@@ -165,5 +186,5 @@ class Forecast:
         for each in courses.growths:
             found += self._of_a_keeper(courses, each)
         found += self._unseen(sum(each.rate for each in found))
-        found += self._filled({each.path[0] for each in courses.growths})
-        return [each for each in found if each.rate > 0]
+        found += self._with_few_rises({each.path[0] for each in courses.growths})
+        return [each for each in (*found, *self._unwritten()) if each.rate > 0]

@@ -32,6 +32,9 @@ class Count(NamedTuple):
     sizes: Mapping[Path, Size]
     bounds: Mapping[Path, float]
 
+    def of(self, path: Path) -> Size:
+        return self.sizes.get(path, Size())
+
     def total(self, device: str) -> float:
         """All that the variables keep on that kind of device."""
         sizes = (size for path, size in self.sizes.items() if len(path) == 1 and path != WORKERS)
@@ -56,15 +59,11 @@ class Growth(NamedTuple):
         return self.fate in (Fate.ENDLESS, Fate.UNKNOWN)
 
 
-def _size(count: Count, path: Path) -> Size:
-    return count.sizes.get(path, Size())
-
-
 def _growth(path: Path, counts: Sequence[Count], later: Sequence[Count]) -> Growth | None:
     """Over the longest run of counts in which it never shrank."""
     runs: list[list[Count]] = [[counts[0]]]
     for before, after in pairwise(counts):
-        if _size(after, path).nbytes < _NEARLY_ALL * _size(before, path).nbytes:
+        if after.of(path).nbytes < _NEARLY_ALL * before.of(path).nbytes:
             runs.append([])
         runs[-1].append(after)
 
@@ -72,26 +71,26 @@ def _growth(path: Path, counts: Sequence[Count], later: Sequence[Count]) -> Grow
         return [
             (a, b)
             for a, b in pairwise(run)
-            if _size(b, path).nbytes > _size(a, path).nbytes + 16 * (b.step - a.step)
+            if b.of(path).nbytes > a.of(path).nbytes + 16 * (b.step - a.step)
         ]
 
     rising = rises(run := max(runs, key=lambda run: len(rises(run))))
     if len(rising) < _LEAST_RISES:
         return None
-    has_more_items = fmean(_size(b, path).items > _size(a, path).items for a, b in rising) > _MOST
-    rates = [(_size(b, path).nbytes - _size(a, path).nbytes) / (b.step - a.step) for a, b in rising]
+    has_more_items = fmean(b.of(path).items > a.of(path).items for a, b in rising) > _MOST
+    rates = [(b.of(path).nbytes - a.of(path).nbytes) / (b.step - a.step) for a, b in rising]
     if len(runs) > 1 and not (has_more_items and max(rates[1:]) < _STEADY * median(rates[1:])):
         return None
     first, last = rising[0][1], rising[-1][1]  # the first rise may be a start-up's
     steps = last.step - first.step
-    ends = zip(_size(first, path), _size(last, path), strict=True)
+    ends = zip(first.of(path), last.of(path), strict=True)
     rate = Size(*(max(0, b - a) / steps for a, b in ends))
-    held, most = _size(last, path).nbytes, max(_size(c, path).nbytes for c in counts)
+    held, most = last.of(path).nbytes, max(c.of(path).nbytes for c in counts)
     gap = max(b.step - a.step for (_, a), (_, b) in pairwise(rising))
     growth = Growth(path, rate, Fate.UNKNOWN, rising[0][0], most, has_more_items)
     if len(runs) > 1:
         return growth._replace(fate=Fate.EMPTIED)
-    if any(_size(count, path).nbytes < held / 2 for count in later):
+    if any(count.of(path).nbytes < held / 2 for count in later):
         return growth._replace(fate=Fate.EMPTIED, ends_with_epochs=True)
     if fullness := last.bounds.get(path):
         return growth._replace(fate=Fate.BOUNDED, bound=held / fullness)
@@ -126,6 +125,6 @@ def _is_longer(growth: Growth, counts: Sequence[Count]) -> bool:
     """Whether the container itself grows, and not just its items."""
 
     def own(count: Count) -> float:
-        return _size(count, growth.path).items - _size(count, (*growth.path, ITEM)).items
+        return count.of(growth.path).items - count.of((*growth.path, ITEM)).items
 
     return max(map(own, counts)) > own(growth.first)

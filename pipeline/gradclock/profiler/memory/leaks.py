@@ -71,7 +71,7 @@ class Leaks(Courses):
         return replace(window, blocks=[*window.blocks, *extra], process_bytes=process_bytes)
 
     def _steps_left(self, each: Growth) -> int | None:
-        """Until memory runs out, if nothing is known to stop it."""
+        """Until memory runs out, if nothing is known to stop it and the script lasts so long."""
         if not each.is_open:
             return None
         rates = [g.rate for g in self.growths if g is each or g.fate == Fate.ENDLESS]
@@ -84,7 +84,8 @@ class Leaks(Courses):
         if here and (limit := self.watch.limits.get(self.device.kind)):
             window = self.peak.window
             left.append(window.step + (limit - window.process_bytes) / here - self.steps)
-        return max(self.peak.window.step, int(self.steps + min(left)))
+        step = max(self.peak.window.step, int(self.steps + min(left)))
+        return step if step <= min(self.all_steps, self.watch.length or step) else None
 
     def _course(self, each: Growth, beside: Site) -> str:
         (reach, when), maker = self.reach(each), self._site(each)

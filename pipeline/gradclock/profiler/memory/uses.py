@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterator, Sequence
 from types import FrameType
 
+from gradclock.profiler.memory.census import Path
 from gradclock.profiler.memory.growth import Fate, Growth
 from gradclock.profiler.upcoming import (
     FUNCTIONS,
@@ -19,6 +20,7 @@ from gradclock.torch_ext.frames import Line
 _SETTING_UP = "__init__", "__post_init__", "setup"
 _BY_TEXT = {"locals", "globals", "vars", "exec"}  # which reach a variable without naming it
 _HEAP_TRIMMING = {"heappop", "heappushpop", "heapreplace"}
+_ORDERS = ast.Lt, ast.LtE, ast.Gt, ast.GtE
 _TRIMMING = {"pop", "popleft", "popitem", "clear", "remove", "discard", "cache_clear"}
 _ADDING = {"append", "appendleft", "extend", "add", "insert", "update", "setdefault", "put"}
 
@@ -102,6 +104,14 @@ def _uses(node: ast.AST, name: str, is_variable: bool) -> Iterator[str]:
             yield "trims"
 
 
+def _adds_only_while(node: ast.AST, name: str, is_variable: bool) -> bool:
+    """Whether it adds under a test such as `step < 500`, which may come to fail for good."""
+    if not isinstance(node, ast.If):
+        return False
+    is_an_order = any(isinstance(each, _ORDERS) for each in ast.walk(node.test))
+    return is_an_order and any("adds" in _uses(each, name, is_variable) for each in ast.walk(node))
+
+
 def _naming(code: Upcoming, name: str, is_variable: bool) -> list[Statement]:
     """Where an attribute is named as one, a variable of that name is its alias only there."""
     kinds: dict[Statement, set[type]] = {
@@ -133,9 +143,8 @@ def _takes_out(scope: ast.stmt, alias: str) -> bool:
     return any("trims" in _uses(node, alias, is_variable=True) for node in changes)
 
 
-def as_the_code_has_it(growth: Growth, code: Upcoming) -> Growth:
-    """With the line that adds to it. It is endless if that is all that the code does to it."""
-    *owners, name = [label.rpartition(".")[2] for label in growth.path if label[:1] != "["]
+def _lines_of_uses(path: Path, code: Upcoming) -> dict[str, Line]:
+    *owners, name = [label.rpartition(".")[2] for label in path if label[:1] != "["]
     lines: dict[str, Line] = {}
     for statement, file in _naming(code, name, is_variable=not owners):
         if any(_takes_out(*alias) for alias in _aliases(code, (statement, file), name)):
@@ -143,6 +152,18 @@ def as_the_code_has_it(growth: Growth, code: Upcoming) -> Growth:
         for node in ast.walk(statement):
             for use in _uses(node, name, is_variable=not owners):
                 lines.setdefault(use, (file, getattr(node, "lineno", 0)))
+            if _adds_only_while(node, name, is_variable=not owners):
+                lines["may stop"] = file, statement.lineno
+    return lines
+
+
+def is_only_added_to(path: Path, code: Upcoming) -> bool:
+    return _lines_of_uses(path, code).keys() == {"adds"}
+
+
+def as_the_code_has_it(growth: Growth, code: Upcoming) -> Growth:
+    """With the line that adds to it. It is endless if that is all that the code does to it."""
+    lines = _lines_of_uses(growth.path, code)
     growth = growth._replace(is_iterator=lines.keys() == {"takes"})
     is_endless = growth.fate == Fate.UNKNOWN and lines.keys() == {"adds"}
     return growth._replace(line=lines.get("adds"), fate=Fate.ENDLESS if is_endless else growth.fate)

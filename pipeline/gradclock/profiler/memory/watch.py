@@ -11,6 +11,7 @@ from torch import Tensor, UntypedStorage
 
 from gradclock.profiler.charges import Site, Spot
 from gradclock.profiler.following import Following
+from gradclock.profiler.length import steps_in_all
 from gradclock.profiler.memory import lasting, uses
 from gradclock.profiler.memory.blocks import BEFORE, NEVER, NOWHERE, ON_THE_HOST, Block, Window
 from gradclock.profiler.memory.census import Census, Path, Size, name_of, variables
@@ -75,6 +76,7 @@ class MemoryWatch:
         self.makers: dict[Path, Counter[Line]] = defaultdict(Counter)
         self.is_too_much = False  # for a census
         self.code = Upcoming(None)
+        self.length = 0  # the script's steps in all, if its code tells
         self.lasting: list[Waste] = []
         self.old_nodes = 0  # the number of the first autograd node since the latest count
         self.limits: dict[str, float] = {}  # that the user gave, by kind of device
@@ -116,6 +118,7 @@ class MemoryWatch:
     def read_the_code(self) -> None:
         """While the loop is paused in a usual step."""
         self.code = Upcoming(self.steps.loop.gr_frame)
+        self.length = steps_in_all(self.steps) if self.steps.finds_ends else 0
 
     def look(self, now: bool = False, tracker: Tracker | None = None) -> None:
         """Take a census if one is due, or else `now`."""

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from gradclock.results import likeness
-from gradclock.results.memory import Growing
+from gradclock.results.memory import Outlook
 from gradclock.results.records import Run
 from gradclock.results.stats import Timings
 from gradclock.runner.cases import Target
@@ -36,7 +36,7 @@ def passes(run: Run, limit: float) -> bool:
     return before.ok and after.ok and not timings.ratio(after, before).exceeds(1 + limit)
 
 
-def _measure_scripts(job: Job, run: Run, began: float) -> Mapping[int, list[Growing]]:
+def _measure_scripts(job: Job, run: Run, began: float) -> Mapping[int, Outlook]:
     """Returns what grows in each case, if that was followed."""
     [comparison], journal = job.plan.comparisons, job.open_journal(run)
     sampling = job.plan.settings.sampling
@@ -68,7 +68,7 @@ def run_compare(job: Job, began: float) -> Run:
     else:
         run.meta["imports"] = _origins(job.plan)
         job.measure(run)
-        growth = {row.case: [] for row in run.rows}
+        growth = {row.case: Outlook([], 0, 0) for row in run.rows}
     run.meta["passed"] = passes(run, limit)
     if (most := job.plan.settings.max_memory) is not None:
         memory_gate.hold(run, growth, most)

@@ -110,7 +110,7 @@ class Search:
         try:
             with scratch_folder() as scratch, Worker(self.zygote, self.sampling) as worker:
                 worker.ask(BeginLoop(planned, scratch / "sandbox"))
-                return worker.ask(FollowGrowth(self.sampling.seconds))
+                return worker.ask(FollowGrowth(self.sampling.seconds)).growing
         except Failure as failure:
             raise BadInput(
                 f"With a batch of {size:,}, in a longer run: {failure.in_full()}"

@@ -1,9 +1,11 @@
 """`max_memory=`: whether the second side's peak stays near the first's, now and later."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from gradclock.results.memory import Growing
+from gradclock.results.memory import Growing, Outlook
 from gradclock.results.records import HORIZON, Run
+from gradclock.results.run_record import RunRecord
 
 _ALIKE = 1.25  # two measures of one rate
 
@@ -19,31 +21,37 @@ def _in_doubt(old: Sequence[Growing], new: Sequence[Growing], steps: int) -> int
     )
 
 
-def hold(run: Run, growth: Mapping[int, Sequence[Growing]], most: float) -> None:
-    """A gate must not open because a peak could not be measured, or is yet to come."""
-    meta, (before, after) = run.meta, (row.peak_bytes for row in run.rows)
-    old, new = (growth.get(row.case) for row in run.rows)
-    meta["max_memory"] = most
-    if old or new:
-        sides = [[each for each in side or () if each.most is None] for side in (old, new)]
-        meta["growth_bytes"] = [sum(each.rate for each in side) for side in sides]
-    if not meta["passed"]:
-        return
-    if before is None or after is None or after > (1 + most) * before:
-        meta.update({"passed": False, "over_memory": True})
-        return
-    steps = meta.get("check", {}).get("all_steps") or HORIZON
-    if old is None or new is None:  # it failed while it was followed
-        meta.update({"passed": False, "unchecked": True, "outgrows_in": steps})
-        return
-    limit = (1 + most) * (before + sum(each.adds(steps) for each in old if each.is_sure))
-    peak = after + sum(each.adds(steps) for each in new if each.is_sure)
-    doubt = _in_doubt(old, new, steps)
-    if peak + max(0, doubt) > limit:
-        is_sure = peak + min(0, doubt) > limit
-        own = {each.keeper: each.adds(steps) for each in new if each.is_sure or not is_sure}
-        for each in (each for each in old if each.keeper in own):
-            own[each.keeper] -= each.adds(steps)
+def _hold_growth(meta: RunRecord, peaks: Sequence[int], old: Outlook, new: Outlook) -> None:
+    steps = meta.get("check", {}).get("all_steps") or new.all_steps or HORIZON
+    before, after = (
+        peak + sum(each.adds(steps) for each in side.growing if each.is_sure)
+        for peak, side in zip(peaks, (old, new), strict=True)
+    )
+    limit, doubt = (1 + meta["max_memory"]) * before, _in_doubt(old.growing, new.growing, steps)
+    if new.steps:
+        meta["growth_steps"] = [new.steps, steps]
+    if after + max(0, doubt) > limit:
+        is_sure = after + min(0, doubt) > limit
+        own = Counter({g.keeper: g.adds(steps) for g in new.growing if g.is_sure or not is_sure})
+        own.subtract({each.keeper: each.adds(steps) for each in old.growing})
         meta.update({"passed": False, "outgrows_in": steps})
         meta["outgrows_by"] = max(own, key=own.__getitem__, default="")
         meta.update({"over_memory": True} if is_sure else {"unchecked": True})
+
+
+def hold(run: Run, outlooks: Mapping[int, Outlook], most: float) -> None:
+    """A gate must not open because a peak could not be measured, or is yet to come."""
+    meta, (before, after) = run.meta, (row.peak_bytes for row in run.rows)
+    old, new = (outlooks.get(row.case) for row in run.rows)
+    meta["max_memory"] = most
+    if old and new and new.steps:
+        sides = old.growing, new.growing
+        meta["growth_bytes"] = [sum(g.rate for g in side if g.most is None) for side in sides]
+    if before and after and after > (1 + most) * before:
+        meta.update({"passed": False, "over_memory": True})
+    elif not meta["passed"]:
+        return
+    elif before and after and old and new:
+        _hold_growth(meta, (before, after), old, new)
+    else:
+        meta.update({"passed": False, "over_memory": True})

@@ -20,7 +20,7 @@ _TALL, _TALLER = 2, 1.25  # times a quick step, and a tall one
 _MATTERS = 0.02  # of the timed steps' time
 _NO_NOISE = 0.05  # of all the scouted steps' time
 _LEAST_SEEN = 3
-_ROUND_SHARE = 1 / 100  # of the budget, that one round may take
+ROUND_SHARE = 1 / 100  # of the budget, that one round may take
 
 
 def tall_steps(times: Sequence[float], least_extra_s: float, factor: float = _TALL) -> np.ndarray:
@@ -107,7 +107,7 @@ def scout(
 
     `timed_s` is how long the timed steps of a repeat take.
     """
-    most_s = _ROUND_SHARE * sampling.budget
+    most_s = ROUND_SHARE * sampling.budget
     enough_s = min(_LEAST_SEEN * most_s, _LEAST_SEEN * SCOUTED * sampling.seconds)
     while True:
         rhythm = Rhythm.of(without_bursts(times, workers), timed_s, most_s)

@@ -8,7 +8,7 @@ from itertools import permutations
 from statistics import fmean
 
 from gradclock.results.likeness import TrainingMatch
-from gradclock.results.memory import Growing
+from gradclock.results.memory import Outlook
 from gradclock.results.outcomes import Role, Status
 from gradclock.results.records import SUSTAINED, UNCOUNTED, Row, Sample
 from gradclock.results.run_record import Span
@@ -83,7 +83,7 @@ class StepTurns(Turns):
         self.periods: dict[int, Sequence[int]] = {}  # by case: the lengths of its loops
         self.rhythms: dict[int, beats.Rhythm] = {}  # by case
         self.peaks, self.peaks_wanted = Counter[int](), 1  # how often each case's is measured
-        self.growth: dict[int, list[Growing]] = {}  # by case
+        self.growth: dict[int, Outlook] = {}  # by case
 
     def _is_queued(self, case: int) -> bool:
         """Whether the case has started, and has a device or a loader that works while it rests."""
@@ -374,7 +374,10 @@ class SameStepTurns(StepTurns):
         """One for all the cases, in the steps of the first. It is the one that suits them best."""
         rhythms = {each: rhythm for each, rhythm in self.rhythms.items() if rhythm.round}
         rounds = {math.ceil(r.round / self._step_ratio(each)) for each, r in rhythms.items()}
-        if (common := math.lcm(*rounds)) <= _MOST_ROUNDS * max(rounds, default=0):
+        each_s = [r.times.mean() * self._step_ratio(c) for c, r in self.rhythms.items()]
+        most = _MOST_ROUNDS * beats.ROUND_SHARE * self.sampling.budget / max(each_s, default=1)
+        rounds = {steps for steps in rounds if steps <= most}  # a quick case may find a long one
+        if (common := math.lcm(*rounds)) <= min(most, _MOST_ROUNDS * max(rounds, default=0)):
             return common
 
         def doubt(steps: int) -> float:

@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, TypeVar, dataclass_transform
 from gradclock.checks.agreement import Agreement
 from gradclock.errors import counted
 from gradclock.host import Machine
-from gradclock.results.memory import Growing
+from gradclock.results.memory import Outlook
 from gradclock.results.outcomes import Role, Status
 from gradclock.results.records import Row
 from gradclock.results.run_record import VariantOutcome
@@ -191,8 +191,8 @@ class ReachPeak(Request[Peaked]):
     validating_s: float  # after which a validation's loader is cut short
 
 
-class FollowGrowth(Request[list[Growing]]):
-    """Take more steps, and then some short epochs. The fastest to grow comes first."""
+class FollowGrowth(Request[Outlook]):
+    """Take more steps, and then some short epochs."""
 
     seconds: float  # the setting
 
