@@ -2,7 +2,6 @@
 
 import gc
 import sys
-import time
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -102,14 +101,14 @@ class Forecast:
 
     def _follow_steps(self) -> None:
         self.watch.read_the_code()
-        began, is_enough = time.monotonic(), False
+        spent_s, is_enough = 0.0, False
         while not is_enough:
             while self.levels and self.watch.step <= _SPACING * self.levels[-1].step:
-                self.steps.advance()
+                spent_s += self.steps.advance().seconds
             self.rise = self.device.peak_bytes() - self.first_peak
             with self._our_work() as in_use:
                 self.levels.append(self._count(self.watch.step, in_use))
-                is_enough = self._is_enough(time.monotonic() - began)
+                is_enough = self._is_enough(spent_s)
 
     def _follow_epochs(self) -> None:
         passes = self.steps.iterations
@@ -122,7 +121,12 @@ class Forecast:
     def follow(self) -> Outlook:
         """Nothing grows in a script that has ended by itself."""
         with peaks.as_far_as_it_goes(self.steps):
-            self._follow_steps()
+            gc.collect()
+            gc.freeze()  # which makes each later collection quick
+            try:
+                self._follow_steps()
+            finally:
+                gc.unfreeze()
             self._follow_epochs()
         has_ended = self.steps.ended and not self.steps.iterations.was_cut
         growing = [] if has_ended else sorted(self.growing(), key=lambda each: -each.rate)
