@@ -16,6 +16,7 @@ from gradclock.cli import main
 from gradclock.methods.catalogue import MethodSpec
 from gradclock.profiler import length
 from gradclock.profiler.memory import forecast
+from gradclock.profiler.upcoming import Upcoming
 from gradclock.results.axes import Case
 from gradclock.results.memory import Growing, Outlook
 from gradclock.runner.cases import PlannedCase, Sampling, Target
@@ -223,17 +224,20 @@ def test_what_a_loop_will_add_to_its_peak(parts, keeper, adds, is_sure):
 
 
 @pytest.mark.parametrize(
-    ("loops", "count"),
+    ("loops", "count", "lives"),
     [
-        ("for epoch in range(1, n + 1):\n for i, x in enumerate(DataLoader(range(60), 2)):", 210),
-        ("for i in range(n * 10):\n for j in range(3):", 210),
-        ("for i in range(n * 10):\n if i % 2:", 35),
-        ("for i in range(10**5):\n if i > n * n: break\n else:", 0),
-        ("while True:\n for i in range(50):", 0),
-        ("for i in list(map(abs, range(50))):\n if True:", 0),
+        ("for e in range(1, n + 1):\n for i, x in enumerate(DataLoader(range(60), 2)):", 210, {}),
+        ("for i in range(n * 10):\n for j in range(3):", 210, {}),
+        ("for i in range(n * 10):\n if i % 2:", 35, {}),
+        ("for fold in range(3):\n kept = []\n for j in range(50):", 150, {"kept": 50}),
+        ("for i in range(10**3):\n if i > n * n: break\n else:", 0, {}),
+        ("while True:\n for i in range(50):", 0, {}),
+        ("for epochs in [9, 99]:\n for i in range(epochs):", 0, {}),
+        ("for stage in range(1, 4):\n for i in range(9 * stage):", 0, {}),
+        ("for i in list(map(abs, range(50))):\n if True:", 0, {}),
     ],
 )
-def test_a_scripts_length_is_read_from_its_loops(loops, count):
+def test_a_scripts_length_is_read_from_its_loops(loops, count, lives):
     head = "import torch\nfrom torch.utils.data import DataLoader\n"
     head += "n, x = 7, torch.ones(1, requires_grad=True)\nweight = x\n"
     Path("long.py").write_text(f"{head}{loops}\n  weight.sum().backward()\n")
@@ -242,7 +246,7 @@ def test_a_scripts_length_is_read_from_its_loops(loops, count):
     with steps.watching():
         for _ in range(5):
             steps.advance()
-        assert length.steps_in_all(steps) == count
+        assert length.length_of(steps, Upcoming(steps.loop.gr_frame)) == (count, lives)
 
 
 def test_a_leak_runs_out_at_the_limit_that_was_given(simulated_gpu, monkeypatch):

@@ -12,11 +12,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradclock.profiler.upcoming import (
-    FUNCTIONS,
     Mention,
     Upcoming,
     is_users,
-    mentions,
     users_frames,
     word_of,
 )
@@ -100,17 +98,6 @@ class Later(Upcoming):
                 and word_of(getattr(mention.node, "value", mention.node)) in idle
             ):
                 return mention.line
-        return None
-
-    def next_training(self) -> Line | None:
-        """A statement after the loops that may take gradients too."""
-        inside = {id(node) for loop, _ in self.loops for node in ast.walk(loop)}
-        for part, file in self.statements:
-            if id(part) not in inside and not isinstance(part, (*FUNCTIONS, ast.ClassDef)):
-                reached = self.with_callees([(part, file)], are_sure=True)
-                named = (mention for each in reached for mention in mentions(*each))
-                if any(each.word == "backward" and each.is_called for each in named):
-                    return file, part.lineno
         return None
 
     def may_vary(self, ran: Container[Line]) -> str:

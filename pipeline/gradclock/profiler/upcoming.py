@@ -160,6 +160,17 @@ class Upcoming:
     def mentions_in(self, statements: list[Statement]) -> list[Mention]:
         return [mention for each in self.with_callees(statements) for mention in mentions(*each)]
 
+    def next_training(self) -> Line | None:
+        """A statement after the loops that may take gradients too."""
+        inside = {id(node) for loop, _ in self.loops for node in ast.walk(loop)}
+        for part, file in self.statements:
+            if id(part) not in inside and not isinstance(part, (*FUNCTIONS, ast.ClassDef)):
+                reached = self.with_callees([(part, file)], are_sure=True)
+                named = (mention for each in reached for mention in mentions(*each))
+                if any(each.word == "backward" and each.is_called for each in named):
+                    return file, part.lineno
+        return None
+
     def not_yet_run(self, words: Collection[str], ran: Container[Line]) -> Iterator[Mention]:
         """In the loops. A line that begins with `if` may have run only in part."""
         for mention in (each for each in self.mentions_in(self.loops) if each.word in words):

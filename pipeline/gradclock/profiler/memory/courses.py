@@ -51,15 +51,19 @@ class Courses:
             return 0
         return each.rate.on(self.watch.steps.device.kind) / (each.rate.nbytes or 1)
 
+    def life(self, each: Growth) -> int:
+        """The steps for which its variable lasts, or 0 if the code does not tell."""
+        return self.watch.length.lives.get(each.path[0], self.watch.length.in_all)
+
     def horizon(self, each: Growth) -> int:
         """The steps over which it is weighed, or 0 if its own end is known."""
         is_open = each.is_open and self.all_steps == math.inf
-        return max(self.watch.length or HORIZON, self.steps) if is_open else 0
+        return self.life(each) or max(HORIZON, self.steps) if is_open else 0
 
     def reach(self, each: Growth) -> tuple[float, str]:
         """What it comes to, and by when."""
         if steps := self.horizon(each):
-            return each.rate.nbytes * steps, f"in {'its ' * bool(self.watch.length)}{steps:,} steps"
+            return each.rate.nbytes * steps, f"in {'its ' * bool(self.life(each))}{steps:,} steps"
         if each.fate == Fate.BOUNDED:
             return each.bound, "once it is full"
         if each.fate != Fate.EMPTIED:

@@ -38,6 +38,7 @@ class _Level(NamedTuple):
     step: float
     unkept: float
     small_objects: int
+    resident: float  # without what variables keep. The gaps between small blocks may grow.
     in_workers: float
 
 
@@ -60,15 +61,16 @@ class Forecast:
         self.watch.named = named
         self.levels, self.at_epochs = list[_Level](), list[_Level]()
         self.first_peak, self.rise = self.device.peak_bytes(), 0
-        self.own = np.zeros(2)  # what our counts have added to `_in_use`
+        self.own = np.zeros(3)  # what our counts have added to `_in_use`
         self.untouched: dict[int, Counter[str]] = {}  # by step
         self.early = 0  # the counts before an epoch had ended. A timed peak is from after that.
 
     def _in_use(self) -> np.ndarray:
-        """The bytes on the device, and Python's small objects if those are among them."""
+        """The bytes on the device. On the CPU, also Python's small objects and resident bytes."""
         gc.collect()
         objects = sys.getallocatedblocks() if self.device.kind == "cpu" else 0
-        return np.array([limits.in_use(self.device) + _SMALL_OBJECT_BYTES * objects, objects])
+        in_use = limits.in_use(self.device) + _SMALL_OBJECT_BYTES * objects
+        return np.array([in_use, objects, self.device.held_bytes() if objects else 0])
 
     @contextmanager
     def _our_work(self) -> Iterator[np.ndarray]:
@@ -86,7 +88,8 @@ class Forecast:
                 self.untouched[self.watch.step] = untouched.by_keeper(census)
         self.early += passes.can_be_cut and len(passes.main_epochs()) < 2
         in_workers = limits.in_workers() if kind == "cpu" and passes.workers[0] else 0
-        return _Level(step, in_use[0] - kept, in_use[1], in_workers)
+        written = kept - self.untouched.get(self.watch.step, Counter()).total()
+        return _Level(step, in_use[0] - kept, in_use[1], in_use[2] - written, in_workers)
 
     def _courses(self) -> Courses:
         return Courses(self.watch, self.steps.iterations.steps_in_an_epoch())
@@ -119,7 +122,7 @@ class Forecast:
                 self.at_epochs.append(self._count(number * max(1, epoch_steps), in_use))
 
     def follow(self) -> Outlook:
-        """Nothing grows in a script that has ended by itself."""
+        """A script that ends by itself has shown all that it adds."""
         with peaks.as_far_as_it_goes(self.steps):
             gc.collect()
             gc.freeze()  # which makes each later collection quick
@@ -128,9 +131,12 @@ class Forecast:
             finally:
                 gc.unfreeze()
             self._follow_epochs()
-        has_ended = self.steps.ended and not self.steps.iterations.was_cut
-        growing = [] if has_ended else sorted(self.growing(), key=lambda each: -each.rate)
-        return Outlook(growing, self.watch.step, self.watch.length)
+        if self.steps.ended and not self.steps.iterations.was_cut:
+            rise = self.device.peak_bytes() - self.first_peak
+            growing = [Growing("its memory", rise, rise, True)]
+        else:
+            growing = sorted(self.growing(), key=lambda each: -each.rate)
+        return Outlook(growing, self.watch.step, self.watch.length.in_all)
 
     def _of_a_keeper(self, courses: Courses, each: Growth) -> Iterator[Growing]:
         keeper, part = f"`{name_of(each.path)}`", courses.in_the_peak(each)
@@ -139,6 +145,8 @@ class Forecast:
             to_come = courses.reach(each)[0] - courses.held(each) * (each.fate == Fate.BOUNDED)
             was_all_seen = each.fate == Fate.EMPTIED and not each.ends_with_epochs
             most = round(min(part * to_come, self.rise) if was_all_seen else part * to_come)
+        elif life := self.watch.length.lives.get(each.path[0]):
+            most = max(0, round(rate * life - part * courses.held(each)))
         yield Growing(keeper, rate, most, each.fate != Fate.UNKNOWN)
         passes = self.steps.iterations.all
         cuts = [(p.length or 0) / p.batches for p in passes if p.is_cut and not p.is_epoch]
@@ -148,9 +156,9 @@ class Forecast:
 
     def _unkept_rate(self, levels: Sequence[_Level], seen_rate: float) -> float:
         """0 if it may be our own, or what a census has miscounted."""
-        steps, unkept, objects, _ = zip(*levels, strict=True) if levels else [()] * 4
+        steps, unkept, objects, resident, _ = zip(*levels, strict=True) if levels else [()] * 5
         doubt = min(_MISCOUNTED_BYTES * _steady_rate(steps, objects), seen_rate / 2)
-        rate = _steady_rate(steps, unkept)
+        rate = max(_steady_rate(steps, unkept), _steady_rate(steps, resident))
         return rate if rate > doubt + _OWN_BYTES * (self.device.kind == "cpu") else 0
 
     def _unseen(self, seen_rate: float) -> Iterator[Growing]:

@@ -85,7 +85,7 @@ class Leaks(Courses):
             window = self.peak.window
             left.append(window.step + (limit - window.process_bytes) / here - self.steps)
         step = max(self.peak.window.step, int(self.steps + min(left)))
-        return step if step <= min(self.all_steps, self.watch.length or step) else None
+        return step if step <= min(self.all_steps, self.life(each) or step) else None
 
     def _course(self, each: Growth, beside: Site) -> str:
         (reach, when), maker = self.reach(each), self._site(each)

@@ -11,7 +11,7 @@ from torch import Tensor, UntypedStorage
 
 from gradclock.profiler.charges import Site, Spot
 from gradclock.profiler.following import Following
-from gradclock.profiler.length import steps_in_all
+from gradclock.profiler.length import Length, length_of
 from gradclock.profiler.memory import lasting, uses
 from gradclock.profiler.memory.blocks import BEFORE, NEVER, NOWHERE, ON_THE_HOST, Block, Window
 from gradclock.profiler.memory.census import Census, Path, Size, name_of, variables
@@ -76,7 +76,7 @@ class MemoryWatch:
         self.makers: dict[Path, Counter[Line]] = defaultdict(Counter)
         self.is_too_much = False  # for a census
         self.code = Upcoming(None)
-        self.length = 0  # the script's steps in all, if its code tells
+        self.length = Length()
         self.lasting: list[Waste] = []
         self.old_nodes = 0  # the number of the first autograd node since the latest count
         self.limits: dict[str, float] = {}  # that the user gave, by kind of device
@@ -118,7 +118,8 @@ class MemoryWatch:
     def read_the_code(self) -> None:
         """While the loop is paused in a usual step."""
         self.code = Upcoming(self.steps.loop.gr_frame)
-        self.length = steps_in_all(self.steps) if self.steps.finds_ends else 0
+        if self.steps.finds_ends:
+            self.length = length_of(self.steps, self.code)
 
     def look(self, now: bool = False, tracker: Tracker | None = None) -> None:
         """Take a census if one is due, or else `now`."""
