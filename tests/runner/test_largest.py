@@ -305,7 +305,8 @@ def test_a_script_that_runs_out_is_explained_up_to_there(
         "It ran out of memory " + ("at an" if step is None else "in step")
     )
     assert step in (None, memory["ran_out"]["step"])
-    assert cause in Path("out/report.html").read_text()
+    assert cause in (page := Path("out/report.html").read_text())
+    assert cause != "leak" or "<code>kept</code> grows by" in page
 
 
 def test_on_the_host_a_limit_fails_the_script_and_not_the_machine(simulated_gpu):

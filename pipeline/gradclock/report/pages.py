@@ -31,7 +31,7 @@ def _markdown(value: Any) -> str:
 
 def _prose(text: str) -> Markup:
     """For HTML, with what stands between backticks as code."""
-    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", escape(text)))
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
 def _fenced(text: str, language: str) -> str:
