@@ -4,10 +4,12 @@ import itertools
 import random
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import gradclock
 from gradclock.results.outcomes import Status
 from gradclock.results.records import WORKS_AHEAD, Sample
 from gradclock.results.stats import summarise
@@ -15,7 +17,7 @@ from gradclock.runner.cases import Comparison, Sampling, Target
 from gradclock.runner.scheduler import beats, blocks, pool, repeats, steps
 from gradclock.runner.scheduler.calls import CallTurns
 from gradclock.runner.scheduler.queue import CaseQueue
-from gradclock.runner.scheduler.steps import SameStepTurns
+from gradclock.runner.scheduler.steps import SameStepTurns, StepTurns
 from gradclock.runner.workers.requests import Begun, Failure
 from support import entry
 
@@ -300,3 +302,24 @@ def test_a_quick_cases_round_is_kept_only_if_the_slow_one_has_time_for_it(steps,
         1: beats.Rhythm(np.full(9, 0.002), steps),
     }
     assert turns._beat(0) == beat
+
+
+@pytest.mark.parametrize("objects", [0, 20_000])
+def test_a_script_that_makes_many_objects_pays_for_full_collections(objects, monkeypatch):
+    Path("makes.py").write_text(
+        "import torch\n"
+        "weight = torch.ones(1, requires_grad=True)\n"
+        "while True:\n"
+        f"    rows = [[] for _ in range({objects})]\n"
+        "    weight.sum().backward()\n"
+    )
+    added, plain = [], StepTurns._with_collections
+
+    def noting(turns, copies, samples):
+        after = plain(turns, copies, samples)
+        added.append(after[0].seconds - samples[0].seconds)
+        return after
+
+    monkeypatch.setattr(StepTurns, "_with_collections", noting)
+    gradclock.run("makes.py", seconds=0.01, workers=5)
+    assert {seconds > 0 for seconds in added} == {bool(objects)}

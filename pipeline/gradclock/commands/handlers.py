@@ -75,6 +75,8 @@ def handle(request: requests.Request[Any]) -> object:
             return _timed[0].begin()
         case requests.TakeSteps(count, by_phase, lead_in):
             return _timed[0].take(count, by_phase, lead_in)
+        case requests.TimeCollections():
+            return _timed[0].full_collections_s()
         case requests.ReachPeak():
             return _timed[0].reach_peak(request)
         case requests.FollowGrowth(seconds):

@@ -13,7 +13,7 @@ from torch import nn
 from gradclock.results.outcomes import Role
 from gradclock.runner.cases import PlannedCase
 from gradclock.runner.clock import Laps
-from gradclock.runner.loops import limits, peaks, scripts
+from gradclock.runner.loops import garbage, limits, peaks, scripts
 from gradclock.runner.loops.factory import FactoryLoop
 from gradclock.runner.loops.phases import PhaseTimer
 from gradclock.runner.loops.roots import watching_roots
@@ -100,6 +100,7 @@ class Stepping(_Loop):
     def __init__(self, request: requests.BeginLoop) -> None:
         super().__init__(request, finds_ends=request.planned.target.is_script)
         self.hooks = ExitStack()
+        self.young, self.timed_s = 0, 0.0  # the young collections in the steps that were taken
         if self.target.is_script:
             self.hooks.enter_context(self.steps.watching())
 
@@ -115,7 +116,9 @@ class Stepping(_Loop):
         with suppress(Ended):
             for _ in range(count):
                 before = self.target.compiles and private.compilations()
-                step = self.steps.advance(timer)
+                young, step = garbage.young_collections(), self.steps.advance(timer)
+                self.young += garbage.young_collections() - young
+                self.timed_s += step.seconds
                 yield step, self.target.compiles and private.compilations() > before
 
     def take(self, count: int, by_phase: bool, lead_in: int = 0) -> requests.Taken:
@@ -141,6 +144,9 @@ class Stepping(_Loop):
                 samples.append(step.number_of("samples"))
         phases = dict(timer.seconds) if timer else {}
         return requests.Taken(seconds, compiling_s, samples, phases, longest)
+
+    def full_collections_s(self) -> float:
+        return garbage.full_collections_s(self.steps, self.young / (self.timed_s or 1))
 
     def reach_peak(self, request: requests.ReachPeak) -> requests.Peaked:
         """A factory's steps are all alike."""

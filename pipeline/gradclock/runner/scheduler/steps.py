@@ -29,6 +29,7 @@ from gradclock.runner.workers.requests import (
     Slot,
     Taken,
     TakeSteps,
+    TimeCollections,
 )
 
 _EPOCH_SHARE = 1 / 200  # an epoch that takes less of the budget is timed whole
@@ -166,9 +167,28 @@ class StepTurns(Turns):
         timed = {sample.case for sample in samples}
         samples += [sample for sample in warm_up if sample.case not in timed]  # its loop ended
         samples += self._phases(copies, number)
+        samples = self._with_collections(copies, samples)
         for copy in scouted:  # so all have taken the same steps
             self._note_peak(copy)
         return samples
+
+    def _with_collections(self, copies: list[Copy], samples: list[Sample]) -> list[Sample]:
+        """A script's blocks get what the collections that were kept out of them cost."""
+        extra = {}
+        for copy in copies:
+            if copy.planned.target.is_script and copy.planned.id not in self.queue.failures:
+                try:
+                    seconds = copy.ask(TimeCollections())
+                except Failure as failure:
+                    self._fail(copy, failure)
+                else:
+                    extra[copy.slot.key] = seconds * self._step_ratio(copy.planned.id)
+        return [
+            each._replace(seconds=float(f"{each.seconds + extra[each.case, each.role]:.6g}"))
+            if each.phase in (SUSTAINED, "other") and extra.get((each.case, each.role))
+            else each
+            for each in samples
+        ]
 
     def _note_peak(self, copy: Copy) -> None:
         """A gate gets the least of a few repeats, as an allocator's slack varies, and growth."""

@@ -173,6 +173,10 @@ class TakeSteps(Request[Taken]):
     lead_in: int = 0  # untimed steps before those, which bring its queues to their usual state
 
 
+class TimeCollections(Request[float]):
+    """After the timed steps: the seconds that full collections of garbage would add to each."""
+
+
 class Peaked(NamedTuple):
     nbytes: int  # on the CPU, with its loader's workers
     before: int  # the same, before these steps
