@@ -101,13 +101,16 @@ class Budget:
     def allows_a_standby(self, late: Sequence[Proposal]) -> bool:
         return self._deciding_s(late, copies=4) <= self.left_s()
 
-    def deciding(self, cases: int, late: Sequence[Proposal]) -> tuple[Sampling, float]:
+    def deciding(
+        self, cases: int, late: Sequence[Proposal], is_close: bool
+    ) -> tuple[Sampling, float]:
         """How the winners are timed, and the seconds to keep for that.
 
-        It decides, so it gets more than each trial did, if that fits.
+        It decides, so it gets more than each trial did, if that fits. A gain that `is_close` to
+        none gets twice the repeats, as fresh processes differ by more than longer blocks can mend.
         """
         given, left_s = self.sampling, self.left_s() - self.check_s
-        sampling = given
+        sampling = given = replace(given, workers=given.workers * (1 + is_close))
         for seconds in (2 * given.seconds, 4 * given.seconds):
             if (given.workers + 1) * self._repeat_s(cases + 1, late, seconds) < left_s:
                 sampling = replace(given, seconds=seconds)

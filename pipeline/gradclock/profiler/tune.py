@@ -1,5 +1,6 @@
 """`tune`: try edits in rounds, each on top of the last one's winners, and prove them together."""
 
+import math
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -24,6 +25,7 @@ from gradclock.runner.progress import say
 from gradclock.runner.scheduler.repeats import LEAST_REPEATS, OUT_OF_BUDGET
 
 LEAST_SAVING = 0.03  # of the time, that a change must be able to save
+_CLEAR_GAIN = 1.3  # by the trials, which flatter their winners
 _FOR_THE_REPORT_S = 8
 
 
@@ -207,7 +209,8 @@ class Tuning:
             standby = [Candidate(best, trials.edited(self.original, "best alone", best))]
         cases = [self.original.changed(method="original again" if self.run.rows else "original")]
         cases += [each.case for each in (*ladder, *standby)]
-        sampling, timing_s = self.budget.deciding(len(cases), late)
+        gain = math.prod(self.changes[fix.name].speedup or 1 for fix in self.winners)
+        sampling, timing_s = self.budget.deciding(len(cases), late, is_close=gain < _CLEAR_GAIN)
         peaks, drop = int(self.original.target.is_script), _Rungs(len(ladder), self.budget).dropped
         tried = trials.try_cases(
             self.job, cases, sampling, self.run.rows, self.budget.end, timing_s, peaks, drop

@@ -7,6 +7,7 @@ from gradclock.runner.loops.steps import Ended, Steps
 from gradclock.runner.workers import heap
 
 _OFTEN = 50_000  # containers that outlive a young collection, in a second
+_OWN = 20  # of those, that our record of a step may have
 _LONGEST_S = 2.0  # from one full collection to the next. Rarer ones cost a few percent at most.
 
 
@@ -14,9 +15,13 @@ def young_collections() -> int:
     return gc.get_stats()[0]["collections"]
 
 
-def full_collections_s(steps: Steps, young_per_s: float) -> float:
-    """For each step, from one full collection to the next, with all objects thawed."""
-    if not gc.get_freeze_count() or young_per_s * gc.get_threshold()[0] < _OFTEN:
+def full_collections_s(steps: Steps, young: int) -> float:
+    """For each step, from one full collection to the next, with all objects thawed.
+
+    The loop's steps so far have had so many `young` collections.
+    """
+    made = young * gc.get_threshold()[0] - _OWN * len(steps.history)
+    if not gc.get_freeze_count() or made < _OFTEN * sum(step.seconds for step in steps.history[1:]):
         return 0
     moments, count, spent_s = list[float](), 0, 0.0
 

@@ -100,7 +100,7 @@ class Stepping(_Loop):
     def __init__(self, request: requests.BeginLoop) -> None:
         super().__init__(request, finds_ends=request.planned.target.is_script)
         self.hooks = ExitStack()
-        self.young, self.timed_s = 0, 0.0  # the young collections in the steps that were taken
+        self.young = 0  # collections of garbage, in the steps that were taken
         if self.target.is_script:
             self.hooks.enter_context(self.steps.watching())
 
@@ -118,7 +118,6 @@ class Stepping(_Loop):
                 before = self.target.compiles and private.compilations()
                 young, step = garbage.young_collections(), self.steps.advance(timer)
                 self.young += garbage.young_collections() - young
-                self.timed_s += step.seconds
                 yield step, self.target.compiles and private.compilations() > before
 
     def take(self, count: int, by_phase: bool, lead_in: int = 0) -> requests.Taken:
@@ -146,7 +145,7 @@ class Stepping(_Loop):
         return requests.Taken(seconds, compiling_s, samples, phases, longest)
 
     def full_collections_s(self) -> float:
-        return garbage.full_collections_s(self.steps, self.young / (self.timed_s or 1))
+        return garbage.full_collections_s(self.steps, self.young)
 
     def reach_peak(self, request: requests.ReachPeak) -> requests.Peaked:
         """A factory's steps are all alike."""

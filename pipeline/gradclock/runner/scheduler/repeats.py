@@ -66,9 +66,9 @@ class Scheduler:
     def _one_part(self, scratch: Path, number: int, earlier: Sequence[Sample]) -> list[Sample]:
         turns, queue, wanted = self.turns, self.turns.queue, self.turns.sampling.workers
         repeats = [list(some) for _, some in groupby(earlier, lambda sample: sample.worker)]
-        first = len(repeats)
+        planned_for = 0  # so many cases. Once one is dropped, more repeats may fit.
         while len(repeats) < wanted and len(queue.alive()) >= turns.least_cases:
-            began, index = time.monotonic(), len(repeats)
+            began, index, cases = time.monotonic(), len(repeats), len(queue.alive())
             try:
                 repeats.append(self._one_repeat(turns, scratch, number + index, index))
             except TimeoutError:
@@ -79,9 +79,10 @@ class Scheduler:
             except Retry:
                 pass
             else:
-                if index == first:  # fixed before any ratio is looked at
+                if cases != planned_for:  # by the time alone, and never by an interval
                     fit = (self.aim - time.monotonic()) / (1.1 * (time.monotonic() - began))
-                    wanted = int(min(wanted, max(LEAST_REPEATS, index + 1 + fit)))
+                    most = turns.sampling.workers
+                    wanted, planned_for = int(min(most, max(LEAST_REPEATS, index + 1 + fit))), cases
                 self.on_repeat([sample for each in repeats for sample in each], wanted)
             controls = {s.case for first in repeats[:1] for s in first if s.role == Role.CONTROL}
             if any(planned.id not in controls for planned in queue.controlled()):
