@@ -5,6 +5,7 @@
 With 0 passes it runs for `SECONDS`. Before the timed ones, it multiplies the weights by 1 + NUDGE.
 """
 
+import gc
 import os
 import random
 import runpy
@@ -27,9 +28,12 @@ class Timer:
         register_module_parameter_registration_hook(lambda _, __, new: self.parameters.append(new))
 
     def _start(self) -> None:
-        """A script with no optimizer updates its modules by hand."""
+        """A script with no optimizer updates its modules, or other tensors, by hand."""
         held = [w for o in self.optimizers for group in o.param_groups for w in group["params"]]
-        self.weights = held or self.parameters
+        tensors = (each for each in gc.get_objects() if type(each) is torch.Tensor)
+        self.weights = held or self.parameters + [
+            t for t in tensors if t.is_leaf and t.requires_grad
+        ]
         self.first = self._values()
         for weight in self.weights:
             weight.data *= 1 + self.nudge

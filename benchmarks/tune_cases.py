@@ -155,8 +155,8 @@ def main(*words: str) -> int:
     names = words[bool(public) :]
     stored = json.loads(STORED.read_text()) if names and STORED.exists() else {"scripts": {}}
     for script in (each for each in scripts(public) if each.name in names or not names):
-        stored["scripts"][script.name] = score = scored(script)
-        files.write_files({STORED: files.to_json(stored | {"torch": str(torch.__version__)})})
+        stored["scripts"][script.name] = score = scored(script) | {"torch": str(torch.__version__)}
+        files.write_files({STORED: files.to_json(stored)})
         print(_row(script.name, score), flush=True)
     print(table(stored))
     return 0 if all(map(is_met, stored["scripts"].values())) else 1
