@@ -1,6 +1,7 @@
 """What is said of a loop's memory. No time plays a part."""
 
 import runpy
+import sys
 import textwrap
 from pathlib import Path
 
@@ -40,6 +41,12 @@ BATCH = 256 * 64 * 4
 def _small_sizes_matter(monkeypatch):
     monkeypatch.setattr(findings, "LEAST_BYTES", MB // 2)
     monkeypatch.setattr(courses, "HORIZON", 1000)
+
+
+@pytest.fixture(autouse=True)
+def _other_tests_are_not_the_scripts_code(monkeypatch):
+    for name in [name for name in sys.modules if name.rpartition(".")[2].startswith("test_")]:
+        monkeypatch.delitem(sys.modules, name)
 
 
 def memory_of(body="", setup="", later_steps=64):

@@ -146,7 +146,11 @@ def _takes_out(scope: ast.stmt, alias: str) -> bool:
 def _lines_of_uses(path: Path, code: Upcoming) -> dict[str, Line]:
     *owners, name = [label.rpartition(".")[2] for label in path if label[:1] != "["]
     lines: dict[str, Line] = {}
+    reached = {*code.with_callees(code.loops, are_sure=True)}
     for statement, file in _naming(code, name, is_variable=not owners):
+        is_elsewhere = file not in dict(code.lines) and (statement, file) not in reached
+        if is_elsewhere and not owners and name == path[0]:  # another variable of that name
+            continue
         if any(_takes_out(*alias) for alias in _aliases(code, (statement, file), name)):
             lines["trims"] = file, statement.lineno
         for node in ast.walk(statement):
