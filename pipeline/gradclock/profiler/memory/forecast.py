@@ -15,7 +15,7 @@ from gradclock.profiler.memory import untouched, uses
 from gradclock.profiler.memory.census import ITEM, name_of
 from gradclock.profiler.memory.courses import Courses
 from gradclock.profiler.memory.growth import Fate, Growth
-from gradclock.profiler.memory.watch import MemoryWatch
+from gradclock.profiler.memory.watch import SPACING, MemoryWatch
 from gradclock.profiler.stepper import Stepper
 from gradclock.results.memory import Growing, Outlook
 from gradclock.runner.loops import limits, peaks
@@ -25,7 +25,6 @@ NO_VARIABLE = "memory that no variable keeps"
 _IN_WORKERS = "the memory of the loader's workers"
 _LEAST_STEPS, _EPOCHS = 20, 5
 _SHORTEST, _LONGEST = 2, 20  # times the setting `seconds`
-_SPACING = 1.4  # times the steps so far, from one count to the next
 _RISES, _STEADY = 4, 3  # so many rises in a row, with none so many times as steep as another
 _SMALL_OBJECT_BYTES = 32  # at least, for each that Python keeps outside the heap
 _MISCOUNTED_BYTES = 64  # by a census, for each small object
@@ -91,9 +90,6 @@ class Forecast:
         written = kept - self.untouched.get(self.watch.step, Counter()).total()
         return _Level(step, in_use[0] - kept, in_use[1], in_use[2] - written, in_workers)
 
-    def _courses(self) -> Courses:
-        return Courses(self.watch, self.steps.iterations.steps_in_an_epoch())
-
     def _is_enough(self, spent_s: float) -> bool:
         """It takes longer while a bound may yet show, unless the peak has doubled."""
         if self.watch.step < _LEAST_STEPS:
@@ -106,7 +102,7 @@ class Forecast:
         self.watch.read_the_code()
         spent_s, is_enough = 0.0, False
         while not is_enough:
-            while self.levels and self.watch.step <= _SPACING * self.levels[-1].step:
+            while self.levels and self.watch.step <= SPACING * self.levels[-1].step:
                 spent_s += self.steps.advance().seconds
             self.rise = self.device.peak_bytes() - self.first_peak
             with self._our_work() as in_use:
@@ -194,7 +190,8 @@ class Forecast:
 
     def growing(self) -> list[Growing]:
         """By the counts so far."""
-        courses, found = self._courses(), list[Growing]()
+        courses = Courses(self.watch, self.steps.iterations.steps_in_an_epoch())
+        found: list[Growing] = []
         for each in courses.growths:
             found += self._of_a_keeper(courses, each)
         found += self._unseen(sum(each.rate for each in found))

@@ -26,7 +26,7 @@ from gradclock.torch_ext import batch, private
 from gradclock.torch_ext.frames import Line
 from gradclock.torch_ext.weights import held_by
 
-_SPACING = 1.4  # times the steps so far, from one census to the next
+SPACING = 1.4  # times the steps so far, from one census to the next
 _FRAMES = 4  # of the stack, that are kept with an object of Python's
 _ROLE_OF_PHASE = {"data": "data", "transfer": "data", "optimizer": "optimizer", "backward": "other"}
 
@@ -123,7 +123,7 @@ class MemoryWatch:
 
     def look(self, now: bool = False, tracker: Tracker | None = None) -> None:
         """Take a census if one is due, or else `now`."""
-        is_due = self.counts and self.step >= _SPACING * self.counts[-1].step
+        is_due = self.counts and self.step >= SPACING * self.counts[-1].step
         if (
             (now or is_due)
             and (self.windows or tracker)
