@@ -144,6 +144,13 @@ def test_steps_that_fetch_nothing_count_only_between_others(counts, mean):
     assert steps.mean_samples(counts) == mean
 
 
+def test_a_script_that_ends_in_its_warm_up_has_a_result_that_opens():
+    Path("train.py").write_text(SCRIPT.replace("range(6)", "range(1)").replace("0.0005", "0"))
+    gradclock.run("train.py", seconds=1, workers=5, out="out", tracking=False, report=False)
+    assert "-1" in {sample["round"] for sample in table("out/samples.csv")}
+    assert gradclock.load("out").cases["median_s"][0] > 0
+
+
 def test_it_says_which_values_train_alike(step_clock):
     argv = ["--rate={args.rate}", "--note={args.note}"]
     args = {"rate": [0.1, 0.2], "note": ["a", "b"]}

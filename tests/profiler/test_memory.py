@@ -10,9 +10,10 @@ import torch
 
 import gradclock
 from gradclock.profiler.charges import Site
-from gradclock.profiler.memory import courses, findings
+from gradclock.profiler.memory import courses, findings, unkept
 from gradclock.profiler.memory.summary import Summary
 from gradclock.profiler.observer import Observer
+from gradclock.report.memory import points
 from gradclock.runner.loops.steps import Steps
 
 MB = 2**20
@@ -63,6 +64,7 @@ def memory_of(body="", setup="", later_steps=64):
         for _ in range(later_steps):
             steps.advance()
             observer.memory.look()
+        observer.memory.unkept_rate = unkept.rate_in_every_step(observer.memory)
         memory = Summary(observer.memory, observer.evidence).memory()
         steps.loop.throw()
     marked = {line.rpartition("  # ")[2]: n for n, line in enumerate(text.splitlines(), 1)}
@@ -284,3 +286,15 @@ def test_a_function_that_has_returned_holds_nothing():
         for _ in range(10):
             step()
     assert seen.memory["roles"]["activations"] // MB == 9
+
+
+@pytest.mark.parametrize(
+    "body", ["ctypes.CDLL(None).malloc(BATCH)", "torch.hub.kept.append(x + 1)"]
+)
+def test_growth_that_no_variable_keeps_has_a_rate_and_blames_no_line(body, monkeypatch):
+    monkeypatch.setattr(torch.hub, "kept", [], raising=False)
+    memory, _ = memory_of(body, f"import ctypes\nBATCH = {BATCH}", 8)
+    [grower] = memory["growing"]
+    assert (grower.fate, grower.file, memory["findings"]) == ("unknown", "", [])
+    assert memory["growth_bytes"] == pytest.approx(BATCH, rel=0.1)
+    assert points(memory)[1].startswith("Memory that none of your variables keeps grows by")

@@ -156,6 +156,24 @@ def test_the_gate_fails_what_surely_outgrows_it_and_passes_nothing_in_doubt(old,
     assert [key for key in ("passed", "over_memory", "unchecked") if run.meta.get(key)] == [outcome]
 
 
+@pytest.mark.parametrize(
+    ("rate", "may_end_sooner", "outcome", "steps"),
+    [
+        (1000, False, "over_memory", 10**6),
+        (1000, True, "unchecked", 10**6),
+        (9000, True, "over_memory", 10**4),
+    ],
+)
+def test_a_script_that_may_end_early_is_not_failed_for_its_far_end(
+    rate, may_end_sooner, outcome, steps
+):
+    rows = [SimpleNamespace(case=case, peak_bytes=400 * MB) for case in range(2)]
+    meta = {"passed": True, "check": {"all_steps": 10**6, "may_end_sooner": may_end_sooner}}
+    outlooks = {0: Outlook([], 20, 0), 1: Outlook([LEAK._replace(rate=rate)], 20, 0)}
+    memory_gate.hold(SimpleNamespace(rows=rows, meta=meta), outlooks, 0.1)
+    assert (meta["passed"], meta[outcome], meta["outgrows_in"]) == (False, True, steps)
+
+
 KEEPS = """
 import collections, ctypes
 import torch

@@ -322,3 +322,20 @@ def test_a_device_needs_no_float64():
             return result
 
     assert state.norm(state.values_of(torch.ones(2, 2).as_subclass(OnMps))) == 2
+
+
+def test_no_skip_goes_past_a_counted_break():
+    script = (
+        "import torch\n"
+        "model = torch.nn.Linear(2, 2)\n"
+        "optimizer = torch.optim.SGD(model.parameters())\n"
+        "for epoch in range(80):\n"
+        "    for i, x in enumerate(torch.utils.data.DataLoader(torch.randn(100, 2))):\n"
+        "        if i >= 20:\n"
+        "            break\n"
+        "        optimizer.zero_grad()\n"
+        "        model(x).square().sum().backward()\n"
+        "        optimizer.step()\n"
+    )
+    like = check(script, script)
+    assert (like["has_skipped"], like["all_steps"], like["may_end_sooner"]) == (True, 1600, True)

@@ -14,6 +14,7 @@ from gradclock.errors import BadInput, Moved
 from gradclock.profiler import pace, unsynchronised, words
 from gradclock.profiler.charges import Site
 from gradclock.profiler.evidence import VALIDATION, Occasion
+from gradclock.profiler.memory import unkept
 from gradclock.profiler.parts import (
     follow_workers,
     gives_the_same_again,
@@ -125,6 +126,8 @@ class Observer(Probes):
             self._gather_the_rest()
         elif self.is_disposable:  # a library may leave its validation out of a short epoch
             self.whole.reach_epochs(unless=3 if self.later and self.later.has_own_loop else 1)
+        if self.is_disposable and self.has_time():
+            self.memory.unkept_rate = unkept.rate_in_every_step(self.memory)
 
     def _make_room(self, can_retime: bool) -> None:
         if self.is_disposable and torch.get_num_threads() > 1 and can_retime:

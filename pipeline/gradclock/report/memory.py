@@ -7,7 +7,15 @@ import numpy as np
 
 from gradclock.report import style, units
 from gradclock.report.view import Part, Plot
-from gradclock.results.memory import ROLES, Grower, Holder, Memory, MemoryFinding, Saving
+from gradclock.results.memory import (
+    NO_VARIABLE,
+    ROLES,
+    Grower,
+    Holder,
+    Memory,
+    MemoryFinding,
+    Saving,
+)
 from gradclock.results.records import HORIZON
 from gradclock.results.records import Row as Case
 from gradclock.results.run_record import LargestBatch
@@ -78,6 +86,11 @@ def _of_a_grower(each: Grower) -> str:
     end = f"it comes to {units.size(each.bytes, 2)}"
     if each.runs_out_at:
         end = f"memory runs out after about {each.runs_out_at:,} steps"
+    if each.keeper == NO_VARIABLE:
+        return (
+            f"Memory that none of your variables keeps grows by {rate} a step, in a library or in "
+            f"native code. If that does not stop, {end}."
+        )
     return (
         f"{name} grows by {rate} a step. It may be a cache or a buffer with a bound: that cannot "
         f"be told yet. Without one, {end}."
@@ -105,7 +118,7 @@ def points(memory: Memory) -> list[str]:
     said += [f"Memory: {heading(finding)}." for finding in memory["findings"][:3]]
     blamed = set(map(place, memory["findings"]))
     others = (g for g in memory["growing"] if g.fate in ("bounded", "unknown"))
-    said += [_of_a_grower(each) for each in others if place(each) not in blamed][:3]
+    said += [_of_a_grower(each) for each in others if place(each) not in blamed - {""}][:3]
     return said + list(map(_of_a_saving, memory.get("savings", [])))
 
 

@@ -71,8 +71,9 @@ def verdict(view: View) -> Answer:
     most = f"{100 * view.meta.get('max_memory', 0):g}%"
     if view.meta.get("unchecked") and "outgrows_in" in view.meta:
         opening = f"Unchecked: {same}, but whether its memory stays within {most} is not known."
-        doubt = f"In {after.workload}, {keeper or 'memory'} may go on growing."
-        points.insert(0, f"{doubt} Raise seconds= to follow it for longer.")
+        doubt = f"In {after.workload}, {keeper or 'memory'} may go on growing"
+        steps = f"for up to {view.meta['outgrows_in']:,} steps"
+        points.insert(0, f"{doubt} {steps}. If it has a bound, raise seconds= to see that.")
     elif view.meta.get("unchecked"):
         opening = f"Unchecked: both were timed, but whether {after.workload} is right is not known."
     elif view.meta.get("over_memory"):

@@ -19,6 +19,7 @@ class TrainingMatch(TypedDict):
     step_ratio: float  # its steps for each of the original's
     periods: list[int]
     all_steps: NotRequired[int]  # in the whole script, if the check came to its end
+    may_end_sooner: NotRequired[bool]  # than after all those, as a loop has a `break` or a `return`
     eased: str  # how and why the check was less strict than usual, if it was
 
 

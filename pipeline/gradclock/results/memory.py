@@ -4,6 +4,7 @@ from typing import NamedTuple, NotRequired, TypedDict
 
 from gradclock.results.fields import Record
 
+NO_VARIABLE = "memory that no variable keeps"  # in place of a keeper
 ROLES = {
     "weights": "parameters and buffers",
     "gradients": "of the weights",

@@ -20,6 +20,7 @@ UNCOUNTED = (
     "Its samples could not be counted, so an update is taken to hold batch_size of them for each "
     "backward pass, or in all if a larger batch takes more passes."
 )
+WARM_UP = -1  # the round of a block that is kept only where its script then ended
 HORIZON = 10_000  # steps, over which growth is weighed where the run's length is not known
 DEBUG = "debug"  # the kind of a run that was not timed, and is not stored
 UNTIMED = "Only its timing was left out. It agrees with plain autograd on its own model."

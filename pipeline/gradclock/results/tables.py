@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar, get_args, get_type_hints
 
 from gradclock.errors import BadInput
+from gradclock.results.records import WARM_UP
 
 Record = TypeVar("Record")
 _FORMULA = ("=", "+", "-", "@", "\t", "\r", "'")  # a spreadsheet would run a cell that starts so
@@ -66,7 +67,8 @@ def _parser(name: str, hint: Any) -> Callable[[str], Any]:
         except ValueError:
             comma = ": a spreadsheet wrote a decimal or thousands comma" if "," in cell else ""
             raise ValueError(f"not a {'whole ' if kind is int else ''}number{comma}") from None
-        if not math.isfinite(value) or value < 0 or (name == "seconds" and value == 0):
+        least = WARM_UP if name == "round" else 0
+        if not math.isfinite(value) or value < least or (name == "seconds" and value == 0):
             raise ValueError("out of range")
         return value
 

@@ -1,52 +1,27 @@
 """Following a timed loop further, to see what it will add to its peak of memory."""
 
 import gc
-import sys
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from itertools import pairwise
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
 from gradclock.profiler.charges import Site
-from gradclock.profiler.memory import untouched, uses
+from gradclock.profiler.memory import unkept, untouched, uses
 from gradclock.profiler.memory.census import ITEM, name_of
 from gradclock.profiler.memory.courses import Courses
 from gradclock.profiler.memory.growth import Fate, Growth
+from gradclock.profiler.memory.unkept import Level
 from gradclock.profiler.memory.watch import SPACING, MemoryWatch
 from gradclock.profiler.stepper import Stepper
-from gradclock.results.memory import Growing, Outlook
+from gradclock.results.memory import NO_VARIABLE, Growing, Outlook
 from gradclock.runner.loops import limits, peaks
 from gradclock.runner.loops.steps import Steps
 
-NO_VARIABLE = "memory that no variable keeps"
 _IN_WORKERS = "the memory of the loader's workers"
 _LEAST_STEPS, _EPOCHS = 20, 5
 _SHORTEST, _LONGEST = 2, 20  # times the setting `seconds`
-_RISES, _STEADY = 4, 3  # so many rises in a row, with none so many times as steep as another
-_SMALL_OBJECT_BYTES = 32  # at least, for each that Python keeps outside the heap
-_MISCOUNTED_BYTES = 64  # by a census, for each small object
-_OWN_BYTES = 1024  # that our record of a step takes on the host, at most
-
-
-class _Level(NamedTuple):
-    """What a census does not see."""
-
-    step: float
-    unkept: float
-    small_objects: int
-    resident: float  # without what variables keep. The gaps between small blocks may grow.
-    in_workers: float
-
-
-def _steady_rate(steps: Sequence[float], sizes: Sequence[float]) -> float:
-    """In a step, if the latest sizes all rise alike. Otherwise 0."""
-    points = list(zip(steps, sizes, strict=True))[-_RISES - 1 :]
-    rates = [(b - a) / (end - start) for (start, a), (end, b) in pairwise(points)]
-    is_steady = len(rates) == _RISES and 0 < max(rates) < _STEADY * min(rates)
-    return (points[-1][1] - points[0][1]) / (points[-1][0] - points[0][0]) if is_steady else 0
 
 
 class Forecast:
@@ -58,27 +33,13 @@ class Forecast:
         self.steps, self.device, self.seconds = steps, steps.device, seconds
         self.watch = MemoryWatch(Stepper(steps, Site("", 0, "")))
         self.watch.named = named
-        self.levels, self.at_epochs = list[_Level](), list[_Level]()
+        self.levels, self.at_epochs = list[Level](), list[Level]()
         self.first_peak, self.rise = self.device.peak_bytes(), 0
-        self.own = np.zeros(3)  # what our counts have added to `_in_use`
+        self.meter = unkept.Meter(self.device)
         self.untouched: dict[int, Counter[str]] = {}  # by step
         self.early = 0  # the counts before an epoch had ended. A timed peak is from after that.
 
-    def _in_use(self) -> np.ndarray:
-        """The bytes on the device. On the CPU, also Python's small objects and resident bytes."""
-        gc.collect()
-        objects = sys.getallocatedblocks() if self.device.kind == "cpu" else 0
-        in_use = limits.in_use(self.device) + _SMALL_OBJECT_BYTES * objects
-        return np.array([in_use, objects, self.device.held_bytes() if objects else 0])
-
-    @contextmanager
-    def _our_work(self) -> Iterator[np.ndarray]:
-        """Gives what is in use, without what such work has left."""
-        before = self._in_use()
-        yield before - self.own
-        self.own += self._in_use() - before
-
-    def _count(self, step: float, in_use: np.ndarray) -> _Level:
+    def _count(self, step: float, in_use: np.ndarray) -> Level:
         passes, kind, kept = self.steps.iterations, self.device.kind, 0.0
         if not self.watch.is_too_much:
             census = self.watch.census()
@@ -88,7 +49,7 @@ class Forecast:
         self.early += passes.can_be_cut and len(passes.main_epochs()) < 2
         in_workers = limits.in_workers() if kind == "cpu" and passes.workers[0] else 0
         written = kept - self.untouched.get(self.watch.step, Counter()).total()
-        return _Level(step, in_use[0] - kept, in_use[1], in_use[2] - written, in_workers)
+        return Level(step, in_use[0] - kept, in_use[1], in_use[2] - written, in_workers)
 
     def _is_enough(self, spent_s: float) -> bool:
         """It takes longer while a bound may yet show, unless the peak has doubled."""
@@ -105,7 +66,7 @@ class Forecast:
             while self.levels and self.watch.step <= SPACING * self.levels[-1].step:
                 spent_s += self.steps.advance().seconds
             self.rise = self.device.peak_bytes() - self.first_peak
-            with self._our_work() as in_use:
+            with self.meter.our_work() as in_use:
                 self.levels.append(self._count(self.watch.step, in_use))
                 is_enough = self._is_enough(spent_s)
 
@@ -114,7 +75,7 @@ class Forecast:
         passes.most_s, epoch_steps = _SHORTEST * self.seconds, passes.steps_in_an_epoch()
         for number in range(_EPOCHS * passes.can_be_cut):
             peaks.to_the_next_epoch(self.steps)
-            with self._our_work() as in_use:
+            with self.meter.our_work() as in_use:
                 self.at_epochs.append(self._count(number * max(1, epoch_steps), in_use))
 
     def follow(self) -> Outlook:
@@ -150,17 +111,12 @@ class Forecast:
             more = round(rate * (max(cuts) - 1))
             yield Growing(f"{keeper}, if a whole validation adds to it,", more, None, False)
 
-    def _unkept_rate(self, levels: Sequence[_Level], seen_rate: float) -> float:
-        """0 if it may be our own, or what a census has miscounted."""
-        steps, unkept, objects, resident, _ = zip(*levels, strict=True) if levels else [()] * 5
-        doubt = min(_MISCOUNTED_BYTES * _steady_rate(steps, objects), seen_rate / 2)
-        rate = max(_steady_rate(steps, unkept), _steady_rate(steps, resident))
-        return rate if rate > doubt + _OWN_BYTES * (self.device.kind == "cpu") else 0
-
     def _unseen(self, seen_rate: float) -> Iterator[Growing]:
-        rate = max(self._unkept_rate(each, seen_rate) for each in (self.levels, self.at_epochs))
+        rate = max(unkept.rate_of(x, seen_rate, self.device) for x in (self.levels, self.at_epochs))
         yield Growing(NO_VARIABLE, round(rate), None, False)
-        rate = _steady_rate([x.step for x in self.levels], [x.in_workers for x in self.levels])
+        rate = unkept.steady_rate(
+            [x.step for x in self.levels], [x.in_workers for x in self.levels]
+        )
         passes = self.steps.iterations
         lasts = any(loader.persistent_workers for loader in passes.loaders)
         most = None if lasts else round(rate * passes.steps_in_an_epoch()) or None

@@ -10,13 +10,13 @@ from gradclock.profiler import words
 from gradclock.profiler.charges import Site, Spot
 from gradclock.profiler.evidence import Evidence, grouped
 from gradclock.profiler.memory import uses
-from gradclock.profiler.memory.blocks import Block, Window, total
+from gradclock.profiler.memory.blocks import NOWHERE, Block, Window, total
 from gradclock.profiler.memory.census import Size, name_of
 from gradclock.profiler.memory.courses import Courses
 from gradclock.profiler.memory.findings import Peak, Waste
 from gradclock.profiler.memory.growth import WORKERS, Fate, Growth
 from gradclock.profiler.memory.watch import MemoryWatch
-from gradclock.results.memory import Grower
+from gradclock.results.memory import NO_VARIABLE, Grower
 from gradclock.torch_ext.frames import shown
 
 _KEEP_LESS = "Keep a running total or only the latest few, or write the items to a file."
@@ -48,6 +48,11 @@ class Leaks(Courses):
     def __init__(self, watch: MemoryWatch, seen: Evidence, peak: Peak) -> None:
         super().__init__(watch, seen.epoch_steps, seen.all_steps)
         self.seen, self.peak, self.device = seen, peak, watch.steps.device
+        if rate := watch.unkept_rate:
+            size = Size(rate, on_device=rate * (self.device.kind != "cpu"))
+            self.growths.append(
+                Growth((NO_VARIABLE,), size, Fate.UNKNOWN, watch.counts[-1], 0, True)
+            )
 
     def _site(self, each: Growth) -> Site:
         """The line that made most of what grows, or else the one that keeps it."""
@@ -130,9 +135,11 @@ class Leaks(Courses):
 
     def grower(self, each: Growth) -> Grower:
         site, (reach, _) = self._site(each), self.reach(each)
+        if each.path == (NO_VARIABLE,):
+            site = NOWHERE.site
         return Grower(
             keeper=name_of(each.path),
-            file=shown(site.file),
+            file=site.file and shown(site.file),
             line=site.line,
             growth_bytes=round(each.rate.nbytes),
             fate=str(each.fate),

@@ -79,6 +79,7 @@ class MemoryWatch:
         self.length = Length()
         self.lasting: list[Waste] = []
         self.old_nodes = 0  # the number of the first autograd node since the latest count
+        self.unkept_rate = 0.0  # the bytes that each step adds, and that no census sees
         self.limits: dict[str, float] = {}  # that the user gave, by kind of device
         self._before = len(self.steps.history)
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from gradclock.results.memory import Growing, Outlook
 from gradclock.results.records import HORIZON, Run
@@ -21,17 +22,28 @@ def _in_doubt(old: Sequence[Growing], new: Sequence[Growing], steps: int) -> int
     )
 
 
-def _hold_growth(meta: RunRecord, peaks: Sequence[int], old: Outlook, new: Outlook) -> None:
-    steps = meta.get("check", {}).get("all_steps") or new.all_steps or HORIZON
+def _excess(
+    peaks: Sequence[int], most: float, old: Outlook, new: Outlook, steps: int
+) -> tuple[float, float]:
+    """The least and the most by which the new side is over its limit after so many steps."""
     before, after = (
         peak + sum(each.adds(steps) for each in side.growing if each.is_sure)
         for peak, side in zip(peaks, (old, new), strict=True)
     )
-    limit, doubt = (1 + meta["max_memory"]) * before, _in_doubt(old.growing, new.growing, steps)
+    excess, doubt = after - (1 + most) * before, _in_doubt(old.growing, new.growing, steps)
+    return excess + min(0, doubt), excess + max(0, doubt)
+
+
+def _hold_growth(meta: RunRecord, peaks: Sequence[int], old: Outlook, new: Outlook) -> None:
+    """A script that may stop early surely fails only by what it does within the horizon."""
+    check, excess = meta.get("check"), partial(_excess, peaks, meta["max_memory"], old, new)
+    steps = (check and check.get("all_steps")) or new.all_steps or HORIZON
+    sure_steps = min(steps, HORIZON) if check and check.get("may_end_sooner") else steps
+    if is_sure := excess(sure_steps)[0] > 0:
+        steps = sure_steps
     if new.steps:
         meta["growth_steps"] = [new.steps, steps]
-    if after + max(0, doubt) > limit:
-        is_sure = after + min(0, doubt) > limit
+    if excess(steps)[1] > 0:
         own = Counter({g.keeper: g.adds(steps) for g in new.growing if g.is_sure or not is_sure})
         own.subtract({each.keeper: each.adds(steps) for each in old.growing})
         meta.update({"passed": False, "outgrows_in": steps})

@@ -10,7 +10,7 @@ from statistics import fmean
 from gradclock.results.likeness import TrainingMatch
 from gradclock.results.memory import Outlook
 from gradclock.results.outcomes import Role, Status
-from gradclock.results.records import SUSTAINED, UNCOUNTED, Row, Sample
+from gradclock.results.records import SUSTAINED, UNCOUNTED, WARM_UP, Row, Sample
 from gradclock.results.run_record import Span
 from gradclock.runner import placeholders
 from gradclock.runner.cases import PlannedCase, Sampling
@@ -276,7 +276,7 @@ class StepTurns(Turns):
         size = max([1, *(begun.ahead for begun in self.begun.values())])
         here = {copy.planned.id for copy in copies}
         cases, last = [c.id for c in self.queue.alive() if c.id in here], list[Sample]()
-        while samples := self._turn(copies, number, -1, dict.fromkeys(cases, size)):
+        while samples := self._turn(copies, number, WARM_UP, dict.fromkeys(cases, size)):
             own = [sample for sample in samples if sample.case == cases[0]]
             ended = [s for s in last if all(s.case != other.case for other in samples)]
             last = samples + ended

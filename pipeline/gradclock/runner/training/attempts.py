@@ -241,6 +241,7 @@ class Attempt:
             else 1.0,
             periods=list(led.periods),
             all_steps=(led.steps + led.skipped * led.steps // max(1, led.updates)) * led.has_ended,
+            may_end_sooner=led.may_end_sooner,
             eased=f"{self.eased} {stopped}".strip(),
         )
 

@@ -158,10 +158,13 @@ def _changes(marks: Sequence[Mark]) -> Iterator[tuple[str, int]]:
 
 
 class Lookout:
-    """Counts the rounds of every run of one loop, and keeps those at which a test changes."""
+    """Counts the rounds of every run of one loop, and keeps those at which a test changes.
 
-    def __init__(self) -> None:
-        self.position = 0
+    In a loop that `has_exits`, a comparison may end each run, so it is stopped at every time.
+    """
+
+    def __init__(self, has_exits: bool) -> None:
+        self.position, self.has_exits = 0, has_exits
         self.stops: dict[str, int] = {}
         self._passes: dict[str, int] = {}
 
@@ -172,5 +175,6 @@ class Lookout:
                 self._passes[place] = self._passes.get(place, 0) + 1
         for place, rounds in _changes(marks):
             is_near = self.stops.get(place, math.inf) <= self.position + 1
-            if not is_near and self._passes.get(place, 0) < _PASSES:
+            may_exit = self.has_exits and not marks[-1].tests[place].period
+            if not is_near and (may_exit or self._passes.get(place, 0) < _PASSES):
                 self.stops[place] = self.position + rounds

@@ -142,6 +142,7 @@ class Leader(Recorder):
             skipped=self.loops.skipped,
             periods=tuple(sorted(self.loops.periods)),
             has_ended=has_ended,
+            may_end_sooner=self.loops.may_have_passed_an_exit,
             stopped_at=self._stopped_at(),
             is_blind=is_blind,
             rounding=self.precision.rounding,

@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -99,10 +99,11 @@ class Loops:
         self.finished: list[Loop] = []  # those that held several updates
         self.periods: set[int] = set()  # their lengths in steps, where they ran whole
         self.updates = self.skipped = 0  # the former includes the latter
+        self.may_have_passed_an_exit = False  # in a skip
         self.carried_out: list[Skip] = []  # since the last update
         self.advanced: set[Variable] = set()  # the numbers that a skip has moved
         self.counts: dict[str, float] = {}  # of those, at the latest update or end of a loop
-        self._lookouts = defaultdict[Line | None, Lookout](Lookout)
+        self._lookouts = dict[Line | None, Lookout]()
         self._taking: list[Loop] = []  # the `for` statements that are waiting for an item
         self._spared = 0  # while a loop skips, the batches at a loader's end that must be real
         self._passes = WeakKeyDictionary[Any, Loop]()
@@ -115,6 +116,8 @@ class Loops:
 
     def _begin(self, line: Line | None) -> Loop:
         consumer = self._taking[0] if self._taking else None
+        if line not in self._lookouts:
+            self._lookouts[line] = Lookout(has_exits=bool(line and totals.exits_from(line)))
         self.running.append(loop := Loop(line, len(self.steps), self._lookouts[line], consumer))
         return loop
 
@@ -203,6 +206,7 @@ class Loops:
             each.lookout.position += count
         loop.is_at_end = skip.reached_end or (skip.is_outer and count == MOST_SKIPPED)
         self.updates, self.skipped = self.updates + updates, self.skipped + updates
+        self.may_have_passed_an_exit |= loop.lookout.has_exits
         self.carried_out.append(skip)
 
     def _drain(self, loop: Loop, items: Iterator[Any]) -> list[Any]:

@@ -80,6 +80,7 @@ class Led(NamedTuple):
     skipped: int = 0
     periods: tuple[int, ...] = ()  # the lengths, in steps, of the loops that ran whole
     has_ended: bool = False
+    may_end_sooner: bool = False  # by a `break` or a `return` in rounds that were skipped
     stopped_at: str = ""  # where we ended it, before it could use the network
     is_blind: bool = False  # whether its steps use no gradient in a way that can be seen
     rounding: float = 0.0
