@@ -3,6 +3,7 @@
     plain_timer.py FILE PASSES NUDGE SCRIPT [ITS ARGUMENTS]
 
 With 0 passes it runs for `SECONDS`. Before the timed ones, it multiplies the weights by 1 + NUDGE.
+With SAME_MASKS in the environment, dropout's mask does not depend on a tensor's layout.
 """
 
 import gc
@@ -17,7 +18,7 @@ import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-SECONDS, UNTIMED = 8, 8  # the first passes may compile
+SECONDS, UNTIMED = 5, 8  # the first passes may compile
 
 
 class Timer:
@@ -55,6 +56,17 @@ class Timer:
             self.finish()
 
 
+def draw_masks_in_order() -> None:
+    plain = torch.nn.functional.dropout
+
+    def dropout(
+        input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+    ) -> torch.Tensor:
+        return input * plain(input.new_ones(input.shape), p, training)
+
+    torch.nn.functional.dropout = dropout
+
+
 def main(file: str, passes: str, nudge: str, *command: str) -> None:
     timer, plain = Timer(file, int(passes), float(nudge)), torch.Tensor.backward
 
@@ -63,6 +75,8 @@ def main(file: str, passes: str, nudge: str, *command: str) -> None:
         timer.count()
 
     torch.Tensor.backward = backward
+    if "SAME_MASKS" in os.environ:
+        draw_masks_in_order()
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(0)
     sys.argv, sys.path[0] = list(command), os.path.dirname(os.path.abspath(command[0]))

@@ -27,7 +27,7 @@ from gradclock.results import files
 
 HERE = Path(__file__).parent
 CASES, STORED = HERE.parent / "tests/cases", HERE.parent / "outputs/benchmarks/tune-cases.json"
-NUDGE, ROUNDS = 2e-7, 2
+NUDGE, ROUNDS = 2e-7, 4
 _DRIFT, _CLOSE = 10, 0.01  # times that of a nudge, or of the way that the weights have come
 
 
@@ -56,10 +56,10 @@ def command(folder: Path, script: Script, *words: str) -> int:
     return subprocess.run(whole, cwd=folder).returncode
 
 
-def alone(folder: Path, script: Script, passes: int, nudge: float = 0) -> dict:
+def alone(folder: Path, script: Script, passes: int, nudge: float = 0, **variables: str) -> dict:
     with tempfile.NamedTemporaryFile() as file:
         words = [HERE / "plain_timer.py", file.name, str(passes), str(nudge), *script.command]
-        environment = os.environ | {"PYTHONHASHSEED": "0"}
+        environment = os.environ | {"PYTHONHASHSEED": "0"} | variables
         quiet = subprocess.DEVNULL
         subprocess.run(
             [sys.executable, *words], cwd=folder, env=environment, stdout=quiet, check=True
@@ -67,24 +67,27 @@ def alone(folder: Path, script: Script, passes: int, nudge: float = 0) -> dict:
         return torch.load(file.name)
 
 
-def by_a_plain_timer(before: Path, after: Path, script: Script) -> dict:
+def by_a_plain_timer(before: Path, after: Path, script: Script, draws_otherwise: bool) -> dict:
     """The original's later runs are nudged, to show how far rounding alone can take it."""
     old, new = [alone(before, script, 0)], []
     for number in range(ROUNDS):
         new.append(alone(after, script, old[0]["passes"]))
         old.append(alone(before, script, old[0]["passes"], NUDGE * (number + 1)))
 
-    def drift(run: dict) -> float:
-        return float(
-            (run["last"] - old[0]["last"]).norm() / (old[0]["last"] - old[0]["first"]).norm()
-        )
+    def drift(run: dict, of: dict = old[0]) -> float:
+        return float((run["last"] - of["last"]).norm() / (of["last"] - of["first"]).norm())
 
-    return {
+    score = {
         "plain_speedup": median(r["seconds"] for r in old) / median(r["seconds"] for r in new),
+        "plain_seconds": [[r["seconds"] for r in side] for side in (old, new)],
         "passes": old[0]["passes"],
         "drift": max(map(drift, new)),
         "nudged_drift": max(map(drift, old[1:])),
     }
+    if draws_otherwise:
+        pair = (alone(side, script, score["passes"], SAME_MASKS="1") for side in (after, before))
+        score |= {"drift_with_other_masks": score["drift"], "drift": drift(*pair)}
+    return score
 
 
 def scored(script: Script) -> dict:
@@ -106,7 +109,8 @@ def scored(script: Script) -> dict:
         if script.target:
             sides = (str(side / script.command[0]) for side in (before, after))
             score["compare"] = command(before, script, "compare", *sides, "budget=60", "out=proof")
-        return score | by_a_plain_timer(before, after, script)
+        check = json.loads((out / "run.json").read_text())["check"]
+        return score | by_a_plain_timer(before, after, script, check["draws_otherwise"])
 
 
 def agrees(score: dict) -> bool:
@@ -133,7 +137,8 @@ def _row(name: str, score: dict) -> str:
             "{:.2f}× ({:.2f}–{:.2f})".format(score["speedup"], *score["interval"]),
             ", ".join(f"`{change}`" for change in score["changes"]),
             f"{score['plain_speedup']:.2f}×",
-            f"{score['drift']:.1g} ({score['nudged_drift']:.1g})",
+            f"{score['drift']:.1g} ({score['nudged_drift']:.1g})"
+            + " with the same masks" * ("drift_with_other_masks" in score),
         ]
     target = f", {score['target']:g}×" if score["target"] else ""
     ends = f"{score['seconds']:.0f} s", "yes" if is_met(score) else "no"

@@ -88,6 +88,21 @@ def test_a_change_that_starts_slowly_is_timed_once_on_top_of_the_winners(
     assert (b"fused=True" in result.patch, b"requires_grad_" in result.patch) == (factor < 1, True)
 
 
+def test_a_lucky_winner_does_not_ride_on_a_late_change(step_clock, only_fixes, monkeypatch):
+    def decide(tuning, plain=tune.Tuning.decide):
+        assert [fix.name for fix in tuning.winners] == ["freeze"]
+        del step_clock["freeze"]
+        return plain(tuning)
+
+    step_clock.update(freeze=0.965, fused=0.5)
+    only_fixes(*step_clock)
+    monkeypatch.setattr(Proposal, "starts_slowly", property(lambda fix: fix.name == "fused"))
+    monkeypatch.setattr(tune.Tuning, "decide", decide)
+    result = gradclock.tune(written(), budget=3000, **BRIEF)
+    assert [change.name for change in result.changes if change.recommended] == ["fused"]
+    assert (b"fused=True" in result.patch, b"requires_grad_" in result.patch) == (True, False)
+
+
 def test_a_change_that_later_code_could_undo_is_listed_apart(step_clock, only_fixes):
     step_clock.update(freeze=0.5)
     only_fixes("freeze")

@@ -96,6 +96,7 @@ def test_a_right_edit_passes(name):
     assert (found["difference"], found["unchecked"]) == ("", "")
     assert found["steps"] >= 16
     assert found["error"] < 1e-5
+    assert ("another seed" in likeness.outcome(found)) == ("channels last" in name)
 
 
 def test_a_scheduler_that_is_gone_before_it_acted_leaves_the_edit_unchecked():

@@ -11,7 +11,7 @@ from gradclock.results.likeness import TrainingMatch
 from gradclock.results.records import Row
 from gradclock.results.stats import Timings
 
-_SMALL_GAIN, _NO_LOSS = 0.98, 1.03  # ratios of times, for a change to join the others
+SMALL_GAIN, _NO_LOSS = 0.98, 1.03  # ratios of times, for a change to join the others
 
 
 def _condition(fix: Proposal, change: Change, like: TrainingMatch) -> str:
@@ -63,5 +63,5 @@ class Trial(NamedTuple):
             return False
         ratio = 1 / change.speedup
         each = trials.ratios(self.tried.samples, self.row.case, self.without.case)
-        is_steady = max(each) < 1 and ratio < _SMALL_GAIN
+        is_steady = max(each) < 1 and ratio < SMALL_GAIN
         return change.outcome == "faster" or is_steady or bool(self.fix.frees and ratio < _NO_LOSS)

@@ -12,7 +12,7 @@ from gradclock.errors import BadInput
 from gradclock.profiler import trials
 from gradclock.profiler.budget import Budget
 from gradclock.profiler.explain import by_default
-from gradclock.profiler.gains import Trial
+from gradclock.profiler.gains import SMALL_GAIN, Trial
 from gradclock.profiler.patches import diffs
 from gradclock.profiler.patches.rewrites import Uneditable
 from gradclock.profiler.requests import Diagnosis, Proposal
@@ -125,8 +125,8 @@ class Tuning:
         self.waiting.remove(trial.fix)
         return trial.joins(change)
 
-    def _round(self, fixes: Sequence[Proposal], end: float) -> bool:
-        """Returns whether any won."""
+    def _round(self, fixes: Sequence[Proposal], end: float) -> list[Proposal]:
+        """Returns those that won."""
         say(f"Trying {_names(fixes)}")
         first = self._with(f"with {len(self.winners)} kept" if self.winners else "original")
         cases = [first, *(self._with(fix.name, fix) for fix in fixes)]
@@ -141,9 +141,12 @@ class Tuning:
                     self._with("", fix)
                     self.since.append(fix)
                     self.winners.append(fix)
-        if has_won := len(self.winners) > before:
+        if won := self.winners[before:]:
             self._wait_for(self.waiting)
-        return has_won
+        return won
+
+    def _has_a_sure_one(self, fixes: Sequence[Proposal]) -> bool:
+        return any(self.changes[fix.name].outcome == "faster" or fix.frees for fix in fixes)
 
     def _explain_again(self) -> None:
         say("Explaining it again, with those changes")
@@ -156,8 +159,8 @@ class Tuning:
         self._wait_for(list(found.proposals.values()))
         self._warn()
         while fixes := self.budget.next_round(self.exact(), is_first=not self.run.rows):
-            has_won = self._round(fixes, self.budget.end_of_trials())
-            if has_won and self.budget.allows_another_look(self.exact()):
+            won = self._round(fixes, self.budget.end_of_trials())
+            if self._has_a_sure_one(won) and self.budget.allows_another_look(self.exact()):
                 self._explain_again()
 
     def exact(self) -> list[Proposal]:
@@ -198,15 +201,34 @@ class Tuning:
                 reached.append((candidate, row))
         return reached
 
+    def _standby(self, late: Sequence[Proposal]) -> list[Candidate]:
+        """Fewer edits that may do as well, as winners may be lucky or undo each other."""
+        if not (self.winners and self.budget.allows_a_standby(late)):
+            return []
+        uncompiled = [fix for fix in late[:1] if not fix.compiles]
+        if uncompiled and not self._has_a_sure_one(self.winners):
+            name, fixes = f"{uncompiled[0].name} alone", uncompiled
+        else:
+            name, fixes = "best alone", self.winners[:1] * (len(self.winners) > 1)
+        return [Candidate(fixes, trials.edited(self.original, name, fixes))] if fixes else []
+
+    def _ranked(
+        self, ladder: Sequence[Candidate], standby: Sequence[Candidate], tried: Measured
+    ) -> list[tuple[Candidate, Row]]:
+        """The best first. A late fix goes alone where the winners below it have gained nothing."""
+        reached = self._climb(ladder, tried)[::-1]
+        fewer = [(each, tried.rows[-1]) for each in standby if each.fixes[0] in reached[0][0].fixes]
+        is_idle = (tried.rows[1].ratio or 1) > SMALL_GAIN and len(reached) == 2
+        is_late = any(each.fixes[0] not in self.winners for each in standby)
+        return [*fewer, *reached] if is_idle and is_late else [*reached, *fewer]
+
     def decide(self) -> tuple[Candidate, Row] | None:
-        """Measure afresh. The first round's best stands by, as changes may undo each other."""
+        """Measure afresh."""
         if not (ladder := self._ladder()):
             return None
         say(f"Measuring afresh: {_names(ladder[-1].fixes)}")
-        late, standby = ladder[-1].fixes[len(self.winners) :], []
-        if len(self.winners) > 1 and self.budget.allows_a_standby(late):
-            best = self.winners[:1]
-            standby = [Candidate(best, trials.edited(self.original, "best alone", best))]
+        late = ladder[-1].fixes[len(self.winners) :]
+        standby = self._standby(late)
         cases = [self.original.changed(method="original again" if self.run.rows else "original")]
         cases += [each.case for each in (*ladder, *standby)]
         gain = math.prod(self.changes[fix.name].speedup or 1 for fix in self.winners)
@@ -216,8 +238,7 @@ class Tuning:
             self.job, cases, sampling, self.run.rows, self.budget.end, timing_s, peaks, drop
         )
         trials.enter(self.run, tried)
-        reached = self._climb(ladder, tried)
-        ranked = [*reached[::-1], *((each, tried.rows[-1]) for each in standby)]
+        ranked = self._ranked(ladder, standby, tried)
         proved = next((each for each in ranked if _is_proved(*each, tried)), None)
         if proved and (like := tried.likeness.get(proved[1].case)):
             self.run.meta["check"] = like

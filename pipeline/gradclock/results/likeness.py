@@ -4,6 +4,11 @@ from typing import NotRequired
 
 from typing_extensions import TypedDict
 
+_DRAWS_OTHERWISE = (
+    "Its tensors' layout changes which elements dropout or noise falls on, so a run will differ "
+    "from the original as one with another seed would"
+)
+
 
 class TrainingMatch(TypedDict):
     """The outcome of the check for one loop."""
@@ -20,6 +25,7 @@ class TrainingMatch(TypedDict):
     periods: list[int]
     all_steps: NotRequired[int]  # in the whole script, if the check came to its end
     may_end_sooner: NotRequired[bool]  # than after all those, as a loop has a `break` or a `return`
+    draws_otherwise: NotRequired[bool]  # whether its layouts put random numbers on other elements
     eased: str  # how and why the check was less strict than usual, if it was
 
 
@@ -39,7 +45,8 @@ def _extent(like: TrainingMatch) -> str:
 
 def reach(like: TrainingMatch) -> str:
     """Words that follow "compared over"."""
-    return ". ".join(filter(None, [_extent(like), like["eased"].rstrip(".")]))
+    draws = _DRAWS_OTHERWISE if like.get("draws_otherwise") else ""
+    return ". ".join(filter(None, [_extent(like), like["eased"].rstrip("."), draws]))
 
 
 def outcome(like: TrainingMatch) -> str:

@@ -14,6 +14,7 @@ from gradclock import plugins
 from gradclock.methods.catalogue import MethodSpec
 from gradclock.results.run_record import Commit, MethodRecord, RunRecord
 from gradclock.runner.plan import Plan
+from gradclock.runner.workers import heap
 from gradclock.runner.workers.processes import worker_environment
 from gradclock.version import __version__
 
@@ -33,9 +34,11 @@ def libraries() -> dict[str, str]:
     return found
 
 
-def _variables() -> dict[str, str]:
+def _variables(plan: Plan) -> dict[str, str]:
     """Of a path, only its last part."""
-    variables = sorted(worker_environment().items())
+    is_script = all(planned.target.is_script for planned in plan.cases)
+    fixed = {} if is_script else {name: str(size) for name, size in heap.THRESHOLDS.items()}
+    variables = sorted((fixed | worker_environment()).items())
     return {k: Path(v).name if "/" in v else v for k, v in variables if _SPEED_VARIABLES.match(k)}
 
 
@@ -60,7 +63,7 @@ def fingerprint(plan: Plan) -> str:
         plan.inventory.machine,
         list(plan.code.values()),
         libraries(),
-        _variables(),
+        _variables(plan),
     )
     text = repr(facts)
     for _, copy in filter(None, (planned.target.tree for planned in plan.cases)):
@@ -96,7 +99,7 @@ def describe(plan: Plan, kind: str, job: int, command: str) -> RunRecord:
         machine=plan.inventory.machine,
         libraries=libraries(),
         git=_git(),
-        variables=_variables(),
+        variables=_variables(plan),
         load=round(os.getloadavg()[0], 2),
         workloads={label: info.record for label, info in plan.workloads.items()},
         methods={planned.method.name: method_record(planned.method) for planned in plan.cases},

@@ -242,6 +242,7 @@ class Attempt:
             periods=list(led.periods),
             all_steps=(led.steps + led.skipped * led.steps // max(1, led.updates)) * led.has_ended,
             may_end_sooner=led.may_end_sooner,
+            draws_otherwise=trail.draws_otherwise,
             eased=f"{self.eased} {stopped}".strip(),
         )
 

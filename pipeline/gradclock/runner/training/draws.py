@@ -42,6 +42,7 @@ class Dropouts:
     applied: dict[str, Count]
     differentiated: dict[str, Count]
     uniform: int = 0  # numbers drawn otherwise, as for a mask that is made by hand
+    out_of_order: int = 0  # numbers drawn for a tensor whose layout is not the usual one
 
     def is_made_otherwise(self, other: "Dropouts") -> bool:
         """Whether one side seems to draw by hand what the other leaves to torch's dropout."""
@@ -87,7 +88,7 @@ class Draws:
 
     def __init__(self) -> None:
         self.count_anew()
-        self.libraries = [private.wrap_kernel(name, _in_logical_order) for name in _FILLS]
+        self.libraries = [private.wrap_kernel(name, self._fill) for name in _FILLS]
         self.libraries.append(private.wrap_kernel("uniform_", self._uniform))
         self.libraries.append(private.wrap_kernel("bernoulli_.float", _bernoulli))
         for name in _KINDS:
@@ -100,9 +101,17 @@ class Draws:
     def count_anew(self) -> None:
         self.counts = Dropouts(defaultdict(Count), defaultdict(Count))
 
+    def _note_the_layout(self, tensor: Tensor) -> None:
+        if tensor.layout == torch.strided and not tensor.is_contiguous():
+            self.counts.out_of_order += tensor.numel()
+
+    def _fill(self, draw: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self._note_the_layout(tensor)
+        return _in_logical_order(draw, tensor, *args, **kwargs)
+
     def _uniform(self, draw: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         self.counts.uniform += tensor.numel()
-        return _in_logical_order(draw, tensor, *args, **kwargs)
+        return self._fill(draw, tensor, *args, **kwargs)
 
     def _dropout(self, kind: str, in_place: bool, input: Tensor, p: float, train: bool) -> Tensor:
         if not (train and p):
@@ -114,6 +123,8 @@ class Draws:
         result = input.mul_(1 + p / 2 * wave) if in_place else input * (1 + p / 2 * wave)
         if type(result) is Tensor:  # and no compiler's stand-in
             name, size = f"{_KINDS[kind]} at rate {p:.4g}", input.numel()
+            if "feature" not in kind:  # or it draws for whole channels
+                self._note_the_layout(input)
             if private.running_node() is None:
                 self.counts.applied[name].add(size)
             if result.requires_grad:

@@ -36,6 +36,7 @@ class Trail:
         self.difference: Difference | None = None
         self.doubt: Difference | None = None
         self.lost_at = self.unsure_at = self.trial_at = self.informative = 0
+        self.draws_otherwise = False
 
     def extend(self, followed: Followed) -> None:
         for measure in followed.measures:
@@ -45,6 +46,7 @@ class Trail:
         self.lost_at = self.lost_at or followed.lost_at
         self.doubt, self.trial_at = self.doubt or followed.doubt, self.trial_at or followed.trial_at
         self.unsure_at = self.unsure_at or followed.unsure_at
+        self.draws_otherwise |= followed.draws_otherwise
         self.informative += followed.informative
 
     def error(self, key: Key, update: int) -> float:

@@ -1,10 +1,24 @@
-"""A worker's old objects are frozen, so that no stray collection of them lands in a timed block."""
+"""A worker's heap, set so that what one case allocates does not land in another's time."""
 
+import ctypes
 import gc
+import os
+import sys
 from gc import collect
+
+# Where glibc's thresholds end up in a long-running program, and their numbers for `mallopt`.
+THRESHOLDS = {"MALLOC_MMAP_THRESHOLD_": 32 << 20, "MALLOC_TRIM_THRESHOLD_": 64 << 20}
+_PARAMETERS = {"MALLOC_MMAP_THRESHOLD_": -3, "MALLOC_TRIM_THRESHOLD_": -1}
+
+
+def fix_thresholds() -> None:
+    """Those that the user has not set."""
+    for name in THRESHOLDS.keys() - os.environ.keys() if sys.platform == "linux" else ():
+        ctypes.CDLL(None).mallopt(_PARAMETERS[name], THRESHOLDS[name])
 
 
 def settle() -> None:
+    """Freeze the old objects, so that no stray collection of them lands in a timed block."""
     collect()
     gc.freeze()
 

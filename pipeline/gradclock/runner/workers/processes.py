@@ -25,8 +25,6 @@ from gradclock.runner.cases import Sampling
 from gradclock.runner.workers.requests import Beat, Failure, Preload, Reply, Request
 from gradclock.runner.workers.serving import Surroundings
 
-# Fixed where a long-running program ends up, so that one case's allocations cannot move them.
-ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 _MOST_LINES, _MOST_BYTES = 40, 20_000  # of a worker's output
 _PROGRAM = "gradclock.commands.worker"  # the main module of the zygote's process
 _SPARE_BYTES = 200 << 20
@@ -36,7 +34,7 @@ _NOT_THEIRS = re.compile(rf"^<|/lib/python|^{_PACKAGE}/(?!sweeps/models/)")
 
 def worker_environment() -> dict[str, str]:
     # Kineto logs every start and stop of the profiler unless told not to.
-    return {**ALLOCATOR, "KINETO_LOG_LEVEL": "5", **os.environ}
+    return {"KINETO_LOG_LEVEL": "5", **os.environ}
 
 
 def _start_method() -> str:

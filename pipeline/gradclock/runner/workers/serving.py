@@ -11,7 +11,8 @@ from multiprocessing.reduction import recv_handle
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-from gradclock.runner.workers.requests import Beat, Preload, Request
+from gradclock.runner.workers import heap
+from gradclock.runner.workers.requests import Beat, BeginLoop, Preload, Request
 from gradclock.torch_ext import heartbeat
 
 Answerer = Callable[[Request[Any]], object]
@@ -21,6 +22,11 @@ class Surroundings(NamedTuple):
     cwd: str
     path: list[str]
     environment: dict[str, str]
+
+
+def _times_a_script(request: Request[Any]) -> bool:
+    """A script has its worker to itself, and pays the page faults that it would pay alone."""
+    return type(request) is BeginLoop and request.planned.target.is_script
 
 
 def serve(connection: Connection, answer: Answerer) -> bool:
@@ -39,8 +45,12 @@ def serve(connection: Connection, answer: Answerer) -> bool:
     warnings.simplefilter("ignore")
     heartbeat.listeners[:] = [lambda compiling: connection.send(Beat(compiling))]
     with suppress(EOFError):
+        request = connection.recv()
+        if not _times_a_script(request):
+            heap.fix_thresholds()
         while True:
-            connection.send(reply := answer(request := connection.recv()))
+            connection.send(reply := answer(request))
             if isinstance(request, Preload) and isinstance(reply, int):
                 return True
+            request = connection.recv()
     return False
