@@ -27,7 +27,7 @@ from gradclock.results import files
 
 HERE = Path(__file__).parent
 CASES, STORED = HERE.parent / "tests/cases", HERE.parent / "outputs/benchmarks/tune-cases.json"
-NUDGE, ROUNDS = 2e-7, 4
+NUDGE, ROUNDS = 2e-7, 3
 _DRIFT, _CLOSE = 10, 0.01  # times that of a nudge, or of the way that the weights have come
 
 

@@ -114,6 +114,11 @@ def resident_memory() -> int:
     return held + _mapped["unmapped"] if held else most_resident_memory()
 
 
+def page_faults() -> int:
+    """Of this process so far, without those that read a disk."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+
 def oom_kills() -> str:
     """Changes whenever the kernel kills a process for want of memory."""
     return "".join(re.findall(r"oom_kill \d+", _read(Path("/proc/vmstat"))))

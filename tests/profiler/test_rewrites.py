@@ -2,6 +2,7 @@
 
 import ast
 import runpy
+import sys
 import textwrap
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from gradclock.profiler.charges import Site
 from gradclock.profiler.fixes import attention, loops, repeats, totals
 from gradclock.profiler.patches import applying
 from gradclock.profiler.patches.bindings import source_of
+from support import shell
 
 HEAD = "import gc, math\nimport torch\nimport torch.nn.functional as F\nfrom torch import nn\n"
 HERE = "  # here"
@@ -261,6 +263,21 @@ def test_a_rewrite_that_follows_from_what_the_loop_ran(name, monkeypatch):
     monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
     _, text = written(LOOP.format(setup=setup, body=textwrap.indent(body, "    ")))
     assert has in edited_alike(text, proposed(monkeypatch)[name.split()[0]].rewrites)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It sets glibc's allocator.")
+def test_freed_memory_is_kept_for_the_next_step(monkeypatch):
+    Path("train.py").write_text(
+        "import resource\nimport torch\n\nweight = torch.ones(1, requires_grad=True)\n"
+        "for step in range(20):\n"
+        "    weight.sum().backward()\n"
+        "    [b'x' * (step + 2**20) for _ in range(200)]\n"
+        "print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)\n"
+    )
+    [edited] = applying.applied({}, proposed(monkeypatch)["keep_freed_memory"].rewrites).values()
+    Path("kept.py").write_bytes(edited)
+    before, after = (int(shell(sys.executable, name).stdout) for name in ("train.py", "kept.py"))
+    assert after < before / 2
 
 
 VALIDATING = """

@@ -72,10 +72,13 @@ class Observer(Probes):
         """Stop early if the steps are slow, or if they are so quick that they may be few."""
         self.steps.advance()
         end = time.monotonic() + (0 if self.steps.device.queues_work else _WARM * self.seconds)
+        faults, first = host.page_faults(), len(self.steps.history)
         while len(self.steps.history) < 3 or (
             len(self.steps.history) < 6 and time.monotonic() < end
         ):
             self.steps.advance()
+        if spent_s := sum(step.seconds for step in self.steps.history[first:]):
+            self.evidence.page_faults = (host.page_faults() - faults) / spent_s
         last = self.steps.history[-1]
         if self.steps.is_usual(last) and not (
             self.steps.device.queues_work or self.waits_for_workers

@@ -1,21 +1,29 @@
-"""Fixes that turn one of torch's process-wide switches, or freeze what is not trained."""
+"""Fixes that turn a process-wide switch, or freeze what is not trained."""
 
 import ast
+import os
+import platform
 from collections.abc import Container, Iterator
 
 import torch
 from torch import nn
 
 from gradclock import host
-from gradclock.profiler.fixes.base import Edits, Fix
+from gradclock.profiler.fixes.base import LEAST_SHARE, Edits, Fix
 from gradclock.profiler.fixes.observed import Observed
 from gradclock.profiler.observer import CROWDED
 from gradclock.profiler.patches.source import argument
 from gradclock.profiler.probes import ONE_THREAD
 from gradclock.profiler.upcoming import word_of
 from gradclock.runner.loops.roots import path_to
+from gradclock.runner.workers.heap import THRESHOLDS
 
 _BY_THREADS, _BY_CHECKS = 0.15, 0.1  # guesses at the share of the time that each may save
+_PAGE_FAULT_S = 2e-6
+_KEEP_FREED_MEMORY = """\
+if $platform.libc_ver()[0] == "glibc":  # reuse freed memory, which spares page faults
+    $ctypes.CDLL(None).mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
+    $ctypes.CDLL(None).mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD"""
 
 
 def _without_anomaly_mode(seen: Observed) -> Edits:
@@ -75,6 +83,18 @@ class FlushDenormals(Fix):
         if clue := seen.clue("denormals"):
             edits = seen.at_the_start("$torch.set_flush_denormal(True)")
             yield cls(name="flush_denormals", edits=edits, clue=clue)
+
+
+class KeepFreedMemory(Fix):
+    """Stop glibc from handing back, in each step, the memory that the next one needs again."""
+
+    @classmethod
+    def find(cls, seen: Observed) -> Iterator[Fix]:
+        share = min(1, seen.evidence.page_faults * _PAGE_FAULT_S)
+        is_default = platform.libc_ver()[0] == "glibc" and THRESHOLDS.keys().isdisjoint(os.environ)
+        if seen.later and is_default and share >= LEAST_SHARE:
+            edits = seen.at_the_start(_KEEP_FREED_MEMORY)
+            yield cls(name="keep_freed_memory", edits=edits, saves=share)
 
 
 class NoArgumentChecks(Fix):

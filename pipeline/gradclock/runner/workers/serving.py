@@ -11,8 +11,9 @@ from multiprocessing.reduction import recv_handle
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+from gradclock.runner.cases import PlannedCase
 from gradclock.runner.workers import heap
-from gradclock.runner.workers.requests import Beat, BeginLoop, Preload, Request
+from gradclock.runner.workers.requests import Beat, Preload, Request
 from gradclock.torch_ext import heartbeat
 
 Answerer = Callable[[Request[Any]], object]
@@ -24,9 +25,10 @@ class Surroundings(NamedTuple):
     environment: dict[str, str]
 
 
-def _times_a_script(request: Request[Any]) -> bool:
+def _runs_a_script(request: Request[Any]) -> bool:
     """A script has its worker to itself, and pays the page faults that it would pay alone."""
-    return type(request) is BeginLoop and request.planned.target.is_script
+    planned: PlannedCase | None = getattr(request, "planned", None)
+    return bool(planned and planned.target.is_script)
 
 
 def serve(connection: Connection, answer: Answerer) -> bool:
@@ -46,7 +48,7 @@ def serve(connection: Connection, answer: Answerer) -> bool:
     heartbeat.listeners[:] = [lambda compiling: connection.send(Beat(compiling))]
     with suppress(EOFError):
         request = connection.recv()
-        if not _times_a_script(request):
+        if not _runs_a_script(request):
             heap.fix_thresholds()
         while True:
             connection.send(reply := answer(request))
