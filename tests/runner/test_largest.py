@@ -119,6 +119,17 @@ def test_max_memory_is_a_gate_that_sees_an_epochs_end(simulated_gpu, capsys):
     assert "peaks at 21.0 MB against 10.5 MB: 2.0× more" in said
 
 
+def test_max_memory_is_a_gate_that_sees_every_tenth_epochs_end(simulated_gpu):
+    rare = "kept.append(1); len(kept) % 10 or torch.empty(1 << 23, device=device)"
+    sides = script("old.py"), script("new.py", at_the_end=rare)
+    for path in map(Path, sides):
+        path.write_text(path.read_text().replace("range(3)", "range(1000)"))
+    settings = BRIEF | {"seconds": 0.2}
+    result = gradclock.compare(*sides, argv="40 sim", max_memory="10%", budget=15, **settings)
+    assert result.answer.startswith("Failed")
+    assert result.cases.peak_bytes[1] > 32 * MB
+
+
 GROWING = {
     "in_a_step": "kept.append(torch.empty(1000, device=device))",
     "at_the_end": "kept.append(torch.empty(1 << 22, device=device))",
@@ -220,6 +231,12 @@ A_MEGABYTE = "kept.append(torch.ones(250_000))"
             True,
         ),
         ({"step": "if epoch < 5: kept.append(torch.ones(2500))"}, "`kept`", 1e8, False),
+        (
+            {"step": "if epoch == 0: kept.append(torch.ones(2500))", "rows": 5000},
+            "`kept`",
+            1e8,
+            False,
+        ),
         ({"step": "malloc(50_000)"}, forecast.NO_VARIABLE, 10**4 * 5e4, False),
         (
             {"fetch": "kept.append(b'a' * 10**6)", "workers": 1},
@@ -230,15 +247,51 @@ A_MEGABYTE = "kept.append(torch.ones(250_000))"
     ],
 )
 def test_what_a_loop_will_add_to_its_peak(parts, keeper, adds, is_sure):
+    found = [g for g in outlook_of(parts).growing if g.adds(10**4) > 500_000]
+    expected = [(keeper, pytest.approx(adds, rel=0.25), is_sure)] * bool(keeper)
+    assert [(each.keeper, each.adds(10**4), each.is_sure) for each in found] == expected
+
+
+@pytest.mark.parametrize(
+    ("parts", "is_dormant"),
+    [
+        ({"step": "if epoch >= 20: kept.append(x)"}, True),
+        ({"end": "if epoch % 50 == 49: kept[epoch] = x", "kept": "{}"}, True),
+        ({"step": "if epoch >= 20: kept.append(x.sum().item())"}, False),
+        ({"end": "if epoch % 2: kept.append((epoch, 1))"}, False),
+        ({"step": "if epoch >= 20: kept.append(x)", "end": "kept.clear()"}, False),
+    ],
+)
+def test_a_line_that_keeps_things_and_has_not_run_is_named(parts, is_dormant):
+    assert list(outlook_of(parts).dormant) == ["kept"] * is_dormant
+
+
+@pytest.mark.parametrize(
+    ("peaks", "before", "after", "outcome"),
+    [
+        ([500, 590], {}, {}, "passed"),
+        ([500, 650], {}, {}, "unchecked"),
+        ([500, 900], {}, {}, "over_memory"),
+        ([500, 500], {}, {"kept": "new.py:9"}, "unchecked"),
+        ([500, 500], {"kept": "old.py:8"}, {"kept": "new.py:9"}, "passed"),
+    ],
+)
+def test_the_gate_weighs_what_the_timed_steps_never_came_to(peaks, before, after, outcome):
+    rows = [SimpleNamespace(case=case, peak_bytes=400) for case in range(2)]
+    meta = {"passed": True, "check": {"peaks": peaks}}
+    outlooks = {0: Outlook([], 20, 0, before), 1: Outlook([], 20, 0, after)}
+    memory_gate.hold(SimpleNamespace(rows=rows, meta=meta), outlooks, 0.1)
+    assert [key for key in ("passed", "over_memory", "unchecked") if meta.get(key)] == [outcome]
+
+
+def outlook_of(parts):
     plain = {"kept": "[]", "rows": 500, "workers": 0, "fetch": "", "step": "", "end": ""}
     Path("keeps.py").write_text(KEEPS.format(**plain | parts))
     target = Target("keeps.py", str(Path("keeps.py").resolve()), argv=())
     planned = PlannedCase(0, Case("keeps.py", "step"), target, MethodSpec("script", "script"))
     with zygote() as parent, Worker(parent, Sampling()) as worker:
         worker.ask(BeginLoop(planned, Path("sandbox").resolve()))
-        found = [g for g in worker.ask(FollowGrowth(0)).growing if g.adds(10**4) > 500_000]
-    expected = [(keeper, pytest.approx(adds, rel=0.25), is_sure)] * bool(keeper)
-    assert [(each.keeper, each.adds(10**4), each.is_sure) for each in found] == expected
+        return worker.ask(FollowGrowth(0))
 
 
 @pytest.mark.parametrize(

@@ -159,7 +159,7 @@ def still_growing(row: Case, growth: int) -> str:
 def followed(steps: int, horizon: int) -> str:
     return (
         f"What grows was followed for {steps:,} more steps, and weighed over {horizon:,}. "
-        "What is kept less often is not in that."
+        "What begins later, or is kept less often, is not in that."
     )
 
 

@@ -36,12 +36,33 @@ def _evidence(view: View) -> tuple[str, list[str]]:
     ]
 
 
+def _later_peaks(before: int, after: int) -> str:
+    sizes = f"{units.size(after)} against {units.size(before)}"
+    return f"in the check, which skips ahead in training, its memory peaks at {sizes}"
+
+
+def _doubt_on_memory(view: View) -> str:
+    """Empty if there is none."""
+    if "later_peaks" in view.meta:
+        return f"Measured only once, {_later_peaks(*view.meta['later_peaks'])}."
+    if line := view.meta.get("dormant"):
+        return f"{line}, but never did while memory was followed. To weigh it, have it run sooner."
+    if not (steps := view.meta.get("outgrows_in")):
+        return ""
+    return (
+        f"In {view.rows[1].workload}, {view.meta.get('outgrows_by') or 'memory'} may go on growing "
+        f"for up to {steps:,} steps. If it has a bound, raise seconds= to see that."
+    )
+
+
 def _over_memory(view: View, most: str) -> str:
     before, after = (row.peak_bytes for row in view.rows)
     if steps := view.meta.get("outgrows_in"):
         keeper = view.meta.get("outgrows_by") or "its memory"
         higher = f"over {most} higher within {steps:,} steps"
         return f"{keeper} is still growing, and takes its peak {higher}"
+    if "later_peaks" in view.meta:
+        return _later_peaks(*view.meta["later_peaks"])
     if before and after and after > (1 + view.meta["max_memory"]) * before:
         return f"its peak of memory grows by more than {most}"
     return "its peak of memory could not be measured"
@@ -67,13 +88,10 @@ def verdict(view: View) -> Answer:
         memory.followed(*view.meta["growth_steps"]) if "growth_steps" in view.meta else "",
         *evidence,
     ]
-    keeper = view.meta.get("outgrows_by")
     most = f"{100 * view.meta.get('max_memory', 0):g}%"
-    if view.meta.get("unchecked") and "outgrows_in" in view.meta:
+    if view.meta.get("unchecked") and (doubt := _doubt_on_memory(view)):
         opening = f"Unchecked: {same}, but whether its memory stays within {most} is not known."
-        doubt = f"In {after.workload}, {keeper or 'memory'} may go on growing"
-        steps = f"for up to {view.meta['outgrows_in']:,} steps"
-        points.insert(0, f"{doubt} {steps}. If it has a bound, raise seconds= to see that.")
+        points.insert(0, doubt)
     elif view.meta.get("unchecked"):
         opening = f"Unchecked: both were timed, but whether {after.workload} is right is not known."
     elif view.meta.get("over_memory"):

@@ -26,6 +26,7 @@ class TrainingMatch(TypedDict):
     all_steps: NotRequired[int]  # in the whole script, if the check came to its end
     may_end_sooner: NotRequired[bool]  # than after all those, as a loop has a `break` or a `return`
     draws_otherwise: NotRequired[bool]  # whether its layouts put random numbers on other elements
+    peaks: NotRequired[list[int]]  # in bytes, of the original and of this loop, under the check
     eased: str  # how and why the check was less strict than usual, if it was
 
 

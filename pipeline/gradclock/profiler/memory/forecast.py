@@ -1,15 +1,17 @@
 """Following a timed loop further, to see what it will add to its peak of memory."""
 
 import gc
-from collections import Counter
+import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
+from gradclock.profiler import words
 from gradclock.profiler.charges import Site
 from gradclock.profiler.memory import unkept, untouched, uses
-from gradclock.profiler.memory.census import ITEM, name_of
+from gradclock.profiler.memory.census import ITEM, Path, name_of
 from gradclock.profiler.memory.courses import Courses
 from gradclock.profiler.memory.growth import Fate, Growth
 from gradclock.profiler.memory.unkept import Level
@@ -18,9 +20,10 @@ from gradclock.profiler.stepper import Stepper
 from gradclock.results.memory import NO_VARIABLE, Growing, Outlook
 from gradclock.runner.loops import limits, peaks
 from gradclock.runner.loops.steps import Steps
+from gradclock.torch_ext.frames import Line
 
 _IN_WORKERS = "the memory of the loader's workers"
-_LEAST_STEPS, _EPOCHS = 20, 5
+_LEAST_STEPS, _EPOCHS, _MOST_EPOCHS = 20, 5, 100
 _SHORTEST, _LONGEST = 2, 20  # times the setting `seconds`
 
 
@@ -37,6 +40,9 @@ class Forecast:
         self.first_peak, self.rise = self.device.peak_bytes(), 0
         self.meter = unkept.Meter(self.device)
         self.untouched: dict[int, Counter[str]] = {}  # by step
+        self.in_branches: dict[str, Line] = {}  # the containers that only some steps add to
+        self.kept_there = defaultdict[Path, set[float]](set)  # their sizes, in each count
+        self.rises: list[int] = []  # of the peak, without growth, after each further epoch
         self.early = 0  # the counts before an epoch had ended. A timed peak is from after that.
 
     def _count(self, step: float, in_use: np.ndarray) -> Level:
@@ -44,6 +50,9 @@ class Forecast:
         if not self.watch.is_too_much:
             census = self.watch.census()
             kept = self.watch.counts[-1].total(kind) if census.is_whole else 0
+            for path, size in census.sizes(0).items() if self.in_branches else ():
+                if path[-1].removeprefix(".") in self.in_branches:
+                    self.kept_there[path].add(size.nbytes)
             if kind == "cpu":
                 self.untouched[self.watch.step] = untouched.by_keeper(census)
         self.early += passes.can_be_cut and len(passes.main_epochs()) < 2
@@ -61,6 +70,7 @@ class Forecast:
 
     def _follow_steps(self) -> None:
         self.watch.read_the_code()
+        self.in_branches = uses.added_to_in_branches(self.watch.code)
         spent_s, is_enough = 0.0, False
         while not is_enough:
             while self.levels and self.watch.step <= SPACING * self.levels[-1].step:
@@ -78,6 +88,19 @@ class Forecast:
             with self.meter.our_work() as in_use:
                 self.at_epochs.append(self._count(number * max(1, epoch_steps), in_use))
 
+    def _follow_rare_epochs(self) -> None:
+        """Some ends of an epoch may need more than the others, as for a validation."""
+        if not self.steps.iterations.can_be_cut:
+            return
+        end, held = time.monotonic() + _LONGEST / 2 * self.seconds, limits.in_use(self.device)
+        usual = highest = self.device.peak_bytes()
+        grown = 0
+        while len(self.rises) < _MOST_EPOCHS and time.monotonic() < end and grown < usual:
+            peaks.to_the_next_epoch(self.steps)
+            grown = max(0, limits.in_use(self.device) - held)
+            highest = max(highest, self.device.peak_bytes() - grown)
+            self.rises.append(highest - usual)
+
     def follow(self) -> Outlook:
         """A script that ends by itself has shown all that it adds."""
         with peaks.as_far_as_it_goes(self.steps):
@@ -88,12 +111,17 @@ class Forecast:
             finally:
                 gc.unfreeze()
             self._follow_epochs()
+            self._follow_rare_epochs()
         if self.steps.ended and not self.steps.iterations.was_cut:
             rise = self.device.peak_bytes() - self.first_peak
-            growing = [Growing("its memory", rise, rise, True)]
+            growing, dormant = [Growing("its memory", rise, rise, True)], {}
         else:
-            growing = sorted(self.growing(), key=lambda each: -each.rate)
-        return Outlook(growing, self.watch.step, self.watch.length.in_all)
+            growing, dormant = sorted(self.growing(), key=lambda each: -each.rate), self._dormant()
+        return Outlook(growing, self.watch.step, self.watch.length.in_all, dormant, self.rises)
+
+    def _dormant(self) -> dict[str, str]:
+        changed = {path[-1].removeprefix(".") for path, x in self.kept_there.items() if len(x) > 1}
+        return {k: words.place(line) for k, line in self.in_branches.items() if k not in changed}
 
     def _of_a_keeper(self, courses: Courses, each: Growth) -> Iterator[Growing]:
         keeper, part = f"`{name_of(each.path)}`", courses.in_the_peak(each)

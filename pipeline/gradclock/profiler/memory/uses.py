@@ -20,7 +20,7 @@ from gradclock.torch_ext.frames import Line
 _SETTING_UP = "__init__", "__post_init__", "setup"
 _BY_TEXT = {"locals", "globals", "vars", "exec"}  # which reach a variable without naming it
 _HEAP_TRIMMING = {"heappop", "heappushpop", "heapreplace"}
-_ORDERS = ast.Lt, ast.LtE, ast.Gt, ast.GtE
+_SETTINGS = "args", "opt", "options", "config", "cfg"
 _TRIMMING = {"pop", "popleft", "popitem", "clear", "remove", "discard", "cache_clear"}
 _ADDING = {"append", "appendleft", "extend", "add", "insert", "update", "setdefault", "put"}
 
@@ -104,12 +104,24 @@ def _uses(node: ast.AST, name: str, is_variable: bool) -> Iterator[str]:
             yield "trims"
 
 
+def _may_fail_for_good(test: ast.expr) -> bool:
+    """As `step < 500`, `epoch == 0` and a flag may, unlike `step % 10 == 0` or a test of a name."""
+    match test:
+        case ast.BoolOp(values=parts):
+            return any(map(_may_fail_for_good, parts))
+        case ast.UnaryOp(operand=operand):
+            return _may_fail_for_good(operand)
+        case ast.Compare(comparators=[ast.Constant(value=str() | None)]):
+            return False
+        case ast.Attribute(value=ast.Name(id=owner)) if owner in _SETTINGS:
+            return False
+    return not any(isinstance(each, ast.Mod) for each in ast.walk(test))
+
+
 def _adds_only_while(node: ast.AST, name: str, is_variable: bool) -> bool:
-    """Whether it adds under a test such as `step < 500`, which may come to fail for good."""
-    if not isinstance(node, ast.If):
+    if not (isinstance(node, ast.If) and _may_fail_for_good(node.test)):
         return False
-    is_an_order = any(isinstance(each, _ORDERS) for each in ast.walk(node.test))
-    return is_an_order and any("adds" in _uses(each, name, is_variable) for each in ast.walk(node))
+    return any("adds" in _uses(each, name, is_variable) for each in ast.walk(node))
 
 
 def _naming(code: Upcoming, name: str, is_variable: bool) -> list[Statement]:
@@ -163,6 +175,38 @@ def _lines_of_uses(path: Path, code: Upcoming) -> dict[str, Line]:
 
 def is_only_added_to(path: Path, code: Upcoming) -> bool:
     return _lines_of_uses(path, code).keys() == {"adds"}
+
+
+def _is_a_number(node: ast.expr) -> bool:
+    return isinstance(node, ast.Call) and word_of(node.func) in ("item", "float", "int")
+
+
+def added_to_in_branches(code: Upcoming) -> dict[str, Line]:
+    """The names of the containers that only grow, and that some steps give more than a number."""
+    tests = [
+        (node, file)
+        for loop, file in code.with_callees(code.loops, are_sure=True)
+        for node in ast.walk(loop)
+        if isinstance(node, ast.If)
+    ]
+    found = {}
+    for statement, file in code.with_callees([*tests], are_sure=True):
+        for node in ast.walk(statement):
+            match node:
+                case ast.Call(func=ast.Attribute(value=holder, attr=method), args=[*_, item]):
+                    if method not in _ADDING:
+                        continue
+                case ast.Assign(targets=[ast.Subscript(value=holder)], value=item):
+                    pass
+                case _:
+                    continue
+            while isinstance(holder, ast.Subscript):
+                holder = holder.value
+            if (name := word_of(holder)) and not _is_a_number(item):
+                path = (name,) if isinstance(holder, ast.Name) else ("owner", f".{name}")
+                if "trims" not in _lines_of_uses(path, code) or isinstance(node, ast.Assign):
+                    found[name] = file, node.lineno
+    return found
 
 
 def as_the_code_has_it(growth: Growth, code: Upcoming) -> Growth:

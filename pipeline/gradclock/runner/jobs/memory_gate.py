@@ -9,6 +9,7 @@ from gradclock.results.records import HORIZON, Run
 from gradclock.results.run_record import RunRecord
 
 _ALIKE = 1.25  # two measures of one rate
+_IN_DOUBT, _SURE = 0.1, 0.4  # beyond the limit, for the check's peaks, which are measured only once
 
 
 def _in_doubt(old: Sequence[Growing], new: Sequence[Growing], steps: int) -> int:
@@ -51,10 +52,30 @@ def _hold_growth(meta: RunRecord, peaks: Sequence[int], old: Outlook, new: Outlo
         meta.update({"over_memory": True} if is_sure else {"unchecked": True})
 
 
+def _hold_what_comes_later(meta: RunRecord, rise: int, old: Outlook, new: Outlook) -> None:
+    """The check has skipped ahead to branches that the timed copies never came to.
+
+    It runs without autocast, which may double the `rise` between the timed peaks.
+    """
+    check = meta.get("check")
+    before, after = peaks = (check and check.get("peaks")) or [0, 0]
+    excess = (after - max(0, rise)) / before - 1 - meta["max_memory"] if before else 0
+    if excess > _IN_DOUBT:
+        meta.update({"passed": False, "later_peaks": peaks})
+        meta.update({"over_memory": True} if excess > _SURE else {"unchecked": True})
+    elif name := min(new.dormant.keys() - old.dormant.keys(), default=""):
+        meta.update({"passed": False, "unchecked": True})
+        meta["dormant"] = f"{new.dormant[name]} adds to `{name}`"
+
+
 def hold(run: Run, outlooks: Mapping[int, Outlook], most: float) -> None:
     """A gate must not open because a peak could not be measured, or is yet to come."""
-    meta, (before, after) = run.meta, (row.peak_bytes for row in run.rows)
     old, new = (outlooks.get(row.case) for row in run.rows)
+    rises = [*zip(old.rises, new.rises, strict=False)] if old and new else []  # as far as both came
+    if rises and max(rises[-1]) > _IN_DOUBT * (run.rows[0].peak_bytes or 0):  # less may be slack
+        for row, rise in zip(run.rows, rises[-1], strict=True):
+            row.peak_bytes = row.peak_bytes and row.peak_bytes + rise
+    meta, (before, after) = run.meta, (row.peak_bytes for row in run.rows)
     meta["max_memory"] = most
     if old and new and new.steps:
         sides = old.growing, new.growing
@@ -65,5 +86,7 @@ def hold(run: Run, outlooks: Mapping[int, Outlook], most: float) -> None:
         return
     elif before and after and old and new:
         _hold_growth(meta, (before, after), old, new)
+        if meta["passed"]:
+            _hold_what_comes_later(meta, after - before, old, new)
     else:
         meta.update({"passed": False, "over_memory": True})

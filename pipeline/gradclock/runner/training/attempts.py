@@ -243,6 +243,7 @@ class Attempt:
             all_steps=(led.steps + led.skipped * led.steps // max(1, led.updates)) * led.has_ended,
             may_end_sooner=led.may_end_sooner,
             draws_otherwise=trail.draws_otherwise,
+            peaks=[self.trails[self.control].last.peak_bytes, trail.last.peak_bytes],
             eased=f"{self.eased} {stopped}".strip(),
         )
 

@@ -317,6 +317,7 @@ class Follower(Recorder):
             precision=found.precision, lone_scheduler=found.lone_scheduler, latent=found.latent
         )
         found.steps, found.clipping = len(self.steps.history), self.clipping
+        found.peak_bytes = self.steps.device.peak_bytes()
         found.stops, found.latent = self.loops.stops, found.latent or self.other_threshold
         return found
 

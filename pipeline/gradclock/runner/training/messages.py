@@ -99,6 +99,7 @@ class Followed:
     trial_at: int = 0  # the update after which both made a short skip
     stops: tuple[int, ...] = ()  # the rounds at which one of its own tests changes its outcome
     informative: int = 0  # updates whose gradient was finite and not zero
+    peak_bytes: int = 0  # with the check's own
     draws_otherwise: bool = False  # whether its layouts put random numbers on other elements
     precision: str = ""  # how its own differs from the leader's
     lone_scheduler: str = ""  # that only one side has, while no rate has changed

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import random
 import sys
 from gc import collect
 
@@ -15,6 +16,18 @@ def fix_thresholds() -> None:
     """Those that the user has not set."""
     for name in THRESHOLDS.keys() - os.environ.keys() if sys.platform == "linux" else ():
         ctypes.CDLL(None).mallopt(_PARAMETERS[name], THRESHOLDS[name])
+
+
+def shuffle() -> None:
+    """Leave random gaps in the heap, or all forks would share one layout, and its luck.
+
+    Whether glibc hands memory back after each step can hang on where one small block lies.
+    """
+    libc, draw = ctypes.CDLL(None), random.Random()
+    libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+    blocks = [libc.malloc(int(2 ** draw.uniform(4, 14))) for _ in range(draw.randrange(2000))]
+    for block in draw.sample(blocks, draw.randint(0, len(blocks))):
+        libc.free(block)
 
 
 def settle() -> None:

@@ -48,7 +48,9 @@ def serve(connection: Connection, answer: Answerer) -> bool:
     heartbeat.listeners[:] = [lambda compiling: connection.send(Beat(compiling))]
     with suppress(EOFError):
         request = connection.recv()
-        if not _runs_a_script(request):
+        if _runs_a_script(request):
+            heap.shuffle()
+        else:
             heap.fix_thresholds()
         while True:
             connection.send(reply := answer(request))
