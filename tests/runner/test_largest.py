@@ -18,7 +18,7 @@ from gradclock.profiler import length
 from gradclock.profiler.memory import forecast
 from gradclock.profiler.upcoming import Upcoming
 from gradclock.results.axes import Case
-from gradclock.results.memory import Growing, Outlook
+from gradclock.results.memory import Addition, Outlook
 from gradclock.runner.cases import PlannedCase, Sampling, Target
 from gradclock.runner.jobs import largest, memory_gate
 from gradclock.runner.jobs.largest import next_size
@@ -110,6 +110,16 @@ def test_a_limit_that_cannot_be_used_gets_one_message(simulated_gpu, settings, m
         gradclock.run(name, batch_size="max", **settings, **BRIEF)
 
 
+def test_the_largest_batch_allows_for_a_validation_in_every_tenth_epoch(simulated_gpu):
+    rare = "epoch % 10 < 9 or torch.empty(size << 18, device=device)"
+    path = Path(script(at_the_end=rare))
+    path.write_text(path.read_text().replace("range(3)", "range(1000)"))
+    settings = {"argv": ARGV, "device": "sim", "memory": "100MiB", "seconds": 0.05, "workers": 5}
+    result = gradclock.run(str(path), batch_size="max", **settings)
+    assert 65 < result.largest[0]["batch_size"] < 100  # without the validation, 200 would fit
+    assert "It ran for 20 short epochs" in result.answer
+
+
 def test_max_memory_is_a_gate_that_sees_an_epochs_end(simulated_gpu, capsys):
     sides = script("old.py"), script("new.py", at_the_end=VALIDATES)
     words = "seconds=0.01", "workers=5", "budget=30", "tracking=off", "report=off", "out=out"
@@ -144,7 +154,7 @@ def test_max_memory_is_a_gate_that_sees_a_slow_leak(simulated_gpu):
     assert result.answer.startswith("Failed: it trains alike as far as it was compared, but `kept`")
 
 
-BUFFER, LEAK = Growing("`buffer`", 260_000, None, False), Growing("`log`", 25_000, None, True)
+BUFFER, LEAK = Addition("`buffer`", 260_000, None, False), Addition("`log`", 25_000, None, True)
 
 
 @pytest.mark.parametrize(

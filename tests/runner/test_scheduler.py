@@ -17,7 +17,8 @@ from gradclock.runner.cases import Comparison, Sampling, Target
 from gradclock.runner.scheduler import beats, blocks, pool, repeats, steps
 from gradclock.runner.scheduler.calls import CallTurns
 from gradclock.runner.scheduler.queue import CaseQueue
-from gradclock.runner.scheduler.steps import SameStepTurns, StepTurns
+from gradclock.runner.scheduler.same_steps import SameStepTurns
+from gradclock.runner.scheduler.steps import StepTurns
 from gradclock.runner.workers.requests import Begun, Failure
 from support import entry
 

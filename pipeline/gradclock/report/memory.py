@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gradclock.errors import counted
 from gradclock.report import style, units
 from gradclock.report.view import Part, Plot
 from gradclock.results.memory import (
@@ -178,6 +179,9 @@ def largest(found: LargestBatch) -> Part:
         said.append(f"Batch {larger['batch_size']:,} does not fit. That took {len(tried)} tries.")
     if not found["has_epoch_ends"]:
         said.append("No epoch's end was seen, so a validation may need more.")
+    elif epochs := found.get("epochs"):
+        ends = counted(epochs, "short epoch")
+        said.append(f"It ran for {ends}. A validation that comes less often may need more.")
     opening = f"The largest batch that fits {subject} is {size:,}"
     least = next(t["batch_size"] for t in tried if t["fits"])
     if (growth := found.get("growth_bytes", 0)) * HORIZON > _SLACK * found["limit_bytes"]:

@@ -49,7 +49,7 @@ class Grower(Record):
     runs_out_at: int | None  # the step, if nothing is known to stop it before
 
 
-class Growing(NamedTuple):
+class Addition(NamedTuple):
     """What will add to a timed loop's peak."""
 
     keeper: str  # in words
@@ -62,7 +62,7 @@ class Growing(NamedTuple):
 
 
 class Outlook(NamedTuple):
-    growing: list[Growing]  # the fastest first
+    growing: list[Addition]  # the fastest first
     steps: int  # that were followed
     all_steps: int  # of the script, or 0 if its code does not tell
     dormant: Mapping[str, str] = {}  # by container: a line that adds to it, and was not seen to

@@ -65,6 +65,7 @@ class LargestBatch(TypedDict):
     limit_bytes: int
     has_all_samples: bool  # whether its data ended before its memory did
     has_epoch_ends: bool  # whether what lies between two epochs was tried too
+    epochs: NotRequired[int]  # whose ends it went past, unless it came to the script's end
     tried: list[SizeTried]
     growth_bytes: NotRequired[int]  # in a step, at the first size that fitted
     filling_bytes: NotRequired[int]  # that buffers with a bound will add at that size

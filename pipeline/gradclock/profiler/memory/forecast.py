@@ -17,7 +17,7 @@ from gradclock.profiler.memory.growth import Fate, Growth
 from gradclock.profiler.memory.unkept import Level
 from gradclock.profiler.memory.watch import SPACING, MemoryWatch
 from gradclock.profiler.stepper import Stepper
-from gradclock.results.memory import NO_VARIABLE, Growing, Outlook
+from gradclock.results.memory import NO_VARIABLE, Addition, Outlook
 from gradclock.runner.loops import limits, peaks
 from gradclock.runner.loops.steps import Steps
 from gradclock.torch_ext.frames import Line
@@ -114,7 +114,7 @@ class Forecast:
             self._follow_rare_epochs()
         if self.steps.ended and not self.steps.iterations.was_cut:
             rise = self.device.peak_bytes() - self.first_peak
-            growing, dormant = [Growing("its memory", rise, rise, True)], {}
+            growing, dormant = [Addition("its memory", rise, rise, True)], {}
         else:
             growing, dormant = sorted(self.growing(), key=lambda each: -each.rate), self._dormant()
         return Outlook(growing, self.watch.step, self.watch.length.in_all, dormant, self.rises)
@@ -123,7 +123,7 @@ class Forecast:
         changed = {path[-1].removeprefix(".") for path, x in self.kept_there.items() if len(x) > 1}
         return {k: words.place(line) for k, line in self.in_branches.items() if k not in changed}
 
-    def _of_a_keeper(self, courses: Courses, each: Growth) -> Iterator[Growing]:
+    def _of_a_keeper(self, courses: Courses, each: Growth) -> Iterator[Addition]:
         keeper, part = f"`{name_of(each.path)}`", courses.in_the_peak(each)
         rate, most = round(part * each.rate.nbytes), None
         if not each.is_open:
@@ -132,25 +132,25 @@ class Forecast:
             most = round(min(part * to_come, self.rise) if was_all_seen else part * to_come)
         elif life := self.watch.length.lives.get(each.path[0]):
             most = max(0, round(rate * life - part * courses.held(each)))
-        yield Growing(keeper, rate, most, each.fate != Fate.UNKNOWN)
+        yield Addition(keeper, rate, most, each.fate != Fate.UNKNOWN)
         passes = self.steps.iterations.all
         cuts = [(p.length or 0) / p.batches for p in passes if p.is_cut and not p.is_epoch]
         if cuts and each.is_open and each.first not in self.watch.counts[: self.watch.uncut]:
             more = round(rate * (max(cuts) - 1))
-            yield Growing(f"{keeper}, if a whole validation adds to it,", more, None, False)
+            yield Addition(f"{keeper}, if a whole validation adds to it,", more, None, False)
 
-    def _unseen(self, seen_rate: float) -> Iterator[Growing]:
+    def _unseen(self, seen_rate: float) -> Iterator[Addition]:
         rate = max(unkept.rate_of(x, seen_rate, self.device) for x in (self.levels, self.at_epochs))
-        yield Growing(NO_VARIABLE, round(rate), None, False)
+        yield Addition(NO_VARIABLE, round(rate), None, False)
         rate = unkept.steady_rate(
             [x.step for x in self.levels], [x.in_workers for x in self.levels]
         )
         passes = self.steps.iterations
         lasts = any(loader.persistent_workers for loader in passes.loaders)
         most = None if lasts else round(rate * passes.steps_in_an_epoch()) or None
-        yield Growing(_IN_WORKERS, round(rate), most, False)
+        yield Addition(_IN_WORKERS, round(rate), most, False)
 
-    def _with_few_rises(self, known: Container[str]) -> Iterator[Growing]:
+    def _with_few_rises(self, known: Container[str]) -> Iterator[Addition]:
         """Containers that are seldom added to, or soon full, as for the last two checkpoints."""
         counts, kind = self.watch.counts, self.device.kind
         for path, size in counts[-1].sizes.items() if counts else ():
@@ -159,23 +159,23 @@ class Forecast:
             if (*path, ITEM) in counts[-1].sizes and uses.is_only_added_to(path, self.watch.code):
                 gain = size.on(kind) - counts[0].of(path).on(kind)
                 if path not in counts[-1].bounds:
-                    yield Growing(f"`{name_of(path)}`", round(gain / self.watch.step), None, False)
+                    yield Addition(f"`{name_of(path)}`", round(gain / self.watch.step), None, False)
                     continue
             if len(path) == 1 and self.early < len(counts):
                 gain = round(size.on(kind) - counts[self.early].of(path).on(kind))
-                yield Growing(f"`{path[0]}`", gain, gain, True)
+                yield Addition(f"`{path[0]}`", gain, gain, True)
 
-    def _unwritten(self) -> Iterator[Growing]:
+    def _unwritten(self) -> Iterator[Addition]:
         """Such as a replay buffer that was allocated whole."""
         if last := max(self.untouched, default=0):
             for keeper, nbytes in self.untouched[0].items():
                 rate = (nbytes - self.untouched[last][keeper]) // last
-                yield Growing(f"`{keeper}`", rate if rate > 0 else nbytes, nbytes, rate > 0)
+                yield Addition(f"`{keeper}`", rate if rate > 0 else nbytes, nbytes, rate > 0)
 
-    def growing(self) -> list[Growing]:
+    def growing(self) -> list[Addition]:
         """By the counts so far."""
         courses = Courses(self.watch, self.steps.iterations.steps_in_an_epoch())
-        found: list[Growing] = []
+        found: list[Addition] = []
         for each in courses.growths:
             found += self._of_a_keeper(courses, each)
         found += self._unseen(sum(each.rate for each in found))

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from gradclock.errors import BadInput
-from gradclock.results.memory import Growing
+from gradclock.results.memory import Addition
 from gradclock.results.outcomes import Status
 from gradclock.results.run_record import LargestBatch, SizeTried
 from gradclock.runner.cases import PlannedCase, Sampling
@@ -20,7 +20,7 @@ _ALIKE = 1.02  # times the least peak
 _APART = 1.2  # two sizes, for a line through them
 _AIM = 0.975  # of the predicted size
 _FURTHEST = 32  # times the largest that fitted
-_MOST_TRIES = 16
+_MOST_TRIES, _EPOCHS = 16, 20
 _STEPS, _VALIDATING = 1000, 20  # at most; and times `seconds`, for those and for a validation
 
 
@@ -75,7 +75,7 @@ class Search:
         self.zygote, self.planned, self.sampling = zygote, planned, sampling
         self.limit, self.device = planned.memory, planned.case.device
         self.all_samples = 0  # once a batch has held them all
-        self.has_epoch_ends = False
+        self.has_epoch_ends, self.epochs = False, 0
 
     def _try(self, size: int) -> SizeTried:
         planned = replace(self.planned.changed(batch_size=size), memory=self.limit)
@@ -83,7 +83,7 @@ class Search:
         try:
             with scratch_folder() as scratch, Worker(self.zygote, self.sampling) as worker:
                 begun = worker.ask(BeginLoop(planned, scratch / "sandbox"))
-                peak = worker.ask(ReachPeak(_STEPS, seconds / 4, seconds))
+                peak = worker.ask(ReachPeak(_STEPS, seconds / 4, seconds, _EPOCHS))
         except Failure as failure:
             if failure.status != Status.OUT_OF_MEMORY and size <= FIRST:
                 raise BadInput(failure.in_full()) from None
@@ -98,13 +98,13 @@ class Search:
         self.device, self.limit = begun.device, min(self.limit, peak.available)
         fits = peak.nbytes <= self.limit
         if fits:
-            self.has_epoch_ends = peak.has_epoch_ends
+            self.has_epoch_ends, self.epochs = peak.has_epoch_ends, peak.epochs
             self.all_samples = begun.batch_size * (begun.period == 1 and begun.batch_size < size)
         return SizeTried(
             batch_size=size, fits=fits, peak_bytes=peak.nbytes, first_bytes=peak.before, failure=""
         )
 
-    def _growing(self, size: int) -> list[Growing]:
+    def _growing(self, size: int) -> list[Addition]:
         """It may take all that is free, as it goes on for longer than a try."""
         planned = replace(self.planned.changed(batch_size=size), memory=math.inf)
         try:
@@ -143,6 +143,7 @@ class Search:
             limit_bytes=int(self.limit),
             has_all_samples=bool(self.all_samples),
             has_epoch_ends=self.has_epoch_ends or not self.planned.target.is_script,
+            epochs=self.epochs if self.planned.target.is_script else 0,
             tried=tried,
             growth_bytes=sum(each.rate for each in growing if each.most is None),
             filling_bytes=sum(each.most or 0 for each in growing),

@@ -13,7 +13,7 @@ from gradclock.runner.code import require_unchanged
 from gradclock.runner.jobs.job import Job
 from gradclock.runner.progress import say
 from gradclock.runner.scheduler.queue import CaseQueue
-from gradclock.runner.scheduler.steps import SameStepTurns
+from gradclock.runner.scheduler.same_steps import SameStepTurns
 from gradclock.runner.training import lockstep
 from gradclock.runner.training.messages import Pace
 from gradclock.runner.workers.requests import Failure

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from gradclock.results.memory import Growing, Outlook
+from gradclock.results.memory import Addition, Outlook
 from gradclock.results.records import HORIZON, Run
 from gradclock.results.run_record import RunRecord
 
@@ -12,7 +12,7 @@ _ALIKE = 1.25  # two measures of one rate
 _IN_DOUBT, _SURE = 0.1, 0.4  # beyond the limit, for the check's peaks, which are measured only once
 
 
-def _in_doubt(old: Sequence[Growing], new: Sequence[Growing], steps: int) -> int:
+def _in_doubt(old: Sequence[Addition], new: Sequence[Addition], steps: int) -> int:
     """What the new side may add beyond the old. What both have is taken to stop alike."""
     before, after = (
         {g.keeper: g.adds(steps) for g in side if not g.is_sure} for side in (old, new)

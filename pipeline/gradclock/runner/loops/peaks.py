@@ -36,8 +36,13 @@ def _go_past_an_epoch(steps: Steps, least_steps: int, request: ReachPeak) -> Non
         for number in range(max(least_steps, request.most_steps)):
             if number < least_steps or time.monotonic() < end:
                 steps.advance()
-    elif len(steps.iterations.main_epochs()) < 2:
+        return
+    if len(steps.iterations.main_epochs()) < 2:
         to_the_next_epoch(steps)
+    end = time.monotonic() + request.validating_s
+    for _ in range(request.most_epochs - 1):  # a validation may come only after some
+        if time.monotonic() < end:
+            to_the_next_epoch(steps)
 
 
 def reach_peak(steps: Steps, least_steps: int, request: ReachPeak) -> Peaked:
@@ -52,4 +57,5 @@ def reach_peak(steps: Steps, least_steps: int, request: ReachPeak) -> Peaked:
         before,
         limits.available(device),
         type(steps.ended) is Ended or len(passes.main_epochs()) > 1 or is_an_epoch_each,
+        0 if steps.ended else max(0, len(passes.main_epochs()) - 1),
     )

@@ -182,6 +182,7 @@ class Peaked(NamedTuple):
     before: int  # the same, before these steps
     available: int  # that it could have come to
     has_epoch_ends: bool  # whether it got past one, or to the script's end
+    epochs: int  # whose ends it got past, or 0 if it came to the script's end
 
 
 class ReachPeak(Request[Peaked]):
@@ -193,6 +194,7 @@ class ReachPeak(Request[Peaked]):
     most_steps: int
     most_s: float  # for those steps
     validating_s: float  # after which a validation's loader is cut short
+    most_epochs: int = 1  # whose ends it goes past, for no longer than `validating_s`
 
 
 class FollowGrowth(Request[Outlook]):
