@@ -4,6 +4,7 @@ import ast
 import runpy
 import sys
 import textwrap
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -74,6 +75,10 @@ table, ids = torch.randn(7, 3), torch.tensor([1, 5])
 codes = F.one_hot(ids, 7).float()
 result = codes @ table  # here
 """
+LAYER = """
+layer, ids = nn.Linear(7, 3), torch.tensor([1, 5])
+result = layer(F.one_hot(ids, 7).float())  # here
+"""
 TIDYING = """
 for result in range(2):
     print(result)
@@ -107,7 +112,16 @@ def without_graph(clue):
         (loops._unbound, LISTING, "result = list(x.unbind(1))", "x[:, t]"),
         (loops._unbound, LISTING.replace("x.shape[1]", "3"), "[x_pieces[t] for", "x[:, t]"),
         (loops._joined_once, JOINING, "\nresult = torch.cat(result_parts, 1)", "cat([result"),
-        (loops._stacked_once, WRITING, "\nresult = torch.stack(result, 1)", "zeros"),
+        (loops._stacked_once, WRITING, "= torch.stack(result_pieces, 1)", "[:, t]"),
+        (loops._stacked_once, WRITING.replace("range(5)", "range(3)"), "stack", "[:, t]"),
+        (loops._stacked_once, WRITING.replace("range(5)", "range(0)"), "stack", "[:, t]"),
+        (partial(loops._looked_up, biased={"layer": True}), LAYER, "+ layer.bias", "one_hot"),
+        (
+            partial(loops._looked_up, biased={"layer": False}),
+            LAYER.replace("3)", "3, bias=False)"),
+            "F.embedding(ids, layer.weight.T)",
+            "layer.bias",
+        ),
         (loops._looked_up, ONE_HOT, "result = F.embedding(ids, table)", "one_hot"),
         (repeats._untidied, TIDYING, "print", "gc.collect"),
         (on_the_device, ADDING, "{float(total) / 5:.12f}", "item"),
@@ -129,6 +143,8 @@ def test_a_rewrite_at_a_findings_line(write, code, has, lacks):
         (loops._joined_once, f"{JOINING}    print(result.sum())\n"),
         (loops._stacked_once, f"{WRITING}    if t == 2:\n        break\n"),
         (loops._stacked_once, WRITING.replace("randn(2)", "randn(2) + result[:, t - 1]")),
+        (loops._stacked_once, WRITING.replace("range(5)", "range(1, 5)")),
+        (loops._joined_once, f"def peek():\n    print(result)\n{JOINING}    peek()\n"),
         (loops._looked_up, f"{ONE_HOT}print(codes)\n"),
         (loops._looked_up, ONE_HOT.replace("result =", "ids = ids + 1\nresult =")),
     ],
@@ -166,8 +182,17 @@ def fused(clue):
 )
 def test_attention_that_is_written_out_is_fused(code):
     new = rewritten(fused, ATTENDING + code)
-    assert "F.scaled_dot_product_attention(q, k, v" in new
+    assert "F.scaled_dot_product_attention(q" in new
     assert "softmax" not in new
+
+
+@pytest.mark.parametrize(
+    "mask", ["torch.ones(5, 5).tril(-1)", "torch.eye(2)[1].view(2, 1, 1, 1)", "None"]
+)
+def test_a_row_that_a_number_hides_whole_keeps_its_result_and_gradients(mask):
+    setup = f"q, k, v = all_three = torch.randn(3, 2, 2, 5, 4, requires_grad=True)\nmask = {mask}\n"
+    gradients = "result = result, torch.autograd.grad(result.square().sum(), all_three)\n"
+    assert "softmax" not in rewritten(fused, setup + IF_MASKED + gradients)
 
 
 @pytest.mark.parametrize(
@@ -278,6 +303,14 @@ def test_freed_memory_is_kept_for_the_next_step(monkeypatch):
     Path("kept.py").write_bytes(edited)
     before, after = (int(shell(sys.executable, name).stdout) for name in ("train.py", "kept.py"))
     assert after < before / 2
+
+
+def test_a_result_that_a_later_step_writes_to_is_not_cached(monkeypatch):
+    setup = f"def table():\n    return {TABLE}"
+    body = "    offsets = table()\n{}    model(x + offsets).mean().backward()"
+    for late, is_cached in ("", True), ("    if step == 9000:\n        offsets *= 2\n", False):
+        written(LOOP.format(setup=setup, body=body.format(late)))
+        assert ("compute_once" in proposed(monkeypatch)) == is_cached
 
 
 VALIDATING = """

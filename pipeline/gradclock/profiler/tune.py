@@ -272,7 +272,8 @@ def run_tune(job: Job, began: float) -> Run:
         if diffs.can_be_patched(sources := dict(case.target.edit.sources)):
             run.patch, explained["patch_folder"] = diffs.patch(sources), diffs.shown_folder(sources)
     is_cut_short = any(row.reason == OUT_OF_BUDGET for row in run.rows)
-    tuning.try_rounding()
+    if run.rows or not tuning.exact():  # or the budget was too short for what matters more
+        tuning.try_rounding()
     taken = {fix.rivals for fix in proved[0].fixes} if proved else set()
     untried = [fix for fix in tuning.exact() if fix.rivals not in taken]
     beaten = {fix.name for fix in tuning.waiting if fix.rivals in taken}

@@ -27,6 +27,9 @@ PLOT = "memory-by-role"
 _LEAST_SHARE = 0.005
 _SLACK = 0.1  # by which an allocator alone may move a peak
 _TO_NAME_IT = "`gradclock explain` names what grows."
+END_NOT_SEEN = (
+    "The script's end was not reached, so a late validation or a last test is not in these peaks."
+)
 _BY_BATCH = " With batch_size=max, `run` finds the largest batch that fits."
 _WHEN = {
     "data": "as a batch is fetched",
@@ -139,14 +142,15 @@ def exhaustion(memory: Memory) -> tuple[str, list[str]]:
     ]
 
 
-def compared(before: Case, after: Case) -> str:
+def compared(before: Case, after: Case, is_early: bool = True) -> str:
     """A sentence, if both peaks are known."""
     if not (before.peak_bytes and after.peak_bytes):
         return ""
     sizes = f"{units.size(after.peak_bytes)} against {units.size(before.peak_bytes)}"
     ratio = after.peak_bytes / before.peak_bytes
     change = f"{units.number(max(ratio, 1 / ratio), 2)}× {'more' if ratio > 1 else 'less'}"
-    said = f"Early in training, its memory peaks at {sizes}"
+    when = "Early in training" if is_early else "As far as it was run"
+    said = f"{when}, its memory peaks at {sizes}"
     return said + (f": {change}." if abs(ratio - 1) > _SLACK else ".")
 
 
@@ -160,7 +164,7 @@ def still_growing(row: Case, growth: int) -> str:
 def followed(steps: int, horizon: int) -> str:
     return (
         f"What grows was followed for {steps:,} more steps, and weighed over {horizon:,}. "
-        "What begins later, or is kept less often, is not in that."
+        "Growth that begins later, or comes less often, is not in that."
     )
 
 

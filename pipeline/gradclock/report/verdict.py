@@ -46,7 +46,7 @@ def _doubt_on_memory(view: View) -> str:
     if "later_peaks" in view.meta:
         return f"Measured only once, {_later_peaks(*view.meta['later_peaks'])}."
     if line := view.meta.get("dormant"):
-        return f"{line}, but never did while memory was followed. To weigh it, have it run sooner."
+        return f"{line}, but not in the steps that were followed, so that was not weighed."
     if not (steps := view.meta.get("outgrows_in")):
         return ""
     return (
@@ -83,9 +83,10 @@ def verdict(view: View) -> Answer:
     points = [
         f"{after.workload} is {view.versus(after, before, before.workload)}.",
         f"A {unit} takes {units.seconds(after.median_s)} against {units.seconds(before.median_s)}.",
-        memory.compared(before, after),
+        memory.compared(before, after, "later_peaks" in view.meta or "max_memory" not in view.meta),
         *map(memory.still_growing, view.rows, view.meta.get("growth_bytes", ())),
         memory.followed(*view.meta["growth_steps"]) if "growth_steps" in view.meta else "",
+        memory.END_NOT_SEEN * ("growth_steps" in view.meta and not view.meta["check"]["has_ended"]),
         *evidence,
     ]
     most = f"{100 * view.meta.get('max_memory', 0):g}%"

@@ -1,6 +1,9 @@
 """Rewrites that let attention run in one kernel, which never forms its matrix."""
 
 import ast
+import math
+import re
+import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,6 +15,11 @@ from gradclock.profiler.patches.source import Source, keyword, loads, names, sto
 from gradclock.profiler.upcoming import word_of
 
 _MASKED = 1e9  # a score below minus this much gets no weight
+_MINUS_INFINITY = re.compile(r"-\w+\.inf|-float\('inf'\)|float\('-inf'\)", re.IGNORECASE)
+_EVEN_ROWS = """\
+{hidden} = {mask}
+{is_empty} = {hidden}.all(-1, keepdim=True)  # such a row attends to every key alike
+{queries}, {allowed} = {given}.masked_fill({is_empty}, 0), ~{hidden} | {is_empty}"""
 
 
 def _drops_weights(source: Source, call: ast.Call) -> bool:
@@ -89,6 +97,9 @@ class _Chain:
     options: dict[str, str] = field(default_factory=dict)
     scale: str = "1.0"
     has_softmax: bool = False
+    hidden: ast.expr | None = None  # the mask
+    is_finite: bool = False  # whether the scores that it hides are set to a number
+    test: ast.expr | None = None  # under which the mask applies
 
     def _variable(self, name: str) -> tuple[str, str] | None:
         while self.earlier and name not in stored(self.earlier[-1]):
@@ -103,7 +114,7 @@ class _Chain:
                     word_of(call.func) == "masked_fill" and ast.unparse(_subject(call)[0]) == name
                 )
                 if is_mask and (found := self.follow(call)):
-                    self.options["attn_mask"] += f" if {self.source.text(test)} else None"
+                    self.test = test
                     return found
         return None
 
@@ -121,11 +132,10 @@ class _Chain:
             return self.follow(subject)
         if word == "masked_fill" and self.has_softmax and len(rest) == 2 and self.scale == "1.0":
             value = ast.unparse(rest[1])
-            is_low = "-" in value and "inf" in value
             with suppress(ValueError):
-                is_low = is_low or float(value) <= -_MASKED
-            if is_low and "attn_mask" not in self.options:
-                self.options["attn_mask"] = f"~{self.source.atom(rest[0])}"
+                self.is_finite = -math.inf < float(value) <= -_MASKED
+            if not self.hidden and (self.is_finite or _MINUS_INFINITY.fullmatch(value)):
+                self.hidden = rest[0]
                 return self.follow(subject)
         return None
 
@@ -173,6 +183,29 @@ def _is_read_elsewhere(source: Source, links: list[ast.stmt], product: ast.expr)
     )
 
 
+def _masking(source: Source, chain: _Chain, queries: str) -> tuple[str, str, str]:
+    """The lines that come first, the queries, and the mask as the fused kernel takes it.
+
+    Where a number hides a whole row, that row's weights are even, and the kernel's would be zero.
+    """
+    if not chain.hidden:
+        return "", queries, ""
+    test = chain.test and source.text(chain.test)
+    if not chain.is_finite:
+        return (
+            "",
+            queries,
+            f"~{source.atom(chain.hidden)}" + (f" if {test} else None" if test else ""),
+        )
+    new = {name: source.free_name(name) for name in ("hidden", "is_empty", "queries", "allowed")}
+    given = queries if queries.isidentifier() else f"({queries})"
+    lines = _EVEN_ROWS.format(mask=source.text(chain.hidden), given=given, **new)
+    if test:
+        unmasked = f"{new['queries']}, {new['allowed']} = {queries}, None"
+        lines = f"{unmasked}\nif {test}:\n{textwrap.indent(lines, '    ')}"
+    return lines, new["queries"], new["allowed"]
+
+
 def _fused(source: Source, softmax: ast.stmt) -> Edits:
     for statement in (softmax, *source.siblings(softmax)[1]):
         for node in within(statement, ast.expr) if not hasattr(statement, "body") else ():
@@ -181,11 +214,11 @@ def _fused(source: Source, softmax: ast.stmt) -> Edits:
             chain = _Chain(source, source.siblings(statement)[0])
             found = chain.follow(factors[0])
             if found and not (chain.links and _is_read_elsewhere(source, chain.links, node)):
-                options = (
-                    f"{key}={value}"
-                    for key, value in (chain.options | {"scale": chain.scale}).items()
-                )
-                given = ", ".join([*found, source.text(factors[1]), *options])
+                lines, queries, mask = _masking(source, chain, found[0])
+                options = {"attn_mask": mask} | chain.options | {"scale": chain.scale}
+                named = (f"{key}={value}" for key, value in options.items() if value)
+                given = ", ".join([queries, found[1], source.text(factors[1]), *named])
+                yield from source.before(statement, lines) if lines else ()
                 yield from source.wrap(
                     node, f"$torch.nn.functional.scaled_dot_product_attention({given})"
                 )

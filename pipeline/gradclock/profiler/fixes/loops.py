@@ -1,7 +1,11 @@
 """Rewrites of loops that take a tensor apart or put one together, and of one-hot products."""
 
 import ast
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+
+from torch import nn
 
 from gradclock.profiler.evidence import Clue
 from gradclock.profiler.fixes.base import Edits, Fix, Pattern
@@ -81,6 +85,17 @@ class Unbind(Pattern):
         return cls.each(seen, "unbind", ["select_in_loop"], _unbound)
 
 
+def _is_private(source: Source, loop: ast.stmt, name: str, uses: Sequence[ast.AST]) -> bool:
+    """Whether only these `uses` can read the variable while the loop runs."""
+    scope = source.scope(loop)
+    functions = (each for each in within(scope, ast.FunctionDef) if each is not scope)
+    shares = any(
+        loads(each, name) and name not in (*stored(each), *(a.arg for a in within(each, ast.arg)))
+        for each in functions
+    )
+    return loads(loop, name) == uses and not shares
+
+
 def _joined_once(clue: Clue) -> Edits:
     source = source_of(clue.site.file)
     for statement in source.at(clue.site.line, ast.Assign):
@@ -90,7 +105,8 @@ def _joined_once(clue: Clue) -> Edits:
                 targets=[ast.Name(id=whole)],
                 value=ast.Call(args=[ast.List(elts=given) | ast.Tuple(elts=given), *_]) as call,
             ) if loop and len(given) == 2 and word_of(call.func) in ("cat", "concat"):
-                is_alone = loads(loop, whole) == given[:1] and stored(loop).count(whole) == 1
+                is_alone = _is_private(source, loop, whole, given[:1])
+                is_alone &= stored(loop).count(whole) == 1
                 dim = argument(call, 1, "dim")
                 if is_alone and not (dim and within(dim, ast.Name)):
                     parts, along = (
@@ -110,8 +126,18 @@ class OneCat(Pattern):
         return cls.each(seen, "one_cat", ["cat_in_loop"], _joined_once)
 
 
+def _counts_from_zero(loop: ast.For) -> bool:
+    match loop.iter:
+        case ast.Call(func=ast.Name(id="range" | "enumerate"), args=[_], keywords=[]):
+            return True
+    return False
+
+
 def _stacked_once(clue: Clue) -> Edits:
-    """For a new tensor that every round writes one piece of, and that nothing else touches."""
+    """For a tensor that every round writes one piece of, and that nothing else there touches.
+
+    The pieces still go into that tensor, which may be longer, or of another type.
+    """
     source = source_of(clue.site.file)
     for statement in source.at(clue.site.line, ast.Assign):
         match statement.targets:
@@ -119,21 +145,19 @@ def _stacked_once(clue: Clue) -> Edits:
                 source, target
             ):
                 dim, _, loop = found
-                makers = [s for s in source.siblings(loop)[0] if whole in stored(s)]
-                earlier = [u for s in source.siblings(loop)[0] for u in loads(s, whole)]
-                leaves = within(loop, ast.Break) + within(loop, ast.Continue)
-                is_whole = statement in loop.body and not (leaves or earlier)
-                if (
-                    is_whole
-                    and len(makers) == 1
-                    and loads(loop, whole) == [use]
-                    and stored(makers[0]) == [whole]
-                ):
-                    yield from source.instead(makers[0], f"{whole} = []")
+                leaves = [*within(loop, ast.Break), *within(loop, ast.Continue)]
+                is_whole = statement in loop.body and _counts_from_zero(loop) and not leaves
+                is_new = any(whole in stored(each) for each in source.siblings(loop)[0])
+                if is_whole and is_new and _is_private(source, loop, whole, [use]):
+                    pieces = source.free_name(f"{whole}_pieces")
+                    place = f"{whole}[{':, ' * dim}: len({pieces})]"
+                    yield from source.before(loop, f"{pieces} = []")
                     yield from source.instead(
-                        statement, f"{whole}.append({source.text(statement.value)})"
+                        statement, f"{pieces}.append({source.text(statement.value)})"
                     )
-                    yield from source.after(loop, f"{whole} = $torch.stack({whole}, {dim})")
+                    yield from source.after(
+                        loop, f"if {pieces}:\n    {place} = $torch.stack({pieces}, {dim})"
+                    )
 
 
 class OneStack(Pattern):
@@ -152,7 +176,7 @@ def _indices(node: ast.expr) -> ast.expr | None:
     return None
 
 
-def _lookup(source: Source, code: ast.expr, indices: str) -> Edits:
+def _lookup(source: Source, code: ast.expr, indices: str, biased: Mapping[str, bool]) -> Edits:
     """In place of the product or the layer that takes this code."""
     embedding = "$torch.nn.functional.embedding"
     match user := source.parents[code]:
@@ -163,18 +187,28 @@ def _lookup(source: Source, code: ast.expr, indices: str) -> Edits:
             "mm",
         ):
             yield from source.wrap(user, f"{embedding}({indices}, {source.text(table)})")
-        case ast.Call(
-            func=ast.Attribute(value=ast.Name(id="self")) as layer, args=[_], keywords=[]
-        ):
+        case ast.Call(func=layer, args=[_], keywords=[]) if word_of(layer) in biased:
             name = source.text(layer)
-            yield from source.wrap(user, f"({embedding}({indices}, {name}.weight.T) + {name}.bias)")
+            rows = f"{embedding}({indices}, {name}.weight.T)"
+            yield from source.wrap(
+                user, f"({rows} + {name}.bias)" if biased[word_of(layer)] else rows
+            )
 
 
-def _looked_up(clue: Clue) -> Edits:
+def _linear_layers(seen: Observed) -> dict[str, bool]:
+    """Whether each has a bias, by its attribute. Those that share one must be alike."""
+    kinds = defaultdict[str, set[bool | None]](set)
+    for module in (module for model in seen.models for module in model.modules()):
+        for name, child in module.named_children():
+            kinds[name].add(child.bias is not None if type(child) is nn.Linear else None)
+    return {name: True in each for name, each in kinds.items() if each in ({True}, {False})}
+
+
+def _looked_up(clue: Clue, biased: Mapping[str, bool] = {}) -> Edits:
     source = source_of(clue.site.file)
     for node in source.at(clue.site.line, ast.expr):
         if indices := _indices(node):
-            yield from _lookup(source, node, source.text(indices))
+            yield from _lookup(source, node, source.text(indices), biased)
         elif isinstance(node, ast.Name) and loads(scope := source.scope(node), node.id) == [node]:
             earlier = source.siblings(source.statement(node))[0]
             match [each for each in earlier if node.id in stored(each)]:
@@ -189,7 +223,7 @@ def _looked_up(clue: Clue) -> Edits:
                     if (
                         indices
                         and is_kept
-                        and (edits := list(_lookup(source, node, source.text(indices))))
+                        and (edits := list(_lookup(source, node, source.text(indices), biased)))
                     ):
                         yield from edits + source.instead(maker)
 
@@ -199,4 +233,4 @@ class Lookup(Pattern):
 
     @classmethod
     def find(cls, seen: Observed) -> Iterator[Fix]:
-        return cls.each(seen, "lookup", ["zeros"], _looked_up)
+        return cls.each(seen, "lookup", ["zeros"], partial(_looked_up, biased=_linear_layers(seen)))

@@ -66,6 +66,20 @@ def _is_pure(source: Source, function: ast.FunctionDef) -> bool:
     return all(name.isupper() or hasattr(builtins, name) for name in names(function) - own)
 
 
+def _has_its_result_changed(seen: Observed, function: ast.FunctionDef) -> bool:
+    """Whether some caller writes to it, even in a branch that has not run."""
+    for source, call in seen.calls(function.name):
+        scope, statement = source.scope(call), source.statement(call)
+        added_to = {word_of(each.target) for each in within(scope, ast.AugAssign)}
+        if any(word_of(each).endswith("_") for each in source.around(call)) or any(
+            name in added_to or _is_written_to(source, scope, name)
+            for name in stored(statement)
+            if not isinstance(source.parents[call], ast.BinOp)
+        ):
+            return True
+    return False
+
+
 def _cached(seen: Observed) -> Edits:
     """A function that makes its result from numbers alone."""
     for source, function, ops in outermost(
@@ -74,7 +88,8 @@ def _cached(seen: Observed) -> Edits:
         assert isinstance(function, ast.FunctionDef)
         takes_tensors = any(x.source == EARLIER and x.size > 1 for op in ops for x in op.inputs)
         is_plain = source.parents[function] is source.tree and not function.decorator_list
-        if is_plain and not takes_tensors and _is_pure(source, function):
+        is_pure = _is_pure(source, function) and not _has_its_result_changed(seen, function)
+        if is_plain and not takes_tensors and is_pure:
             yield from source.decorate(function, "$functools.lru_cache")
 
 
@@ -98,7 +113,11 @@ def _earlier_twin(source: Source, call: ast.Call) -> ast.Call | None:
     statement = source.statement(call)
     for earlier in (statement, *source.siblings(statement)[0][::-1]):
         calls = [each for each in within(earlier, ast.Call) if each not in source.around(call)]
-        is_changed = earlier is not statement and names(call) & {*stored(earlier)}
+        given = {name for each in call.args for name in names(each)} - {"self"}
+        is_changed = earlier is not statement and (
+            names(call) & {*stored(earlier)}
+            or any(_is_written_to(source, earlier, name) for name in given)
+        )
         if is_changed or any(
             word_of(c.func) in ("step", "backward", "train", "eval") for c in calls
         ):

@@ -68,5 +68,8 @@ class Courses:
             return each.bound, "once it is full"
         if each.fate != Fate.EMPTIED:
             return self.grown(each), "by the script's end"
-        in_an_epoch = each.rate.nbytes * self.epoch_steps * each.ends_with_epochs
-        return max(self.grown(each), in_an_epoch), "before it is emptied"
+        in_an_epoch = each.rate.nbytes * self.epoch_steps
+        lasts_one = (
+            each.ends_with_epochs or self.grown(each) > in_an_epoch / 2
+        )  # counts miss its top
+        return max(self.grown(each), in_an_epoch * lasts_one), "before it is emptied"

@@ -4,6 +4,7 @@ import ast
 import linecache
 import os
 import re
+import sys
 from collections.abc import Iterator
 from functools import cached_property
 from typing import TypeVar
@@ -150,6 +151,15 @@ class Source:
             raise Uneditable(f"{self.place(node)} shares its line with another statement")
         return start
 
+    def _importing(self, module: str) -> Rewrites:
+        """The standard library comes before the other imports."""
+        last, code = self.last_import, f"import {module}"
+        imports = (node for node in self.tree.body if isinstance(node, _IMPORTS))
+        first = next((n for n in imports if getattr(n, "module", "") != "__future__"), None)
+        if first and module in sys.stdlib_module_names:
+            return self.before(first, code)
+        return self.after(last, code)
+
     def _rewrite(self, node: ast.stmt | ast.expr, how: How, text: str, name: str = "") -> Rewrites:
         imports: Rewrites = []
 
@@ -158,11 +168,14 @@ class Source:
             for count in range(len(parts), 0, -1):
                 if known := self._imported.get(".".join(parts[:count])):
                     return ".".join([known, *parts[count:]])
-            imports.extend(self.after(self.last_import, f"import {parts[0]}"))
+            imports.extend(self._importing(parts[0]))
             return ".".join(parts)
 
         text = _DOTTED.sub(own_name, text)
-        return [*imports, Rewrite(self.file, self._span(node), how, text, name)]
+        return [
+            *sorted(imports, key=lambda each: each.text),
+            Rewrite(self.file, self._span(node), how, text, name),
+        ]
 
     def before(self, statement: ast.stmt, code: str) -> Rewrites:
         return self._rewrite(statement, How.BEFORE, code)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from gradclock.results.memory import Addition, Outlook
-from gradclock.results.records import HORIZON, Run
+from gradclock.results.records import HORIZON, Row, Run
 from gradclock.results.run_record import RunRecord
 
 _ALIKE = 1.25  # two measures of one rate
@@ -52,41 +52,56 @@ def _hold_growth(meta: RunRecord, peaks: Sequence[int], old: Outlook, new: Outlo
         meta.update({"over_memory": True} if is_sure else {"unchecked": True})
 
 
-def _hold_what_comes_later(meta: RunRecord, rise: int, old: Outlook, new: Outlook) -> None:
-    """The check has skipped ahead to branches that the timed copies never came to.
+def _later(meta: RunRecord, peaks: Sequence[int]) -> list[int]:
+    """What each side needed in the check beyond its timed peak, more than the other did.
 
-    It runs without autocast, which may double the `rise` between the timed peaks.
+    The check skips ahead to branches that the timed copies never come to.
     """
     check = meta.get("check")
-    before, after = peaks = (check and check.get("peaks")) or [0, 0]
-    excess = (after - max(0, rise)) / before - 1 - meta["max_memory"] if before else 0
+    more = [a - b for a, b in zip((check and check.get("peaks")) or peaks, peaks, strict=True)]
+    return [each - min(more) for each in more]
+
+
+def _hold_what_comes_later(
+    meta: RunRecord, peaks: Sequence[int], old: Outlook, new: Outlook
+) -> None:
+    check = meta.get("check")
+    in_the_check = (check and check.get("peaks")) or [*peaks]
+    excess = _later(meta, peaks)[1] / in_the_check[0] - meta["max_memory"]
     if excess > _IN_DOUBT:
-        meta.update({"passed": False, "later_peaks": peaks})
+        meta.update({"passed": False, "later_peaks": in_the_check})
         meta.update({"over_memory": True} if excess > _SURE else {"unchecked": True})
     elif name := min(new.dormant.keys() - old.dormant.keys(), default=""):
         meta.update({"passed": False, "unchecked": True})
         meta["dormant"] = f"{new.dormant[name]} adds to `{name}`"
 
 
+def _add_rare_epochs(rows: Sequence[Row], old: Outlook, new: Outlook) -> None:
+    """As far as both sides came. A small rise may be the allocator's slack."""
+    rises = [*zip(old.rises, new.rises, strict=False)]
+    if rises and max(rises[-1]) > _IN_DOUBT * (rows[0].peak_bytes or 0):
+        for row, rise in zip(rows, rises[-1], strict=True):
+            row.peak_bytes = row.peak_bytes and row.peak_bytes + rise
+
+
 def hold(run: Run, outlooks: Mapping[int, Outlook], most: float) -> None:
     """A gate must not open because a peak could not be measured, or is yet to come."""
-    old, new = (outlooks.get(row.case) for row in run.rows)
-    rises = [*zip(old.rises, new.rises, strict=False)] if old and new else []  # as far as both came
-    if rises and max(rises[-1]) > _IN_DOUBT * (run.rows[0].peak_bytes or 0):  # less may be slack
-        for row, rise in zip(run.rows, rises[-1], strict=True):
-            row.peak_bytes = row.peak_bytes and row.peak_bytes + rise
-    meta, (before, after) = run.meta, (row.peak_bytes for row in run.rows)
+    meta, (old, new) = run.meta, (outlooks.get(row.case) for row in run.rows)
     meta["max_memory"] = most
     if old and new and new.steps:
+        _add_rare_epochs(run.rows, old, new)
         sides = old.growing, new.growing
         meta["growth_bytes"] = [sum(g.rate for g in side if g.most is None) for side in sides]
-    if before and after and after > (1 + most) * before:
+    before, after = peaks = [row.peak_bytes or 0 for row in run.rows]
+    if (later := _later(meta, peaks)[0]) > _SURE * before > 0:  # the original's peak comes late
+        run.rows[0].peak_bytes = before = peaks[0] = before + later
+    if before and after > (1 + most) * before:
         meta.update({"passed": False, "over_memory": True})
     elif not meta["passed"]:
         return
-    elif before and after and old and new:
-        _hold_growth(meta, (before, after), old, new)
-        if meta["passed"]:
-            _hold_what_comes_later(meta, after - before, old, new)
-    else:
+    elif not (before and after and old and new):
         meta.update({"passed": False, "over_memory": True})
+    else:
+        _hold_growth(meta, peaks, old, new)
+        if meta["passed"]:
+            _hold_what_comes_later(meta, peaks, old, new)
