@@ -294,6 +294,15 @@ def test_the_gate_weighs_what_the_timed_steps_never_came_to(peaks, before, after
     assert [key for key in ("passed", "over_memory", "unchecked") if meta.get(key)] == [outcome]
 
 
+def test_a_new_branch_that_never_ran_leaves_the_gate_in_doubt():
+    rows = [SimpleNamespace(case=case, peak_bytes=400) for case in range(2)]
+    meta = {"passed": True, "check": {"untaken": "new.py:7"}}
+    memory_gate.hold(
+        SimpleNamespace(rows=rows, meta=meta), dict.fromkeys([0, 1], Outlook([], 20, 0)), 0.1
+    )
+    assert (meta["passed"], meta["unchecked"], meta["dormant"][:8]) == (False, True, "new.py:7")
+
+
 def test_the_gate_allows_for_what_the_original_needs_only_late():
     rows = [SimpleNamespace(case=case, peak_bytes=peak) for case, peak in enumerate([410, 935])]
     meta = {"passed": True, "check": {"peaks": [930, 975]}}

@@ -340,3 +340,20 @@ def test_no_skip_goes_past_a_counted_break():
     )
     like = check(script, script)
     assert (like["has_skipped"], like["all_steps"], like["may_end_sooner"]) == (True, 1600, True)
+
+
+def test_a_new_branch_that_never_ran_is_named():
+    script = (
+        "import time, torch\n"
+        "weight, began = torch.ones(2, requires_grad=True), time.time()\n"
+        "optimizer = torch.optim.SGD([weight])\n"
+        "for step in range(20):\n"
+        "    weight.sum().backward()\n"
+        "    if weight.isnan().any():\n"
+        "        weight.grad.zero_()\n"
+        "    optimizer.step()\n"
+    )
+    talks = "    if step < 0:\n        print(weight[0].item())\n"
+    by_the_clock = "    if time.time() - began > 3600:\n        torch.ones(10**9)\n"
+    like = check(script, script + talks + by_the_clock)
+    assert "Its new branch at new.py:12 never ran" in likeness.outcome(like)

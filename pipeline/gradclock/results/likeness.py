@@ -27,6 +27,7 @@ class TrainingMatch(TypedDict):
     may_end_sooner: NotRequired[bool]  # than after all those, as a loop has a `break` or a `return`
     draws_otherwise: NotRequired[bool]  # whether its layouts put random numbers on other elements
     peaks: NotRequired[list[int]]  # in bytes, of the original and of this loop, under the check
+    untaken: NotRequired[str]  # the line of a branch that only this loop has, and that never ran
     eased: str  # how and why the check was less strict than usual, if it was
 
 
@@ -47,7 +48,8 @@ def _extent(like: TrainingMatch) -> str:
 def reach(like: TrainingMatch) -> str:
     """Words that follow "compared over"."""
     draws = _DRAWS_OTHERWISE if like.get("draws_otherwise") else ""
-    return ". ".join(filter(None, [_extent(like), like["eased"].rstrip("."), draws]))
+    untaken = f"Its new branch at {like['untaken']} never ran" if like.get("untaken") else ""
+    return ". ".join(filter(None, [_extent(like), untaken, like["eased"].rstrip("."), draws]))
 
 
 def outcome(like: TrainingMatch) -> str:

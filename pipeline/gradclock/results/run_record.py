@@ -100,7 +100,7 @@ class RunRecord(TypedDict):
     max_memory: NotRequired[float]
     growth_bytes: NotRequired[list[int]]  # under that gate: each script's, in a step
     later_peaks: NotRequired[list[int]]  # the check's, if they fail that gate or leave it in doubt
-    dormant: NotRequired[str]  # a new line that keeps things, and did not run under that gate
+    dormant: NotRequired[str]  # a new line that did not run under that gate, and what it does
     outgrows_in: NotRequired[int]  # the steps over which growth fails that gate, or may
     growth_steps: NotRequired[list[int]]  # that growth was followed for, and weighed over
     outgrows_by: NotRequired[str]  # then what grows most

@@ -43,7 +43,8 @@ class Courses:
     def grown(self, each: Growth, since: int = 0) -> float:
         """From that step to the most that it held in the steps that ran."""
         uncounted = max(0, self.steps - self.watch.counts[-1].step) * each.is_open
-        return max(0, each.most - self.held(each, since)) + each.rate.nbytes * uncounted
+        held = max(self.held(each, since - back) for back in range(3))  # a step may have emptied it
+        return max(0, each.most - held) + each.rate.nbytes * uncounted
 
     def in_the_peak(self, each: Growth) -> float:
         """The part of its growth that is on the loop's device."""

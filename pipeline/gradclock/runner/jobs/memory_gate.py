@@ -74,6 +74,8 @@ def _hold_what_comes_later(
     elif name := min(new.dormant.keys() - old.dormant.keys(), default=""):
         meta.update({"passed": False, "unchecked": True})
         meta["dormant"] = f"{new.dormant[name]} adds to `{name}`"
+    elif line := check and check.get("untaken"):
+        meta.update({"passed": False, "unchecked": True, "dormant": f"{line} may need memory"})
 
 
 def _add_rare_epochs(rows: Sequence[Row], old: Outlook, new: Outlook) -> None:

@@ -228,7 +228,8 @@ class Attempt:
             f"It was stopped at {led.stopped_at}, which uses the network or another program, lest "
             "it upload a model that is hardly trained. Nothing after that line was compared."
         )
-        ratio = trail.last.steps / max(1, led.steps)
+        ratio, original = trail.last.steps / max(1, led.steps), self.trails[self.control].last
+        new = (line for code, line in trail.last.branches.items() if code not in original.branches)
         return TrainingMatch(
             difference=difference or trail.last.precision,
             only_precision=bool(trail.last.precision and not difference),
@@ -245,7 +246,8 @@ class Attempt:
             all_steps=(led.steps + led.skipped * led.steps // max(1, led.updates)) * led.has_ended,
             may_end_sooner=led.may_end_sooner,
             draws_otherwise=trail.draws_otherwise,
-            peaks=[self.trails[self.control].last.peak_bytes, trail.last.peak_bytes],
+            peaks=[original.peak_bytes, trail.last.peak_bytes],
+            untaken=next(filter(None, new), ""),
             eased=f"{self.eased} {stopped}".strip(),
         )
 

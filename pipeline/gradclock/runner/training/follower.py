@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradclock.errors import BadInput
 from gradclock.runner.loops.steps import Ended, Steps
-from gradclock.runner.training import settings
+from gradclock.runner.training import branches, settings
 from gradclock.runner.training.loops import Skip
 from gradclock.runner.training.messages import (
     Difference,
@@ -317,7 +317,7 @@ class Follower(Recorder):
             precision=found.precision, lone_scheduler=found.lone_scheduler, latent=found.latent
         )
         found.steps, found.clipping = len(self.steps.history), self.clipping
-        found.peak_bytes = self.steps.device.peak_bytes()
+        found.peak_bytes, found.branches = self.steps.device.peak_bytes(), branches.by_code()
         found.stops, found.latent = self.loops.stops, found.latent or self.other_threshold
         return found
 

@@ -99,6 +99,7 @@ class Followed:
     trial_at: int = 0  # the update after which both made a short skip
     stops: tuple[int, ...] = ()  # the rounds at which one of its own tests changes its outcome
     informative: int = 0  # updates whose gradient was finite and not zero
+    branches: dict[str, str] = field(default_factory=dict)  # by code: the line, if never taken
     peak_bytes: int = 0  # with the check's own
     draws_otherwise: bool = False  # whether its layouts put random numbers on other elements
     precision: str = ""  # how its own differs from the leader's

@@ -1,4 +1,4 @@
-"""Compiling the user's code so that its loops and its tests of numbers go through ours."""
+"""Compiling the user's code so that its loops, branches and tests of numbers go through ours."""
 
 import ast
 import re
@@ -8,12 +8,14 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType
 from typing import Any
 
-from gradclock.runner.training import counters, limits, loops, totals
+from gradclock.runner.training import branches, counters, limits, loops, totals
 from gradclock.torch_ext.frames import USER, rank
 from gradclock.torch_ext.patching import around, replaced
 
 _FOLLOW, _FOREVER, _APPLY = "__gradclock_follow__", "__gradclock_forever__", "__gradclock_apply__"
+_DECIDE = "__gradclock_decide__"
 _IMPORT = f"""
+from {branches.__name__} import decide as {_DECIDE}
 from {loops.__name__} import FOREVER as {_FOREVER}, follow as {_FOLLOW}
 from {counters.__name__} import apply as {_APPLY}
 """
@@ -56,6 +58,12 @@ class _Following(ast.NodeTransformer):
         if len(node.ops) > 1:
             return node
         return _applied(place, node, node.ops[0], node.left, node.comparators[0])
+
+    def visit_If(self, node: ast.If) -> ast.AST:
+        if branches.note(place := self._place(), self.file, node):
+            call = ast.Call(ast.Name(_DECIDE, ast.Load()), [ast.Constant(place), node.test], [])
+            node.test = ast.copy_location(call, node.test)
+        return self.generic_visit(node)
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         is_compiled = any(_COMPILERS.search(ast.unparse(d)) for d in node.decorator_list)
