@@ -58,7 +58,10 @@ def test_variables_that_change_a_gpus_speed_are_recorded_without_their_paths(mon
     )
     for name in names.split():
         monkeypatch.setenv(name, "/home/someone/1")
-    assert provenance._variables().items() >= dict.fromkeys(names.split(), "1").items()
+    assert (
+        provenance._variables(SimpleNamespace(cases=[])).items()
+        >= dict.fromkeys(names.split(), "1").items()
+    )
 
 
 @pytest.mark.parametrize("kind", ["cuda", "mps", "xpu"])

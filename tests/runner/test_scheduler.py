@@ -305,6 +305,16 @@ def test_a_quick_cases_round_is_kept_only_if_the_slow_one_has_time_for_it(steps,
     assert turns._beat(0) == beat
 
 
+@pytest.mark.parametrize(
+    ("all_steps", "beat", "rounds"), [(32, 8, {8}), (999, 11, {8, 32, 11, 88, 352})]
+)
+def test_no_round_is_planned_that_the_script_is_too_short_for(all_steps, beat, rounds):
+    turns = SameStepTurns(None, Sampling())
+    turns.likeness, turns.periods = {1: {"all_steps": all_steps}}, {0: [8, 32]}
+    turns.rhythms = {0: beats.Rhythm(np.full(22, 0.002), 11)}
+    assert (turns._beat(0), set(turns._rounds(0))) == (beat, rounds)
+
+
 @pytest.mark.parametrize("objects", [0, 20_000])
 def test_a_script_that_makes_many_objects_pays_for_full_collections(objects, monkeypatch):
     Path("makes.py").write_text(

@@ -58,6 +58,20 @@ class SameStepTurns(StepTurns):
     def _workers(self, case: int) -> int:
         return max(begun.workers for begun in self.begun.values())
 
+    def _fits(self, steps: int) -> bool:
+        """Whether so many can be timed whole before the script ends, after its warm-up."""
+        lengths = (like.get("all_steps") for like in self.likeness.values())
+        return 2 * steps <= min(filter(None, lengths), default=math.inf)
+
+    def _rounds(self, case: int) -> list[int]:
+        return list(filter(self._fits, super()._rounds(case)))
+
+    def _or_an_epoch(self, case: int, beat: int) -> int:
+        """An epoch of like length wins, if the script is too short for whole runs of both."""
+        near = [p for p in self.periods.get(case, ()) if p <= _MOST_ROUNDS * beat and self._fits(p)]
+        epoch = max(near, default=1)
+        return beat if self._fits(math.lcm(beat, epoch)) or not near else epoch
+
     def _beat(self, case: int) -> int:
         """One for all the cases, in the steps of the first. It is the one that suits them best."""
         rhythms = {each: rhythm for each, rhythm in self.rhythms.items() if rhythm.round}
@@ -65,7 +79,9 @@ class SameStepTurns(StepTurns):
         each_s = [r.times.mean() * self._step_ratio(c) for c, r in self.rhythms.items()]
         most = _MOST_ROUNDS * beats.ROUND_SHARE * self.sampling.budget / max(each_s, default=1)
         rounds = {steps for steps in rounds if steps <= most}  # a quick case may find a long one
-        if (common := math.lcm(*rounds)) <= min(most, _MOST_ROUNDS * max(rounds, default=0)):
+        rounds = set(filter(self._fits, (self._or_an_epoch(case, steps) for steps in rounds)))
+        common = math.lcm(*rounds)
+        if common <= min(most, _MOST_ROUNDS * max(rounds, default=0)) and self._fits(common):
             return common
 
         def doubt(steps: int) -> float:
