@@ -14,6 +14,8 @@ from gradclock.runner.scheduler.repeats import LEAST_REPEATS
 _STARTS_ON_TRIAL = LEAST_REPEATS + 1  # of a copy: one more for the check
 _STARTS_TO_DECIDE = _STARTS_ON_TRIAL + 1  # as three repeats leave a wide interval
 _COMPILING_S, _RECOMPILING_S = 25, 5  # with empty caches, and with full ones
+_COMPILING_CORES = 8  # with fewer, compiling takes longer
+_CHECKED_UPDATES = 18  # the time of so many plain steps is enough to check a copy's first ones
 _CROWDING = 1.3  # times what a fix adds to a start, while other copies start beside it
 _STEPS, _QUEUED_STEPS = 3, 28  # the least that a copy takes in a repeat
 _MOST_IN_A_ROUND = 6
@@ -56,7 +58,8 @@ class Budget:
         return self.check_s + _STARTS_ON_TRIAL * self._repeat_s(len(fixes) + 2, fixes)
 
     def _deciding_s(self, late: Sequence[Proposal] = (), copies: int = 3) -> float:
-        compiling_s = _COMPILING_S * any(fix.compiles for fix in late)
+        slowness = max(1, _COMPILING_CORES / host.usable_cores())
+        compiling_s = slowness * _COMPILING_S * any(fix.compiles for fix in late)
         repeats_s = _STARTS_TO_DECIDE * self._repeat_s(copies + len(late), late)
         return self.check_s + compiling_s + repeats_s
 
@@ -90,6 +93,12 @@ class Budget:
         """Those that fit once all is decided."""
         counts = range(len(fixes), 0, -1)
         return next(([*fixes[:n]] for n in counts if self._round_s(fixes[:n]) <= self.left_s()), [])
+
+    def after_a_trials_check(self, fixes: Sequence[Proposal], end: float) -> float:
+        """The seconds before `end` by which it must stop. The winners get a whole check later."""
+        copies, step_s = len(fixes) + 2, self.found.explanation["call_s"]
+        least_s = 2 * self._repeat_s(copies, fixes) + _CHECKED_UPDATES * copies * step_s
+        return max(0, end - time.monotonic() - least_s - self.check_s)
 
     def end_of_trials(self) -> float:
         return self.end - min(self._deciding_s(), self.left_s() / 2)

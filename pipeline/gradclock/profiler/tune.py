@@ -25,7 +25,7 @@ from gradclock.runner.progress import say
 from gradclock.runner.scheduler.repeats import LEAST_REPEATS, OUT_OF_BUDGET
 
 LEAST_SAVING = 0.03  # of the time, that a change must be able to save
-_CLEAR_GAIN = 1.3  # by the trials, which flatter their winners
+_CLEAR_GAIN = 1.6  # by the trials, which flatter their winners
 _FOR_THE_REPORT_S = 8
 
 
@@ -132,7 +132,10 @@ class Tuning:
         cases = [first, *(self._with(fix.name, fix) for fix in fixes)]
         sampling = replace(self.job.plan.settings.sampling, workers=LEAST_REPEATS)
         before = len(self.winners)
-        tried = trials.try_cases(self.job, cases, sampling, self.run.rows, end, drop=trials.losers)
+        timing_s = self.budget.after_a_trials_check(fixes, end)
+        tried = trials.try_cases(
+            self.job, cases, sampling, self.run.rows, end, timing_s, drop=trials.losers
+        )
         trials.enter(self.run, tried)
         rows = zip(fixes, tried.rows[1:], strict=True)
         for fix, row in sorted(rows, key=lambda each: each[1].ratio or 9):

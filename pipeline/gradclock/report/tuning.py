@@ -83,7 +83,8 @@ def advise(view: View) -> Answer:
         lines = [f"No edit that gradclock knows could save 3% of {label}'s time."]
     why = "what is recommended did better" if chosen else "measuring it afresh did not confirm that"
     if needed and not chosen:
-        why = "the budget ran out before it was measured afresh"
+        if not any(row.method == "combined" for row in view.ok):
+            why = "the budget ran out before it was measured afresh"
         lines = [f"The budget was too short to decide on {label}. budget={needed} would do."]
     elif needed:
         lines.append(f"The budget left some changes untried. budget={needed} would do for those.")
