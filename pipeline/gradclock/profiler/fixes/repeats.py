@@ -108,15 +108,19 @@ class Once(Pattern):
             return
 
 
+def _given_to(call: ast.Call) -> set[str]:
+    """The variables that its positional arguments name."""
+    return {name for each in call.args for name in names(each)} - {"self"}
+
+
 def _earlier_twin(source: Source, call: ast.Call) -> ast.Call | None:
     """The same call in its block, with nothing between that may change what it gives."""
     statement = source.statement(call)
     for earlier in (statement, *source.siblings(statement)[0][::-1]):
         calls = [each for each in within(earlier, ast.Call) if each not in source.around(call)]
-        given = {name for each in call.args for name in names(each)} - {"self"}
         is_changed = earlier is not statement and (
             names(call) & {*stored(earlier)}
-            or any(_is_written_to(source, earlier, name) for name in given)
+            or any(_is_written_to(source, earlier, name) for name in _given_to(call))
         )
         if is_changed or any(
             word_of(c.func) in ("step", "backward", "train", "eval") for c in calls
@@ -135,7 +139,7 @@ def _loop_around(source: Source, call: ast.Call) -> ast.stmt | None:
     loop = source.parents[source.statement(call)]
     if not (isinstance(loop, LOOPS) and call.args) or names(call) & {*stored(loop)}:
         return None
-    given = {name for each in call.args for name in names(each)} - {"self"}
+    given = _given_to(call)
     return loop if given and not any(_is_written_to(source, loop, n) for n in given) else None
 
 

@@ -137,7 +137,8 @@ class Attempt:
         return is_over or (is_confirmed and not any(map(self._is_open, self.followers)))
 
     def _go_through(self, paces: Paces, seconds: float) -> None:
-        began, longest_s = time.monotonic(), seconds * max(share for share, _ in paces.values())
+        began = time.monotonic()
+        overdue = began + _OVERDUE * seconds * max(1, *(share for share, _ in paces.values()))
         for pace, (share, most) in paces.items():
             start = self.led
             least = LEAST_UPDATES if pace == Pace.EVERY_STEP else _LEAST_HURRIED
@@ -149,9 +150,7 @@ class Attempt:
                 taken = self.led.updates - start.updates
                 has_epochs = self.led.epochs - start.epochs >= LEAST_EPOCHS
                 is_late = time.monotonic() > began + share * seconds
-                if self.led.epochs and time.monotonic() > began + _OVERDUE * max(
-                    seconds, longest_s
-                ):
+                if self.led.epochs and time.monotonic() > overdue:
                     return
                 if taken >= most or (is_late and (taken >= least or has_epochs)):
                     break
