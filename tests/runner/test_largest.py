@@ -7,7 +7,6 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -18,9 +17,8 @@ from gradclock.profiler import length
 from gradclock.profiler.memory import forecast
 from gradclock.profiler.upcoming import Upcoming
 from gradclock.results.axes import Case
-from gradclock.results.memory import Addition, Outlook
 from gradclock.runner.cases import PlannedCase, Sampling, Target
-from gradclock.runner.jobs import largest, memory_gate
+from gradclock.runner.jobs import largest
 from gradclock.runner.jobs.largest import next_size
 from gradclock.runner.loops import limits
 from gradclock.runner.loops.steps import Steps
@@ -154,47 +152,6 @@ def test_max_memory_is_a_gate_that_sees_a_slow_leak(simulated_gpu):
     assert result.answer.startswith("Failed: it trains alike as far as it was compared, but `kept`")
 
 
-BUFFER, LEAK = Addition("`buffer`", 260_000, None, False), Addition("`log`", 25_000, None, True)
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "outcome"),
-    [
-        ([BUFFER], [BUFFER._replace(rate=270_000)], "passed"),
-        ([BUFFER], [BUFFER, LEAK], "over_memory"),
-        ([BUFFER], [BUFFER, LEAK._replace(is_sure=False)], "unchecked"),
-        ([BUFFER], [BUFFER._replace(keeper="`renamed`")], "passed"),
-        ([LEAK], [LEAK], "passed"),
-        ([], [LEAK._replace(most=30 * MB)], "passed"),
-        ([], [LEAK._replace(most=50 * MB)], "over_memory"),
-        ([], None, "over_memory"),
-    ],
-)
-def test_the_gate_fails_what_surely_outgrows_it_and_passes_nothing_in_doubt(old, new, outcome):
-    rows = [SimpleNamespace(case=case, peak_bytes=400 * MB) for case in range(2)]
-    run = SimpleNamespace(rows=rows, meta={"passed": True})
-    memory_gate.hold(run, {0: Outlook(old, 20, 0), 1: new is not None and Outlook(new, 20, 0)}, 0.1)
-    assert [key for key in ("passed", "over_memory", "unchecked") if run.meta.get(key)] == [outcome]
-
-
-@pytest.mark.parametrize(
-    ("rate", "may_end_sooner", "outcome", "steps"),
-    [
-        (1000, False, "over_memory", 10**6),
-        (1000, True, "unchecked", 10**6),
-        (9000, True, "over_memory", 10**4),
-    ],
-)
-def test_a_script_that_may_end_early_is_not_failed_for_its_far_end(
-    rate, may_end_sooner, outcome, steps
-):
-    rows = [SimpleNamespace(case=case, peak_bytes=400 * MB) for case in range(2)]
-    meta = {"passed": True, "check": {"all_steps": 10**6, "may_end_sooner": may_end_sooner}}
-    outlooks = {0: Outlook([], 20, 0), 1: Outlook([LEAK._replace(rate=rate)], 20, 0)}
-    memory_gate.hold(SimpleNamespace(rows=rows, meta=meta), outlooks, 0.1)
-    assert (meta["passed"], meta[outcome], meta["outgrows_in"]) == (False, True, steps)
-
-
 KEEPS = """
 import collections, ctypes
 import torch
@@ -263,7 +220,7 @@ def test_what_a_loop_will_add_to_its_peak(parts, keeper, adds, is_sure):
 
 
 @pytest.mark.parametrize(
-    ("parts", "is_dormant"),
+    ("parts", "is_named"),
     [
         ({"step": "if epoch >= 20: kept.append(x)"}, True),
         ({"end": "if epoch % 50 == 49: kept[epoch] = x", "kept": "{}"}, True),
@@ -272,44 +229,8 @@ def test_what_a_loop_will_add_to_its_peak(parts, keeper, adds, is_sure):
         ({"step": "if epoch >= 20: kept.append(x)", "end": "kept.clear()"}, False),
     ],
 )
-def test_a_line_that_keeps_things_and_has_not_run_is_named(parts, is_dormant):
-    assert list(outlook_of(parts).dormant) == ["kept"] * is_dormant
-
-
-@pytest.mark.parametrize(
-    ("peaks", "before", "after", "outcome"),
-    [
-        ([500, 590], {}, {}, "passed"),
-        ([500, 650], {}, {}, "unchecked"),
-        ([500, 900], {}, {}, "over_memory"),
-        ([500, 500], {}, {"kept": "new.py:9"}, "unchecked"),
-        ([500, 500], {"kept": "old.py:8"}, {"kept": "new.py:9"}, "passed"),
-    ],
-)
-def test_the_gate_weighs_what_the_timed_steps_never_came_to(peaks, before, after, outcome):
-    rows = [SimpleNamespace(case=case, peak_bytes=400) for case in range(2)]
-    meta = {"passed": True, "check": {"peaks": peaks}}
-    outlooks = {0: Outlook([], 20, 0, before), 1: Outlook([], 20, 0, after)}
-    memory_gate.hold(SimpleNamespace(rows=rows, meta=meta), outlooks, 0.1)
-    assert [key for key in ("passed", "over_memory", "unchecked") if meta.get(key)] == [outcome]
-
-
-def test_a_new_branch_that_never_ran_leaves_the_gate_in_doubt():
-    rows = [SimpleNamespace(case=case, peak_bytes=400) for case in range(2)]
-    meta = {"passed": True, "check": {"untaken": "new.py:7"}}
-    memory_gate.hold(
-        SimpleNamespace(rows=rows, meta=meta), dict.fromkeys([0, 1], Outlook([], 20, 0)), 0.1
-    )
-    assert (meta["passed"], meta["unchecked"], meta["dormant"][:8]) == (False, True, "new.py:7")
-
-
-def test_the_gate_allows_for_what_the_original_needs_only_late():
-    rows = [SimpleNamespace(case=case, peak_bytes=peak) for case, peak in enumerate([410, 935])]
-    meta = {"passed": True, "check": {"peaks": [930, 975]}}
-    memory_gate.hold(
-        SimpleNamespace(rows=rows, meta=meta), dict.fromkeys([0, 1], Outlook([], 20, 0)), 0.1
-    )
-    assert (meta["passed"], rows[0].peak_bytes) == (True, 890)
+def test_a_line_that_keeps_things_and_has_not_run_is_named(parts, is_named):
+    assert list(outlook_of(parts).not_added_to) == ["kept"] * is_named
 
 
 def outlook_of(parts):

@@ -339,7 +339,7 @@ def test_no_skip_goes_past_a_counted_break():
         "        optimizer.step()\n"
     )
     like = check(script, script)
-    assert (like["has_skipped"], like["all_steps"], like["may_end_sooner"]) == (True, 1600, True)
+    assert (like["has_skipped"], like["all_steps"]) == (True, 1600)
 
 
 def test_a_new_branch_that_never_ran_is_named():

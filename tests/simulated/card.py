@@ -55,6 +55,18 @@ class Memory:
     table of local sockets, which is free again once its process has gone. Nothing connects to it.
     """
 
+    # Without a __dict__, a skip does not take these for the script's own counters.
+    __slots__ = (
+        "allocated",
+        "allocations",
+        "blocks",
+        "card",
+        "held",
+        "most_bytes",
+        "most_held",
+        "peak",
+    )
+
     def __init__(self):
         self.card = os.environ.get("SIM_CARD") or os.getpid()
         self.blocks = int(os.environ.get("SIM_BLOCKS", 64))

@@ -17,7 +17,7 @@ from gradclock.runner.factories import inspection, preloading
 from gradclock.runner.factories.timed import TimedCase
 from gradclock.runner.gradients import compare, variants
 from gradclock.runner.loops import limits
-from gradclock.runner.loops.stepping import Checking, Stepping
+from gradclock.runner.loops.stepping import Checking, Stepping, rush
 from gradclock.runner.workers import heap, requests
 from gradclock.runner.workers.requests import Failure
 from gradclock.torch_ext.frames import located, origin, user_frames
@@ -83,6 +83,8 @@ def handle(request: requests.Request[Any]) -> object:
             [loop] = _timed
             named = loop.factory.variables if loop.factory else tuple
             return Forecast(loop.steps, named, seconds).follow()
+        case requests.RushToEnd():
+            return rush(request)
         case requests.Prepare(slot):
             limits.apply(slot.planned)
             _cases[slot.key] = TimedCase(request)

@@ -27,9 +27,6 @@ PLOT = "memory-by-role"
 _LEAST_SHARE = 0.005
 _SLACK = 0.1  # by which an allocator alone may move a peak
 _TO_NAME_IT = "`gradclock explain` names what grows."
-END_NOT_SEEN = (
-    "The script's end was not reached, so a late validation or a last test is not in these peaks."
-)
 _BY_BATCH = " With batch_size=max, `run` finds the largest batch that fits."
 _WHEN = {
     "data": "as a batch is fetched",
@@ -149,8 +146,7 @@ def compared(before: Case, after: Case, is_early: bool = True) -> str:
     sizes = f"{units.size(after.peak_bytes)} against {units.size(before.peak_bytes)}"
     ratio = after.peak_bytes / before.peak_bytes
     change = f"{units.number(max(ratio, 1 / ratio), 2)}× {'more' if ratio > 1 else 'less'}"
-    when = "Early in training" if is_early else "As far as it was run"
-    said = f"{when}, its memory peaks at {sizes}"
+    said = f"{'Early in training, its' if is_early else 'Its'} memory peaks at {sizes}"
     return said + (f": {change}." if abs(ratio - 1) > _SLACK else ".")
 
 

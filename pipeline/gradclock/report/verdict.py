@@ -36,17 +36,10 @@ def _evidence(view: View) -> tuple[str, list[str]]:
     ]
 
 
-def _later_peaks(before: int, after: int) -> str:
-    sizes = f"{units.size(after)} against {units.size(before)}"
-    return f"in the check, which skips ahead in training, its memory peaks at {sizes}"
-
-
 def _doubt_on_memory(view: View) -> str:
     """Empty if there is none."""
-    if "later_peaks" in view.meta:
-        return f"Measured only once, {_later_peaks(*view.meta['later_peaks'])}."
-    if line := view.meta.get("dormant"):
-        return f"{line}, but not in the steps that were followed, so that was not weighed."
+    if "not_weighed" in view.meta:
+        return view.meta["not_weighed"]
     if not (steps := view.meta.get("outgrows_in")):
         return ""
     return (
@@ -61,8 +54,8 @@ def _over_memory(view: View, most: str) -> str:
         keeper = view.meta.get("outgrows_by") or "its memory"
         higher = f"over {most} higher within {steps:,} steps"
         return f"{keeper} is still growing, and takes its peak {higher}"
-    if "later_peaks" in view.meta:
-        return _later_peaks(*view.meta["later_peaks"])
+    if side := view.meta.get("runs_out"):
+        return f"{side} runs out of memory later in training"
     if before and after and after > (1 + view.meta["max_memory"]) * before:
         return f"its peak of memory grows by more than {most}"
     return "its peak of memory could not be measured"
@@ -83,10 +76,9 @@ def verdict(view: View) -> Answer:
     points = [
         f"{after.workload} is {view.versus(after, before, before.workload)}.",
         f"A {unit} takes {units.seconds(after.median_s)} against {units.seconds(before.median_s)}.",
-        memory.compared(before, after, "later_peaks" in view.meta or "max_memory" not in view.meta),
+        memory.compared(before, after, is_early=not view.meta.get("peaks_are_whole")),
         *map(memory.still_growing, view.rows, view.meta.get("growth_bytes", ())),
         memory.followed(*view.meta["growth_steps"]) if "growth_steps" in view.meta else "",
-        memory.END_NOT_SEEN * ("growth_steps" in view.meta and not view.meta["check"]["has_ended"]),
         *evidence,
     ]
     most = f"{100 * view.meta.get('max_memory', 0):g}%"

@@ -24,10 +24,8 @@ class TrainingMatch(TypedDict):
     step_ratio: float  # its steps for each of the original's
     periods: list[int]
     all_steps: NotRequired[int]  # in the whole script, if the check came to its end
-    may_end_sooner: NotRequired[bool]  # than after all those, as a loop has a `break` or a `return`
     draws_otherwise: NotRequired[bool]  # whether its layouts put random numbers on other elements
-    peaks: NotRequired[list[int]]  # in bytes, of the original and of this loop, under the check
-    untaken: NotRequired[str]  # the line of a branch that only this loop has, and that never ran
+    missed_branch: NotRequired[str]  # the line of one that only this loop has, and that never ran
     eased: str  # how and why the check was less strict than usual, if it was
 
 
@@ -48,8 +46,8 @@ def _extent(like: TrainingMatch) -> str:
 def reach(like: TrainingMatch) -> str:
     """Words that follow "compared over"."""
     draws = _DRAWS_OTHERWISE if like.get("draws_otherwise") else ""
-    untaken = f"Its new branch at {like['untaken']} never ran" if like.get("untaken") else ""
-    return ". ".join(filter(None, [_extent(like), untaken, like["eased"].rstrip("."), draws]))
+    missed = f"Its new branch at {line} never ran" if (line := like.get("missed_branch")) else ""
+    return ". ".join(filter(None, [_extent(like), missed, like["eased"].rstrip("."), draws]))
 
 
 def outcome(like: TrainingMatch) -> str:

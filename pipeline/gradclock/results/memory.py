@@ -1,6 +1,6 @@
 """What `findings.json` holds under `memory`. Sizes are in bytes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple, NotRequired, TypedDict
 
 from gradclock.results.fields import Record
@@ -65,8 +65,9 @@ class Outlook(NamedTuple):
     growing: list[Addition]  # the fastest first
     steps: int  # that were followed
     all_steps: int  # of the script, or 0 if its code does not tell
-    dormant: Mapping[str, str] = {}  # by container: a line that adds to it, and was not seen to
-    rises: Sequence[int] = ()  # what each further epoch has added to the peak by then, in passing
+    not_added_to: Mapping[
+        str, str
+    ] = {}  # by container: a line that adds to it, and was not seen to
 
 
 class Exhaustion(TypedDict):

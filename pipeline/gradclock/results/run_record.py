@@ -99,8 +99,9 @@ class RunRecord(TypedDict):
     max_slowdown: NotRequired[float]  # this and the rest are from `compare`
     max_memory: NotRequired[float]
     growth_bytes: NotRequired[list[int]]  # under that gate: each script's, in a step
-    later_peaks: NotRequired[list[int]]  # the check's, if they fail that gate or leave it in doubt
-    dormant: NotRequired[str]  # a new line that did not run under that gate, and what it does
+    peaks_are_whole: NotRequired[bool]  # whether they are of both scripts, up to their ends
+    runs_out: NotRequired[str]  # the second side, if it ran out of memory on the way there
+    not_weighed: NotRequired[str]  # what did not run under that gate, and so leaves it in doubt
     outgrows_in: NotRequired[int]  # the steps over which growth fails that gate, or may
     growth_steps: NotRequired[list[int]]  # that growth was followed for, and weighed over
     outgrows_by: NotRequired[str]  # then what grows most

@@ -1,7 +1,6 @@
 """Following a timed loop further, to see what it will add to its peak of memory."""
 
 import gc
-import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
@@ -23,7 +22,7 @@ from gradclock.runner.loops.steps import Steps
 from gradclock.torch_ext.frames import Line
 
 _IN_WORKERS = "the memory of the loader's workers"
-_LEAST_STEPS, _EPOCHS, _MOST_EPOCHS = 20, 5, 100
+_LEAST_STEPS, _EPOCHS = 20, 5
 _SHORTEST, _LONGEST = 2, 20  # times the setting `seconds`
 
 
@@ -42,7 +41,6 @@ class Forecast:
         self.untouched: dict[int, Counter[str]] = {}  # by step
         self.in_branches: dict[str, Line] = {}  # the containers that only some steps add to
         self.kept_there = defaultdict[Path, set[float]](set)  # their sizes, in each count
-        self.rises: list[int] = []  # of the peak, without growth, after each further epoch
         self.early = 0  # the counts before an epoch had ended. A timed peak is from after that.
 
     def _count(self, step: float, in_use: np.ndarray) -> Level:
@@ -88,19 +86,6 @@ class Forecast:
             with self.meter.our_work() as in_use:
                 self.at_epochs.append(self._count(number * max(1, epoch_steps), in_use))
 
-    def _follow_rare_epochs(self) -> None:
-        """Some ends of an epoch may need more than the others, as for a validation."""
-        if not self.steps.iterations.can_be_cut:
-            return
-        end, held = time.monotonic() + _LONGEST / 2 * self.seconds, limits.in_use(self.device)
-        usual = highest = self.device.peak_bytes()
-        grown = 0
-        while len(self.rises) < _MOST_EPOCHS and time.monotonic() < end and grown < usual:
-            peaks.to_the_next_epoch(self.steps)
-            grown = max(0, limits.in_use(self.device) - held)
-            highest = max(highest, self.device.peak_bytes() - grown)
-            self.rises.append(highest - usual)
-
     def follow(self) -> Outlook:
         """A script that ends by itself has shown all that it adds."""
         with peaks.as_far_as_it_goes(self.steps):
@@ -111,15 +96,17 @@ class Forecast:
             finally:
                 gc.unfreeze()
             self._follow_epochs()
-            self._follow_rare_epochs()
         if self.steps.ended and not self.steps.iterations.was_cut:
             rise = self.device.peak_bytes() - self.first_peak
-            growing, dormant = [Addition("its memory", rise, rise, True)], {}
+            growing, idle = [Addition("its memory", rise, rise, True)], {}
         else:
-            growing, dormant = sorted(self.growing(), key=lambda each: -each.rate), self._dormant()
-        return Outlook(growing, self.watch.step, self.watch.length.in_all, dormant, self.rises)
+            growing, idle = (
+                sorted(self.growing(), key=lambda each: -each.rate),
+                self._not_added_to(),
+            )
+        return Outlook(growing, self.watch.step, self.watch.length.in_all, idle)
 
-    def _dormant(self) -> dict[str, str]:
+    def _not_added_to(self) -> dict[str, str]:
         changed = {path[-1].removeprefix(".") for path, x in self.kept_there.items() if len(x) > 1}
         return {k: words.place(line) for k, line in self.in_branches.items() if k not in changed}
 

@@ -10,7 +10,7 @@ from gradclock.results.records import Run
 from gradclock.results.stats import Timings
 from gradclock.runner.cases import Target
 from gradclock.runner.checkouts import moved
-from gradclock.runner.jobs import loops, memory_gate
+from gradclock.runner.jobs import ends, loops, memory_gate
 from gradclock.runner.jobs.job import Job, extend
 from gradclock.runner.plan import Plan
 from gradclock.runner.progress import say
@@ -71,7 +71,8 @@ def run_compare(job: Job, began: float) -> Run:
         growth = {row.case: Outlook([], 0, 0) for row in run.rows}
     run.meta["passed"] = passes(run, limit)
     if (most := job.plan.settings.max_memory) is not None:
-        memory_gate.hold(run, growth, most)
+        is_open = run.meta["passed"] and job.plan.cases[0].target.is_script
+        memory_gate.hold(run, growth, most, ends.reach(job, run.rows, most) if is_open else ())
     if run.meta["passed"] and "check" in run.meta and run.meta["check"]["unchecked"]:
         run.meta.update({"passed": False, "unchecked": True})
     return run

@@ -32,8 +32,6 @@ def check(job: Job, comparison: Comparison, deadline: float = math.inf) -> Measu
     """A row for each case, and how each one after the first trains beside that."""
     sampling, cases = job.plan.settings.sampling, comparison.cases
     paces, seconds = dict(lockstep.PACES), check_seconds(sampling, cases[0].target.is_script)
-    if job.plan.settings.max_memory is not None:
-        paces |= lockstep.TO_THE_END
     if not (target := cases[0].target).is_script:
         del paces[Pace.FINISHING]
         if not job.plan.workloads[target.label].has_loader:

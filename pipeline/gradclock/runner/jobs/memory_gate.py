@@ -7,9 +7,15 @@ from functools import partial
 from gradclock.results.memory import Addition, Outlook
 from gradclock.results.records import HORIZON, Row, Run
 from gradclock.results.run_record import RunRecord
+from gradclock.runner.jobs.ends import OUT_OF_MEMORY
+from gradclock.runner.training.verdict import missed_branch
+from gradclock.runner.workers.requests import Rushed
 
 _ALIKE = 1.25  # two measures of one rate
-_IN_DOUBT, _SURE = 0.1, 0.4  # beyond the limit, for the check's peaks, which are measured only once
+
+
+def _surely_added(side: Outlook, steps: int) -> int:
+    return sum(each.adds(steps) for each in side.growing if each.is_sure)
 
 
 def _in_doubt(old: Sequence[Addition], new: Sequence[Addition], steps: int) -> int:
@@ -27,19 +33,21 @@ def _excess(
     peaks: Sequence[int], most: float, old: Outlook, new: Outlook, steps: int
 ) -> tuple[float, float]:
     """The least and the most by which the new side is over its limit after so many steps."""
-    before, after = (
-        peak + sum(each.adds(steps) for each in side.growing if each.is_sure)
-        for peak, side in zip(peaks, (old, new), strict=True)
-    )
+    before, after = peaks[0] + _surely_added(old, steps), peaks[1] + _surely_added(new, steps)
     excess, doubt = after - (1 + most) * before, _in_doubt(old.growing, new.growing, steps)
     return excess + min(0, doubt), excess + max(0, doubt)
 
 
-def _hold_growth(meta: RunRecord, peaks: Sequence[int], old: Outlook, new: Outlook) -> None:
+def _hold_growth(
+    meta: RunRecord, peaks: Sequence[int], old: Outlook, new: Outlook, end: Rushed | None
+) -> None:
     """A script that may stop early surely fails only by what it does within the horizon."""
-    check, excess = meta.get("check"), partial(_excess, peaks, meta["max_memory"], old, new)
-    steps = (check and check.get("all_steps")) or new.all_steps or HORIZON
-    sure_steps = min(steps, HORIZON) if check and check.get("may_end_sooner") else steps
+    excess = partial(_excess, peaks, meta["max_memory"], old, new)
+    steps = (end and end.all_steps) or new.all_steps or HORIZON
+    sure_steps = min(steps, HORIZON) if end and end.may_end_sooner else steps
+    if peaks[1] > (1 + meta["max_memory"]) * (peaks[0] + _surely_added(old, sure_steps)):
+        meta.update({"passed": False, "over_memory": True})
+        return
     if is_sure := excess(sure_steps)[0] > 0:
         steps = sure_steps
     if new.steps:
@@ -52,58 +60,48 @@ def _hold_growth(meta: RunRecord, peaks: Sequence[int], old: Outlook, new: Outlo
         meta.update({"over_memory": True} if is_sure else {"unchecked": True})
 
 
-def _later(meta: RunRecord, peaks: Sequence[int]) -> list[int]:
-    """What each side needed in the check beyond its timed peak, more than the other did.
+def _not_weighed(rows: Sequence[Row], old: Outlook, new: Outlook, ends: Sequence[Rushed]) -> str:
+    """A sentence on code that did not run, and may need more. Or nothing."""
+    for row, end in zip(rows, ends, strict=False):
+        if end.shortfall:
+            return (
+                "A late validation or a last test may need the most, and the end of "
+                f"{row.workload} was not reached: {end.shortfall.rstrip('.')}."
+            )
+    if name := min(new.not_added_to.keys() - old.not_added_to.keys(), default=""):
+        line = new.not_added_to[name]
+        return f"{line} adds to `{name}`, but not in the steps in which growth was followed."
+    if ends and (line := missed_branch(ends[0].branches, ends[1].branches)):
+        return f"The branch at {line} never ran, and it is new or uses what was changed."
+    return ""
 
-    The check skips ahead to branches that the timed copies never come to.
-    """
-    check = meta.get("check")
-    more = [a - b for a, b in zip((check and check.get("peaks")) or peaks, peaks, strict=True)]
-    return [each - min(more) for each in more]
+
+def _before_growth(row: Row, outlook: Outlook, end: Rushed) -> int:
+    """Its peak up to the script's end, less what has grown on the way, which is weighed apart."""
+    return max(row.peak_bytes or 0, end.nbytes - _surely_added(outlook, end.steps))
 
 
-def _hold_what_comes_later(
-    meta: RunRecord, peaks: Sequence[int], old: Outlook, new: Outlook
+def hold(
+    run: Run, outlooks: Mapping[int, Outlook], most: float, ends: Sequence[Rushed] = ()
 ) -> None:
-    check = meta.get("check")
-    in_the_check = (check and check.get("peaks")) or [*peaks]
-    excess = _later(meta, peaks)[1] / in_the_check[0] - meta["max_memory"]
-    if excess > _IN_DOUBT:
-        meta.update({"passed": False, "later_peaks": in_the_check})
-        meta.update({"over_memory": True} if excess > _SURE else {"unchecked": True})
-    elif name := min(new.dormant.keys() - old.dormant.keys(), default=""):
-        meta.update({"passed": False, "unchecked": True})
-        meta["dormant"] = f"{new.dormant[name]} adds to `{name}`"
-    elif line := check and check.get("untaken"):
-        meta.update({"passed": False, "unchecked": True, "dormant": f"{line} may need memory"})
-
-
-def _add_rare_epochs(rows: Sequence[Row], old: Outlook, new: Outlook) -> None:
-    """As far as both sides came. A small rise may be the allocator's slack."""
-    rises = [*zip(old.rises, new.rises, strict=False)]
-    if rises and max(rises[-1]) > _IN_DOUBT * (rows[0].peak_bytes or 0):
-        for row, rise in zip(rows, rises[-1], strict=True):
-            row.peak_bytes = row.peak_bytes and row.peak_bytes + rise
-
-
-def hold(run: Run, outlooks: Mapping[int, Outlook], most: float) -> None:
     """A gate must not open because a peak could not be measured, or is yet to come."""
-    meta, (old, new) = run.meta, (outlooks.get(row.case) for row in run.rows)
-    meta["max_memory"] = most
+    meta, rows, (old, new) = run.meta, run.rows, (outlooks.get(row.case) for row in run.rows)
+    meta["max_memory"], peaks = most, [row.peak_bytes or 0 for row in rows]
     if old and new and new.steps:
-        _add_rare_epochs(run.rows, old, new)
         sides = old.growing, new.growing
         meta["growth_bytes"] = [sum(g.rate for g in side if g.most is None) for side in sides]
-    before, after = peaks = [row.peak_bytes or 0 for row in run.rows]
-    if (later := _later(meta, peaks)[0]) > _SURE * before > 0:  # the original's peak comes late
-        run.rows[0].peak_bytes = before = peaks[0] = before + later
-    if before and after > (1 + most) * before:
+    is_whole = bool(ends) and not any(end.shortfall for end in ends)
+    if old and new and is_whole:
+        peaks = [_before_growth(*each) for each in zip(rows, (old, new), ends, strict=True)]
+        meta["peaks_are_whole"] = True
+        for row, end in zip(rows, ends, strict=True):
+            row.peak_bytes = max(row.peak_bytes or 0, end.nbytes)
+    before, after = (row.peak_bytes or 0 for row in rows)
+    if ends and ends[1].shortfall == OUT_OF_MEMORY and not ends[0].shortfall:
+        meta.update({"passed": False, "over_memory": True, "runs_out": rows[1].workload})
+    elif meta["passed"] and all(peaks) and old and new:
+        _hold_growth(meta, peaks, old, new, ends[1] if is_whole else None)
+    elif meta["passed"] or (before and after > (1 + most) * before):
         meta.update({"passed": False, "over_memory": True})
-    elif not meta["passed"]:
-        return
-    elif not (before and after and old and new):
-        meta.update({"passed": False, "over_memory": True})
-    else:
-        _hold_growth(meta, peaks, old, new)
-        if meta["passed"]:
-            _hold_what_comes_later(meta, peaks, old, new)
+    if meta["passed"] and old and new and (doubt := _not_weighed(rows, old, new, ends)):
+        meta.update({"passed": False, "unchecked": True, "not_weighed": doubt})

@@ -21,6 +21,7 @@ from gradclock.runner.loops.steps import Ended, Step, Steps
 from gradclock.runner.training.follower import Follower
 from gradclock.runner.training.leader import Leader
 from gradclock.runner.training.messages import Followed, Led
+from gradclock.runner.training.rush import Rush
 from gradclock.runner.workers import requests
 from gradclock.torch_ext import private
 
@@ -194,3 +195,9 @@ class Checking(_Loop):
         assert isinstance(self.recorder, Follower)
         self._stop_watching()
         return self.recorder.follow(file)
+
+
+def rush(request: requests.RushToEnd) -> requests.Rushed:
+    steps = Steps()
+    start(request.planned, steps, request.sandbox)
+    return Rush(steps, request.skips).run(request.seconds)

@@ -32,7 +32,7 @@ from gradclock.runner import clock
 from gradclock.runner.loops.epochs import Passes
 from gradclock.runner.sandbox import network
 from gradclock.torch_ext import private
-from gradclock.torch_ext.frames import calling_line
+from gradclock.torch_ext.frames import calling_line, shown
 from gradclock.torch_ext.heartbeat import beat
 from gradclock.torch_ext.patching import around
 from gradclock.torch_ext.weights import held_by, leaves_of
@@ -53,6 +53,11 @@ class Ended(Exception):
 
 class Stopped(Ended):
     """It had been hurried on, and was about to use the network. Its argument is that line."""
+
+    @property
+    def place(self) -> str:
+        file, line = self.args[0] or ("a library", 0)
+        return f"{shown(file)}:{line}"
 
 
 class Step(NamedTuple):

@@ -138,7 +138,7 @@ class Attempt:
 
     def _go_through(self, paces: Paces, seconds: float) -> None:
         began = time.monotonic()
-        overdue = began + _OVERDUE * seconds * max(1, *(share for share, _ in paces.values()))
+        overdue = began + _OVERDUE * seconds
         for pace, (share, most) in paces.items():
             start = self.led
             least = LEAST_UPDATES if pace == Pace.EVERY_STEP else _LEAST_HURRIED
@@ -228,7 +228,6 @@ class Attempt:
             "it upload a model that is hardly trained. Nothing after that line was compared."
         )
         ratio, original = trail.last.steps / max(1, led.steps), self.trails[self.control].last
-        new = (line for code, line in trail.last.branches.items() if code not in original.branches)
         return TrainingMatch(
             difference=difference or trail.last.precision,
             only_precision=bool(trail.last.precision and not difference),
@@ -243,10 +242,8 @@ class Attempt:
             else 1.0,
             periods=list(led.periods),
             all_steps=(led.steps + led.skipped * led.steps // max(1, led.updates)) * led.has_ended,
-            may_end_sooner=led.may_end_sooner,
             draws_otherwise=trail.draws_otherwise,
-            peaks=[original.peak_bytes, trail.last.peak_bytes],
-            untaken=next(filter(None, new), ""),
+            missed_branch=verdict.missed_branch(original.branches, trail.last.branches),
             eased=f"{self.eased} {stopped}".strip(),
         )
 

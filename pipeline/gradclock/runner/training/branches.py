@@ -1,29 +1,75 @@
-"""The branches of a script that the check has come to again and again, and never taken."""
+"""The branches of a script that it has come to again and again, and never taken."""
 
 import ast
-from collections import Counter
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
 from gradclock.torch_ext.frames import shown
 
 _TALKING = {"print", "format", "write", "info", "warning", "warn", "debug", "error", "exit", "item"}
-_branches: dict[tuple[str, bool], tuple[str, str]] = {}  # by test and outcome: its code and line
+_STEADY = {"isinstance", "hasattr", "is_available", "isnan", "isinf", "isfinite", "any", "all"}
+
+
+class _Code(NamedTuple):
+    text: str
+    names: frozenset[str]  # that it mentions
+
+
+_branches: dict[tuple[str, bool], tuple[_Code, str]] = {}  # by test and outcome: its code and line
 _outcomes = Counter[tuple[str, bool]]()
+_definitions = defaultdict[str, set[_Code]](set)  # by name
 
 
-def _does_work(block: list[ast.stmt]) -> bool:
-    calls = (node.func for each in block for node in ast.walk(each) if isinstance(node, ast.Call))
-    names = {getattr(call, "attr", getattr(call, "id", "")) for call in calls}
-    return bool(names - _TALKING) and not isinstance(block[-1], ast.Raise)
+def _name(node: ast.AST) -> str:
+    return getattr(node, "attr", getattr(node, "id", ""))
 
 
-def note(place: str, file: str, test: ast.If) -> bool:
-    """Before it is rewritten. Returns whether it is worth following."""
+def _names(code: ast.AST) -> frozenset[str]:
+    return frozenset(filter(None, map(_name, ast.walk(code))))
+
+
+def _called(code: ast.AST) -> set[str]:
+    return {_name(node.func) for node in ast.walk(code) if isinstance(node, ast.Call)}
+
+
+def _outside_loops(code: ast.AST) -> Iterator[ast.AST]:
+    for node in ast.iter_child_nodes(code):
+        if not isinstance(node, ast.For | ast.While):
+            yield node
+            yield from _outside_loops(node)
+
+
+def note_definitions(tree: ast.Module) -> None:
+    """A file's functions and classes, and what it assigns outside of loops."""
+    for node in _outside_loops(tree):
+        match node:
+            case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
+                names = [name]
+            case ast.Assign(targets=[*_, target]) | ast.AnnAssign(target=target):
+                names = [_name(part) for part in getattr(target, "elts", [target])]
+            case ast.Call(func=ast.Attribute(attr="add_argument"), args=[*_, ast.Constant(flag)]):
+                names = [str(flag).lstrip("-").replace("-", "_")]
+            case _:
+                continue
+        for name in names:
+            _definitions[name].add(_Code(ast.unparse(node), _names(node)))
+
+
+def note(place: str, file: str, test: ast.If, changed: set[str]) -> bool:
+    """Before it is rewritten. Returns whether it is worth following.
+
+    `changed` are the names that the script changes as it goes.
+    """
+    may_change = _called(test.test) - _STEADY or _names(test.test) & changed
     for outcome, block in ((True, test.body), (False, test.orelse)):
-        if _does_work(block):
-            code = "\n".join(map(ast.unparse, block))
-            _branches[place, outcome] = code, f"{shown(file)}:{block[0].lineno}"
+        code = ast.Module(block, [])
+        if may_change and _called(code) - _TALKING and not isinstance(block[-1], ast.Raise):
+            line = f"{shown(file)}:{block[0].lineno}"
+            _branches[place, outcome] = _Code(ast.unparse(code), _names(code)), line
     return any((place, outcome) in _branches for outcome in (True, False))
 
 
@@ -35,9 +81,21 @@ def decide(place: str, value: object) -> object:
     return outcome
 
 
-def by_code() -> dict[str, str]:
+def _digest(code: _Code) -> str:
+    """Of its text, and of the definitions of all that it names, however indirectly."""
+    found, waiting = {code}, [code]
+    while waiting:
+        for name in waiting.pop().names & _definitions.keys():
+            waiting += _definitions[name] - found
+            found |= _definitions[name]
+    return hashlib.sha256("\n".join(sorted(each.text for each in found)).encode()).hexdigest()
+
+
+def by_code(with_what_it_uses: bool) -> dict[str, str]:
     """Every branch, with its line if it was never taken."""
-    return {
-        code: line * (not _outcomes[place, outcome] and _outcomes[place, not outcome] > 1)
-        for (place, outcome), (code, line) in _branches.items()
-    }
+    found: dict[str, str] = {}
+    for (place, outcome), (code, line) in _branches.items():
+        key = _digest(code) if with_what_it_uses else code.text
+        was_missed = not _outcomes[place, outcome] and _outcomes[place, not outcome] > 1
+        found[key] = line if was_missed else found.get(key, "")
+    return found

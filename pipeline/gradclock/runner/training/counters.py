@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 from gradclock.runner.training import limits
 from gradclock.runner.training.variables import Variable, user_scopes
@@ -79,6 +80,13 @@ class Growth(NamedTuple):
         return value * math.exp(min(700, rounds * math.log(self.factor))) + self.added * rounds
 
 
+def among(found: Sequence[tuple[Variable, Any]]) -> list[Variable]:
+    """Those of the script's variables that may be counters, and its schedulers' counts."""
+    numbers = [each for each, value in found if isinstance(value, int | float | list | deque)]
+    schedulers = [each for each, value in found if isinstance(value, LRScheduler)]
+    return numbers + [each.then("last_epoch", is_attribute=True) for each in schedulers]
+
+
 def read(variables: Iterable[Variable]) -> dict[Variable, float]:
     scopes, counts = user_scopes({}), dict[Variable, float]()
     for variable in variables:
@@ -102,6 +110,11 @@ def advance(variable: Variable, count: float) -> None:
 
 def latest_tests() -> dict[str, _Test]:
     return dict(_latest)
+
+
+def forget_tests() -> None:
+    """After whole epochs were skipped, their last values would give a wrong rate."""
+    _latest.clear()
 
 
 def _rate(marks: Sequence[Mark], values: Sequence[int | None]) -> Fraction:
@@ -152,7 +165,7 @@ def _changes(marks: Sequence[Mark]) -> Iterator[tuple[str, int]]:
     """For each test that is on its way to another outcome, in how many rounds that comes."""
     for place, test in marks[-1].tests.items():
         if marks[0].tests.get(place, test) != test:
-            rate = _rate(marks, [m.tests[place].value for m in marks])
+            rate = _rate(marks, [m.tests[place].value if place in m.tests else None for m in marks])
             if rate and (rounds := test.rounds_to_change(rate)):
                 yield place, rounds
 

@@ -317,7 +317,7 @@ class Follower(Recorder):
             precision=found.precision, lone_scheduler=found.lone_scheduler, latent=found.latent
         )
         found.steps, found.clipping = len(self.steps.history), self.clipping
-        found.peak_bytes, found.branches = self.steps.device.peak_bytes(), branches.by_code()
+        found.branches = branches.by_code(with_what_it_uses=False)
         found.stops, found.latent = self.loops.stops, found.latent or self.other_threshold
         return found
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gradclock.runner.loops.steps import Ended, Steps, Stopped
-from gradclock.runner.training.loops import BETWEEN_SKIPS, MOST_SKIPPED, Loop, Skip
+from gradclock.runner.training import skipping
+from gradclock.runner.training.loops import BETWEEN_SKIPS, Skip
 from gradclock.runner.training.messages import Led, Pace, Place, Strictness
 from gradclock.runner.training.recording import Ending, Recorder, Update, Use, Weight, filled
 from gradclock.runner.training.state import SAMPLED, Values, shaped_like, values_of
-from gradclock.torch_ext.frames import shown
 
 _MOST_BYTES = 128 << 20  # of one stretch of updates, unless a single one is larger
 _TRIAL = 5  # rounds in the first skip
@@ -19,15 +19,6 @@ _SETTLED = 8  # updates, until which an optimizer's state may look like an avera
 
 def _is_power_of_two(number: int) -> bool:
     return number & (number - 1) == 0
-
-
-def _room(loop: Loop, asked: Sequence[int]) -> int:
-    """How many of its rounds may be skipped, so that those around each stop still run."""
-    position, stops = loop.lookout.position, [*loop.lookout.stops.values(), *asked]
-    ahead = [stop - 2 - position for stop in stops if stop >= position]
-    if loop.is_endless and not ahead:
-        return 0
-    return max(0, min([MOST_SKIPPED, *ahead]))
 
 
 class Leader(Recorder):
@@ -48,16 +39,11 @@ class Leader(Recorder):
         return is_done or self.nbytes > _MOST_BYTES
 
     def _skip(self) -> Skip | None:
-        """Go to the next stop, or to the loop's last update. To finish, skip whole epochs too."""
-        loops = self.loops
-        outer = loops.to_skip(is_outer=True) if self.pace == Pace.FINISHING else None
-        if outer and (count := _room(outer, self.asked)):
-            return loops.order(outer, count, is_outer=True)
-        inner = loops.to_skip(is_outer=False) if self.pace != Pace.EVERY_STEP else None
-        if not (inner and (count := _room(inner, self.asked))):
+        """To finish, skip whole epochs too. The first long skip is shortened, as a trial."""
+        if self.pace == Pace.EVERY_STEP:
             return None
-        skip = loops.order(inner, count, is_outer=False)
-        if not self.has_tried and count > _TRIAL + BETWEEN_SKIPS:
+        skip = skipping.order_next(self.loops, self.pace == Pace.FINISHING, self.asked)
+        if skip and not (skip.is_outer or self.has_tried) and skip.count > _TRIAL + BETWEEN_SKIPS:
             skip.count, skip.is_trial, self.has_tried = _TRIAL, True, True
         return skip
 
@@ -113,12 +99,6 @@ class Leader(Recorder):
                 tensor.data.copy_(shaped_like(tensor, filled(len(values))))
             self.nbytes += 2 * values.nbytes
 
-    def _stopped_at(self) -> str:
-        if not isinstance(self.steps.ended, Stopped):
-            return ""
-        file, line = self.steps.ended.args[0] or ("a library", 0)
-        return f"{shown(file)}:{line}"
-
     def lead(self, file: Path, pace: Pace, seconds: float, most: int, stops: Sequence[int]) -> Led:
         """Record at most `most` updates, for about `seconds`, and leave them in `file`."""
         self.pace, self.end, self.most = pace, time.monotonic() + seconds, most
@@ -142,8 +122,7 @@ class Leader(Recorder):
             skipped=self.loops.skipped,
             periods=tuple(sorted(self.loops.periods)),
             has_ended=has_ended,
-            may_end_sooner=self.loops.may_have_passed_an_exit,
-            stopped_at=self._stopped_at(),
+            stopped_at=self.steps.ended.place if isinstance(self.steps.ended, Stopped) else "",
             is_blind=is_blind,
             rounding=self.precision.rounding,
             clipping=self.clipping,

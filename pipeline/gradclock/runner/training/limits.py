@@ -56,12 +56,15 @@ class Source:
     def __init__(self, tree: ast.Module) -> None:
         self.changed: set[str] = set()  # by a loop, or by a function that may be called in one
         self.counters: set[str] = set()
+        self.passing: set[str] = set()  # the variables of such functions
         for node in ast.walk(tree):
             if isinstance(node, ast.For | ast.While | ast.AugAssign):
                 self.changed |= _stored(node)
             elif isinstance(node, ast.FunctionDef) and node.name != "__init__":
                 kept = (part for part in ast.walk(node) if isinstance(part, ast.Attribute))
                 self.changed |= _names(part for part in kept if isinstance(part.ctx, ast.Store))
+                if node.name != "main":
+                    self.passing |= _stored(node)
             match node:
                 case ast.For(target=target) | ast.AugAssign(target=target, op=ast.Add()):
                     self.counters |= _stored(target)

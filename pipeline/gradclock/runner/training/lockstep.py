@@ -17,7 +17,6 @@ from gradclock.runner.workers.requests import Slot
 
 # For each pace: the share of the time by which it ends, and the most updates that it takes.
 PACES = {Pace.EVERY_STEP: (0.4, 1100), Pace.SKIPPING: (0.75, 400), Pace.FINISHING: (1.0, 200)}
-TO_THE_END = {Pace.FINISHING: (5.0, 400)}  # for a gate on memory, as a last test may need the most
 _EASED = {
     Strictness.WITH_AUTOCAST: "Autocast stayed on, which can hide a difference of a few percent",
     Strictness.WITHOUT_REWRITING: "Autocast stayed on and its loops were not followed",

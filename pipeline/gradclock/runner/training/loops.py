@@ -7,19 +7,21 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import islice, repeat
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
 import torch
+from torch.utils.data import DataLoader
 
 from gradclock.runner.training import counters, totals
 from gradclock.runner.training.counters import Growth, Lookout, Mark
 from gradclock.runner.training.variables import Variable
 from gradclock.torch_ext import private
 from gradclock.torch_ext.frames import Line
+from gradclock.torch_ext.patching import around
 
 FOREVER = repeat(None)  # what a `while` loop iterates over, once it is rewritten
 MOST_SKIPPED = 200_000  # at once, as a loop may never end
@@ -113,6 +115,10 @@ class Loops:
     @property
     def is_ours(self) -> bool:
         return self.owner == (os.getpid(), threading.get_ident())
+
+    def watch_loaders(self, stack: ExitStack) -> None:
+        stack.enter_context(around(DataLoader, "__iter__", self._restart))
+        stack.enter_context(around(private.loader_iterator(), "__next__", self._fetch))
 
     def _begin(self, line: Line | None) -> Loop:
         consumer = self._taking[0] if self._taking else None
@@ -208,6 +214,8 @@ class Loops:
         self.updates, self.skipped = self.updates + updates, self.skipped + updates
         self.may_have_passed_an_exit |= loop.lookout.has_exits
         self.carried_out.append(skip)
+        if skip.is_outer:
+            counters.forget_tests()
 
     def _drain(self, loop: Loop, items: Iterator[Any]) -> list[Any]:
         """Returns the items of the loop's last update, if it came to that."""
@@ -252,7 +260,7 @@ class Loops:
             skip.taken, skip.reached_end = min(groups, skip.count), groups < skip.count
             self._owed[batches] = max(0, skip.taken - skip.reached_end) * loop.stride
 
-    def fetch(self, plain: Any, batches: Any) -> Any:
+    def _fetch(self, plain: Any, batches: Any) -> Any:
         """In place of a loader's `__next__`. A batch that is skipped is not loaded."""
         if not self.is_ours:
             return plain(batches)
@@ -277,7 +285,7 @@ class Loops:
             raise
         return batch
 
-    def restart(self, plain: Any, loader: Any) -> Any:
+    def _restart(self, plain: Any, loader: Any) -> Any:
         """In place of a loader's `__iter__`. A library may leave a pass before its very end."""
         batches = plain(loader)
         for other, loop in list(self._passes.items()):

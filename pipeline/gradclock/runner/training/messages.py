@@ -80,7 +80,6 @@ class Led(NamedTuple):
     skipped: int = 0
     periods: tuple[int, ...] = ()  # the lengths, in steps, of the loops that ran whole
     has_ended: bool = False
-    may_end_sooner: bool = False  # by a `break` or a `return` in rounds that were skipped
     stopped_at: str = ""  # where we ended it, before it could use the network
     is_blind: bool = False  # whether its steps use no gradient in a way that can be seen
     rounding: float = 0.0
@@ -100,7 +99,6 @@ class Followed:
     stops: tuple[int, ...] = ()  # the rounds at which one of its own tests changes its outcome
     informative: int = 0  # updates whose gradient was finite and not zero
     branches: dict[str, str] = field(default_factory=dict)  # by code: the line, if never taken
-    peak_bytes: int = 0  # with the check's own
     draws_otherwise: bool = False  # whether its layouts put random numbers on other elements
     precision: str = ""  # how its own differs from the leader's
     lone_scheduler: str = ""  # that only one side has, while no rate has changed

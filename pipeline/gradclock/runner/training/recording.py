@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
 
 from gradclock import devices
 from gradclock.runner.loops.steps import Backward, Listener, Steps, held_by_any
@@ -20,7 +19,6 @@ from gradclock.runner.training.settings import Schedule, Settings
 from gradclock.runner.training.state import State, Values, values_of
 from gradclock.torch_ext import batch, private
 from gradclock.torch_ext.gradient_reads import gradient_reads
-from gradclock.torch_ext.patching import around
 
 _MOST_UNSEEN = 300  # steps in a row without an update, as when gradients accumulate
 _TYPED_PASSES = 4  # the backward passes whose types are looked at
@@ -102,8 +100,7 @@ class Recorder(Listener):
             rewriting.follow_loops(self.stack)
         self.stack.enter_context(steps.watching())
         self.stack.enter_context(gradient_reads(self._read))
-        self.stack.enter_context(around(DataLoader, "__iter__", self.loops.restart))
-        self.stack.enter_context(around(private.loader_iterator(), "__next__", self.loops.fetch))
+        self.loops.watch_loaders(self.stack)
         self._watch_clipping()
 
     def begin_update(self, update: Update, uses: list[Use]) -> None:

@@ -60,7 +60,9 @@ class _Following(ast.NodeTransformer):
         return _applied(place, node, node.ops[0], node.left, node.comparators[0])
 
     def visit_If(self, node: ast.If) -> ast.AST:
-        if branches.note(place := self._place(), self.file, node):
+        if branches.note(
+            place := self._place(), self.file, node, self.source.changed | self.source.passing
+        ):
             call = ast.Call(ast.Name(_DECIDE, ast.Load()), [ast.Constant(place), node.test], [])
             node.test = ast.copy_location(call, node.test)
         return self.generic_visit(node)
@@ -95,6 +97,7 @@ def _may_precede_imports(statement: ast.stmt) -> bool:
 
 def _compiled(source: bytes, file: str, mode: str = "exec") -> CodeType:
     totals.note(written := ast.parse(source, file), file)
+    branches.note_definitions(written)
     tree = _Following(file, limits.Source(written)).visit(ast.parse(source, file))
     first = next(
         (i for i, s in enumerate(tree.body) if not _may_precede_imports(s)), len(tree.body)

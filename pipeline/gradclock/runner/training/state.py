@@ -1,6 +1,6 @@
 """The tensors that training changes: weights, buffers, and averages of the weights."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from gradclock.runner.training import limits
+from gradclock.runner.training import counters, limits
 from gradclock.runner.training.variables import (
     EARLY_STOPPING,
     LibraryLimit,
@@ -90,14 +90,13 @@ class State:
     def find(self, trained: Iterable[Tensor]) -> None:
         """Search the user's variables. `trained` are the tensors that are being updated."""
         found = search(user_scopes(self.models))
-        self.numbers = [v for v, value in found if isinstance(value, int | float | list | deque)]
+        self.numbers = counters.among(found)
         if not self.searches:
             self.first_values = limits.as_typed(found)
         self.library_limits = {EARLY_STOPPING: "absent"}
         self.library_limits |= (value for _, value in found if isinstance(value, LibraryLimit))
         for variable, scheduler in (pair for pair in found if isinstance(pair[1], LRScheduler)):
             self.schedulers.setdefault(scheduler, variable.name)
-            self.numbers.append(variable.then("last_epoch", is_attribute=True))
         tensors = [(v, t) for v, t in found if isinstance(t, Tensor) and _has_values(t)]
         weights = [t for v, t in tensors if t.requires_grad and t.is_leaf and v.path]
         weights = weights or list(trained)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from statistics import median
 
 import numpy as np
@@ -153,3 +153,8 @@ def difference(trail: Trail, control: Trail, rounding: float) -> Difference | No
     if earliest and trail.trial_at and 0 < earliest.place.update - trail.trial_at <= _AFTER_TRIAL:
         trail.lost_at = trail.trial_at
     return None if earliest and 0 < trail.lost_at <= earliest.place.update else earliest
+
+
+def missed_branch(old: Mapping[str, str], new: Mapping[str, str]) -> str:
+    """The line of a branch that only the new side has, and that it never took. Or nothing."""
+    return next((line for code, line in new.items() if line and code not in old), "")
