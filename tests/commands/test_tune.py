@@ -67,6 +67,16 @@ def test_the_copy_that_is_checked_runs_the_edits_to_another_module(step_clock, o
     assert "the lr of `student.weight` is 0.02" in change.outcome
 
 
+def test_a_change_to_what_a_last_test_reports_is_not_recommended(step_clock, only_fixes):
+    step_clock.update(fused=0.5)
+    only_fixes("fused")
+    last = "print(torch.tensor(2.0 if optimizer.defaults['fused'] else 1.0).item())"
+    Path("train.py").write_text(f"{SCRIPT}{last}\n")
+    result = gradclock.tune("train.py", **BRIEF)
+    assert not result.patch
+    assert f"`{last}` reads or saves other values" in " ".join(result.cases.reason.dropna())
+
+
 def test_small_gains_count_where_they_are_sure_together(step_clock, only_fixes):
     step_clock.update(freeze=0.96, fused=0.96)
     only_fixes(*step_clock)

@@ -338,6 +338,51 @@ def test_what_code_that_has_not_run_could_need_is_a_condition(monkeypatch):
     assert found["compile"].condition.endswith("and train.py:23 does that")
 
 
+ALTERED = """
+from torch.utils.data import DataLoader
+
+class Images(torch.utils.data.Dataset):
+    mixes, x = False, torch.randn(4096, 2, 4, 4)
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        sum(range(3000))
+        return self.x[index].roll(1, 0) if self.mixes else self.x[index]
+
+images, drop = Images(), nn.Dropout(0.0)
+model = nn.Sequential(nn.Conv2d(2, 64, 3, padding=1), drop, nn.Conv2d(64, 64, 3))
+optimizer = torch.optim.SGD(model.parameters())
+loader = DataLoader(images, 256)
+for epoch in range(50):
+    for x in loader:
+        first = model(x)
+        second = model(x)
+        (first * second).mean().backward()
+        optimizer.step()
+    if first.mean() > 1e9:
+        {later}
+"""
+
+
+@pytest.mark.parametrize(
+    ("later", "conditional"),
+    [
+        ("print(epoch)", set()),
+        ("images.mixes = True", {"whole_batches"}),
+        ("drop.p = 0.1", {"reuse"}),
+        ("drop.register_forward_hook(print)", {"reuse"}),
+        ("save_file(model.state_dict(), 'best')", {"channels_last"}),
+    ],
+)
+def test_later_code_may_undo_what_a_change_counts_on(later, conditional, monkeypatch):
+    written(ALTERED.format(later=later))
+    found = proposed(monkeypatch)
+    names = "whole_batches", "reuse", "channels_last"
+    assert {name for name in names if found[name].condition} == conditional
+
+
 UNDER_THE_TRAINER = """
 from transformers import Trainer, TrainingArguments
 

@@ -11,12 +11,14 @@ from gradclock.results.memory import Addition, Outlook
 from gradclock.runner.cases import PlannedCase, Sampling, Target
 from gradclock.runner.jobs import ends, memory_gate
 from gradclock.runner.scratch import scratch_folder
+from gradclock.runner.training.messages import Kept, Pace, Rushed
 from gradclock.runner.training.verdict import missed_branch
 from gradclock.runner.workers.processes import ask_once, zygote
-from gradclock.runner.workers.requests import Rushed, RushToEnd
+from gradclock.runner.workers.requests import RushToEnd
 
 MB = 2**20
 STEADY = Outlook([], 20, 0)
+USUAL = Rushed(400 * MB, skipped=1)
 
 
 def held(old=STEADY, new=STEADY, reached=(), timed=(400, 400)):
@@ -61,7 +63,7 @@ def test_the_gate_fails_what_surely_outgrows_it_and_passes_nothing_in_doubt(old,
 def test_a_script_that_may_end_early_is_not_failed_for_its_far_end(
     rate, may_end_sooner, outcome, steps
 ):
-    end = Rushed(400 * MB, all_steps=10**6, may_end_sooner=may_end_sooner)
+    end = Rushed(400 * MB, skipped=10**6, may_end_sooner=may_end_sooner)
     run = held(new=Outlook([LEAK._replace(rate=rate)], 20, 0), reached=[end, end])
     assert (run.outcome, run.meta["outgrows_in"]) == (outcome, steps)
 
@@ -84,9 +86,30 @@ def test_the_peaks_are_those_of_the_whole_scripts(timed, at_the_end, outcome):
 
 def test_a_late_peak_and_growth_add_up_and_count_once():
     new = Outlook([LEAK._replace(rate=MB, most=30 * MB)], 20, 0)
-    usual = Rushed(400 * MB)
-    assert held(new=new, reached=[usual, Rushed(430 * MB, steps=500)]).outcome == "passed"
-    assert held(new=new, reached=[usual, Rushed(460 * MB, steps=500)]).outcome == "over_memory"
+    assert held(new=new, reached=[USUAL, Rushed(430 * MB, steps=500)]).outcome == "passed"
+    assert held(new=new, reached=[USUAL, Rushed(460 * MB, steps=500)]).outcome == "over_memory"
+
+
+def test_a_run_with_no_step_skipped_needs_no_forecast():
+    new, whole = Outlook([LEAK._replace(is_sure=False)], 20, 0), Rushed(400 * MB)
+    assert held(new=new, reached=[whole, whole]).outcome == "passed"
+    assert held(new=new, reached=[whole, Rushed(450 * MB)]).outcome == "over_memory"
+
+
+def test_rises_that_skipped_steps_may_repeat_leave_the_gate_in_doubt():
+    rising = USUAL._replace(kept=Kept(12 * MB, 8 * MB, 300 * MB))
+    assert held(reached=[USUAL, rising]).outcome == "unchecked"
+    assert held(reached=[rising, rising]).outcome == "passed"
+    assert held(reached=[USUAL, USUAL._replace(kept=Kept(MB, MB, 30 * MB))]).outcome == "passed"
+
+
+@pytest.mark.parametrize(
+    ("seconds", "pace"), [(20, Pace.FINISHING), (60, Pace.SKIPPING), (200, Pace.EVERY_STEP)]
+)
+def test_no_more_is_skipped_than_the_time_demands(seconds, pace):
+    end = Rushed(MB, steps=50, skipped=10_000, seconds=5, skipped_epochs_s=45)
+    rows = [SimpleNamespace(median_s=0.01)] * 2
+    assert ends._slowest_pace(rows, [end, end], seconds) == pace
 
 
 def test_a_buffer_may_take_the_place_of_a_larger_leak():
@@ -111,8 +134,8 @@ def test_new_code_that_never_ran_leaves_the_gate_in_doubt():
     adds = STEADY._replace(not_added_to={"kept": "new.py:9"})
     assert held(new=adds).outcome == "unchecked"
     assert held(old=adds, new=adds).outcome == "passed"
-    missed = Rushed(400 * MB, branches={"code": "new.py:7"})
-    assert "new.py:7 never ran" in held(reached=[Rushed(400 * MB), missed]).meta["not_weighed"]
+    missed = USUAL._replace(branches={"code": "new.py:7"})
+    assert "new.py:7 never ran" in held(reached=[USUAL, missed]).meta["not_weighed"]
     assert held(reached=[missed, missed]).outcome == "passed"
 
 
@@ -141,13 +164,13 @@ for epoch in range(500):
 """
 
 
-def rushed(seconds=60, skips=True, **parts):
+def rushed(seconds=60, pace=Pace.FINISHING, **parts):
     plain = {"size": 300, "lr": 0.1, "step": "", "end": "", "last": ""}
     Path("loop.py").write_text(LOOP.format(**plain | parts))
     target = Target("loop.py", str(Path("loop.py").resolve()), argv=())
     planned = PlannedCase(0, Case("loop.py", "step"), target, MethodSpec("script", "script"))
     with zygote() as parent, scratch_folder() as scratch:
-        request = RushToEnd(planned, scratch / "rush", seconds, skips)
+        request = RushToEnd(planned, scratch / "rush", seconds, pace)
         return ask_once(parent, Sampling(), "loop.py", request)
 
 
@@ -166,6 +189,19 @@ def test_a_rush_comes_to_what_a_script_does_late(parts):
     assert (end.shortfall, end.all_steps) == ("", 500_000)
     assert end.steps < 1000
     assert end.nbytes - rushed(**parts, size=1).nbytes == pytest.approx(300 * MB, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("end", "true_mb"),
+    [
+        ("if epoch % 5 == 0: losses.append(torch.ones(1 << 18))", 100),
+        ("if epoch >= 50: began = torch.ones(epoch - 49, 1 << 16)", 112),
+        ("if epoch == 2: began = torch.ones(1 << 22)", 0),
+    ],
+)
+def test_a_rush_bounds_what_the_skipped_epochs_may_keep(end, true_mb):
+    kept = rushed(end=end).kept
+    assert true_mb <= kept.in_skipped / MB <= 6 * true_mb
 
 
 def test_a_rush_knows_that_it_may_have_skipped_an_early_exit():

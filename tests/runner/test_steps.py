@@ -73,7 +73,7 @@ def test_a_step_of_several_batches_has_its_loaders_batch_size():
     with steps.watching():
         for _ in range(4):
             steps.advance()
-    assert (steps.samples, steps.batch_size) == (320, 64)
+    assert (steps.feeding.samples, steps.feeding.batch_size) == (320, 64)
 
 
 def test_a_step_ends_with_the_rarest_optimizer():

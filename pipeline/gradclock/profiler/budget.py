@@ -8,14 +8,15 @@ from dataclasses import replace
 from gradclock import host
 from gradclock.profiler.requests import Diagnosis, Proposal
 from gradclock.runner.cases import Sampling
-from gradclock.runner.jobs.loops import check_seconds
+from gradclock.runner.jobs.loops import BRIEF_UPDATES, check_seconds
 from gradclock.runner.scheduler.repeats import LEAST_REPEATS
+from gradclock.runner.training.attempts import LEAST_UPDATES
 
 _STARTS_ON_TRIAL = LEAST_REPEATS + 1  # of a copy: one more for the check
 _STARTS_TO_DECIDE = _STARTS_ON_TRIAL + 1  # as three repeats leave a wide interval
 _COMPILING_S, _RECOMPILING_S = 25, 5  # with empty caches, and with full ones
 _COMPILING_CORES = 8  # with fewer, compiling takes longer
-_CHECKED_UPDATES = 18  # the time of so many plain steps is enough to check a copy's first ones
+_CHECKING = 3  # times a plain step, for a checked one
 _CROWDING = 1.3  # times what a fix adds to a start, while other copies start beside it
 _STEPS, _QUEUED_STEPS = 3, 28  # the least that a copy takes in a repeat
 _MOST_IN_A_ROUND = 6
@@ -53,15 +54,21 @@ class Budget:
         turns_s = max(1.2 * (seconds or self.sampling.seconds), steps * step_s)
         return copies * (start_s + turns_s) + sum(map(_start_s, fixes))
 
+    def _updates_s(self, count: int) -> float:
+        return _CHECKING * count * self.found.explanation["call_s"]
+
     def _round_s(self, fixes: Sequence[Proposal]) -> float:
         """With the original and its control."""
-        return self.check_s + _STARTS_ON_TRIAL * self._repeat_s(len(fixes) + 2, fixes)
+        copies = len(fixes) + 2
+        check_s = max(self.check_s / 2, self._updates_s(BRIEF_UPDATES * copies))
+        return check_s + _STARTS_ON_TRIAL * self._repeat_s(copies, fixes)
 
     def _deciding_s(self, late: Sequence[Proposal] = (), copies: int = 3) -> float:
         slowness = max(1, _COMPILING_CORES / host.usable_cores())
         compiling_s = slowness * _COMPILING_S * any(fix.compiles for fix in late)
         repeats_s = _STARTS_TO_DECIDE * self._repeat_s(copies + len(late), late)
-        return self.check_s + compiling_s + repeats_s
+        check_s = self.check_s + self._updates_s(LEAST_UPDATES * (copies + len(late)))
+        return check_s + compiling_s + repeats_s
 
     def left_s(self) -> float:
         return self.end - time.monotonic()
@@ -94,11 +101,9 @@ class Budget:
         counts = range(len(fixes), 0, -1)
         return next(([*fixes[:n]] for n in counts if self._round_s(fixes[:n]) <= self.left_s()), [])
 
-    def after_a_trials_check(self, fixes: Sequence[Proposal], end: float) -> float:
-        """The seconds before `end` by which it must stop. The winners get a whole check later."""
-        copies, step_s = len(fixes) + 2, self.found.explanation["call_s"]
-        least_s = 2 * self._repeat_s(copies, fixes) + _CHECKED_UPDATES * copies * step_s
-        return max(0, end - time.monotonic() - least_s - self.check_s)
+    def for_a_trial(self, fixes: Sequence[Proposal], waiting: Sequence[Proposal]) -> float:
+        """The seconds within which it may have more repeats. The rest is for later rounds."""
+        return max(self._round_s(fixes), self._spare_s(self.late(waiting)) / 2)
 
     def end_of_trials(self) -> float:
         return self.end - min(self._deciding_s(), self.left_s() / 2)

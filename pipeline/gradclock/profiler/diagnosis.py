@@ -185,7 +185,7 @@ def _misread(observer: Observer) -> Iterator[Clue]:
 
 def _loop_facts(observer: Observer) -> LoopFacts:
     steps, seen = observer.steps, observer.evidence
-    samples, batch_size = steps.usual_samples()
+    samples, batch_size = steps.feeding.usual_samples()
     epoch_steps, (picked, rows) = seen.epoch_steps, seen.trace.picked
     if not (steps.iterations.loaders or samples) and picked:
         samples, epoch_steps = picked, rows / picked

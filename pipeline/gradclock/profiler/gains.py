@@ -1,6 +1,7 @@
 """What a trial showed of a change, and whether that earns it a place in the patch."""
 
 from dataclasses import replace
+from statistics import fmean, stdev
 from typing import NamedTuple
 
 from gradclock.profiler import trials
@@ -12,6 +13,7 @@ from gradclock.results.records import Row
 from gradclock.results.stats import Timings
 
 SMALL_GAIN, _NO_LOSS = 0.98, 1.03  # ratios of times, for a change to join the others
+_ERRORS = 1.2  # standard errors, by which an unsure gain must stand out
 
 
 def _condition(fix: Proposal, change: Change, like: TrainingMatch) -> str:
@@ -63,5 +65,6 @@ class Trial(NamedTuple):
             return False
         ratio = 1 / change.speedup
         each = trials.ratios(self.tried.samples, self.row.case, self.without.case)
-        is_steady = max(each) < 1 and ratio < SMALL_GAIN
+        is_steady = fmean(each) + _ERRORS * stdev(each) / len(each) ** 0.5 < 1
+        is_steady &= fmean(each) < SMALL_GAIN
         return change.outcome == "faster" or is_steady or bool(self.fix.frees and ratio < _NO_LOSS)

@@ -2,19 +2,21 @@
 
 import ast
 import inspect
+import re
 from collections.abc import Collection, Container, Iterator, Sequence
 from functools import cached_property
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradclock.profiler.upcoming import (
     Mention,
     Upcoming,
     is_users,
+    mentions,
     users_frames,
     word_of,
 )
@@ -22,6 +24,9 @@ from gradclock.torch_ext.frames import Line
 
 _TRAINING_MORE = {"add_param_group", "requires_grad", "requires_grad_", "fit", "unfreeze"}
 _WRITING_WEIGHTS = _TRAINING_MORE | {"load_state_dict", "copy_", "lerp_", "parameters", "deepcopy"}
+_AS_OBSERVED = "__init__", "forward"
+_FOR_PLAIN_WEIGHTS = {"save_file", "safetensors", "parameters_to_vector"}
+_WEIGHTS = {"weight", "grad", "p", "w", "param", "parameter"}
 _IMMUTABLE = str, bytes, int, float, type(None)
 _DEEPEST, _MOST_ITEMS = 4, 16  # of the objects within a dataset
 _IN_A_LIBRARY = "the loop is a library's, whose later steps cannot be read"
@@ -117,6 +122,30 @@ class Later(Upcoming):
             if not (isinstance(mention.node, ast.Attribute) and mention.word in attributes):
                 return False
             return word_of(mention.node.value) not in others
+
+        return str(next(filter(is_doubtful, self._mentions), ""))
+
+    def may_alter(self, models: Sequence[nn.Module]) -> str:
+        """Whether one of their modules may get a hook, another setting or another part."""
+        modules = [module for model in models for module in model.modules()]
+        settings = {name for each in modules for name in (*vars(each), *each._modules)}
+        code = self.with_callees(self.statements)
+        later = [each for each in code if getattr(each[0], "name", "") not in _AS_OBSERVED]
+
+        def is_doubtful(mention: Mention) -> bool:
+            if isinstance(mention.node, ast.Attribute) and isinstance(mention.node.ctx, ast.Store):
+                return mention.word in settings
+            return bool(re.fullmatch(r"register_\w*hook|setattr", mention.word))
+
+        return str(next(filter(is_doubtful, (m for each in later for m in mentions(*each))), ""))
+
+    def may_need_plain_weights(self) -> str:
+        """Whether weights may be saved or viewed in a way that needs their usual layout."""
+
+        def is_doubtful(mention: Mention) -> bool:
+            if mention.word == "view" and isinstance(mention.node, ast.Attribute):
+                return not _WEIGHTS.isdisjoint(map(word_of, ast.walk(mention.node.value)))
+            return mention.word in _FOR_PLAIN_WEIGHTS
 
         return str(next(filter(is_doubtful, self._mentions), ""))
 

@@ -1,6 +1,7 @@
 """Trying fixes: each is made in a copy of the target, checked against the original, and timed."""
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -25,7 +26,7 @@ from gradclock.runner.scratch import scratch_folder
 from gradclock.runner.workers.requests import CompareVariants
 
 LEAST_SPEEDUP = 1.05
-_LOSING = 1.1, 1.04  # ratios of times, above which a trial ends after one repeat, and after two
+_LOSING = 1.2, 1.04  # ratios of times, above which a trial ends after one repeat, and after two
 TRAINING = "backward", "dataloader", "resident", "script"  # the methods that a fix can change
 SHIPPED = catalogue.in_order(catalogue.SHIPPED)
 
@@ -80,34 +81,33 @@ def each_alone(planned: PlannedCase, fixes: Iterable[Proposal]) -> list[PlannedC
 
 
 def ratios(samples: Sequence[Sample], case: int, first: int) -> list[float]:
-    """The case's time over the first's, in each repeat that has both."""
+    """The case's time over that of the first and its control, in each repeat that has both."""
     times = defaultdict[tuple[int, int], list[float]](list)
     for each in samples:
-        if each.role == Role.CASE and each.phase in (SUSTAINED, "total"):
+        if each.phase in (SUSTAINED, "total"):
             times[each.case, each.worker].append(each.seconds)
     repeats = [worker for own, worker in times if own == case and (first, worker) in times]
     return [fmean(times[case, worker]) / fmean(times[first, worker]) for worker in repeats]
 
 
 def losers(cases: Sequence[PlannedCase], samples: list[Sample]) -> dict[int, str]:
-    """Those that are clearly slower than the first, each with the reason."""
+    """Those that are clearly slower than the first in every repeat, each with the reason."""
     found = {}
     for planned in cases[1:]:
         each = ratios(samples, planned.id, cases[0].id)
-        if 0 < len(each) <= len(_LOSING) and (ratio := fmean(each)) > _LOSING[len(each) - 1]:
-            found[planned.id] = (
-                f"{DROPPED} {ratio:.2f}× the time in {counted(len(each), 'repeat')}."
-            )
+        if 0 < len(each) <= len(_LOSING) and min(each) > _LOSING[len(each) - 1]:
+            took = f"{fmean(each):.2f}× the time in {counted(len(each), 'repeat')}"
+            found[planned.id] = f"{DROPPED} {took}."
     return found
 
 
-def _check(job: Job, comparison: Comparison, deadline: float) -> Measured:
+def _check(job: Job, comparison: Comparison, deadline: float, is_brief: bool) -> Measured:
     """Loops must train alike. A factory's gradient must also match, in float64 if in doubt."""
     first, *others = cases = comparison.cases
     by_gradient = [c for c in others if c.target.edit.by_gradient]
     trains = job.plan.inventory.quantities[first.case.quantity].trains
     if trains or by_gradient != others:
-        checked = loops.check(job, comparison, deadline)
+        checked = loops.check(job, comparison, deadline, is_brief)
     else:
         checked = Measured([planned.row() for planned in cases])
     if by_gradient and not first.target.is_script:
@@ -130,21 +130,25 @@ def try_cases(
     timing_s: float = 0,
     peaks: int = 0,
     drop: Callable[[Sequence[PlannedCase], list[Sample]], Mapping[int, str]] = lambda *_: {},
+    trial_s: float = 0,
 ) -> Measured:
     """Check and time the cases against the first. They are numbered to come `after` those rows.
 
     The check leaves `timing_s` before the deadline. In so many repeats, `peaks` are measured.
     `drop` is called after the check and after each repeat. Those that it names end there.
+    With `trial_s`, the check is brief, and repeats beyond the least are made only within that time.
     """
     group = 1 + max((row.group for row in after), default=-1)
     if cases[0].case.quantity == "epoch":  # a loop is timed by its steps
         cases = [planned.changed(quantity="step") for planned in cases]
     cases = [replace(c, id=n, group=group, role=Role.CASE) for n, c in enumerate(cases, len(after))]
     comparison = Comparison(group, tuple(cases), isolated=True)
-    checked, losing = _check(job, comparison, deadline - timing_s), partial(drop, cases)
+    aim = min(deadline, time.monotonic() + (trial_s or math.inf))
+    checked = _check(job, comparison, deadline - timing_s, is_brief=bool(trial_s))
+    losing = partial(drop, cases)
     losing([])
     return loops.race(
-        job, comparison, checked, sampling, deadline, deadline, peaks=peaks, losers=losing
+        job, comparison, checked, sampling, aim, deadline, peaks=peaks, losers=losing
     )[0]
 
 

@@ -26,6 +26,7 @@ from gradclock.runner.scheduler.repeats import LEAST_REPEATS, OUT_OF_BUDGET
 
 LEAST_SAVING = 0.03  # of the time, that a change must be able to save
 _CLEAR_GAIN = 1.6  # by the trials, which flatter their winners
+_MOST_ON_TRIAL = 5  # repeats
 _FOR_THE_REPORT_S = 8
 
 
@@ -130,11 +131,11 @@ class Tuning:
         say(f"Trying {_names(fixes)}")
         first = self._with(f"with {len(self.winners)} kept" if self.winners else "original")
         cases = [first, *(self._with(fix.name, fix) for fix in fixes)]
-        sampling = replace(self.job.plan.settings.sampling, workers=LEAST_REPEATS)
+        sampling = replace(self.job.plan.settings.sampling, workers=_MOST_ON_TRIAL)
         before = len(self.winners)
-        timing_s = self.budget.after_a_trials_check(fixes, end)
+        trial_s = self.budget.for_a_trial(fixes, self.exact())
         tried = trials.try_cases(
-            self.job, cases, sampling, self.run.rows, end, timing_s, drop=trials.losers
+            self.job, cases, sampling, self.run.rows, end, drop=trials.losers, trial_s=trial_s
         )
         trials.enter(self.run, tried)
         rows = zip(fixes, tried.rows[1:], strict=True)
@@ -220,10 +221,15 @@ class Tuning:
     ) -> list[tuple[Candidate, Row]]:
         """The best first. A late fix goes alone where the winners below it have gained nothing."""
         reached = self._climb(ladder, tried)[::-1]
-        fewer = [(each, tried.rows[-1]) for each in standby if each.fixes[0] in reached[0][0].fixes]
-        is_idle = (tried.rows[1].ratio or 1) > SMALL_GAIN and len(reached) == 2
-        is_late = any(each.fixes[0] not in self.winners for each in standby)
-        return [*fewer, *reached] if is_idle and is_late else [*reached, *fewer]
+        if not standby:
+            return reached
+        [fewer], (top, _) = standby, reached[0]
+        if fewer.fixes[0] not in top.fixes:  # it is a late fix, which lost
+            return reached
+        have_gained = (tried.rows[1].ratio or 1) <= SMALL_GAIN
+        goes_alone = fewer.fixes[0] is top.late and len(reached) == 2 and not have_gained
+        other = fewer, tried.rows[-1]
+        return [other, *reached] if goes_alone else [*reached, other]
 
     def decide(self) -> tuple[Candidate, Row] | None:
         """Measure afresh."""

@@ -139,14 +139,15 @@ def exhaustion(memory: Memory) -> tuple[str, list[str]]:
     ]
 
 
-def compared(before: Case, after: Case, is_early: bool = True) -> str:
-    """A sentence, if both peaks are known."""
+def compared(before: Case, after: Case, skipped: int | None = None) -> str:
+    """A sentence, if both peaks are known. So many steps were `skipped` to reach their ends."""
     if not (before.peak_bytes and after.peak_bytes):
         return ""
     sizes = f"{units.size(after.peak_bytes)} against {units.size(before.peak_bytes)}"
     ratio = after.peak_bytes / before.peak_bytes
     change = f"{units.number(max(ratio, 1 / ratio), 2)}× {'more' if ratio > 1 else 'less'}"
-    said = f"{'Early in training, its' if is_early else 'Its'} memory peaks at {sizes}"
+    when = {None: "Early in training", 0: "Over its whole run"}.get(skipped, "With steps skipped")
+    said = f"{when}, its memory peaks at {sizes}"
     return said + (f": {change}." if abs(ratio - 1) > _SLACK else ".")
 
 
@@ -158,10 +159,7 @@ def still_growing(row: Case, growth: int) -> str:
 
 
 def followed(steps: int, horizon: int) -> str:
-    return (
-        f"What grows was followed for {steps:,} more steps, and weighed over {horizon:,}. "
-        "Growth that begins later, or comes less often, is not in that."
-    )
+    return f"What grows was followed for {steps:,} more steps, and weighed over {horizon:,}."
 
 
 def largest(found: LargestBatch) -> Part:

@@ -7,7 +7,7 @@ from gradclock.report.view import Answer, View
 from gradclock.results import likeness
 from gradclock.results.files import PATCH
 from gradclock.results.findings import DROPPED, Change
-from gradclock.results.outcomes import Verdict
+from gradclock.results.outcomes import Status, Verdict
 
 
 def _gain(change: Change) -> str:
@@ -82,7 +82,9 @@ def advise(view: View) -> Answer:
     if not changes:
         lines = [f"No edit that gradclock knows could save 3% of {label}'s time."]
     why = "what is recommended did better" if chosen else "measuring it afresh did not confirm that"
-    if needed and not chosen:
+    if any(row.method == "combined" and row.status == Status.WRONG for row in view.rows):
+        why = "in the whole check, the winners together did not train alike"
+    elif needed and not chosen:
         if not any(row.method == "combined" for row in view.ok):
             why = "the budget ran out before it was measured afresh"
         lines = [f"The budget was too short to decide on {label}. budget={needed} would do."]

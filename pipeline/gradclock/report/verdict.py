@@ -76,7 +76,7 @@ def verdict(view: View) -> Answer:
     points = [
         f"{after.workload} is {view.versus(after, before, before.workload)}.",
         f"A {unit} takes {units.seconds(after.median_s)} against {units.seconds(before.median_s)}.",
-        memory.compared(before, after, is_early=not view.meta.get("peaks_are_whole")),
+        memory.compared(before, after, view.meta.get("skipped_steps")),
         *map(memory.still_growing, view.rows, view.meta.get("growth_bytes", ())),
         memory.followed(*view.meta["growth_steps"]) if "growth_steps" in view.meta else "",
         *evidence,

@@ -99,7 +99,9 @@ class RunRecord(TypedDict):
     max_slowdown: NotRequired[float]  # this and the rest are from `compare`
     max_memory: NotRequired[float]
     growth_bytes: NotRequired[list[int]]  # under that gate: each script's, in a step
-    peaks_are_whole: NotRequired[bool]  # whether they are of both scripts, up to their ends
+    skipped_steps: NotRequired[
+        int
+    ]  # on the way to the scripts' ends, if their peaks are from there
     runs_out: NotRequired[str]  # the second side, if it ran out of memory on the way there
     not_weighed: NotRequired[str]  # what did not run under that gate, and so leaves it in doubt
     outgrows_in: NotRequired[int]  # the steps over which growth fails that gate, or may

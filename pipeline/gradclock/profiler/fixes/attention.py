@@ -66,7 +66,8 @@ class NoWeights(Pattern):
             edits = (
                 e for source, c in calls for e in source.set_argument(c, "need_weights", "False")
             )
-            yield cls(name="no_attention_weights", edits=edits, saves=_share_of_matrices(seen))
+            saves, condition = _share_of_matrices(seen), seen.if_a_model_is_altered()
+            yield cls(name="no_attention_weights", edits=edits, saves=saves, condition=condition)
 
 
 def _product(node: ast.AST) -> tuple[ast.expr, ast.expr] | None:
@@ -228,6 +229,8 @@ def _fused(source: Source, softmax: ast.stmt) -> Edits:
 
 class FusedAttention(Pattern):
     """Replace attention that is written out."""
+
+    counts_on_modules = True
 
     @classmethod
     def find(cls, seen: Observed) -> Iterator[Fix]:

@@ -68,13 +68,14 @@ class Pattern(Fix):
     """A rewrite of a piece of code that a finding points to. It is offered only where it fits."""
 
     in_explain = False
+    counts_on_modules: ClassVar = False  # doing as they were seen to, with no hook on them
 
     @classmethod
     def each(
         cls, seen: Observed, name: str, causes: Iterable[str], write: Callable[[Clue], Edits]
     ) -> Iterator[Fix]:
         """One for each clue with such a cause, if `write` finds something to edit."""
-        count = 0
+        count, condition = 0, seen.if_a_model_is_altered() if cls.counts_on_modules else ""
         for clue in (clue for clue in seen.clues if clue.cause in causes):
             try:
                 edits = list(write(clue))
@@ -82,4 +83,5 @@ class Pattern(Fix):
                 continue
             if edits:
                 count += 1
-                yield cls(name=name + f"_{count}" * (count > 1), edits=edits, clue=clue)
+                numbered = name + f"_{count}" * (count > 1)
+                yield cls(name=numbered, edits=edits, clue=clue, condition=condition)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from gradclock import host
 from gradclock.profiler import words
@@ -65,6 +65,14 @@ def _takes_a_list(data: Any, indices: list[int]) -> bool:
 def _if_the_items_change(seen: Observed) -> str:
     doubt = seen.later.may_change(_slow_loader(seen).dataset) if seen.later else ""
     return doubt and f"the dataset's items never change, and {doubt}"
+
+
+def _if_its_code_may_change(seen: Observed) -> str:
+    """Torch's own datasets of tensors take a list of indices whatever they hold."""
+    data = _slow_loader(seen).dataset
+    while type(data) is Subset:
+        data = data.dataset
+    return "" if type(data) in (TensorDataset, Tensor) else _if_the_items_change(seen)
 
 
 def _if_its_batching_is_read(seen: Observed) -> str:
@@ -132,7 +140,7 @@ class WholeBatches(LoaderFix):
                 edits=_by_batch(seen, "in_whole_batches", purpose, "{0}.dataset"),
                 advice="Index the dataset with a whole batch: DataLoader(dataset, batch_size=None, "
                 "sampler=BatchSampler(sampler, batch_size, drop_last)).",
-                condition=_if_its_batching_is_read(seen),
+                condition=_if_its_code_may_change(seen) or _if_its_batching_is_read(seen),
             )
 
 

@@ -190,9 +190,10 @@ def _lookup(source: Source, code: ast.expr, indices: str, biased: Mapping[str, b
         case ast.Call(func=layer, args=[_], keywords=[]) if word_of(layer) in biased:
             name = source.text(layer)
             rows = f"{embedding}({indices}, {name}.weight.T)"
-            yield from source.wrap(
-                user, f"({rows} + {name}.bias)" if biased[word_of(layer)] else rows
-            )
+            if biased[word_of(layer)]:
+                is_an_operand = not isinstance(source.parents[user], ast.stmt | ast.Call)
+                rows = f"({rows} + {name}.bias)" if is_an_operand else f"{rows} + {name}.bias"
+            yield from source.wrap(user, rows)
 
 
 def _linear_layers(seen: Observed) -> dict[str, bool]:
@@ -230,6 +231,8 @@ def _looked_up(clue: Clue, biased: Mapping[str, bool] = {}) -> Edits:
 
 class Lookup(Pattern):
     """Look rows up, where a one-hot code is multiplied with them."""
+
+    counts_on_modules = True
 
     @classmethod
     def find(cls, seen: Observed) -> Iterator[Fix]:

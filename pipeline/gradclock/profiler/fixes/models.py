@@ -104,11 +104,13 @@ class ChannelsLast(Fix):
     @classmethod
     def find(cls, seen: Observed) -> Iterator[Fix]:
         clue, saves = seen.clue("memory_format"), _BY_LAYOUT * seen.share(*MODEL_PHASES)
+        doubt = seen.later.may_need_plain_weights() if seen.later else ""
+        condition = doubt and f"no later code needs the weights in their usual layout, and {doubt}"
         for name in ("channels_last", "channels_last_3d"):
             wanted = {getattr(torch, name): False}
             if models := [model for model in seen.models if _image_formats(model) == wanted]:
                 edits = seen.after(models, f"{{0}}.to(memory_format=$torch.{name})")
-                yield cls(name=name, edits=edits, clue=clue, saves=saves)
+                yield cls(name=name, edits=edits, clue=clue, saves=saves, condition=condition)
 
 
 class ChannelsLastInputs(Fix):

@@ -62,6 +62,11 @@ class Observed:
             f"{words.place(line)}, which has not run, needs none of these gradients" if line else ""
         )
 
+    def if_a_model_is_altered(self) -> str:
+        """A condition for counting on what its modules were seen to do."""
+        doubt = self.later.may_alter(self.models) if self.later else ""
+        return doubt and f"the model gets no hooks or other settings later, and {doubt}"
+
     def if_a_model_is_copied(self) -> str:
         """A condition for giving a model a function, which a copy would share and a file refuse."""
         copies = [each for each in self.calls("deepcopy", "AveragedModel") if each.node.args]

@@ -96,6 +96,8 @@ def _cached(seen: Observed) -> Edits:
 class Once(Pattern):
     """Move a constant out of its loop, or keep the result of the function that makes it."""
 
+    counts_on_modules = True
+
     @classmethod
     def find(cls, seen: Observed) -> Iterator[Fix]:
         def write(clue: Clue) -> Edits:
@@ -184,6 +186,8 @@ def _shared(source: Source, first: ast.Call, second: ast.Call) -> Edits:
 
 class Reuse(Pattern):
     """Use a call's first result where the same call comes again, as in each round of a loop."""
+
+    counts_on_modules = True
 
     @classmethod
     def find(cls, seen: Observed) -> Iterator[Fix]:

@@ -8,8 +8,9 @@ from gradclock.runner.cases import PlannedCase
 from gradclock.runner.jobs.job import Job
 from gradclock.runner.progress import say
 from gradclock.runner.scratch import scratch_folder
+from gradclock.runner.training.messages import Pace, Rushed
 from gradclock.runner.workers.processes import OutOfMemory
-from gradclock.runner.workers.requests import Rushed, RushToEnd
+from gradclock.runner.workers.requests import RushToEnd
 
 OUT_OF_MEMORY = "it ran out of memory"
 _SHARE = 0.3  # of the budget, for one run
@@ -17,15 +18,28 @@ _REPEATS = 3  # at most. The least peak counts, as an allocator's slack varies.
 _SLACK = 0.4  # by which one run's peak may be too high
 
 
-def _rush(job: Job, planned: PlannedCase, skips: bool) -> Rushed:
-    seconds = _SHARE * job.plan.settings.sampling.budget
+def _rush(job: Job, planned: PlannedCase, seconds: float, pace: Pace) -> Rushed:
     with scratch_folder() as scratch:
         try:
-            return job.ask(planned, RushToEnd(planned, scratch / "rush", seconds, skips), False)
+            return job.ask(planned, RushToEnd(planned, scratch / "rush", seconds, pace), False)
         except OutOfMemory:
             return Rushed(0, OUT_OF_MEMORY)
         except BadInput as error:
             return Rushed(0, str(error).splitlines()[0])
+
+
+def _slowest_pace(rows: Sequence[Row], ends: Sequence[Rushed], seconds: float) -> Pace:
+    """The one that skips least and should still fit, going by runs that skipped all they could."""
+    if any(end.needs_every_step for end in ends):
+        return Pace.EVERY_STEP
+    if any(end.shortfall for end in ends) or not any(end.skipped for end in ends):
+        return Pace.FINISHING
+    steps_s = max(end.skipped * (row.median_s or 0) for row, end in zip(rows, ends, strict=True))
+    epochs_s = max(end.seconds + end.skipped_epochs_s for end in ends)
+    if epochs_s + steps_s < seconds:
+        return Pace.EVERY_STEP
+    has_skipped_epochs = any(end.skipped_epochs_s for end in ends)
+    return Pace.SKIPPING if has_skipped_epochs and epochs_s < seconds else Pace.FINISHING
 
 
 def _is_close(rows: Sequence[Row], ends: Sequence[Rushed], most: float) -> bool:
@@ -38,16 +52,20 @@ def _is_close(rows: Sequence[Row], ends: Sequence[Rushed], most: float) -> bool:
 
 
 def reach(job: Job, rows: Sequence[Row], most: float) -> list[Rushed]:
-    """For each side. A script that fails after a skip gets a run with none."""
+    """For each side."""
+    seconds, pace = _SHARE * job.plan.settings.sampling.budget, Pace.FINISHING
+
+    def both(pace: Pace) -> list[Rushed]:
+        return [_rush(job, planned, seconds, pace) for planned in job.plan.cases]
+
     say("Running each to its end, for its peak of memory")
-    cases, skips = job.plan.cases, True
-    ends = [_rush(job, planned, skips) for planned in cases]
-    if any(end.needs_every_step for end in ends):
-        skips = False
-        ends = [_rush(job, planned, skips) for planned in cases]
+    ends = both(pace)
+    if (slower := _slowest_pace(rows, ends, seconds)) != pace:
+        fuller = both(slower)
+        if not fuller[0].shortfall and fuller[1].shortfall in ("", OUT_OF_MEMORY):
+            ends, pace = fuller, slower
     for _ in range(_REPEATS - 1):
         if _is_close(rows, ends, most):
-            again = [_rush(job, planned, skips) for planned in cases]
-            pairs = zip(ends, again, strict=True)
+            pairs = zip(ends, both(pace), strict=True)
             ends = [min(pair, key=lambda end: (bool(end.shortfall), end.nbytes)) for pair in pairs]
     return ends

@@ -20,6 +20,7 @@ from gradclock.runner.workers.requests import Failure
 
 _CHECK_SHARE = 0.06  # of the budget
 _CONFIRMING_SHARE = 0.6  # for running every step up to a difference that a skip may have caused
+BRIEF_UPDATES = 3
 _FACTORY_S = 2.0  # its steps are all alike, so a few of them and an epoch's end are enough
 
 
@@ -28,8 +29,13 @@ def check_seconds(sampling: Sampling, is_script: bool) -> float:
     return _CHECK_SHARE * sampling.budget if is_script else _FACTORY_S
 
 
-def check(job: Job, comparison: Comparison, deadline: float = math.inf) -> Measured:
-    """A row for each case, and how each one after the first trains beside that."""
+def check(
+    job: Job, comparison: Comparison, deadline: float = math.inf, is_brief: bool = False
+) -> Measured:
+    """A row for each case, and how each one after the first trains beside that.
+
+    One that `is_brief` takes only the first steps. It serves to choose, and a whole one to prove.
+    """
     sampling, cases = job.plan.settings.sampling, comparison.cases
     paces, seconds = dict(lockstep.PACES), check_seconds(sampling, cases[0].target.is_script)
     if not (target := cases[0].target).is_script:
@@ -40,6 +46,9 @@ def check(job: Job, comparison: Comparison, deadline: float = math.inf) -> Measu
     contest = lockstep.Lockstep(
         job.zygote, comparison, sampling, paces, seconds, deadline, most_s, job.room
     )
+    if is_brief:
+        contest.paces = {Pace.EVERY_STEP: paces[Pace.EVERY_STEP]}
+        contest.least_updates = BRIEF_UPDATES
     with job.exclusive(cases):
         rows, found = contest.run()
     require_unchanged(job.plan.code)

@@ -8,10 +8,11 @@ from gradclock.results.memory import Addition, Outlook
 from gradclock.results.records import HORIZON, Row, Run
 from gradclock.results.run_record import RunRecord
 from gradclock.runner.jobs.ends import OUT_OF_MEMORY
+from gradclock.runner.training.messages import Rushed
 from gradclock.runner.training.verdict import missed_branch
-from gradclock.runner.workers.requests import Rushed
 
 _ALIKE = 1.25  # two measures of one rate
+_SEE_ALL = "With a larger budget=, or the script's own flags for a shorter run, no step is skipped."
 
 
 def _surely_added(side: Outlook, steps: int) -> int:
@@ -60,25 +61,40 @@ def _hold_growth(
         meta.update({"over_memory": True} if is_sure else {"unchecked": True})
 
 
-def _not_weighed(rows: Sequence[Row], old: Outlook, new: Outlook, ends: Sequence[Rushed]) -> str:
+def _unforeseen(old: Outlook, new: Outlook, before: Rushed, after: Rushed) -> int:
+    """What the skipped steps may add to the new side, going by rises that no growth explains."""
+    known = [sum(g.adds(after.steps) for g in side.growing) for side in (old, new)]
+    more = after.kept.again - known[1] - _ALIKE * max(0, before.kept.again - known[0])
+    return round(after.kept.in_skipped * more / after.kept.again) if more > 0 else 0
+
+
+def _not_weighed(run: Run, old: Outlook, new: Outlook, ends: Sequence[Rushed]) -> str:
     """A sentence on code that did not run, and may need more. Or nothing."""
-    for row, end in zip(rows, ends, strict=False):
+    for row, end in zip(run.rows, ends, strict=False):
         if end.shortfall:
             return (
                 "A late validation or a last test may need the most, and the end of "
                 f"{row.workload} was not reached: {end.shortfall.rstrip('.')}."
             )
+    before, after = (row.peak_bytes or 0 for row in run.rows)
+    more = _unforeseen(old, new, *ends) if ends else 0
+    if more and after + more > (1 + run.meta["max_memory"]) * before:
+        return (
+            f"Some steps of {run.rows[1].workload} keep memory for good, and more such steps may "
+            f"be among those that were skipped. {_SEE_ALL}"
+        )
     if name := min(new.not_added_to.keys() - old.not_added_to.keys(), default=""):
         line = new.not_added_to[name]
-        return f"{line} adds to `{name}`, but not in the steps in which growth was followed."
+        return f"{line} adds to `{name}`, but not in the steps that were followed. {_SEE_ALL}"
     if ends and (line := missed_branch(ends[0].branches, ends[1].branches)):
-        return f"The branch at {line} never ran, and it is new or uses what was changed."
+        return f"The branch at {line} never ran, and is new or uses what was changed. {_SEE_ALL}"
     return ""
 
 
 def _before_growth(row: Row, outlook: Outlook, end: Rushed) -> int:
     """Its peak up to the script's end, less what has grown on the way, which is weighed apart."""
-    return max(row.peak_bytes or 0, end.nbytes - _surely_added(outlook, end.steps))
+    least, most = (_surely_added(outlook, steps) for steps in (end.steps, end.all_steps))
+    return max(row.peak_bytes or 0, end.nbytes - max(least, min(end.kept.in_all, most)))
 
 
 def hold(
@@ -90,18 +106,21 @@ def hold(
     if old and new and new.steps:
         sides = old.growing, new.growing
         meta["growth_bytes"] = [sum(g.rate for g in side if g.most is None) for side in sides]
-    is_whole = bool(ends) and not any(end.shortfall for end in ends)
-    if old and new and is_whole:
+    have_ended = bool(ends) and not any(end.shortfall for end in ends)
+    if old and new and have_ended:
         peaks = [_before_growth(*each) for each in zip(rows, (old, new), ends, strict=True)]
-        meta["peaks_are_whole"] = True
+        meta["skipped_steps"] = max(end.skipped for end in ends)
         for row, end in zip(rows, ends, strict=True):
             row.peak_bytes = max(row.peak_bytes or 0, end.nbytes)
     before, after = (row.peak_bytes or 0 for row in rows)
+    is_over = 0 < (1 + most) * before < after
     if ends and ends[1].shortfall == OUT_OF_MEMORY and not ends[0].shortfall:
         meta.update({"passed": False, "over_memory": True, "runs_out": rows[1].workload})
-    elif meta["passed"] and all(peaks) and old and new:
-        _hold_growth(meta, peaks, old, new, ends[1] if is_whole else None)
-    elif meta["passed"] or (before and after > (1 + most) * before):
+    elif not meta["passed"] or meta.get("skipped_steps") == 0:
+        meta.update({"passed": False, "over_memory": True} if is_over else {})
+    elif not (all(peaks) and old and new):
         meta.update({"passed": False, "over_memory": True})
-    if meta["passed"] and old and new and (doubt := _not_weighed(rows, old, new, ends)):
-        meta.update({"passed": False, "unchecked": True, "not_weighed": doubt})
+    else:
+        _hold_growth(meta, peaks, old, new, ends[1] if have_ended else None)
+        if meta["passed"] and (doubt := _not_weighed(run, old, new, ends)):
+            meta.update({"passed": False, "unchecked": True, "not_weighed": doubt})

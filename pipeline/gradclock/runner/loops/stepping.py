@@ -20,7 +20,7 @@ from gradclock.runner.loops.roots import watching_roots
 from gradclock.runner.loops.steps import Ended, Step, Steps
 from gradclock.runner.training.follower import Follower
 from gradclock.runner.training.leader import Leader
-from gradclock.runner.training.messages import Followed, Led
+from gradclock.runner.training.messages import Followed, Led, Rushed
 from gradclock.runner.training.rush import Rush
 from gradclock.runner.workers import requests
 from gradclock.torch_ext import private
@@ -85,13 +85,13 @@ class _Loop:
         return requests.Begun(
             device,
             torch.get_num_threads(),
-            steps.samples,
+            steps.feeding.samples,
             steps.passes,
-            steps.period,
+            steps.feeding.period,
             *steps.iterations.workers,
             first_s,
             steps.device.room(),
-            steps.batch_size,
+            steps.feeding.batch_size,
         )
 
 
@@ -197,7 +197,7 @@ class Checking(_Loop):
         return self.recorder.follow(file)
 
 
-def rush(request: requests.RushToEnd) -> requests.Rushed:
+def rush(request: requests.RushToEnd) -> Rushed:
     steps = Steps()
     start(request.planned, steps, request.sandbox)
-    return Rush(steps, request.skips).run(request.seconds)
+    return Rush(steps, request.pace).run(request.seconds)

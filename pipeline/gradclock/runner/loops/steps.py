@@ -8,28 +8,26 @@ import gc
 import sys
 import threading
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence, Sized
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
-from weakref import WeakKeyDictionary
 
-import torch
 from greenlet import getcurrent, greenlet
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
-from torch.utils.data import DataLoader
 
 from gradclock import devices
 from gradclock.errors import BadInput
 from gradclock.runner import clock
 from gradclock.runner.loops.epochs import Passes
+from gradclock.runner.loops.feeding import Feeding
 from gradclock.runner.sandbox import network
 from gradclock.torch_ext import private
 from gradclock.torch_ext.frames import calling_line, shown
@@ -120,7 +118,7 @@ class Steps:
         With `splits`, each call of a closure is a step once an update has made very many.
         """
         self.splits, self.is_split, self.iterations = splits, False, Passes(now)
-        self._closures, self._backwards, self._subjects = 0, 0, list[tuple[str, Any]]()
+        self._closures, self.backwards, self._subjects = 0, 0, list[tuple[str, Any]]()
         self.now, self.finds_ends, self.thread = now, finds_ends, threading.get_ident()
         self.loop = self.controller = getcurrent()
         self.listener, self.device = Listener(), devices.named("cpu")
@@ -128,18 +126,12 @@ class Steps:
         self.history: list[Step] = []
         self.optimizers: list[Optimizer] = []  # those that stepped
         self.has_closure = False  # whether the latest optimizer to step was given one
-        self._sizes = WeakKeyDictionary[Any, deque[int]]()  # of the batches that each has to come
-        self._fetched = Counter({0: 0})  # the batches for training, by their size
         self._inside: list[str] = []
-        self._counts, self._shape = Counter[object](), Counter[str]()
+        self._counts, self.shape = Counter[object](), Counter[str]()
         self._latest: dict[object, int] = {}
         self._waits: bool | None = None  # for an optimizer
-        self._evaluated: nn.Module | None = None
         self._began, self._next_beat = now(), 0.0
-        self._samples_before_validation, self._is_guarded = 0, False
-        # A library may fetch an epoch's first batches before it calls `train()`.
-        self._early: dict[int, int] = {}  # their samples, by the id of an unfinished iterator
-        self._training_loaders: set[int] = set()
+        self._is_guarded, self.feeding = False, Feeding(self)
 
     def advance(self, listener: Listener | None = None) -> Step:
         """Let the loop take one step."""
@@ -181,27 +173,6 @@ class Steps:
         return threading.get_ident() == self.thread and not self._inside
 
     @property
-    def samples(self) -> int:
-        """In the latest step that fetched any from a loader, or 0 if that cannot tell."""
-        fed = [step for step in self.history if step.number_of("samples")]
-        if not fed:
-            return self._shape["samples"]
-        has_spare = fed[-1].number_of("batches") > fed[-1].number_of("backward")
-        is_for_later_steps = has_spare and len(fed) < len(self.history)  # as in `list(loader)`
-        return 0 if is_for_later_steps else fed[-1].number_of("samples")
-
-    @property
-    def batch_size(self) -> int:
-        """Of the loader that feeds it, or 0. A step may take several batches."""
-        return self.usual_samples()[1] if self.samples else 0
-
-    def usual_samples(self) -> tuple[int, int]:
-        """In a step and in one of its batches, most of the time. Zeros if no loader tells."""
-        counts = Counter(step.number_of("samples") for step in self.history)
-        samples = max(counts, key=lambda count: (counts[count], count), default=0)
-        return samples, max(self._fetched, key=self._fetched.__getitem__) if samples else 0
-
-    @property
     def passes(self) -> int:
         """Backward passes for each update, in the latest step."""
         return max(
@@ -210,15 +181,6 @@ class Steps:
                 s.number_of("backward") // max(1, s.number_of("updates")) for s in self.history[-1:]
             ),
         )
-
-    @property
-    def period(self) -> int:
-        """The steps in an epoch of the latest loader, or 0 if that is not known."""
-        batches = self.history[-1].number_of("batches") if self.history else 0
-        loaders = self.iterations.loaders
-        with suppress(TypeError):  # a stream may have no length
-            return len(loaders[-1]) // batches if batches and loaders else 0
-        return 0
 
     def is_usual(self, step: Step) -> bool:
         shapes = Counter(each.shape for each in self.history[1:][-24:])
@@ -245,10 +207,10 @@ class Steps:
         """From the loop: `advance` returns, and the loop waits here for the next one."""
         seconds = self.now() - self._began
         self.listener.stop()
-        self.history.append(Step(seconds, tuple(sorted(self._shape.items()))))
+        self.history.append(Step(seconds, tuple(sorted(self.shape.items()))))
         self.loop, self.listener = getcurrent(), Listener()
         self.controller.switch()
-        self._shape, self._evaluated = Counter(), None
+        self.shape, self.feeding.evaluated = Counter(), None
         self.listener.start(sys._getframe())
         for phase, subject in self._subjects:  # the step begins inside them
             self.listener.enter(phase, subject)
@@ -261,7 +223,7 @@ class Steps:
         if self.finds_ends and min(reversed(current), key=self._counts.__getitem__) == key:
             self.end_step()
 
-    def _is_watched(self) -> bool:
+    def is_watched(self) -> bool:
         return threading.get_ident() == self.thread and self._inside[-1:] in ([], ["closure"])
 
     def _enter(self, phase: str, subject: Any) -> None:
@@ -287,17 +249,17 @@ class Steps:
         is_forward, targets = private.backward_options(more, named)
         is_forward = is_forward and (self.finds_ends or calling_line() is not None)  # or a method's
         roots = [root for root in outputs if isinstance(root, Tensor)]
-        if is_forward or private.is_tracing() or not (roots and self._is_watched()):
+        if is_forward or private.is_tracing() or not (roots and self.is_watched()):
             return run()
-        self.device, self._evaluated = devices.at(roots[0].device), None
+        self.device, self.feeding.evaluated = devices.at(roots[0].device), None
         if self.device.is_capturing():
             return run()
         if self._waits is None:
             self._waits = not held_by_any().isdisjoint(leaves_of(roots))
         result = self.within("backward", Backward(roots, targets), run)
-        self._shape["backward"] += 1
-        self._backwards += 1
-        if self._shape["backward"] >= MOST_ACCUMULATED and not self.optimizers:
+        self.shape["backward"] += 1
+        self.backwards += 1
+        if self.shape["backward"] >= MOST_ACCUMULATED and not self.optimizers:
             self._waits = False
         if not (self._waits or self._inside):
             self._stepped(calling_line())
@@ -309,7 +271,7 @@ class Steps:
             self.listener.steps_in_backward(optimizer)
         if threading.get_ident() != self.thread:
             return None
-        if not self._is_watched():  # inside another's step, or inside backward
+        if not self.is_watched():  # inside another's step, or inside backward
             self._inside.append("")
             return None
         if self.device.is_capturing():
@@ -348,81 +310,16 @@ class Steps:
             self._inside.pop()
             return
         self._leave(optimizer)
-        self._shape["updates"] += 1
+        self.shape["updates"] += 1
         self._note_stepped(optimizer)
         if not (self._inside or (self.is_split and self.has_closure)):
             self._stepped(id(optimizer))
-
-    def _iterate(self, plain: Any, loader: DataLoader) -> Any:
-        def start() -> Any:
-            with _untraced() if loader.num_workers else nullcontext():  # a fork keeps its tracers
-                return plain(loader)
-
-        if not self._is_watched():
-            return plain(loader)
-        self._end_validation()
-        batches = self.within("data", loader, start)
-        self.iterations.begin(loader, batches, len(self.history), self._backwards)
-        self._shape["epochs"] += 1
-        return batches
-
-    def _fetch(self, plain: Any, batches: Any) -> Any:
-        if not self._is_watched():
-            return plain(batches)
-        self._end_validation()
-        loader, early = self.iterations.loader_of(batches), self._early.pop(id(batches), 0)
-        one = self.iterations.of(batches)
-        if one and self.iterations.must_end(one, self._backwards):
-            if not one.is_epoch:
-                self.listener.cut_short(loader, one.batches, one.length or 0)
-            raise StopIteration
-        item = self.within("data", loader, partial(plain, batches))
-        if one:
-            one.batches, one.last = one.batches + 1, len(self.history)
-        self._shape["batches"] += 1
-        sizes = self._sizes.get(batches)
-        size = sizes.popleft() if sizes else 0
-        if torch.is_grad_enabled():
-            self._shape["samples"] += size
-            if self._evaluated is None:
-                self._training_loaders.add(id(loader))
-                self._fetched[size] += 1
-            elif id(loader) in self._training_loaders:
-                self._early[id(batches)] = early + size
-        return item
-
-    def _draw_indices(self, plain: Any, batches: Any) -> Any:
-        """Only a batch's indices tell its size: its tensors may be laid out in any way."""
-        indices = plain(batches)
-        is_batch = isinstance(indices, Sized) and getattr(indices, "ndim", 1) > 0
-        self._sizes.setdefault(batches, deque()).append(len(indices) if is_batch else 0)
-        return indices
-
-    def _train(self, plain: Any, module: nn.Module, mode: bool = True) -> Any:
-        """Validation is what lies between `eval()` and `train()` with no backward pass."""
-        if not mode and self._evaluated is None and self._is_watched():
-            self._evaluated = module
-            self._samples_before_validation, self._early = self._shape["samples"], {}
-            self.listener.may_validate()
-        result = plain(module, mode)
-        if mode and self._evaluated is module and self._is_watched():
-            self._end_validation()
-        return result
-
-    def _end_validation(self) -> None:
-        if self._evaluated is not None and self._evaluated.training:
-            self._shape["samples"] = self._samples_before_validation + sum(self._early.values())
-            self._evaluated = None
-            self.listener.validated()
 
     @contextmanager
     def watching(self) -> Iterator["Steps"]:
         with ExitStack() as stack:
             stack.enter_context(around(*private.backward_engine(), self._backward))
-            stack.enter_context(around(private.loader_iterator(), "__next__", self._fetch))
-            stack.enter_context(around(*private.loader_indices(), self._draw_indices))
-            stack.enter_context(around(DataLoader, "__iter__", self._iterate))
-            stack.enter_context(around(nn.Module, "train", self._train))
+            self.feeding.watch(stack)
             stack.enter_context(register_optimizer_step_pre_hook(self._before_update))
             stack.enter_context(register_optimizer_step_post_hook(self._after_update))
             yield self
@@ -430,14 +327,3 @@ class Steps:
     def run(self, loop: Callable[[], Exception]) -> None:
         """Have `advance` start this loop, which returns why it ended."""
         self.loop = greenlet(lambda: self.end(loop()))
-
-
-@contextmanager
-def _untraced() -> Iterator[None]:
-    tracer = sys.gettrace()
-    sys.settrace(None)
-    try:
-        with private.without_modes():
-            yield
-    finally:
-        sys.settrace(tracer)

@@ -35,6 +35,7 @@ class Attempt:
     ) -> None:
         self.room, self.company = room, len(copies)
         self.stops: set[int] = set()  # of the followers, where they are known beforehand
+        self.least_updates = LEAST_UPDATES
         self.copies, self.file, self.deadline, self.eased = copies, file, deadline, eased
         self.leader, *self.followers, self.control = copies
         self.rows = {copy.planned.id: copy.planned.row() for copy in copies}
@@ -141,7 +142,7 @@ class Attempt:
         overdue = began + _OVERDUE * seconds
         for pace, (share, most) in paces.items():
             start = self.led
-            least = LEAST_UPDATES if pace == Pace.EVERY_STEP else _LEAST_HURRIED
+            least = self.least_updates if pace == Pace.EVERY_STEP else _LEAST_HURRIED
             if pace != Pace.EVERY_STEP:  # a long validation may lie ahead
                 end = min(self.deadline, time.monotonic() + 5 * seconds + 60)
                 for copy in self.copies:
@@ -154,7 +155,7 @@ class Attempt:
                     return
                 if taken >= most or (is_late and (taken >= least or has_epochs)):
                     break
-                count = LEAST_UPDATES if is_late else max(LEAST_UPDATES, 2 * self.led.updates)
+                count = max(self.least_updates, 0 if is_late else 2 * self.led.updates)
                 self._stretch(pace, min(count, most - taken))
                 if pace == Pace.EVERY_STEP:
                     self.update_s = (time.monotonic() - began) / max(1, self.led.updates)
@@ -200,7 +201,7 @@ class Attempt:
             return ""
         if self.led.is_blind:
             return "no update that uses a gradient was seen"
-        if led.updates < LEAST_UPDATES and not led.has_ended:
+        if led.updates < self.least_updates and not led.has_ended:
             return "the budget ran out. Raise budget="
         if not trail.informative:
             return "the original's gradients are all zero or not finite"

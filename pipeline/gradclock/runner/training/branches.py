@@ -11,7 +11,8 @@ import torch
 from gradclock.torch_ext.frames import shown
 
 _TALKING = {"print", "format", "write", "info", "warning", "warn", "debug", "error", "exit", "item"}
-_STEADY = {"isinstance", "hasattr", "is_available", "isnan", "isinf", "isfinite", "any", "all"}
+_STEADY = {"isinstance", "hasattr", "is_available"}
+_GUARDS = {"isnan", "isinf", "isfinite"}  # against a run that has failed
 
 
 class _Code(NamedTuple):
@@ -64,6 +65,8 @@ def note(place: str, file: str, test: ast.If, changed: set[str]) -> bool:
 
     `changed` are the names that the script changes as it goes.
     """
+    if _called(test.test) & _GUARDS:
+        return False
     may_change = _called(test.test) - _STEADY or _names(test.test) & changed
     for outcome, block in ((True, test.body), (False, test.orelse)):
         code = ast.Module(block, [])

@@ -44,10 +44,13 @@ class Dropouts:
     uniform: int = 0  # numbers drawn otherwise, as for a mask that is made by hand
     out_of_order: int = 0  # numbers drawn for a tensor whose layout is not the usual one
 
+    @property
+    def elements(self) -> int:
+        return sum(count.elements for count in self.applied.values())
+
     def is_made_otherwise(self, other: "Dropouts") -> bool:
         """Whether one side seems to draw by hand what the other leaves to torch's dropout."""
-        ours, theirs = (sum(c.elements for c in each.applied.values()) for each in (self, other))
-        return (ours - theirs) * (self.uniform - other.uniform) < 0
+        return (self.elements - other.elements) * (self.uniform - other.uniform) < 0
 
     def difference(self, original: "Dropouts") -> str:
         for name in self.applied.keys() | original.differentiated.keys():

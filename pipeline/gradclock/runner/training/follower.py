@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradclock.errors import BadInput
+from gradclock.runner import edits
 from gradclock.runner.loops.steps import Ended, Steps
 from gradclock.runner.training import branches, settings
 from gradclock.runner.training.loops import Skip
@@ -27,10 +28,12 @@ from gradclock.runner.training.precision import FLOAT32
 from gradclock.runner.training.recording import Ending, Recorder, Update, Use, Weight, filled
 from gradclock.runner.training.settings import Settings
 from gradclock.runner.training.state import SAMPLED, Values, norm, shaped_like, values_of
+from gradclock.torch_ext import private
 from gradclock.torch_ext.batch import is_writable
 
 _NUDGE = 8 * FLOAT32  # more than another kernel's rounding, so that a control errs more than it
 _SMALL = 1e-3  # of the whole gradient. A smaller tensor's error is measured against this.
+_LEAST_READOUT = 1e-3  # a smaller one may be a rounding error itself
 _ROUNDING_STEPS = 2.5e4  # a change is measured against this many of its tensor's rounding steps
 
 
@@ -150,6 +153,17 @@ class Follower(Recorder):
                 self._compare_change(Part.WEIGHT, name, values_of(tensors[name]), values)
         self._compare_watched(ending.watched, optional=ending.watched)
         self._compare_counts(ending.counts)
+        if self.is_control or edits.sources:  # a user's own edit may mean to change what it prints
+            self._compare_outputs(ending)
+
+    def _compare_outputs(self, ending: Ending) -> None:
+        readouts = self.readouts.by_code()
+        for code in readouts.keys() & ending.readouts.keys():
+            ours, theirs = readouts[code], ending.readouts[code]
+            error = norm(ours, theirs) if len(ours) == len(theirs) else math.inf
+            self._measure(Part.READOUT, code, _relative(error, norm(theirs) + _LEAST_READOUT))
+        if self.draws.counts.elements < ending.dropped and not private.compilations():
+            self._differ("it draws fewer masks for dropout than the original does")
 
     def _compare_loss(self, ours: float, theirs: float) -> None:
         """A GradScaler multiplies it by a power of two."""

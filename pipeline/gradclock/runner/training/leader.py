@@ -68,7 +68,8 @@ class Leader(Recorder):
         tensors = self.state.tensors
         weights = {name: values_of(tensors[name]) for name in self.trained & tensors.keys()}
         place = Place(self.count, skipped=self.loops.skipped, is_end=True)
-        return Ending(place, weights, self._watched(self.trained), self.loops.counts)
+        outputs = self.readouts.by_code(), self.draws.counts.elements
+        return Ending(place, weights, self._watched(self.trained), self.loops.counts, *outputs)
 
     def begin_update(self, update: Update, uses: list[Use]) -> None:
         if self._is_full():

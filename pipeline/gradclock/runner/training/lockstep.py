@@ -10,7 +10,7 @@ from gradclock.runner.cases import Comparison, Sampling
 from gradclock.runner.scheduler.pool import TargetFailed, WorkerPool
 from gradclock.runner.scheduler.room import NoRoom, Room
 from gradclock.runner.scratch import scratch_folder
-from gradclock.runner.training.attempts import Attempt, OneByOne, Paces
+from gradclock.runner.training.attempts import LEAST_UPDATES, Attempt, OneByOne, Paces
 from gradclock.runner.training.messages import Pace, Strictness
 from gradclock.runner.workers.processes import Zygote
 from gradclock.runner.workers.requests import Slot
@@ -35,6 +35,7 @@ class Lockstep:
     deadline: float = math.inf
     most_s: float = 0.0  # for a second run without skipping, where skipping leaves a doubt
     room: Room = field(default_factory=Room)
+    least_updates: int = LEAST_UPDATES
 
     def run(self) -> tuple[list[Row], dict[int, TrainingMatch]]:
         """A row for each case, and a likeness for each but the first."""
@@ -62,7 +63,7 @@ class Lockstep:
                     copies = list(map(pool.copy, slots))
                     kind = Attempt if self.room.holds(len(copies)) else OneByOne
                     attempt = kind(copies, scratch / "updates", self.deadline, eased, self.room)
-                    attempt.stops = stops
+                    attempt.stops, attempt.least_updates = stops, self.least_updates
                     attempt.run(strictness, paces, seconds)
                 if not (missed := attempt.missed_stops()):
                     return attempt

@@ -1,5 +1,6 @@
 """What the processes of the check that two loops train alike tell each other."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from typing import NamedTuple
@@ -30,6 +31,7 @@ class Part(IntEnum):
     GRADIENT = auto()
     LOSS = auto()
     BATCH = auto()
+    READOUT = auto()  # what a line prints or saves after the last update
 
 
 class Place(NamedTuple):
@@ -105,3 +107,30 @@ class Followed:
     latent: str = ""  # a number that differs, and may show only in steps that did not run
     steps: int = 0
     clipping: Clipping = Clipping()
+
+
+class Kept(NamedTuple):
+    """The bytes that some steps took and never gave back."""
+
+    in_all: int = 0
+    again: int = 0  # but for the largest such rise
+    in_skipped: int = 0  # the most that the like could come to, in the steps that were skipped
+
+
+class Rushed(NamedTuple):
+    """How a script's run to its end went."""
+
+    nbytes: int  # its peak
+    shortfall: str = ""  # why it did not come to the script's end, if so
+    needs_every_step: bool = False  # whether it failed after a skip
+    steps: int = 0  # that ran
+    skipped: int = 0
+    may_end_sooner: bool = False  # than after all those, as a loop has a `break` or a `return`
+    seconds: float = 0.0
+    skipped_epochs_s: float = 0.0  # that those would have added, if each were as short
+    kept: Kept = Kept()
+    branches: Mapping[str, str] = {}  # by their code: the line, if it was never taken
+
+    @property
+    def all_steps(self) -> int:
+        return self.steps + self.skipped

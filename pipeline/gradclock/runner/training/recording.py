@@ -15,6 +15,7 @@ from gradclock.runner.training import batches, draws, limits, rewriting, setting
 from gradclock.runner.training.loops import Loops, Skip
 from gradclock.runner.training.messages import Clipping, Place, Strictness
 from gradclock.runner.training.precision import Precision
+from gradclock.runner.training.readouts import Readouts
 from gradclock.runner.training.settings import Schedule, Settings
 from gradclock.runner.training.state import State, Values, values_of
 from gradclock.torch_ext import batch, private
@@ -70,6 +71,8 @@ class Ending(NamedTuple):
     weights: dict[str, Values]
     watched: dict[str, Values]
     counts: Settings
+    readouts: dict[str, Values]
+    dropped: int  # the elements that went through dropout since the last update
 
 
 class Recorder(Listener):
@@ -102,6 +105,10 @@ class Recorder(Listener):
         self.stack.enter_context(gradient_reads(self._read))
         self.loops.watch_loaders(self.stack)
         self._watch_clipping()
+        self.readouts = Readouts(self.stack, self._is_in_plain_code)
+
+    def _is_in_plain_code(self) -> bool:
+        return self.steps.is_in_the_loop and self.steps.is_between_phases and not self._is_inside
 
     def begin_update(self, update: Update, uses: list[Use]) -> None:
         raise NotImplementedError
@@ -243,6 +250,7 @@ class Recorder(Listener):
         )
         self.losses, self.batch, self.limits, self.loops.carried_out = [], None, {}, []
         self.draws.count_anew()
+        self.readouts.found.clear()
         return update
 
 

@@ -47,7 +47,7 @@ def norm(values: Values, minus: Values | None = None) -> float:
     return float(torch.linalg.vector_norm(difference, dtype=torch.float64))
 
 
-def _has_values(tensor: Tensor) -> bool:
+def has_values(tensor: Tensor) -> bool:
     is_odd = nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_quantized
     return (
         not (is_odd or tensor.is_nested) and tensor.layout == torch.strided and tensor.numel() > 0
@@ -97,7 +97,7 @@ class State:
         self.library_limits |= (value for _, value in found if isinstance(value, LibraryLimit))
         for variable, scheduler in (pair for pair in found if isinstance(pair[1], LRScheduler)):
             self.schedulers.setdefault(scheduler, variable.name)
-        tensors = [(v, t) for v, t in found if isinstance(t, Tensor) and _has_values(t)]
+        tensors = [(v, t) for v, t in found if isinstance(t, Tensor) and has_values(t)]
         weights = [t for v, t in tensors if t.requires_grad and t.is_leaf and v.path]
         weights = weights or list(trained)
         sizes = {weight.numel() for weight in weights} | {sum(w.numel() for w in weights)}
@@ -133,7 +133,7 @@ class State:
     def refresh(self) -> None:
         scopes = user_scopes(self.models)
         found = ((name, variable.value(scopes)) for name, variable in self.variables.items())
-        self.tensors = {name: t for name, t in found if isinstance(t, Tensor) and _has_values(t)}
+        self.tensors = {name: t for name, t in found if isinstance(t, Tensor) and has_values(t)}
         self._names = {id(tensor): name for name, tensor in reversed(self.tensors.items())}
 
     def name_of(self, tensor: Tensor) -> str | None:

@@ -20,6 +20,7 @@ _LIMITS = {
     Part.WEIGHT: (1e-4, 1e-4),
     Part.STATE: (2e-4, 1e-2),
     Part.GRADIENT: (2e-4, 0.3),
+    Part.READOUT: (0.05, 0.05),
 }
 _LOSS = 1e-5  # a flip does not move the loss, so beside such a loss one update is enough
 _STRAYED = 1e-2  # a control's loss is not this far off by rounding
@@ -70,6 +71,8 @@ def _described(measure: Measure, trail: Trail) -> Difference:
     off = off if math.isfinite(measure.error) else "far off, or not finite"
     if measure.part == Part.START:
         reason = f"{name} starts from other values"
+    elif measure.part == Part.READOUT:
+        reason = f"{name} reads or saves other values"
     elif measure.part != Part.GRADIENT:
         reason = f"the change in {name} since the last update is {off}"
         if measure.is_absent:

@@ -1,7 +1,7 @@
 """What a worker can be asked. Each request names the type of its reply, and `handlers` answers."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar, dataclass_transform
@@ -14,7 +14,7 @@ from gradclock.results.outcomes import Role, Status
 from gradclock.results.records import Row
 from gradclock.results.run_record import VariantOutcome
 from gradclock.runner.cases import Edit, PlannedCase, Sampling, Target, WorkloadInfo
-from gradclock.runner.training.messages import Followed, Led, Pace, Strictness
+from gradclock.runner.training.messages import Followed, Led, Pace, Rushed, Strictness
 
 Reply = TypeVar("Reply")
 
@@ -203,23 +203,13 @@ class FollowGrowth(Request[Outlook]):
     seconds: float  # the setting
 
 
-class Rushed(NamedTuple):
-    nbytes: int  # its peak
-    shortfall: str = ""  # why it did not come to the script's end, if so
-    needs_every_step: bool = False  # whether it failed after a skip
-    steps: int = 0  # that ran
-    all_steps: int = 0  # with those that were skipped
-    may_end_sooner: bool = False  # than after all those, as a loop has a `break` or a `return`
-    branches: Mapping[str, str] = {}  # by their code: the line, if it was never taken
-
-
 class RushToEnd(Request[Rushed]):
     """Run a script by itself, for at most `seconds` after its first step."""
 
     planned: PlannedCase
     sandbox: Path
     seconds: float
-    skips: bool
+    pace: Pace
 
 
 class Slot(NamedTuple):
