@@ -12,6 +12,7 @@ from gradclock.runner.training import branches, counters, rewriting, skipping
 from gradclock.runner.training.loops import Loops
 from gradclock.runner.training.messages import Kept, Pace, Rushed
 from gradclock.runner.training.variables import Variable, search, user_scopes
+from gradclock.runner.workers import heap
 
 _SHORT_EPOCHS = 4  # after which the tests at an epoch's end are known, and whole ones are skipped
 _WORKERS_S = 0.25  # between two looks at the memory of the loaders' workers
@@ -44,7 +45,9 @@ class Rush(Listener):
         self.epochs = self.in_workers = 0
         self.next_look = 0.0
         self.stack.enter_context(steps.watching())
-        if pace != Pace.EVERY_STEP:
+        if pace == Pace.EVERY_STEP:
+            heap.collect_in_full()
+        else:
             rewriting.follow_loops(self.stack)
             self.loops.watch_loaders(self.stack)
 
@@ -60,6 +63,8 @@ class Rush(Listener):
         count = len(self.steps.history)
         if count.bit_count() <= 1 or self.epochs < min(self.loops.epochs, _SHORT_EPOCHS):
             self.numbers = counters.among(search(user_scopes({})))
+        if self.epochs < self.loops.epochs:
+            heap.collect()  # as the skipped steps would have had Python do
         self.epochs = self.loops.epochs
         self.levels.append((limits.in_use(self.steps.device), self.epochs))
         self.loops.note_update(self.numbers)
