@@ -313,6 +313,19 @@ def test_a_result_that_a_later_step_writes_to_is_not_cached(monkeypatch):
         assert ("compute_once" in proposed(monkeypatch)) == is_cached
 
 
+@pytest.mark.parametrize(
+    ("late", "is_conditional"),
+    [("print(a.sum())", False), ("a[0] = 0", True), ("a.mul_(2)", True), ("a /= 2", True)],
+)
+def test_a_constant_whose_input_a_rare_call_changes_has_a_condition(
+    late, is_conditional, monkeypatch
+):
+    setup = f"table = torch.randn(300, 300)\ndef prune(a):\n    {late}"
+    body = "    top = (table @ table @ table).max()\n    (model(x) * top).mean().backward()\n"
+    written(LOOP.format(setup=setup, body=f"{body}    if step == 9000:\n        prune(table)"))
+    assert bool(proposed(monkeypatch)["compute_once"].condition) == is_conditional
+
+
 VALIDATING = """
 def validate():
     model.eval()

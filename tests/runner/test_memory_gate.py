@@ -220,4 +220,6 @@ def test_a_branch_that_never_ran_counts_where_it_uses_what_was_changed():
     end = "if time.time() - began > 3600: evaluate()\n    if verbose: model.cpu()"
     old = rushed(end=end).branches
     assert missed_branch(old, rushed(end=end, size=900).branches) == "loop.py:21"
+    by_the_loss = rushed(end="losses.append(1)\n    if losses[-1] < 0: evaluate() + 1").branches
+    assert missed_branch(old, by_the_loss) == "loop.py:22"
     assert not missed_branch(old, rushed(end=end, lr=0.2).branches)

@@ -356,4 +356,4 @@ def test_a_new_branch_that_never_ran_is_named():
     talks = "    if step < 0:\n        print(weight[0].item())\n"
     by_the_clock = "    if time.time() - began > 3600:\n        torch.ones(10**9)\n"
     like = check(script, script + talks + by_the_clock)
-    assert "Its new branch at new.py:12 never ran" in likeness.outcome(like)
+    assert "The check never took its branch at new.py:12" in likeness.outcome(like)

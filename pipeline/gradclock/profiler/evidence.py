@@ -230,6 +230,7 @@ class Evidence:
     crowding: float = 1  # its time over what it would take with a core to itself
     later_steps: Line | None = None  # that has yet to run, and may use other gradients
     later_backward: Line | None = None  # of the loop, that has yet to run
+    later_write: str = ""  # why a line that has not run may change a tensor in place
     page_faults: float = 0  # in a second of plain steps, before our records fill the heap
     loader_wait_s: float | None = None  # for a loader's workers, in a step that is not traced
     batches_ahead: int = 0  # that those may have ready

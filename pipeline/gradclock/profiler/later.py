@@ -43,6 +43,10 @@ def _users_functions(value: object) -> list[FunctionType]:
     return [f for f in functions if f.__name__ != "__init__" and is_users(f.__code__.co_filename)]
 
 
+def _declared_outer(node: ast.AST) -> list[str]:
+    return node.names if isinstance(node, ast.Global | ast.Nonlocal) else []
+
+
 def _attributes(value: object) -> dict[str, Any]:
     return getattr(value, "__dict__", {})
 
@@ -108,6 +112,19 @@ class Later(Upcoming):
     def may_vary(self, ran: Container[Line]) -> str:
         """Whether the loop branches at random, or a line that never `ran` may change weights."""
         return str(next(self.not_yet_run(_WRITING_WEIGHTS | {"random", "rand"}, ran), ""))
+
+    def may_write(self, ran: Container[Line]) -> str:
+        """Whether a line of the loop that never `ran` may change an array, or what it is given."""
+        arrays = {name for name, value in self.variables if isinstance(value, Tensor | np.ndarray)}
+        for code, file in self.with_callees(self.loops, are_sure=True):
+            given = {node.arg for node in ast.walk(code) if isinstance(node, ast.arg)}
+            outer = {name for node in ast.walk(code) for name in _declared_outer(node)}
+            for each in (m for m in mentions(code, file) if m.may_not_have_run(ran)):
+                is_rebound = each.word in outer & arrays and isinstance(each.node.ctx, ast.Store)
+                names = set(map(word_of, ast.walk(each.node)))
+                if is_rebound or (each.is_changed and names & (arrays | given)):
+                    return str(each)
+        return ""
 
     def may_validate(self, ran: Container[Line]) -> str:
         """Whether a line of the loop that never `ran` may begin a validation."""

@@ -206,6 +206,7 @@ class Observer(Probes):
             return
         ran = {spot.site[:2] for spot in seen.wall} | seen.trace.calls.keys()
         seen.may_vary |= bool(self.later.may_vary(ran))
+        seen.later_write = self.later.may_write(ran)
         seen.later_steps = self.later.may_step(self.steps.optimizers)
         passes = (
             each for each in self.later.not_yet_run({"backward", "grad"}, ran) if each.is_called

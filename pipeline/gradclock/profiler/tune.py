@@ -219,17 +219,17 @@ class Tuning:
     def _ranked(
         self, ladder: Sequence[Candidate], standby: Sequence[Candidate], tried: Measured
     ) -> list[tuple[Candidate, Row]]:
-        """The best first. A late fix goes alone where the winners below it have gained nothing."""
+        """The best first. Fewer edits win where the others add no speed and free no memory."""
         reached = self._climb(ladder, tried)[::-1]
         if not standby:
             return reached
-        [fewer], (top, _) = standby, reached[0]
+        [fewer], row, (top, its_row) = standby, tried.rows[-1], reached[0]
         if fewer.fixes[0] not in top.fixes:  # it is a late fix, which lost
             return reached
-        have_gained = (tried.rows[1].ratio or 1) <= SMALL_GAIN
-        goes_alone = fewer.fixes[0] is top.late and len(reached) == 2 and not have_gained
-        other = fewer, tried.rows[-1]
-        return [other, *reached] if goes_alone else [*reached, other]
+        frees = any(fix.frees for fix in top.fixes if fix not in fewer.fixes)
+        if frees or (its_row.ratio or 1) <= SMALL_GAIN * (row.ratio or 1):
+            return [*reached, (fewer, row)]
+        return [(fewer, row), *reached]
 
     def decide(self) -> tuple[Candidate, Row] | None:
         """Measure afresh."""

@@ -46,6 +46,22 @@ class Mention(NamedTuple):
     def reads_items(self) -> bool:
         return isinstance(self.parent, ast.Subscript) and isinstance(self.parent.ctx, ast.Load)
 
+    @property
+    def is_changed(self) -> bool:
+        """In place: by an item, an attribute, a method such as `add_`, or as in `x *= 2`."""
+        match self.parent:
+            case ast.Subscript(value=holder, ctx=context):
+                return holder is self.node and not isinstance(context, ast.Load)
+            case ast.Attribute(attr=name, ctx=context):
+                return not isinstance(context, ast.Load) or name[-1] == "_" != name[0]
+            case ast.AugAssign(target=target):
+                return target is self.node
+        return False
+
+    def may_not_have_run(self, ran: Container[Line]) -> bool:
+        """A line that begins with `if` may have run only in part."""
+        return self.line not in ran or linecache.getline(*self.line).lstrip().startswith("if ")
+
     def __str__(self) -> str:
         return f"`{self.word}` at {shown(self.file)}:{self.node.lineno} suggests otherwise"
 
@@ -172,8 +188,6 @@ class Upcoming:
         return None
 
     def not_yet_run(self, words: Collection[str], ran: Container[Line]) -> Iterator[Mention]:
-        """In the loops. A line that begins with `if` may have run only in part."""
-        for mention in (each for each in self.mentions_in(self.loops) if each.word in words):
-            is_a_test = linecache.getline(*mention.line).lstrip().startswith("if ")
-            if mention.line not in ran or is_a_test:
-                yield mention
+        """In the loops."""
+        found = (each for each in self.mentions_in(self.loops) if each.word in words)
+        return (each for each in found if each.may_not_have_run(ran))

@@ -46,7 +46,7 @@ def _extent(like: TrainingMatch) -> str:
 def reach(like: TrainingMatch) -> str:
     """Words that follow "compared over"."""
     draws = _DRAWS_OTHERWISE if like.get("draws_otherwise") else ""
-    missed = f"Its new branch at {line} never ran" if (line := like.get("missed_branch")) else ""
+    missed = (line := like.get("missed_branch")) and f"The check never took its branch at {line}"
     return ". ".join(filter(None, [_extent(like), missed, like["eased"].rstrip("."), draws]))
 
 

@@ -64,7 +64,7 @@ def _takes_a_list(data: Any, indices: list[int]) -> bool:
 
 def _if_the_items_change(seen: Observed) -> str:
     doubt = seen.later.may_change(_slow_loader(seen).dataset) if seen.later else ""
-    return doubt and f"the dataset's items never change, and {doubt}"
+    return doubt and f"later code neither changes the dataset nor reads its attributes, and {doubt}"
 
 
 def _if_its_code_may_change(seen: Observed) -> str:

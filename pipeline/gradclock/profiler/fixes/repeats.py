@@ -104,8 +104,9 @@ class Once(Pattern):
             yield from list(_cached(seen)) or _hoisted(seen)
 
         for fix in cls.each(seen, "compute_once", ["constant_work"], write):
-            if seen.evidence.may_vary:
-                fix.condition = "no later step changes what it is made from"
+            if (doubt := seen.evidence.later_write) or seen.evidence.may_vary:
+                condition = "no later step changes what it is made from"
+                fix.condition = f"{condition}, and {doubt}" if doubt else condition
             yield fix
             return
 

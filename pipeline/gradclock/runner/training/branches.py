@@ -2,6 +2,7 @@
 
 import ast
 import hashlib
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from gradclock.torch_ext.frames import shown
 
 _TALKING = {"print", "format", "write", "info", "warning", "warn", "debug", "error", "exit", "item"}
 _STEADY = {"isinstance", "hasattr", "is_available"}
+_SETTINGS = re.compile(r"\b(args|opts?|options|cfg|conf|config|h?params|flags)\b", re.IGNORECASE)
 _GUARDS = {"isnan", "isinf", "isfinite"}  # against a run that has failed
 
 
@@ -60,6 +62,19 @@ def note_definitions(tree: ast.Module) -> None:
             _definitions[name].add(_Code(ast.unparse(node), _names(node)))
 
 
+def _is_steady(test: ast.expr, changed: set[str]) -> bool:
+    """Whether it surely reads nothing but settings."""
+    match test:
+        case ast.Name(id=name):
+            return name not in changed
+        case ast.Attribute(value=holder) | ast.Subscript(value=holder):
+            return bool(_SETTINGS.search(ast.unparse(holder))) and _name(test) not in changed
+        case ast.Call(func=function):
+            return _name(function) in _STEADY
+    parts = (part for part in ast.iter_child_nodes(test) if isinstance(part, ast.expr))
+    return all(_is_steady(part, changed) for part in parts)
+
+
 def note(place: str, file: str, test: ast.If, changed: set[str]) -> bool:
     """Before it is rewritten. Returns whether it is worth following.
 
@@ -67,7 +82,7 @@ def note(place: str, file: str, test: ast.If, changed: set[str]) -> bool:
     """
     if _called(test.test) & _GUARDS:
         return False
-    may_change = _called(test.test) - _STEADY or _names(test.test) & changed
+    may_change = not _is_steady(test.test, changed)
     for outcome, block in ((True, test.body), (False, test.orelse)):
         code = ast.Module(block, [])
         if may_change and _called(code) - _TALKING and not isinstance(block[-1], ast.Raise):

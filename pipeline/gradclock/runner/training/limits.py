@@ -56,7 +56,9 @@ class Source:
     def __init__(self, tree: ast.Module) -> None:
         self.changed: set[str] = set()  # by a loop, or by a function that may be called in one
         self.counters: set[str] = set()
-        self.passing: set[str] = set()  # the variables of such functions
+        self.passing: set[str] = (
+            set()
+        )  # the variables of such functions, and what may change in place
         for node in ast.walk(tree):
             if isinstance(node, ast.For | ast.While | ast.AugAssign):
                 self.changed |= _stored(node)
@@ -66,6 +68,8 @@ class Source:
                 if node.name != "main":
                     self.passing |= _stored(node)
             match node:
+                case ast.Call(func=ast.Attribute(value=ast.Name(id=name))):
+                    self.passing.add(name)
                 case ast.For(target=target) | ast.AugAssign(target=target, op=ast.Add()):
                     self.counters |= _stored(target)
 
