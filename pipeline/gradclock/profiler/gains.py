@@ -1,6 +1,7 @@
 """What a trial showed of a change, and whether that earns it a place in the patch."""
 
-from dataclasses import replace
+import math
+from collections import defaultdict
 from statistics import fmean, stdev
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from gradclock.results.findings import Change
 from gradclock.results.journal import Measured
 from gradclock.results.likeness import TrainingMatch
 from gradclock.results.records import Row
-from gradclock.results.stats import Timings
+from gradclock.results.stats import Estimate, Timings, mean_interval
 
 SMALL_GAIN, _NO_LOSS = 0.98, 1.03  # ratios of times, for a change to join the others
 _ERRORS = 1.2  # standard errors, by which an unsure gain must stand out
@@ -34,28 +35,45 @@ class Trial(NamedTuple):
     without: Row
     tried: Measured
 
-    def _gain(self) -> Row | None:
-        """The row, with its ratio to the one `without`."""
+    def _by_phase(self) -> list[float]:
+        """Its ratio in each repeat, going by the share of a step that its phase takes.
+
+        Processes differ in speed by more than many a gain, and that leaves the shares alone.
+        """
+        rest = defaultdict[int, dict[int, float]](dict)  # by worker and case
+        for (worker, case), phases in trials.phases(self.tried.samples).items():
+            rest[worker][case] = 1 - phases.get(self.fix.phase, 0) / sum(phases.values())
+        ours, theirs = self.row.case, self.without.case
+        both = (each for each in rest.values() if each.get(ours) and each.get(theirs))
+        return [each[theirs] / each[ours] for each in both]
+
+    def _gain(self) -> Estimate | None:
+        """Its time over the one `without`. The phases may narrow that, where nothing is queued."""
         if not (self.row.ok and self.without.ok and self.row.ratio):
             return None
-        ratio = Timings(self.tried.rows, self.tried.samples).ratio(self.row, self.without)
-        return replace(self.row, ratio=ratio.value, ratio_low=ratio.low, ratio_high=ratio.high)
+        whole = Timings(self.tried.rows, self.tried.samples).ratio(self.row, self.without)
+        if self.fix.phase and self.row.device == "cpu" and len(each := self._by_phase()) > 2:
+            narrow = mean_interval([*map(math.log, each)]).apply(math.exp)
+            if whole.low < narrow.low and narrow.high < whole.high:
+                return narrow
+        return whole
 
     def enter(self, change: Change) -> None:
-        fix, like, row = self.fix, self.tried.likeness.get(self.row.case), self._gain()
+        fix, like, gain = self.fix, self.tried.likeness.get(self.row.case), self._gain()
         difference, outcome = like["difference"] if like else "", self.row.reason
         keeps_result = fix.keeps_result and not difference
         change.update(outcome=outcome or self.without.reason, keeps_result=keeps_result)
-        if not (row and row.ratio and row.ratio_low and row.ratio_high and self.without.median_s):
+        if not (gain and self.without.median_s):
             return
-        change.update(speedup=1 / row.ratio, interval=[1 / row.ratio_high, 1 / row.ratio_low])
-        change["outcome"] = "faster" if trials.may_gain(row) else "no clear gain"
-        change.update(error=row.rel_error, difference=difference)
+        change.update(speedup=1 / gain.value, interval=[1 / gain.high, 1 / gain.low])
+        is_faster = gain.value < 1 / trials.LEAST_SPEEDUP and gain.high < 1
+        change["outcome"] = "faster" if is_faster else "no clear gain"
+        change.update(error=self.row.rel_error, difference=difference)
         if fix.compiles or fix.start_s:
-            first_s = max(0, (row.first_call_s or 0) - (self.without.first_call_s or 0))
+            first_s = max(0, (self.row.first_call_s or 0) - (self.without.first_call_s or 0))
             change["cost_s"] = cost_s = first_s if fix.compiles else fix.start_s
-            if row.ratio < 1:
-                change["pays_after"] = round(cost_s / (self.without.median_s * (1 - row.ratio)))
+            if gain.value < 1:
+                change["pays_after"] = round(cost_s / (self.without.median_s * (1 - gain.value)))
         if like and (condition := _condition(fix, change, like)):
             change["condition"] = condition
 
@@ -67,4 +85,5 @@ class Trial(NamedTuple):
         each = trials.ratios(self.tried.samples, self.row.case, self.without.case)
         is_steady = fmean(each) + _ERRORS * stdev(each) / len(each) ** 0.5 < 1
         is_steady &= fmean(each) < SMALL_GAIN
+        is_steady |= ratio < SMALL_GAIN and min(change.interval or [0]) > 1
         return change.outcome == "faster" or is_steady or bool(self.fix.frees and ratio < _NO_LOSS)

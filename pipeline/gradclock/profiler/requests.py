@@ -32,6 +32,7 @@ class Proposal(NamedTuple):
     rivals: str
     method: str
     has_workers: bool
+    phase: str
 
     @property
     def starts_slowly(self) -> bool:

@@ -18,7 +18,7 @@ from gradclock.profiler.requests import Diagnose, Diagnosis, Proposal
 from gradclock.results.findings import DROPPED
 from gradclock.results.journal import Measured
 from gradclock.results.outcomes import Role, Status, Verdict
-from gradclock.results.records import SUSTAINED, Row, Run, Sample
+from gradclock.results.records import SCRIPT_PHASES, SUSTAINED, Row, Run, Sample
 from gradclock.runner.cases import Comparison, Edit, PlannedCase, Sampling
 from gradclock.runner.jobs import loops, provenance
 from gradclock.runner.jobs.job import Job, extend
@@ -40,14 +40,9 @@ def diagnosis(job: Job, planned: PlannedCase, deadline: float = math.inf) -> Dia
     return found
 
 
-def may_gain(row: Row) -> bool:
-    """Whether a trial is worth more repeats."""
-    return bool(row.ratio and row.ratio < 1 / LEAST_SPEEDUP and (row.ratio_high or 1) < 1)
-
-
 def gains(row: Row) -> bool:
     """Whether a trial is surely faster than the original, and by enough to matter."""
-    return may_gain(row) and row.verdict == Verdict.FASTER
+    return row.verdict == Verdict.FASTER and (row.ratio or 1) < 1 / LEAST_SPEEDUP
 
 
 def edited(planned: PlannedCase, name: str, fixes: Sequence[Proposal]) -> PlannedCase:
@@ -88,6 +83,15 @@ def ratios(samples: Sequence[Sample], case: int, first: int) -> list[float]:
             times[each.case, each.worker].append(each.seconds)
     repeats = [worker for own, worker in times if own == case and (first, worker) in times]
     return [fmean(times[case, worker]) / fmean(times[first, worker]) for worker in repeats]
+
+
+def phases(samples: Sequence[Sample]) -> dict[tuple[int, int], dict[str, float]]:
+    """The seconds of a step in each phase of training, by worker and case."""
+    found = defaultdict[tuple[int, int], dict[str, float]](dict)
+    for each in samples:
+        if each.phase in SCRIPT_PHASES:
+            found[each.worker, each.case][each.phase] = each.seconds
+    return found
 
 
 def losers(cases: Sequence[PlannedCase], samples: list[Sample]) -> dict[int, str]:

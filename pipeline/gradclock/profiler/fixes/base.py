@@ -32,6 +32,7 @@ class Fix:
     in_explain: ClassVar = True  # whether `explain` tries it on a factory
     rivals: ClassVar = ""  # of the fixes that share this word, only one can be made
     has_workers: ClassVar = False  # whether it gives a loader any, which makes timing slow
+    phase: ClassVar = ""  # of a step, if it changes no other
     method: ClassVar = ""  # another method for a factory to use
 
     @classmethod
@@ -61,6 +62,7 @@ class Fix:
             rivals=self.rivals or self.name,
             method=self.method,
             has_workers=self.has_workers,
+            phase=self.phase,
         )
 
 

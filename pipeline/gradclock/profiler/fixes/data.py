@@ -129,6 +129,8 @@ class LoaderFix(Fix):
 class WholeBatches(LoaderFix):
     """Index the dataset with all of a batch's indices at once."""
 
+    phase = "data"
+
     @classmethod
     def find(cls, seen: Observed) -> Iterator[Fix]:
         if _takes_a_list(*_plain_dataset(seen)):
@@ -169,6 +171,8 @@ def _epochs_loading_s(seen: Observed) -> float:
 
 class Preloaded(LoaderFix):
     """Fetch every item once, and keep them stacked."""
+
+    phase = "data"
 
     @classmethod
     def find(cls, seen: Observed) -> Iterator[Fix]:

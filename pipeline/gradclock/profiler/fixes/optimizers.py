@@ -24,6 +24,7 @@ class FasterKernel(Fix):
     """Its name is the optimizer's argument: `fused` or `foreach`."""
 
     rivals = "optimizer"
+    phase = "optimizer"
 
     @classmethod
     def find(cls, seen: Observed) -> Iterator[Fix]:
