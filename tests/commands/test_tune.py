@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -98,6 +99,17 @@ def test_a_change_that_starts_slowly_is_timed_once_on_top_of_the_winners(
     assert (b"fused=True" in result.patch, b"requires_grad_" in result.patch) == (factor < 1, True)
 
 
+@pytest.mark.parametrize(("first_s", "second_s", "is_dropped"), [(90, 10, False), (10, 60, True)])
+def test_a_late_change_is_not_dropped_for_its_first_compilation(
+    first_s, second_s, is_dropped, monkeypatch
+):
+    monkeypatch.setattr(tune, "time", SimpleNamespace(monotonic=lambda: next(moments)))
+    moments = iter([0, first_s, first_s + second_s])
+    budget = SimpleNamespace(repeat_s=lambda *_: 10, left_s=lambda: 100)
+    rungs, cases = tune._Rungs(2, [], budget), [SimpleNamespace(id=each) for each in range(3)]
+    assert [bool(rungs.dropped(cases, [])) for _ in range(3)] == [False, False, is_dropped]
+
+
 def test_a_lucky_winner_does_not_ride_on_a_late_change(step_clock, only_fixes, monkeypatch):
     def decide(tuning, plain=tune.Tuning.decide):
         assert [fix.name for fix in tuning.winners] == ["freeze"]
@@ -164,7 +176,7 @@ def test_a_lack_of_time_to_measure_afresh_is_named(step_clock, only_fixes, monke
 
 def test_a_budget_too_short_for_any_change_says_what_would_do(only_fixes, monkeypatch, capsys):
     only_fixes("freeze")
-    monkeypatch.setattr(Budget, "_repeat_s", lambda *_: 100)
+    monkeypatch.setattr(Budget, "repeat_s", lambda *_: 100)
     assert main(["tune", written(), *QUICK]) == 3
     said, needed = (
         capsys.readouterr(),

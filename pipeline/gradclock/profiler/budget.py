@@ -44,7 +44,7 @@ class Budget:
         self.check_s = check_seconds(sampling, is_script)
         self.adopted: list[Proposal] = []
 
-    def _repeat_s(self, copies: int, fixes: Sequence[Proposal], seconds: float = 0) -> float:
+    def repeat_s(self, copies: int, fixes: Sequence[Proposal], seconds: float = 0) -> float:
         """For so many copies to start and to take their turns."""
         step_s, side_by_side = self.found.explanation["call_s"], min(copies, host.usable_cores())
         start_s, fixes = self.found.start_s + 5 * step_s, [*self.adopted, *fixes]
@@ -61,12 +61,12 @@ class Budget:
         """With the original and its control."""
         copies = len(fixes) + 2
         check_s = max(self.check_s / 2, self._updates_s(BRIEF_UPDATES * copies))
-        return check_s + _STARTS_ON_TRIAL * self._repeat_s(copies, fixes)
+        return check_s + _STARTS_ON_TRIAL * self.repeat_s(copies, fixes)
 
     def _deciding_s(self, late: Sequence[Proposal] = (), copies: int = 3) -> float:
         slowness = max(1, _COMPILING_CORES / host.usable_cores())
         compiling_s = slowness * _COMPILING_S * any(fix.compiles for fix in late)
-        repeats_s = _STARTS_TO_DECIDE * self._repeat_s(copies + len(late), late)
+        repeats_s = _STARTS_TO_DECIDE * self.repeat_s(copies + len(late), late)
         check_s = self.check_s + self._updates_s(LEAST_UPDATES * (copies + len(late)))
         return check_s + compiling_s + repeats_s
 
@@ -126,9 +126,9 @@ class Budget:
         given, left_s = self.sampling, self.left_s() - self.check_s
         sampling = given = replace(given, workers=given.workers * (1 + is_close))
         for seconds in (2 * given.seconds, 4 * given.seconds):
-            if (given.workers + 1) * self._repeat_s(cases + 1, late, seconds) < left_s:
+            if (given.workers + 1) * self.repeat_s(cases + 1, late, seconds) < left_s:
                 sampling = replace(given, seconds=seconds)
-        least_s = LEAST_REPEATS * self._repeat_s(cases + 1, late, sampling.seconds)
+        least_s = LEAST_REPEATS * self.repeat_s(cases + 1, late, sampling.seconds)
         return sampling, min(least_s, 0.7 * left_s)
 
     def needed_for(self, fixes: Sequence[Proposal]) -> int:

@@ -53,8 +53,9 @@ def _is_proved(candidate: Candidate, row: Row, tried: Measured) -> bool:
 class _Rungs:
     """The candidates that are still being timed, which follow the original among the cases."""
 
-    def __init__(self, count: int, budget: Budget) -> None:
+    def __init__(self, count: int, late: Sequence[Proposal], budget: Budget) -> None:
         self.count, self.budget, self.ends = count, budget, list[float]()
+        self.repeat_s = budget.repeat_s(count + 2, late)  # the first also compiles, so cannot tell
 
     def dropped(self, cases: Sequence[PlannedCase], samples: list[Sample]) -> dict[int, str]:
         """The top one goes if it loses, or if it would leave the others too few repeats."""
@@ -63,7 +64,8 @@ class _Rungs:
         if top < 2 or not 0 < done < LEAST_REPEATS:
             return {}
         found = trials.losers(cases[top - 1 : top + 1], samples)
-        if (LEAST_REPEATS + 1 - done) * (self.ends[-1] - self.ends[-2]) > self.budget.left_s():
+        repeat_s = self.ends[-1] - self.ends[-2] if done > 1 else self.repeat_s
+        if (LEAST_REPEATS + 1 - done) * repeat_s > self.budget.left_s():
             found.setdefault(cases[top].id, OUT_OF_BUDGET)
         self.count -= len(found)
         return found
@@ -242,7 +244,8 @@ class Tuning:
         cases += [each.case for each in (*ladder, *standby)]
         gain = math.prod(self.changes[fix.name].speedup or 1 for fix in self.winners)
         sampling, timing_s = self.budget.deciding(len(cases), late, is_close=gain < _CLEAR_GAIN)
-        peaks, drop = int(self.original.target.is_script), _Rungs(len(ladder), self.budget).dropped
+        peaks = int(self.original.target.is_script)
+        drop = _Rungs(len(ladder), late, self.budget).dropped
         tried = trials.try_cases(
             self.job, cases, sampling, self.run.rows, self.budget.end, timing_s, peaks, drop
         )

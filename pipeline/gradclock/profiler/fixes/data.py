@@ -238,9 +238,10 @@ class Workers(LoaderFix):
                 condition=_if_the_items_change(seen),
             )
         if count > loader.num_workers and _can_start_workers(seen, loader):
+            has_spare_cores = seen.evidence.on_gpu or torch.get_num_threads() < host.usable_cores()
             yield cls.of(
                 seen,
-                0.6,
+                0.6 if has_spare_cores else 0.3,
                 name="workers",
                 edits=_with_workers(seen, count),
                 advice=f"Give the DataLoader num_workers={count} and persistent_workers=True.",
