@@ -83,7 +83,6 @@ class Trial(NamedTuple):
             return False
         ratio = 1 / change.speedup
         each = trials.ratios(self.tried.samples, self.row.case, self.without.case)
-        is_steady = fmean(each) + _ERRORS * stdev(each) / len(each) ** 0.5 < 1
-        is_steady &= fmean(each) < SMALL_GAIN
-        is_steady |= ratio < SMALL_GAIN and min(change.interval or [0]) > 1
+        stands_out = fmean(each) + _ERRORS * stdev(each) / math.sqrt(len(each)) < 1
+        is_steady = ratio < SMALL_GAIN and (stands_out or min(change.interval or [0]) > 1)
         return change.outcome == "faster" or is_steady or bool(self.fix.frees and ratio < _NO_LOSS)
