@@ -274,11 +274,11 @@ SCRIPTS = {
 }
 
 
-def proposed(monkeypatch):
+def proposed(monkeypatch, **settings):
     """For train.py."""
     found = {}
     monkeypatch.setattr(tune.Tuning, "search", lambda _, seen: found.update(seen.proposals))
-    gradclock.tune("train.py", seconds=0.01)
+    gradclock.tune("train.py", seconds=0.01, **settings)
     return found
 
 
@@ -394,6 +394,35 @@ def test_later_code_may_undo_what_a_change_counts_on(later, conditional, monkeyp
     found = proposed(monkeypatch)
     names = "whole_batches", "reuse", "channels_last"
     assert {name for name in names if found[name].condition} == conditional
+
+
+WITH_A_FLAG = """
+import argparse, time
+
+class Rows(list):
+    def __getitem__(self, index):
+        time.sleep(0.002)
+        return torch.rand(2)
+
+parser = argparse.ArgumentParser()
+parser.add_argument("-j", "--num-workers", type=int, default=0)
+args = parser.parse_args()
+model = nn.Linear(2, 2)
+for x in torch.utils.data.DataLoader(Rows(range(400)), 4, num_workers=args.num_workers):
+    model(x).sum().backward()
+"""
+
+
+@pytest.mark.parametrize("argv", ["", "-j 0"])
+def test_workers_are_set_by_their_flags_default_unless_it_was_typed(argv, monkeypatch):
+    written(WITH_A_FLAG)
+    fix = proposed(monkeypatch, argv=argv)["workers"]
+    if argv:
+        assert "takes num_workers from `args.num_workers`" in fix.refusal
+    else:
+        [new] = applying.applied({}, fix.rewrites).values()
+        assert b"default=0" not in new
+        assert b"num_workers=args.num_workers, persistent_workers=args.num_workers > 0" in new
 
 
 UNDER_THE_TRAINER = """

@@ -96,7 +96,9 @@ def test_a_right_edit_passes(name):
     assert (found["difference"], found["unchecked"]) == ("", "")
     assert found["steps"] >= 16
     assert found["error"] < 1e-5
-    assert ("another seed" in likeness.outcome(found)) == ("channels last" in name)
+    assert ("another seed" in likeness.outcome(found)) == name.endswith(
+        ("channels last", "loader workers")
+    )
 
 
 def test_a_scheduler_that_is_gone_before_it_acted_leaves_the_edit_unchecked():
@@ -357,3 +359,19 @@ def test_a_new_branch_that_never_ran_is_named():
     by_the_clock = "    if time.time() - began > 3600:\n        torch.ones(10**9)\n"
     like = check(script, script + talks + by_the_clock)
     assert "The check never took its branch at new.py:12" in likeness.outcome(like)
+
+
+@pytest.mark.parametrize(("item", "is_said"), [("rand", True), ("ones", False)])
+def test_it_is_said_where_workers_would_draw_other_numbers(item, is_said):
+    script = (
+        "import torch\n"
+        "class Rows(list):\n"
+        f"    def __getitem__(self, index): return torch.{item}(2)\n"
+        "model = torch.nn.Linear(2, 2)\n"
+        "optimizer = torch.optim.SGD(model.parameters())\n"
+        "for x in torch.utils.data.DataLoader(Rows(range(20)), num_workers=0):\n"
+        "    model(x).sum().backward()\n"
+        "    optimizer.step()\n"
+    )
+    like = check(script, script.replace("workers=0", "workers=1"))
+    assert (like["difference"], like["draws_otherwise"]) == ("", is_said)

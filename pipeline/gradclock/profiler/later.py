@@ -145,7 +145,7 @@ class Later(Upcoming):
     def may_alter(self, models: Sequence[nn.Module]) -> str:
         """Whether one of their modules may get a hook, another setting or another part."""
         modules = [module for model in models for module in model.modules()]
-        settings = {name for each in modules for name in (*vars(each), *each._modules)}
+        settings = {name for each in modules for name in vars(each) | dict(each.named_children())}
         code = self.with_callees(self.statements)
         later = [each for each in code if getattr(each[0], "name", "") not in _AS_OBSERVED]
 

@@ -5,8 +5,8 @@ from typing import NotRequired
 from typing_extensions import TypedDict
 
 _DRAWS_OTHERWISE = (
-    "Its tensors' layout changes which elements dropout or noise falls on, so a run will differ "
-    "from the original as one with another seed would"
+    "Its tensors' layout or its loader's workers change where random numbers fall, so a run will "
+    "differ from the original as one with another seed would"
 )
 
 
@@ -24,7 +24,7 @@ class TrainingMatch(TypedDict):
     step_ratio: float  # its steps for each of the original's
     periods: list[int]
     all_steps: NotRequired[int]  # in the whole script, if the check came to its end
-    draws_otherwise: NotRequired[bool]  # whether its layouts put random numbers on other elements
+    draws_otherwise: NotRequired[bool]  # whether its layouts or workers move its random numbers
     missed_branch: NotRequired[str]  # the line of one that only this loop has, and that never ran
     eased: str  # how and why the check was less strict than usual, if it was
 

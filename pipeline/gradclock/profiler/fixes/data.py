@@ -214,6 +214,9 @@ def _with_workers(seen: Observed, count: int) -> Edits:
     settings["persistent_workers"] = (
         f"{source.atom(given)} > 0" if given and may_be_none else "True"
     )
+    if count and given and (by_flag := seen.set_default(given, loader.num_workers, str(count))):
+        del settings["num_workers"]
+        yield from by_flag
     for name, value in settings.items():
         yield from source.set_argument(call, name, value)
 

@@ -1,6 +1,7 @@
 """What a fix may know of a loop, and the places in its code that many fixes edit."""
 
 import ast
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -17,7 +18,7 @@ from gradclock.profiler.observer import Observer
 from gradclock.profiler.patches import bindings
 from gradclock.profiler.patches.bindings import Made, source_of
 from gradclock.profiler.patches.rewrites import Rewrite, Uneditable
-from gradclock.profiler.patches.source import Source, within
+from gradclock.profiler.patches.source import Source, keyword, within
 from gradclock.profiler.upcoming import word_of
 from gradclock.results.memory import MemoryFinding
 from gradclock.runner.factories.importing import user_modules
@@ -136,6 +137,19 @@ class Observed:
         if len(calls := self.calls(ending)) != 1:
             raise Uneditable("a library builds it, from settings that your code does not write")
         yield from calls[0].source.set_argument(calls[0].node, name, value)
+
+    def set_default(self, given: ast.expr, old: object, new: str) -> list[Rewrite]:
+        """Of the flag that this reads, as `args.workers` does. Nothing unless its default holds."""
+        found = []
+        for source, call in self.calls("add_argument"):
+            flags = [str(getattr(each, "value", "")) for each in call.args]
+            names = [flag[2:].replace("-", "_") for flag in flags if flag.startswith("--")]
+            name = getattr(keyword(call, "dest"), "value", None) or next(iter(names), "")
+            if isinstance(given, ast.Attribute) and name == given.attr:
+                is_typed = any(word.partition("=")[0] in flags for word in sys.argv)
+                holds = getattr(keyword(call, "default"), "value", None) == old and not is_typed
+                found.append(source.set_argument(call, "default", new) if holds else [])
+        return list(found[0]) if len(found) == 1 else []
 
     def turned_off(self, *keywords: str) -> Iterator[Rewrite]:
         """Wherever one of these is given as True."""

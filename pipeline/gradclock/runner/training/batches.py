@@ -61,8 +61,26 @@ def _shuffle(plain: Any, sampler: RandomSampler) -> Iterator[int]:
         yield from torch.randperm(size, device="cpu").tolist()
 
 
-def seed_by_batch(stack: ExitStack, updates: Callable[[], int]) -> None:
-    """Until `stack` closes. `updates` counts them so far, which tells one epoch from another."""
+def _random_state() -> object:
+    position = np.random.get_state(legacy=False)["state"]["pos"]
+    return random.getstate(), position, torch.get_rng_state().numpy().tobytes()
+
+
+@contextmanager
+def _telling_of_draws(on_draw: Callable[[], None]) -> Iterator[None]:
+    before = _random_state()
+    yield
+    if _random_state() != before:
+        on_draw()
+
+
+def seed_by_batch(
+    stack: ExitStack, updates: Callable[[], int], on_draw: Callable[[], None]
+) -> None:
+    """Until `stack` closes. `updates` counts them so far, which tells one epoch from another.
+
+    `on_draw` is called when a batch has drawn random numbers in this process.
+    """
     epochs = WeakKeyDictionary[Any, tuple[Any, int]]()
     fetching = ExitStack()
 
@@ -77,7 +95,9 @@ def seed_by_batch(stack: ExitStack, updates: Callable[[], int]) -> None:
         if progress.has_workers:
             return _Seeding(seed, indices)
         fetching.enter_context(_keeping_random_state())
-        return _seed(seed, indices)
+        _seed(seed, indices)
+        fetching.enter_context(_telling_of_draws(on_draw))
+        return indices
 
     def fetch(plain: Any, batches: Any) -> Any:
         with fetching:

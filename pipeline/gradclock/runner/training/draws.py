@@ -43,10 +43,15 @@ class Dropouts:
     differentiated: dict[str, Count]
     uniform: int = 0  # numbers drawn otherwise, as for a mask that is made by hand
     out_of_order: int = 0  # numbers drawn for a tensor whose layout is not the usual one
+    by_a_loader: bool = False  # whether one has drawn any in this process, and not in workers
 
     @property
     def elements(self) -> int:
         return sum(count.elements for count in self.applied.values())
+
+    def falls_otherwise(self, other: "Dropouts") -> bool:
+        """Whether, outside the check, the same seed would give the two other numbers."""
+        return (self.out_of_order, self.by_a_loader) != (other.out_of_order, other.by_a_loader)
 
     def is_made_otherwise(self, other: "Dropouts") -> bool:
         """Whether one side seems to draw by hand what the other leaves to torch's dropout."""
@@ -103,6 +108,9 @@ class Draws:
 
     def count_anew(self) -> None:
         self.counts = Dropouts(defaultdict(Count), defaultdict(Count))
+
+    def note_a_loaders(self) -> None:
+        self.counts.by_a_loader = True
 
     def _note_the_layout(self, tensor: Tensor) -> None:
         if tensor.layout == torch.strided and not tensor.is_contiguous():

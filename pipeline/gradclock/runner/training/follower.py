@@ -223,9 +223,7 @@ class Follower(Recorder):
         self._compare_counts(theirs.counts)
         if update.dropouts and theirs.dropouts:
             self._differ(update.dropouts.difference(theirs.dropouts))
-            self.found.draws_otherwise |= (
-                update.dropouts.out_of_order != theirs.dropouts.out_of_order
-            )
+            self.found.draws_otherwise |= update.dropouts.falls_otherwise(theirs.dropouts)
             if update.dropouts.is_made_otherwise(theirs.dropouts):
                 self._doubt("one side draws a mask by hand, where the other calls torch's dropout")
         self.found.precision = _precision_change(update.precisions, theirs.precisions)

@@ -101,7 +101,7 @@ class Followed:
     stops: tuple[int, ...] = ()  # the rounds at which one of its own tests changes its outcome
     informative: int = 0  # updates whose gradient was finite and not zero
     branches: dict[str, str] = field(default_factory=dict)  # by code: the line, if never taken
-    draws_otherwise: bool = False  # whether its layouts put random numbers on other elements
+    draws_otherwise: bool = False  # whether its layouts or workers move its random numbers
     precision: str = ""  # how its own differs from the leader's
     lone_scheduler: str = ""  # that only one side has, while no rate has changed
     latent: str = ""  # a number that differs, and may show only in steps that did not run
