@@ -100,10 +100,8 @@ class Forecast:
             rise = self.device.peak_bytes() - self.first_peak
             growing, idle = [Addition("its memory", rise, rise, True)], {}
         else:
-            growing, idle = (
-                sorted(self.growing(), key=lambda each: -each.rate),
-                self._not_added_to(),
-            )
+            growing = sorted(self.growing(), key=lambda each: -each.rate)
+            idle = self._not_added_to()
         return Outlook(growing, self.watch.step, self.watch.length.in_all, idle)
 
     def _not_added_to(self) -> dict[str, str]:

@@ -109,7 +109,7 @@ class Draws:
     def count_anew(self) -> None:
         self.counts = Dropouts(defaultdict(Count), defaultdict(Count))
 
-    def note_a_loaders(self) -> None:
+    def note_loader_draw(self) -> None:
         self.counts.by_a_loader = True
 
     def _note_the_layout(self, tensor: Tensor) -> None:

@@ -56,9 +56,7 @@ class Source:
     def __init__(self, tree: ast.Module) -> None:
         self.changed: set[str] = set()  # by a loop, or by a function that may be called in one
         self.counters: set[str] = set()
-        self.passing: set[str] = (
-            set()
-        )  # the variables of such functions, and what may change in place
+        self.may_change: set[str] = set()  # also: local variables, and objects whose methods run
         for node in ast.walk(tree):
             if isinstance(node, ast.For | ast.While | ast.AugAssign):
                 self.changed |= _stored(node)
@@ -66,10 +64,10 @@ class Source:
                 kept = (part for part in ast.walk(node) if isinstance(part, ast.Attribute))
                 self.changed |= _names(part for part in kept if isinstance(part.ctx, ast.Store))
                 if node.name != "main":
-                    self.passing |= _stored(node)
+                    self.may_change |= _stored(node)
             match node:
                 case ast.Call(func=ast.Attribute(value=ast.Name(id=name))):
-                    self.passing.add(name)
+                    self.may_change.add(name)
                 case ast.For(target=target) | ast.AugAssign(target=target, op=ast.Add()):
                     self.counters |= _stored(target)
 

@@ -6,7 +6,7 @@ An edit that trains alike may still change a last test, which can run its line i
 import linecache
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from types import FrameType
 from typing import Any
@@ -16,19 +16,12 @@ import torch
 from torch import Tensor
 
 from gradclock.runner.training.state import Values, has_values, values_of
+from gradclock.torch_ext import batch
 from gradclock.torch_ext.frames import HIDDEN, USER, rank_of
 from gradclock.torch_ext.patching import around
 
 _READING = "item", "tolist", "numpy", "__float__", "__repr__"
 _MOST, _SAMPLED = 500, 256  # tensors for each line, and elements of each
-
-
-def _tensors(saved: Any) -> Iterator[Tensor]:
-    if isinstance(saved, Tensor):
-        yield saved
-    elif isinstance(saved, Mapping | list | tuple):
-        for part in saved.values() if isinstance(saved, Mapping) else saved:
-            yield from _tensors(part)
 
 
 def _users_code() -> str:
@@ -57,7 +50,7 @@ class Readouts:
         self.is_inside = True  # as one way of reading may use another
         try:
             if (code := _users_code()) and len(self.found[code]) < _MOST:
-                tensors = filter(has_values, _tensors(given[:1]))
+                tensors = filter(has_values, batch.tensors(given[:1]))
                 self.found[code] += [values_of(each, _SAMPLED) for each in tensors]
             return plain(*given, **named)
         finally:

@@ -98,7 +98,7 @@ class Recorder(Listener):
         self._is_inside = False
         self._is_stepping = False  # whether an optimizer has stepped within this backward pass
         private.compile_for_checking()
-        batches.seed_by_batch(self.stack, lambda: self.count, self.draws.note_a_loaders)
+        batches.seed_by_batch(self.stack, lambda: self.count, self.draws.note_loader_draw)
         if strictness < Strictness.WITHOUT_REWRITING:
             rewriting.follow_loops(self.stack)
         self.stack.enter_context(steps.watching())

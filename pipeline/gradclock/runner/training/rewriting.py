@@ -60,9 +60,8 @@ class _Following(ast.NodeTransformer):
         return _applied(place, node, node.ops[0], node.left, node.comparators[0])
 
     def visit_If(self, node: ast.If) -> ast.AST:
-        if branches.note(
-            place := self._place(), self.file, node, self.source.changed | self.source.passing
-        ):
+        place, changed = self._place(), self.source.changed | self.source.may_change
+        if branches.note(place, self.file, node, changed):
             call = ast.Call(ast.Name(_DECIDE, ast.Load()), [ast.Constant(place), node.test], [])
             node.test = ast.copy_location(call, node.test)
         return self.generic_visit(node)
