@@ -157,6 +157,7 @@ def test_a_gain_that_does_not_come_again_leaves_no_patch(step_clock, only_fixes,
     result = gradclock.load("out")
     assert (result.combined_speedup, result.changes[0].recommended) == (None, False)
     assert "did not confirm" in result.answer
+    assert "too small or too unsure" in result.answer
     assert not Path("out/tune.patch").exists()
 
 
@@ -172,6 +173,21 @@ def test_a_lack_of_time_to_measure_afresh_is_named(step_clock, only_fixes, monke
     answer = gradclock.tune(written(), **BRIEF).answer
     assert answer.startswith("The budget was too short to decide")
     assert "did not confirm" not in answer
+
+
+def test_a_likely_gain_that_had_too_few_repeats_is_undecided(step_clock, only_fixes, monkeypatch):
+    def race(job, comparison, checked, sampling, *given, plain=loops.race, **named):
+        if comparison.id:  # two repeats, in which the change gains much and little
+            sampling, factors = replace(sampling, workers=2), iter([0.3, 0.9, 0.9])
+            step_clock.update(freeze=next(factors))
+            named["save"] = lambda: step_clock.update(freeze=next(factors))
+        return plain(job, comparison, checked, sampling, *given, **named)
+
+    step_clock.update(freeze=0.5)
+    only_fixes("freeze")
+    monkeypatch.setattr(loops, "race", race)
+    assert main(["tune", written(), *QUICK]) == 3
+    assert "too small or too unsure" in gradclock.load("out").answer
 
 
 def test_a_budget_too_short_for_any_change_says_what_would_do(only_fixes, monkeypatch, capsys):

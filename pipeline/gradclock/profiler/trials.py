@@ -40,9 +40,13 @@ def diagnosis(job: Job, planned: PlannedCase, deadline: float = math.inf) -> Dia
     return found
 
 
+def may_gain(row: Row) -> bool:
+    """Whether a trial was faster than the original by enough to matter, surely or not."""
+    return (row.ratio or 1) < 1 / LEAST_SPEEDUP
+
+
 def gains(row: Row) -> bool:
-    """Whether a trial is surely faster than the original, and by enough to matter."""
-    return row.verdict == Verdict.FASTER and (row.ratio or 1) < 1 / LEAST_SPEEDUP
+    return row.verdict == Verdict.FASTER and may_gain(row)
 
 
 def edited(planned: PlannedCase, name: str, fixes: Sequence[Proposal]) -> PlannedCase:

@@ -1,6 +1,5 @@
 """`tune`: try edits in rounds, each on top of the last one's winners, and prove them together."""
 
-import math
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -25,7 +24,7 @@ from gradclock.runner.progress import say
 from gradclock.runner.scheduler.repeats import LEAST_REPEATS, OUT_OF_BUDGET
 
 LEAST_SAVING = 0.03  # of the time, that a change must be able to save
-_CLEAR_GAIN = 1.6  # by the trials, which flatter their winners
+_CLEAR_GAIN = 1.6  # at the low end of a trial's interval, as trials flatter their winners
 _MOST_ON_TRIAL = 5  # repeats
 _FOR_THE_REPORT_S = 8
 
@@ -80,6 +79,7 @@ class Tuning:
         self.waiting: list[Proposal] = []
         self.changes: dict[str, Change] = {}
         self.needed_s = 0  # a budget that would have done for the first fixes
+        self.is_undecided = False  # whether more repeats might have proved a gain
 
     def _with(self, name: str, *fixes: Proposal) -> PlannedCase:
         """These and the winners so far. Raises `Uneditable`."""
@@ -242,7 +242,7 @@ class Tuning:
         standby = self._standby(late)
         cases = [self.original.changed(method="original again" if self.run.rows else "original")]
         cases += [each.case for each in (*ladder, *standby)]
-        gain = math.prod(self.changes[fix.name].speedup or 1 for fix in self.winners)
+        gain = max((min(self.changes[fix.name].interval or [1]) for fix in self.winners), default=1)
         sampling, timing_s = self.budget.deciding(len(cases), late, is_close=gain < _CLEAR_GAIN)
         peaks = int(self.original.target.is_script)
         drop = _Rungs(len(ladder), late, self.budget).dropped
@@ -252,6 +252,9 @@ class Tuning:
         trials.enter(self.run, tried)
         ranked = self._ranked(ladder, standby, tried)
         proved = next((each for each in ranked if _is_proved(*each, tried)), None)
+        is_promising = any(trials.may_gain(row) for _, row in ranked)
+        repeats = len({sample.worker for sample in tried.samples})
+        self.is_undecided = not proved and is_promising and repeats < sampling.workers
         if proved and (like := tried.likeness.get(proved[1].case)):
             self.run.meta["check"] = like
         return proved
@@ -283,7 +286,7 @@ def run_tune(job: Job, began: float) -> Run:
         explained["combined_speedup"] = 1 / (row.ratio or 1)
         if diffs.can_be_patched(sources := dict(case.target.edit.sources)):
             run.patch, explained["patch_folder"] = diffs.patch(sources), diffs.shown_folder(sources)
-    is_cut_short = any(row.reason == OUT_OF_BUDGET for row in run.rows)
+    is_cut_short = tuning.is_undecided or any(row.reason == OUT_OF_BUDGET for row in run.rows)
     if run.rows or not tuning.exact():  # or the budget was too short for what matters more
         tuning.try_rounding()
     taken = {fix.rivals for fix in proved[0].fixes} if proved else set()

@@ -71,6 +71,17 @@ def _headline(view: View, label: str, speedup: float | None, chosen: list[Change
     ]
 
 
+def _unsure(view: View) -> list[str]:
+    """What the winners gave together, where that proved nothing."""
+    rows = (row for row in view.ok if row.method == "combined")
+    ratios = (view.ratio(view.baselines[row.group], row) for row in rows)
+    return [
+        f"Measured afresh, the winners gave {units.number(ratio.value)}× the speed (95% interval "
+        f"{units.interval(ratio)}). That is too small or too unsure to recommend."
+        for ratio in ratios
+    ]
+
+
 def advise(view: View) -> Answer:
     assert view.explanation is not None
     changes, speedup = view.explanation["changes"], view.explanation["combined_speedup"]
@@ -90,6 +101,7 @@ def advise(view: View) -> Answer:
         lines = [f"The budget was too short to decide on {label}. budget={needed} would do."]
     elif needed:
         lines.append(f"The budget left some changes untried. budget={needed} would do for those.")
+    lines += [] if chosen else _unsure(view)
     lines += [f"Use {change.name}: it gave {_gain(change)}." for change in chosen]
     lines += [f"Your choice, {c.name}: {_gain(c)}, but {_catch(c)}." for c in apart]
     for change in (change for change in changes if change not in chosen + apart):

@@ -79,7 +79,8 @@ class Scheduler:
             except Retry:
                 pass
             else:
-                if cases != planned_for:  # by the time alone, and never by an interval
+                # By the time alone, and never by an interval. The first repeat may also compile.
+                if cases != planned_for or index == 1:
                     fit = (self.aim - time.monotonic()) / (1.1 * (time.monotonic() - began))
                     most = turns.sampling.workers
                     wanted, planned_for = int(min(most, max(LEAST_REPEATS, index + 1 + fit))), cases

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gradclock.results.outcomes import Status
+from gradclock.runner.cases import Target
+from gradclock.runner.scheduler.beats import Rhythm
 from gradclock.runner.scheduler.pool import Copy, ask_together
 from gradclock.runner.scheduler.queue import Retry
 from gradclock.runner.workers.requests import Begun, Failure, Request
@@ -26,6 +28,7 @@ class Room:
     has_accelerator: bool = False
     copies: float | None = None  # that fit, once one has been seen
     in_turn: bool = False  # whether they start so, as their threads would only fight for cores
+    rhythms: dict[Target, Rhythm] = field(default_factory=dict)  # of the loops compared so far
 
     def holds(self, count: int) -> bool:
         return self.copies is None or count <= max(1, self.copies)

@@ -11,10 +11,7 @@ from gradclock.runner.cases import PlannedCase
 from gradclock.runner.scheduler import beats
 from gradclock.runner.scheduler.pool import Copy
 from gradclock.runner.scheduler.steps import StepTurns, first_row
-from gradclock.runner.workers.requests import (
-    Begun,
-    Failure,
-)
+from gradclock.runner.workers.requests import Begun, Failure
 
 _MOST_ROUNDS = 3  # of the longest, for a round that all cases share
 
@@ -37,6 +34,14 @@ class SameStepTurns(StepTurns):
                 self.queue.failures[row.case] = Failure(row.status, row.reason)
             if blocks := [sample.calls for sample in first if sample.round >= 0]:
                 self.blocks[row.case] = blocks
+        for planned in self.queue.comparison.cases:
+            if planned.target in self.room.rhythms:
+                self.rhythms[planned.id] = self.room.rhythms[planned.target]
+
+    def _scout(self, copy: Copy) -> None:
+        super()._scout(copy)
+        if copy.planned.id in self.rhythms:
+            self.room.rhythms[copy.planned.target] = self.rhythms[copy.planned.id]
 
     def _note(self, planned: PlannedCase, begun: Begun) -> None:
         row, seen = self.queue.rows[planned.id], first_row(planned, begun)

@@ -128,7 +128,7 @@ class StepTurns(Turns):
     def _all_copies(self, pool: WorkerPool, number: int, index: int) -> list[Sample]:
         slots = [Slot(planned, Role.CASE) for planned in self.queue.alive()]
         slots += [Slot(planned, Role.CONTROL) for planned in self.queue.controlled()]
-        self.is_first = index == 0 and not self.rhythms
+        self.is_first = index == 0 and not self.begun
         shuffled = random.Random().sample(slots, len(slots))
         if self.room.holds(len(slots)):
             return self._side_by_side(list(map(pool.copy, shuffled)), number)
