@@ -73,7 +73,7 @@ def _headline(view: View, label: str, speedup: float | None, chosen: list[Change
 
 def _unsure(view: View) -> list[str]:
     """What the winners gave together, where that proved nothing."""
-    rows = (row for row in view.ok if row.method == "combined")
+    rows = (row for row in view.ok if row.method == "combined" and row.verdict != Verdict.FASTER)
     ratios = (view.ratio(view.baselines[row.group], row) for row in rows)
     return [
         f"Measured afresh, the winners gave {units.number(ratio.value)}× the speed (95% interval "
