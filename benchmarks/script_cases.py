@@ -64,7 +64,7 @@ def idle_recommendations() -> int:
     def survey(*given: object) -> object:
         line = Rewrite(file, (first.lineno, 0), How.AFTER, "pass")
         nothing = Fix(name="nothing", edits=[line]).proposal()
-        return SURVEY(*given)._replace(proposals={"nothing": nothing})
+        return SURVEY(*given)._replace(proposals={"nothing": nothing}, suspects=[])
 
     file = str(CASES / "scripts" / "visualise.py")
     first = ast.parse(Path(file).read_text()).body[0]
