@@ -78,6 +78,15 @@ def test_a_change_to_what_a_last_test_reports_is_not_recommended(step_clock, onl
     assert f"`{last}` reads or saves other values" in " ".join(result.cases.reason.dropna())
 
 
+def test_a_change_that_fails_after_training_is_listed_with_that_error(step_clock, only_fixes):
+    step_clock.update(fused=0.5)
+    only_fixes("fused")
+    Path("train.py").write_text(f"{SCRIPT}1 / (not optimizer.defaults['fused'])\n")
+    result = gradclock.tune("train.py", **BRIEF)
+    assert not result.patch
+    assert "it fails with ZeroDivisionError" in result.changes[0]["condition"] in result.answer
+
+
 def test_small_gains_count_where_they_are_sure_together(step_clock, only_fixes):
     step_clock.update(freeze=0.96, fused=0.96)
     only_fixes(*step_clock)

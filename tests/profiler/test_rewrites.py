@@ -386,6 +386,7 @@ for epoch in range(50):
         ("images.mixes = True", {"whole_batches"}),
         ("drop.p = 0.1", {"reuse"}),
         ("drop.register_forward_hook(print)", {"reuse"}),
+        ("quantize_dynamic(model)", {"reuse"}),
         ("save_file(model.state_dict(), 'best')", {"channels_last"}),
     ],
 )

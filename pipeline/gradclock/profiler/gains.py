@@ -17,10 +17,15 @@ SMALL_GAIN, _NO_LOSS = 0.98, 1.03  # ratios of times, for a change to join the o
 _ERRORS = 1.2  # standard errors, by which an unsure gain must stand out
 
 
+def if_unchecked(like: TrainingMatch) -> str:
+    reason = like["unchecked"]
+    return reason and f"it keeps the result, which could not be checked, as {reason}"
+
+
 def _condition(fix: Proposal, change: Change, like: TrainingMatch) -> str:
     """What must hold for the change to be safe and to pay, where that could not be shown."""
     if like["unchecked"]:
-        return f"it keeps the result, which could not be checked, as {like['unchecked']}"
+        return if_unchecked(like)
     if 0 < (steps := like.get("all_steps", 0)) < change.get("pays_after", 0):
         return f"it trains for far longer than these {steps:,} steps"
     saw_everything = like["has_ended"] and not like["has_skipped"]

@@ -152,9 +152,15 @@ class Later(Upcoming):
         def is_doubtful(mention: Mention) -> bool:
             if isinstance(mention.node, ast.Attribute) and isinstance(mention.node.ctx, ast.Store):
                 return mention.word in settings
-            return bool(re.fullmatch(r"register_\w*hook|setattr", mention.word))
+            return bool(
+                re.fullmatch(r"register_\w*hook|setattr|quantize\w*|get_peft_model", mention.word)
+            )
 
         return str(next(filter(is_doubtful, (m for each in later for m in mentions(*each))), ""))
+
+    def may_freeze(self) -> str:
+        """Whether it may change which weights are trained."""
+        return str(next((m for m in self._mentions if m.word.startswith("requires_grad")), ""))
 
     def may_need_plain_weights(self) -> str:
         """Whether weights may be saved or viewed in a way that needs their usual layout."""

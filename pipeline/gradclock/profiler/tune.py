@@ -11,7 +11,7 @@ from gradclock.errors import BadInput
 from gradclock.profiler import trials
 from gradclock.profiler.budget import Budget
 from gradclock.profiler.explain import by_default
-from gradclock.profiler.gains import SMALL_GAIN, Trial
+from gradclock.profiler.gains import SMALL_GAIN, Trial, if_unchecked
 from gradclock.profiler.patches import diffs
 from gradclock.profiler.patches.rewrites import Uneditable
 from gradclock.profiler.requests import Diagnosis, Proposal
@@ -252,12 +252,21 @@ class Tuning:
         trials.enter(self.run, tried)
         ranked = self._ranked(ladder, standby, tried)
         proved = next((each for each in ranked if _is_proved(*each, tried)), None)
-        is_promising = any(trials.may_gain(row) for _, row in ranked)
+        is_promising = any(trials.may_gain(row) and not trials.gains(row) for _, row in ranked)
         repeats = len({sample.worker for sample in tried.samples})
         self.is_undecided = not proved and is_promising and repeats < sampling.workers
         if proved and (like := tried.likeness.get(proved[1].case)):
             self.run.meta["check"] = like
+        if not proved:
+            self._note_doubts(ranked, tried)
         return proved
+
+    def _note_doubts(self, ranked: Sequence[tuple[Candidate, Row]], tried: Measured) -> None:
+        """What the whole check found, where the brief one had passed."""
+        for candidate, row in ranked:
+            if (like := tried.likeness.get(row.case)) and like["unchecked"]:
+                for fix in candidate.fixes:
+                    self.changes[fix.name]["condition"] = if_unchecked(like)
 
 
 def run_tune(job: Job, began: float) -> Run:
