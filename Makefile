@@ -5,7 +5,7 @@ RUN := PATH="$(BIN):$$PATH"
 export MLFLOW_DISABLE_TELEMETRY := true
 export DVC_NO_ANALYTICS := 1
 
-.PHONY: repro test test-all test-on lint ui bench calibrate explain-cases memory-cases script-cases tune-cases mutations limits gpu publish reference lock
+.PHONY: repro test test-all test-on lint ui bench calibrate explain-cases memory-cases rank-cases script-cases tune-cases mutations limits gpu publish reference lock
 
 repro: .venv/installed .git
 	$(RUN) dvc repro
@@ -48,6 +48,9 @@ explain-cases: .venv/installed
 
 memory-cases: .venv/installed-dev
 	$(RUN) python benchmarks/memory_cases.py $(ARGS)
+
+rank-cases: .venv/installed-dev
+	$(RUN) python benchmarks/rank_cases.py $(ARGS)
 
 script-cases: .venv/installed-dev
 	$(RUN) python benchmarks/script_cases.py $(ARGS)

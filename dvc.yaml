@@ -43,6 +43,7 @@ stages:
         - layout
         - precision
         - threads
+        - ranks
         - args
         - max_norm
         - seconds

@@ -10,6 +10,7 @@ batch_size: null
 layout: null
 precision: null
 threads: null
+ranks: null
 args: {}
 max_norm: null
 seconds: null

@@ -12,6 +12,7 @@ import explain_cases
 import limits
 import memory_cases
 import mutations
+import rank_cases
 import script_cases
 import speed
 import traces
@@ -28,6 +29,7 @@ _TABLES = {
     "explain-cases.json": explain_cases.table,
     "explain-shared.json": explain_cases.shared_table,
     "memory-cases.json": memory_cases.table,
+    "rank-cases.json": rank_cases.table,
     "script-cases.json": script_cases.table,
     "tune-cases.json": tune_cases.table,
     "traces.json": traces.table,

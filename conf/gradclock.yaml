@@ -15,6 +15,7 @@ batch_size: null  # the factory's default; `max` is the largest that fits in `me
 layout: null      # as_built
 precision: null   # as_built
 threads: null     # the cores that this process may use
+ranks: null       # for a script: start so many, as torchrun does
 args: {}          # for the factory: +args.NAME=VALUE
 argv: []          # for a script: what follows --
 

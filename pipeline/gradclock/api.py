@@ -13,7 +13,7 @@ from gradclock.report import pages, terminal
 from gradclock.report.answers import answer
 from gradclock.report.view import View
 from gradclock.results import files
-from gradclock.results.findings import Change, Finding, LineCost
+from gradclock.results.findings import Change, Finding, LineCost, RankCost
 from gradclock.results.memory import Memory
 from gradclock.results.records import Row, Run, Sample
 from gradclock.results.run_record import LargestBatch
@@ -74,6 +74,12 @@ class Result:
         """From `explain`: the `peak_bytes`, what holds them, what grows, and its `findings`."""
         found = (run.explanation.get("memory") for run in self._runs if run.explanation)
         return next(found, None)
+
+    @property
+    def ranks(self) -> list[RankCost]:
+        """From `explain` on several ranks: each one's own work, its exchanges and its waiting."""
+        explanations = (run.explanation for run in self._runs if run.explanation)
+        return [cost for each in explanations for cost in each.get("ranks", [])]
 
     @property
     def largest(self) -> list[LargestBatch]:
@@ -187,6 +193,7 @@ def run(
     layout: str | Sequence[str] | None = None,
     precision: str | Sequence[str] | None = None,
     threads: int | Sequence[int] | None = None,
+    ranks: int | Sequence[int] | None = None,
     args: Mapping[str, Any] | None = None,
     max_norm: float | None = None,
     study: str | None = None,
@@ -217,6 +224,7 @@ def run(
     - `workload`: In its place, names from `conf/workload/`.
     - `quantity`, `method`: What to compute, and in which ways.
     - `device`, `batch_size`, `layout`, `precision`, `threads`: The other axes.
+    - `ranks`: How many processes run a script, as `torchrun` would start them.
     - `args`: The factory's other arguments, or the values for a script's `{args.NAME}`.
     - `max_norm`: The bound of `clipped_sum`.
     - `study`, `size`: A file of `conf/study/`, and `smoke`, `default` or `full`.

@@ -17,7 +17,8 @@ gradclock: which way of computing a PyTorch gradient is fastest, is it right, an
 
   gradclock explain train.py -- ITS ARGS    where the time goes, by source line, and what to change
   gradclock explain python train.py ARGS    the same, as you would paste it; or train.ipynb
-  gradclock explain trace.json.gz           the same, from a trace that torch.profiler wrote
+  gradclock explain train.py ranks=2        the same on several ranks; or paste torchrun ...
+  gradclock explain trace.json.gz           the same, from torch.profiler's trace, or a folder
   gradclock tune train.py -- ITS ARGS       the fastest changes that need no rewrite, each checked
   gradclock compare old.py new.py -- ARGS   trains alike? faster? exits 1 if not, 3 if unchecked
   gradclock compare model.py:build rev=main that git revision against your working tree
@@ -40,7 +41,7 @@ Settings are Hydra overrides. A list, as in 'method=[loop,vmap]', is measured in
   device=      cpu, cuda, cuda:N, mps, xpu, all
   layout=      as_built, contiguous, permuted, strided, channels_last
   precision=   as_built, fp32, tf32, bf16
-  batch_size=  threads=  +args.NAME=  seconds=  timeout=  budget=
+  batch_size=  threads=  ranks=  +args.NAME=  seconds=  timeout=  budget=
   out=  name=  tracking=off  size=full  debug=true
 
 `gradclock run --cfg job` prints every setting.

@@ -16,6 +16,7 @@ from gradclock.errors import BadInput, Skipped, Unsupported, choice, unknown
 from gradclock.methods import catalogue
 from gradclock.methods.base import Method
 from gradclock.methods.catalogue import MethodSpec
+from gradclock.methods.distributed import require_local, without_ddp
 from gradclock.methods.jacobian.ends import rows_of, subject
 from gradclock.methods.layerwise.samples import SampleGradients, require_finite
 from gradclock.methods.peers import on_an_alias
@@ -60,6 +61,7 @@ class GradientFunction(Generic[Value]):
     `loss_fn(output, targets)`, or with `loss_fn=None` the model's own. A call is right, or raises
     `Unsupported` with the reason. An unknown `method` raises `BadInput` at once. A result stays
     valid while it is held; `reuse_buffers` waives that, and spares a CUDA graph its copy out.
+    Under `DistributedDataParallel` it is of this rank's own batch, and nothing is exchanged.
     """
 
     def __init__(
@@ -79,7 +81,7 @@ class GradientFunction(Generic[Value]):
         if found is None or not self._offers(found, goal.name):
             raise unknown("method", method, known)
         self._method = found
-        self._work = Workload(model, None, None, loss_fn)
+        self._work = Workload(without_ddp(model), None, None, loss_fn)
         self._quantity, self._reuse_buffers = goal, reuse_buffers
         self._given: dict[str, Tensor] = {}
         self._inner: VerifiedMethod | None = None
@@ -120,6 +122,7 @@ class GradientFunction(Generic[Value]):
         return chooser, wrap(self._method, problem, inner, self._reuse_buffers)
 
     def _call(self, inputs: Any, targets: Any, device: str, dtype: torch.dtype | None) -> Any:
+        require_local(self._work.model)
         if self._quantity.per_sample:
             if not batch.batch_size(inputs, targets):
                 return _of_no_samples(Problem(self._work, self._quantity))

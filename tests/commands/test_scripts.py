@@ -55,7 +55,6 @@ def test_a_script_with_its_own_hydra_and_loader_processes():
         ("default=10_000", "required=True", ["exited with status 2", "required: --epochs"]),
         ("optimizer.zero_grad()", "raise SystemExit", ["ended after 1 step,"]),
         ("default=10_000", "default=0", ["without a training step", "train.py:build"]),
-        ("options =", "torch.distributed.init_process_group(); _ =", ["distributed", "train.py:8"]),
         ("optimizer =", f"{TWO_GPUS}; optimizer =", ["train.py:14", "CUDA_VISIBLE_DEVICES=0"]),
         (
             "import argparse",

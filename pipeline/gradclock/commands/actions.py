@@ -25,7 +25,7 @@ from gradclock.sweeps.config import compose, params, settings, values
 from gradclock.sweeps.config.plan import Planner
 from gradclock.sweeps.multirun import run_sweep
 
-_INIT_AXES = "batch_size", "device", "args"
+_INIT_AXES = "batch_size", "device", "ranks", "args"
 
 
 def _direct(arguments: Arguments) -> dict[str, Any]:

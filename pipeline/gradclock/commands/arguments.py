@@ -3,12 +3,14 @@
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
+from gradclock.commands import launchers
+from gradclock.commands.launchers import Launch
 from gradclock.errors import BadInput
 
 _TEXT_SETTINGS = (
@@ -66,8 +68,32 @@ def _without_interpreter(words: Sequence[str]) -> list[str]:
     return list(words)
 
 
+def _launcher_at(words: Sequence[str]) -> tuple[Callable[[Sequence[str]], Launch], int] | None:
+    """If the words begin with one: what reads its flags, and the words that name it."""
+    first = os.path.basename(words[0])
+    if first == "torchrun":
+        return launchers.torchrun, 1
+    if [first, *words[1:2]] == ["accelerate", "launch"]:
+        return launchers.accelerate, 2
+    if _PYTHON.fullmatch(first) and list(words[1:3]) == ["-m", "torch.distributed.run"]:
+        return launchers.torchrun, 3
+    return None
+
+
+def _without_launcher(words: Sequence[str]) -> list[str]:
+    """A pasted `torchrun ...` as `ranks=` and `python ...`. It sets the launcher's variables."""
+    for i in range(len(ours(words))):
+        if found := _launcher_at(words[i:]):
+            ranks, command, variables = found[0](words[i + found[1] :])
+            if any(word.startswith("ranks=") for word in words[:i]):
+                raise BadInput(f"Both ranks= and {words[i]} say how many ranks. Keep one.")
+            os.environ.update(variables)
+            return [*words[:i], f"ranks={ranks}", "python", *command]
+    return list(words)
+
+
 def parse(words: Sequence[str]) -> Arguments:
-    arguments = Arguments(words := _without_interpreter(words))
+    arguments = Arguments(words := _without_interpreter(_without_launcher(words)))
     if "--" in words:
         words, arguments.direct["argv"] = ours(words), list(words[words.index("--") + 1 :])
     for before, word in pairwise(words):

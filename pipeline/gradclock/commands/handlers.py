@@ -8,6 +8,7 @@ from gradclock.errors import BadInput, Skipped, Unsupported, Wrong, summary
 from gradclock.methods.reasons import fault, is_fault, why_not
 from gradclock.profiler import survey
 from gradclock.profiler.memory.forecast import Forecast
+from gradclock.profiler.ranks import traces
 from gradclock.profiler.requests import Diagnose, ExplainExhaustion, ExplainTrace, FindLoopInVmap
 from gradclock.profiler.traces import stored
 from gradclock.results.outcomes import Role, Status
@@ -60,7 +61,7 @@ def handle(request: requests.Request[Any]) -> object:
         case ExplainExhaustion():
             return survey.exhaustion(request)
         case ExplainTrace(path):
-            return stored.explain(path)
+            return traces.explain(path) if path.is_dir() else stored.explain(path)
         case FindLoopInVmap(planned):
             return survey.loops_in_vmap(planned)
         case requests.BeginCheck():

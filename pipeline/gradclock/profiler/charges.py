@@ -54,7 +54,7 @@ class Suspect:
     fixes: Sequence[str] = ()  # the names of those that may mend it
     is_specific: bool = False  # whether its own advice comes before theirs
     was_tried: bool = False
-    is_hidden: bool = False  # behind a slower loader, so that it comes after the others
+    is_hidden: bool = False  # so that it comes after the others, as behind a slower loader
 
     @property
     def stands(self) -> bool:
@@ -70,7 +70,8 @@ def claim(suspect: Suspect, charges: Sequence[Charge]) -> Charge:
     there = [charge for charge in charges if charge.site in suspect.sites]
     # A setting slows other waste down, and does not explain it.
     measured = ("zeros", "inflated", "unused", "repeated") if finding.kind != "setting" else ()
-    for kind in dict.fromkeys((finding.kind, *measured, *_VAGUE)):
+    others = [charge.kind for charge in there] if finding.cause == "slow_rank" else []
+    for kind in dict.fromkeys((*others, finding.kind, *measured, *_VAGUE)):
         alike = [charge for charge in there if charge.kind == kind]
         held = sum(charge.share for charge in alike)
         whole = kind == finding.kind and finding.share > held / 2  # one cause, measured twice

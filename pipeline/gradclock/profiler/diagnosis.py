@@ -24,6 +24,7 @@ from gradclock.profiler.kinds.unused import idle_graph
 from gradclock.profiler.ledger import Ledger, ledgers
 from gradclock.profiler.memory.summary import Summary
 from gradclock.profiler.observer import Observer
+from gradclock.profiler.ranks.clues import join_slow_ranks
 from gradclock.profiler.requests import Diagnosis
 from gradclock.profiler.roofline import Machine
 from gradclock.profiler.traces import summary
@@ -38,6 +39,12 @@ LEAST_SHARE = 0.05
 LEAST_SHARE_TO_TRY = 0.1  # a smaller cause could not give the speed-up that confirms it
 LEAST_SHARE_TOGETHER = 0.15
 _WAITING = 0.15  # of a step, from which a loader's workers set the pace
+_HOWEVER_SMALL = (
+    "growing_graph",
+    "synced_accumulation",
+    "find_unused_parameters",
+    "logging_collective",
+)
 _NUMBERED = re.compile(r"\.\d+\.")
 
 
@@ -47,7 +54,7 @@ def clues(seen: Evidence) -> list[Clue]:
         for detector in DETECTORS
         for clue in detector(seen)
         if clue.share >= (LEAST_SHARE_TO_TRY if clue.proof is not Proof.NEVER else LEAST_SHARE)
-        or clue.cause == "growing_graph"  # however small it is now
+        or clue.cause in _HOWEVER_SMALL
     ]
 
 
@@ -134,7 +141,7 @@ def _lines(seen: Evidence, default: Site) -> list[LineCost]:
 
 def finding_of(clue: Clue, on_gpu: bool) -> Finding:
     """As yet without its calls."""
-    return Finding(
+    finding = Finding(
         cause=clue.cause,
         kind=kind_of(clue.cause, on_gpu),
         file=clue.site.file,
@@ -146,6 +153,9 @@ def finding_of(clue: Clue, on_gpu: bool) -> Finding:
         fix=clue.fix,
         confirmed_speedup=None,
     )
+    if clue.rank is not None:
+        finding["rank"] = clue.rank
+    return finding
 
 
 def _sources(
@@ -191,7 +201,7 @@ def _loop_facts(observer: Observer) -> LoopFacts:
         samples, epoch_steps = picked, rows / picked
     return LoopFacts(
         steps=len(steps.history),
-        samples=samples,
+        samples=samples * steps.world.size,
         batch_size=batch_size,
         epoch_steps=epoch_steps,
         has_epoch_ends=bool(seen.at_epochs),
@@ -225,7 +235,7 @@ def _told(
         sites = frozenset(() if clue.is_overlap else [clue.site, *clue.sites])
         names = [fix.name for fix in fixes if fix.clue is clue]
         suspects.append(Suspect(finding, sites, clue.charges, clue.proof, names, clue.is_specific))
-        suspects[-1].is_hidden = is_hidden
+        suspects[-1].is_hidden = is_hidden or clue.comes_last
     lines, places = _lines(seen, observer.default), [suspect.finding for suspect in suspects]
     files |= {b.spot.site.file for window in observer.memory.windows for b in window.blocks}
     explanation = Explanation(
@@ -252,6 +262,8 @@ def _told(
         explanation["loop"] = _loop_facts(observer)
     if memory:
         explanation["memory"] = memory
+    if seen.balance:
+        explanation.update({"ranks": seen.balance.costs, "explained_rank": seen.balance.explained})
     if seen.activity:
         summary.describe(explanation, seen.activity)
     return explanation, suspects
@@ -283,6 +295,7 @@ def diagnose(
     """After `observer.gather()`. Each of the `kinds` of fix is asked whether it applies."""
     measured, rest = measure(*(books := ledgers(observer.evidence, Machine(observer.steps.device))))
     found = [*clues(observer.evidence), *measured, *_misread(observer)]
+    join_slow_ranks(found)
     memory = (
         Summary(observer.memory, observer.evidence).memory() if observer.memory.windows else None
     )

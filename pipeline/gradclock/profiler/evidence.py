@@ -1,6 +1,7 @@
 """What was seen of a few passes. Kinds and detectors work from this, never from source text."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from enum import Enum, auto
 from typing import NamedTuple, TypeVar
 
 from gradclock.profiler.charges import Charge, Proof, Site, Spot
+from gradclock.profiler.ranks.balance import Balance
 from gradclock.profiler.traces.activity import Activity
 from gradclock.quantities import Quantity
 from gradclock.torch_ext.frames import Line
@@ -16,6 +18,7 @@ Item = TypeVar("Item")
 OCCASIONAL = "occasional"  # the phase of what only some steps do, spread over all
 VALIDATION = "validation"  # that of passes between `eval()` and `train()`
 MODEL_PHASES = "forward", "backward", "other", OCCASIONAL, VALIDATION
+_GATHERS = re.compile("reduce|gather|barrier")
 MANY = 8  # repeats that make a loop
 EARLIER = -1  # in place of an operator's index: it was there before the pass
 
@@ -87,6 +90,8 @@ class Op:
     repeats: Repeat | None = None
     unused: float = 0  # how much of its work is for results that nothing reads
     trains: bool = False  # whether its result reaches a loss that is differentiated
+    collective: Line | None = None  # that called it, if it is an exchange between ranks
+    steers: bool = False  # whether such a one's result reaches a loss, a gradient or a weight
     has_idle_node: bool = False  # whether no backward pass reaches its node
 
     @property
@@ -236,6 +241,9 @@ class Evidence:
     batches_ahead: int = 0  # that those may have ready
     loader: Part | None = None
     optimizer: Part | None = None
+    balance: Balance | None = None  # between the ranks, if there are several
+    averaged_passes: int = 0  # the backward passes of an update that exchange gradients
+    searching_ddp: Line | None = None  # that builds one with `find_unused_parameters`
 
     @property
     def has_kernels(self) -> bool:
@@ -245,6 +253,13 @@ class Evidence:
     def ops(self) -> list[Op]:
         """The model's own operators in plain backward."""
         return [op for op in self.plain.ops if op.in_model]
+
+    @property
+    def idle_collectives(self) -> set[Line]:
+        """The lines that only wait for the other ranks, or gather what training does not use."""
+        ops = [op for trace in (self.trace, *self.rare) for op in trace.ops if op.collective]
+        needed = {op.collective for op in ops if op.steers or not _GATHERS.search(op.name)}
+        return {op.collective for op in ops if op.collective and op.collective not in needed}
 
     def calls_of(self, file: str, line: int) -> int | None:
         """In a step that runs the line. None if no such step was recorded."""
@@ -291,6 +306,8 @@ class Clue:
     charges: Sequence[Charge] = ()
     is_specific: bool = False  # whether its fix says more than that of a change that applies
     is_overlap: bool = False  # whether it would only hide time that is charged elsewhere
+    comes_last: bool = False  # whether sharper clues come first, whatever their shares
+    rank: int | None = None  # that it blames
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], object]) -> list[list[Item]]:

@@ -13,6 +13,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from gradclock.profiler.charges import Site
 from gradclock.profiler.parts import Makers
 from gradclock.profiler.timeline import Timeline
+from gradclock.results.records import COMMUNICATION
 from gradclock.runner.loops.steps import Backward, Ended, Listener, Steps
 from gradclock.torch_ext import private
 from gradclock.torch_ext.frames import HIDDEN, LIBRARY, USER, calling_line, rank
@@ -137,6 +138,8 @@ class Following(Listener):
             for root in subject.roots:
                 self.timeline.watch_backward(root)
             self.timeline.enter(self.timeline.site, rank=max(LIBRARY, self.timeline.stack[-1].rank))
+        elif phase == COMMUNICATION:
+            self.timeline.enter(self.timeline.site)
         elif phase == "closure":
             site = Site(*(calling_line() or self.timeline.default[:2]), "")
             self.timeline.enter(site, is_inside=False)

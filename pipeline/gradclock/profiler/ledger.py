@@ -11,6 +11,7 @@ from gradclock.profiler.evidence import MODEL_PHASES, VALIDATION, Clue, Evidence
 from gradclock.profiler.roofline import Machine
 from gradclock.profiler.traces.activity import Activity, Cause
 from gradclock.results.findings import FLOOR, UNEXPLAINED
+from gradclock.results.records import COMMUNICATION
 from gradclock.torch_ext.frames import Line
 
 SMALL_S = 10e-6  # with a floor below this, an operator costs mostly the calling of it
@@ -19,6 +20,7 @@ _NEARLY_ALL = 0.99
 _SMALL_AT_MOST_S = 200e-6
 _TINY_OPS_A_CALL = 10  # a module and autograd make a call cost up to this many bare ones
 _KIND_OF_PHASE = {"data": "loader", "transfer": "sync", "optimizer": "optimizer"}
+_KIND_OF_PHASE[COMMUNICATION] = "communication"
 
 
 def _line_of(spot: Spot) -> tuple[object, ...]:

@@ -20,6 +20,7 @@ from gradclock.profiler.parts import (
     gives_the_same_again,
 )
 from gradclock.profiler.probes import IN_A_ROW, MOST_IN_A_ROW, Probes
+from gradclock.profiler.ranks import view
 from gradclock.profiler.rounds import Rounds
 from gradclock.profiler.traces import live
 from gradclock.profiler.tracing_cost import TracingCost
@@ -28,8 +29,8 @@ from gradclock.runner.loops import limits
 from gradclock.runner.loops.steps import Ended, Steps
 
 LEAST_STEPS = 3  # one to warm up, one to time the lines, and one to record the operators
-_WARM, _WAITING = 2, 4  # each takes up to so many times the setting `seconds`
-_MOST_PASSES = 16
+_WARM, _MEETING, _WAITING = 2, 2, 4  # each takes up to so many times the setting `seconds`
+_MOST_PASSES, _TRACED_TOGETHER = 16, 8
 _MOST_OF_A_SCRIPT = 5000  # steps
 _MOST_FOR_A_VALIDATION_S = 2.0  # after which its loader is cut short
 _WORTH_A_WORD = 0.05  # of the time
@@ -60,6 +61,7 @@ class Observer(Probes):
     ) -> None:
         super().__init__(steps, default, seconds, is_disposable)
         self.whole = WholeLoop(self, self.memory, records=False)
+        self.meetings = view.Meetings(steps)
 
     @contextmanager
     def _optional(self, cause: str) -> Iterator[None]:
@@ -70,22 +72,50 @@ class Observer(Probes):
 
     def warm_up(self) -> None:
         """Stop early if the steps are slow, or if they are so quick that they may be few."""
+        with self.steps.apart():
+            self._warm_up()
+
+    def _warm_up(self) -> None:
         self.steps.advance()
         end = time.monotonic() + (0 if self.steps.device.queues_work else _WARM * self.seconds)
         faults, first = host.page_faults(), len(self.steps.history)
         while len(self.steps.history) < 3 or (
             len(self.steps.history) < 6 and time.monotonic() < end
         ):
-            self.steps.advance()
+            self.meetings.step()
         if spent_s := sum(step.seconds for step in self.steps.history[first:]):
             self.evidence.page_faults = (host.page_faults() - faults) / spent_s
         last = self.steps.history[-1]
         if self.steps.is_usual(last) and not (
             self.steps.device.queues_work or self.waits_for_workers
         ):
-            self.plain_s.append(last.seconds)
+            self.plain_s.append(last.seconds - last.blocked)
+
+    def _meet(self, seconds: float) -> None:
+        """Plain steps that all ranks take side by side."""
+        if self.steps.world.size > 1:
+            with self.steps.apart():
+                self.meetings.take(seconds)
 
     def _gather(self) -> None:
+        if not self.meetings.found:  # as a short loop may have ended by the next time
+            self._meet(0)
+        with self.steps.apart():
+            self._probe()
+        self._meet(_MEETING * self.seconds)
+        if self.evidence.has_kernels and self.steps.world.size > 1:
+            with self.steps.apart():
+                if activity := self.trace(_TRACED_TOGETHER):
+                    self.meetings.enter_activity(activity)
+        if self.is_disposable and self.factory:
+            self._gather_the_rest()
+        elif self.is_disposable:  # a library may leave its validation out of a short epoch
+            self.whole.reach_epochs(unless=3 if self.later and self.later.has_own_loop else 1)
+        with self.steps.apart():
+            if self.is_disposable and self.has_time():
+                self.memory.unkept_rate = unkept.rate_in_every_step(self.memory)
+
+    def _probe(self) -> None:
         seen, self.began = self.evidence, time.monotonic()
         cores = host.core_times(os.getpid())
         self.describe()
@@ -125,12 +155,6 @@ class Observer(Probes):
         if not seen.has_kernels:
             self.time_more_lines(_MOST_PASSES)
             self.memory.look(now=True)
-        if self.is_disposable and self.factory:
-            self._gather_the_rest()
-        elif self.is_disposable:  # a library may leave its validation out of a short epoch
-            self.whole.reach_epochs(unless=3 if self.later and self.later.has_own_loop else 1)
-        if self.is_disposable and self.has_time():
-            self.memory.unkept_rate = unkept.rate_in_every_step(self.memory)
 
     def _make_room(self, can_retime: bool) -> None:
         if self.is_disposable and torch.get_num_threads() > 1 and can_retime:

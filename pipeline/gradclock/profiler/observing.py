@@ -1,9 +1,11 @@
 """`gradclock.observe`: the findings for a few steps of a loop in the caller's own process."""
 
+import itertools
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch.distributed as dist
 from greenlet import greenlet
 
 from gradclock.errors import BadInput
@@ -11,12 +13,16 @@ from gradclock.profiler import fixes
 from gradclock.profiler.charges import Site
 from gradclock.profiler.diagnosis import diagnose
 from gradclock.profiler.observer import LEAST_STEPS, Observer
+from gradclock.profiler.ranks import joining
 from gradclock.report import findings, terminal
 from gradclock.results.axes import SCRIPT, Case
-from gradclock.results.findings import Explanation, Finding, LineCost
+from gradclock.results.findings import Explanation, Finding, LineCost, RankCost
 from gradclock.results.memory import Memory
 from gradclock.runner.loops.steps import Ended, Steps
+from gradclock.torch_ext import private
 from gradclock.torch_ext.frames import calling_line, shown
+
+_blocks = itertools.count()  # so far. Every rank must enter each.
 
 
 class Observation:
@@ -48,6 +54,11 @@ class Observation:
         return self._explained().get("memory")
 
     @property
+    def ranks(self) -> list[RankCost]:
+        """If there are several: each one's own work, its exchanges and its waiting."""
+        return self._explained().get("ranks", [])
+
+    @property
     def answer(self) -> str:
         return findings.summarise(self._explained()).text
 
@@ -62,7 +73,8 @@ class Observation:
 def observe() -> Iterator[Observation]:
     """Watch 3 or more steps of your own training loop; about 20 give steadier times.
 
-    The loop's results are unchanged, and nothing of ours is left when the block ends.
+    The loop's results are unchanged, and nothing of ours is left when the block ends. In a job of
+    several ranks, each must enter the block, and all get the same answer.
 
     >>> with gradclock.observe() as seen:
     ...     for inputs, targets in itertools.islice(loader, 20):
@@ -83,18 +95,28 @@ def observe() -> Iterator[Observation]:
             outcome.append(False if isinstance(error, Ended) else error)
 
     with observer.watching():
+        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            store = dist.PrefixStore(f"gradclock{next(_blocks)}", private.default_store())
+            steps.connect(store, dist.get_rank(), dist.get_world_size())
         greenlet(study).switch()
         try:
             yield seen
         finally:
             steps.end(Ended())
+    explained, world = joining.join(observer, outcome[0] is True), steps.world
     if isinstance(outcome[0], Exception):
         raise outcome[0]
-    if not outcome[0]:
+    if explained is None:
         seen._why_not = (
             f"observe() saw {len(steps.history)} training steps, and needs {LEAST_STEPS} or more "
             "that are alike. Put more of the loop in its with block."
         )
         return
-    found = diagnose(observer, Case(shown(observer.default.file), "step", SCRIPT), fixes.kinds())
-    seen._explanation, seen.warnings = found.settled(), found.warnings
+    if explained == world.rank:
+        case = Case(shown(observer.default.file), "step", SCRIPT)
+        found = diagnose(observer, case, fixes.kinds())
+        seen._explanation, seen.warnings = found.settled(), found.warnings
+        world.post("explanation", (seen._explanation, seen.warnings))
+    else:
+        seen._explanation, seen.warnings = world.read("explanation")
+    world.part()

@@ -24,7 +24,7 @@ from gradclock.profiler.nodes import NodeRecorder
 from gradclock.profiler.rounds import Rounds
 from gradclock.runner.loops.steps import Backward
 from gradclock.torch_ext import private
-from gradclock.torch_ext.frames import HIDDEN, rank
+from gradclock.torch_ext.frames import HIDDEN, calling_line, rank
 from gradclock.torch_ext.reads import READ
 
 _ALWAYS_LOOKED_AT, _LOOKS = 1 << 16, 32  # elements, and tensors
@@ -222,6 +222,8 @@ class Recorder(Stopwatch):
         result = super().handle(name, op, args, kwargs)
         changed = private.written_arguments(op) if named.get("training", True) else ()
         written = tensors_in(*[named.get(argument) for argument in changed])
+        if "c10d" in op.namespace:  # their schemas do not say what they write
+            record.collective, written = calling_line(), tensors_in(*_flat(*flat))
         made = tensors_in(*result) if type(result) is tuple else tensors_in(result)
         self.flow.end(act, written, made)
         if not self.describes:

@@ -115,7 +115,9 @@ class Recording:
         for act in flow.acts:
             act.op.unused, act.op.repeats = 0, None
         read = readers.mark_unused(flow.acts, ends)
-        readers.mark_training(flow.acts, {w for each in self.taken for w in each.recorder.losses})
+        losses = {write for each in self.taken for write in each.recorder.losses}
+        readers.mark_training(flow.acts, losses)
+        readers.mark_steering(flow.acts, losses)
         own = [act for act in flow.acts if act.step == number]
         others = [act for act in flow.acts if act.step != number and act.step < len(self.taken)]
         trace.picked = repeats.mark_repeats(

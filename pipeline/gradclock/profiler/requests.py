@@ -1,7 +1,7 @@
 """What the profiler asks of a worker. Nothing here needs torch."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -67,6 +67,9 @@ class Diagnose(Request[Diagnosis]):
     planned: PlannedCase
     sandbox: Path
     seconds: float
+
+    def merged(self, replies: Sequence[Diagnosis]) -> Diagnosis:
+        return next(filter(None, replies))
 
 
 class ExplainExhaustion(Request[Explanation | None]):

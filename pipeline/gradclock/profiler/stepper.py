@@ -89,12 +89,12 @@ class Stepper:
         """A step by itself, with all the device's work for it, and with no wait for workers."""
         if self.waits_for_workers:
             step = self.steps.advance(timer := PhaseTimer(self.steps))
-            return step, step.seconds - timer.seconds["data"]
+            return step, step.seconds - step.blocked - timer.seconds["data"]
         device, now = self.steps.device, self.steps.now
         device.wait()
         step, ended = self.steps.advance(), now()
         device.wait()
-        return step, step.seconds + (now() - ended if device.queues_work else 0)
+        return step, step.seconds - step.blocked + (now() - ended if device.queues_work else 0)
 
     def timeline(self, waits: bool) -> Timeline:
         """If it `waits`, each line has the time of its own work on the device."""

@@ -16,6 +16,7 @@ from gradclock.profiler.later import Later
 from gradclock.profiler.memory.exhaustion import Rerun
 from gradclock.profiler.observer import LEAST_STEPS, Observer
 from gradclock.profiler.probes import Probes
+from gradclock.profiler.ranks import joining
 from gradclock.profiler.requests import Diagnose, Diagnosis, ExplainExhaustion
 from gradclock.results.findings import Explanation
 from gradclock.runner.cases import PlannedCase
@@ -24,6 +25,7 @@ from gradclock.runner.loops import limits, scripts, stepping
 from gradclock.runner.loops.factory import FactoryLoop
 from gradclock.runner.loops.roots import watching_roots
 from gradclock.runner.loops.steps import Ended, Steps
+from gradclock.runner.ranks.world import shared_cores
 from gradclock.torch_ext.frames import first_line
 
 _BRIEF_START_S = 2
@@ -42,8 +44,8 @@ def _limits(planned: PlannedCase) -> dict[str, float]:
     return {planned.case.device.partition(":")[0]: planned.memory} if planned.memory else {}
 
 
-def survey(request: Diagnose) -> Diagnosis:
-    """Raises `BadInput` if a script ends too soon."""
+def survey(request: Diagnose) -> Diagnosis | None:
+    """Of several ranks, one answers. Raises `BadInput` if a script ends too soon."""
     planned, target, began = request.planned, request.planned.target, time.monotonic()
     followed = quantities.kind(planned.case.quantity).explained_as or planned.case.quantity
     kinds, folder, models = fixes.kinds(), os.getcwd(), list[nn.Module]()
@@ -63,22 +65,27 @@ def survey(request: Diagnose) -> Diagnosis:
         try:
             with watching_roots(on_root):
                 steps.advance()
+                scripts.require_a_group(steps, target.label)
                 observer.later = None if observer.factory else Later(steps.loop.gr_frame)
                 start_s, threads = time.monotonic() - began, torch.get_num_threads()
                 observer.warm_up()
             is_enough = observer.gather()
         except Ended:
             is_enough = False
-    if not is_enough:
+    if (explained := joining.join(observer, is_enough)) is None:
         raise scripts.too_few(target.label, len(steps.history), LEAST_STEPS + 2)
+    if explained != steps.world.rank:
+        return None
+    if warning := shared_cores(size := steps.world.size, threads):
+        observer.warnings.append(warning)
     os.chdir(folder)  # which the script may have left
     limits.lift()
-    on_host = 0.8 * host.free_memory() // psutil.Process().memory_info().rss
+    on_host = 0.8 * host.free_memory() // (size * psutil.Process().memory_info().rss)
     copies = 1 + min(on_host, steps.device.room())
     steps.device.release()  # for the tensors on which its rates are measured
     found = diagnose(observer, planned.case, kinds, models)
     is_brief = start_s < _BRIEF_START_S + 4 * found.explanation["call_s"]
-    in_turn = is_brief and not observer.evidence.on_gpu and 2 * threads > host.usable_cores()
+    in_turn = is_brief and not observer.evidence.on_gpu and 2 * threads * size > host.usable_cores()
     return found._replace(start_s=start_s, starts_in_turn=in_turn, copies=copies)
 
 

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from gradclock.profiler.charges import Site, Spot
 from gradclock.profiler.evidence import OCCASIONAL, VALIDATION
+from gradclock.results.records import COMMUNICATION
 from gradclock.torch_ext import private
 from gradclock.torch_ext.frames import HIDDEN, USER, Line, rank_of
 from gradclock.torch_ext.graphs import make_room_to_free
@@ -267,6 +268,8 @@ class Timeline:
         if not (place := self.places[index] if 0 <= index < len(self.phases) else None):
             return None
         (site, node), phase = place, self.phases[index]
+        if phase == COMMUNICATION:  # how long that takes depends on what the other ranks do
+            return None
         has_model = not site.occasion or site.occasion in self.with_models
         has_model |= site.occasion in self.with_loaders
         if self.validations and has_model and any(index in marks for marks in self.validations):

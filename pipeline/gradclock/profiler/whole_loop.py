@@ -177,7 +177,8 @@ class WholeLoop:
     def reach_epochs(self, unless: int) -> None:
         """Cut epochs short to see their ends, `unless` so many were seen. That spoils the loop."""
         iterations = self.steps.iterations
-        if not iterations.can_be_cut or self._epochs_watched() >= unless:
+        world = self.steps.world
+        if world.on_any(not iterations.can_be_cut or self._epochs_watched() >= unless):
             return
         self.steps.guard_the_network()
         self.cut_cost = TracingCost.measured()  # that guard makes each look at a frame slower
@@ -186,10 +187,12 @@ class WholeLoop:
             for _ in hurried(self.steps, _MOST_CUT_STEPS):
                 has_time = self.stepper.may_spend(max(lasted[-3:]) - _CUTTING_S)
                 is_in_an_epoch = iterations.all[-1].first < len(self.steps.history) - 1
-                if is_in_an_epoch and (self._epochs_watched() >= _CUT_EPOCHS or not has_time):
+                has_enough = self._epochs_watched() >= _CUT_EPOCHS or not has_time
+                if world.on_any(is_in_an_epoch and has_enough):
                     break
                 began = time.monotonic()
-                self._step()
+                with self.steps.apart():
+                    self._step()
                 lasted.append(time.monotonic() - began)
 
     def _usual(self, steps: list[Watched]) -> list[Tallies]:

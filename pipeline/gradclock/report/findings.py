@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gradclock.report import activity, memory, units
+from gradclock.report import activity, memory, ranks, units
 from gradclock.report.view import Answer
 from gradclock.results.axes import SCRIPT
 from gradclock.results.findings import FLOOR, KINDS, UNEXPLAINED, Explanation, Finding, Place
@@ -23,7 +23,8 @@ def place(item: Place) -> str:
 
 def heading(finding: Finding) -> str:
     """A trace without stacks names no line."""
-    return title(finding) + (f" at {place(finding)}" if finding.file else "")
+    rank = f" on rank {finding['rank']}" if "rank" in finding else ""
+    return title(finding) + rank + (f" at {place(finding)}" if finding.file else "")
 
 
 def title(finding: Finding) -> str:
@@ -136,6 +137,9 @@ def summarise(explanation: Explanation) -> Answer:
         share = f"{top.share:.0%}" if top.confirmed_speedup else f"up to {top.share:.0%}"
         who = place(top) if top.file else "A step"
         opening = f"{who} loses {share} of the time to {KINDS[top.kind]}: {top.cause}."
+        if "rank" in top:
+            where = f" at {place(top)}" if top.file else ""
+            opening = f"Rank {top['rank']} is slow{where}, and the others wait {share} of the time."
         points = [f"Also {heading(f)}: {cost(f)}." for f in findings[1:4] if f.share]
     else:
         opening, points = _without_findings(explanation)
@@ -150,7 +154,8 @@ def summarise(explanation: Explanation) -> Answer:
         metrics["epoch_s"] = loop["epoch_steps"] * explanation["call_s"]
     if "device_busy" in explanation:
         metrics["device_busy"] = explanation["device_busy"]
-    points += [overview(explanation), pace(explanation), activity.busy(explanation)]
+    points += [overview(explanation), ranks.overview(explanation)]
+    points += [pace(explanation), activity.busy(explanation)]
     if held:
         points += memory.points(held)
         metrics |= memory.metrics(held)

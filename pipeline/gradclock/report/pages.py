@@ -16,6 +16,7 @@ from gradclock.report import (
     findings,
     memory,
     plots,
+    ranks,
     style,
     table,
     units,
@@ -56,7 +57,7 @@ def _environment() -> Environment:
         "base64": lambda b: b64encode(b).decode(),
     }
     environment.globals |= {"units": units, "findings": findings, "activity": activity}
-    environment.globals |= {"memory": memory, "zip": zip}
+    environment.globals |= {"memory": memory, "ranks": ranks, "zip": zip}
     return environment
 
 

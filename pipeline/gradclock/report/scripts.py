@@ -25,8 +25,8 @@ def _listed(names: list[str]) -> str:
 
 
 def _samples(row: Row) -> int:
-    """In a step. Where none were counted, the step itself counts."""
-    return row.samples_per_call or 1
+    """In a step. Where none were counted, each rank's step counts as one."""
+    return row.samples_per_call or row.ranks
 
 
 def _speed(row: Row) -> float:
@@ -80,11 +80,28 @@ def _growth(view: View, small: Row, large: Row) -> Iterator[str]:
         yield f"No clear growth: {_listed(unclear)}."
 
 
+def _scaling(view: View, rows: list[Row]) -> Iterator[str]:
+    """The efficiency is the gain in samples a second, over the gain in ranks."""
+    fewest, *others = sorted(rows, key=lambda row: row.ranks)
+    for row in others:
+        efficiency = _lead(view, row, fewest).scaled(fewest.ranks / row.ranks)
+        ours, theirs = (label(each, varying(rows, ("ranks", "threads"))) for each in (row, fewest))
+        yield (
+            f"With {ours}, it gets through {units.number(_speed(row))} a second, against "
+            f"{units.number(_speed(fewest))} with {theirs}. The efficiency of that scaling is "
+            f"{efficiency.value:.0%} (95% interval {efficiency.low:.0%} to {efficiency.high:.0%})."
+        )
+    if len(set(map(_samples, rows))) > 1:
+        yield "More ranks put more samples into each update, which is a change to training."
+
+
 def _advice(view: View, rows: list[Row], best: Row, axes: list[str]) -> Iterator[str]:
     """A change of the arguments is recommended if it trains alike. One of the batch never is."""
     first = rows[0]
     alike = [row for row in rows if standing_of(view, row, first)[0] == "same"]
-    same_batch = [row for row in alike if row.batch_size == first.batch_size]
+    same_batch = [
+        row for row in alike if (row.batch_size, row.ranks) == (first.batch_size, first.ranks)
+    ]
     if "args" in axes and same_batch:
         choice = max(same_batch, key=_speed)
         if choice is not first and _leads(view, choice, first):
@@ -108,8 +125,9 @@ def _advice(view: View, rows: list[Row], best: Row, axes: list[str]) -> Iterator
 
 
 def _one(view: View, rows: list[Row]) -> tuple[Part, Row]:
-    axes, best = varying(rows, ("batch_size", "args")), max(rows, key=_speed)
+    axes, best = varying(rows, ("batch_size", "ranks", "args")), max(rows, key=_speed)
     unit = "samples" if best.samples_per_call else "steps"
+    unit += " over all ranks" * any(row.ranks > 1 for row in rows)
     subject, speed = f"{best.workload} on {best.device}", f"{units.number(_speed(best))} a second"
     held = f" of {best.samples_per_call:,} samples" if best.samples_per_call else ""
     step = f"A step{held} takes {units.seconds(best.median_s)}"
@@ -135,7 +153,9 @@ def _one(view: View, rows: list[Row]) -> tuple[Part, Row]:
     others = {id(row): row for row in (rows[0], runner_up) if row is not best}.values()
     points = [f"That is {_against(view, best, other, label(other, axes))}." for other in others]
     points.append(phases)
-    line = sorted((row for row in rows if row.args == best.args), key=lambda row: row.batch_size)
+    alike = [row for row in rows if row.args == best.args]
+    points += _scaling(view, [row for row in alike if row.batch_size == best.batch_size])
+    line = sorted((row for row in alike if row.ranks == best.ranks), key=lambda row: row.batch_size)
     if len(line) > 1:
         points += _growth(view, line[0], line[-1])
         if shares["validation"]:
@@ -143,7 +163,7 @@ def _one(view: View, rows: list[Row]) -> tuple[Part, Row]:
                 "Validation is spread over an epoch's steps, so fewer steps get more each."
             )
     points += _advice(view, rows, best, axes)
-    name = label(best, axes) if best.args or "batch_size" in axes else "the default"
+    name = label(best, axes) if best.args or axes != ["args"] else "the default"
     if not _leads(view, best, runner_up):
         points.insert(0, f"The most that was measured is {speed}, with {name}.")
         return Part(f"For {subject}, no value clearly gets through the most {unit}.", points), best

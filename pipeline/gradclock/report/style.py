@@ -32,6 +32,7 @@ _METHODS = {
 PHASE_COLOURS = {
     "data": RED, "transfer": PINK, "forward": SKY, "backward": BLUE, "optimizer": ORANGE,
     "other": OLIVE, "occasional": OLIVE, "validation": GREEN, "rest": GREY,
+    "communication": PURPLE,
 }  # fmt: skip
 ROLE_COLOURS = {
     "weights": GREY, "gradients": BLUE, "optimizer": ORANGE, "activations": SKY, "data": RED,

@@ -32,7 +32,9 @@ def _axis(view: View, axis: str) -> Column:
         return Cell(method_text(row) if axis == "method" else axis_text(axis, value))
 
     return Column(
-        axis.replace("_size", ""), list(map(cell, view.rows)), axis in ("batch_size", "threads")
+        axis.replace("_size", ""),
+        list(map(cell, view.rows)),
+        axis in ("batch_size", "threads", "ranks"),
     )
 
 

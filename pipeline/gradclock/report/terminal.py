@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gradclock.errors import without_controls
-from gradclock.report import activity, answers, findings, memory, table, units
+from gradclock.report import activity, answers, findings, memory, ranks, table, units
 from gradclock.report.view import View
 from gradclock.results.findings import Explanation, Finding
 from gradclock.results.memory import MemoryFinding
@@ -26,7 +26,9 @@ def _plain(text: str, style: str = "") -> Text:
     return Text(without_controls(text), style)
 
 
-def _print_table(console: Console, columns: Sequence[table.Column]) -> None:
+def _print_table(
+    console: Console, columns: Sequence[table.Column], file: str = "cases.csv"
+) -> None:
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for column in columns:
         grid.add_column(
@@ -36,7 +38,7 @@ def _print_table(console: Console, columns: Sequence[table.Column]) -> None:
         grid.add_row(*(_plain(cell.text) for cell in cells))
     console.print(grid)
     if (hidden := len(columns[0].cells) - _MOST_ROWS) > 0:
-        console.print(f"... and {hidden:,} more rows in cases.csv")
+        console.print(f"... and {hidden:,} more rows in {file}")
     console.print()
 
 
@@ -58,6 +60,8 @@ def _print_finding(
 
 
 def _print_explanation(console: Console, explanation: Explanation) -> None:
+    if columns := ranks.columns(explanation):
+        _print_table(console, columns, "findings.json")
     lines = [line for line in explanation["lines"][:6] if line.share >= 0.01]
     texts = {
         "share": [f"{line.share:.0%}" for line in lines],

@@ -56,8 +56,8 @@ def axis_text(axis: str, value: Any) -> str:
         return ", ".join(
             f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in json.loads(value or "{}").items()
         )
-    if axis == "threads":
-        return counted(value, "thread")
+    if axis in ("threads", "ranks"):
+        return counted(value, axis.removesuffix("s"))
     return f"batch {value:,}" if axis == "batch_size" else str(value)
 
 

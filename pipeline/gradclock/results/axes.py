@@ -15,6 +15,7 @@ class Case:
     layout: str = "as_built"
     precision: str = "as_built"
     threads: int = 1
+    ranks: int = 1
     args: str = ""  # the factory's other arguments, as a JSON object
 
 

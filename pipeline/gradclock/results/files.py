@@ -16,7 +16,7 @@ from gradclock.results.memory import Grower, Holder, MemoryFinding
 from gradclock.results.records import FORMAT, Row, Run, Sample
 from gradclock.results.run_record import RunRecord
 from gradclock.results.tables import from_csv, read_text, to_csv
-from gradclock.results.upgrade import upgrade
+from gradclock.results.upgrade import LATER_COLUMNS, as_summed, upgrade
 
 PATCH = "tune.patch"
 NAMES = ("run.json", "cases.csv", "samples.csv", "findings.json", "report.html", PATCH)
@@ -101,7 +101,7 @@ def _checksum(records: Sequence[tuple]) -> int:
 
 def _contents(run: Run) -> dict[str, dict[str, int]]:
     tables: dict[str, Sequence[tuple]] = {
-        "cases.csv": [tuple(row) for row in run.rows],
+        "cases.csv": list(map(as_summed, run.rows)),
         "samples.csv": run.samples,
     }
     return {name: {"rows": len(t), "checksum": _checksum(t)} for name, t in tables.items()}
@@ -163,7 +163,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 def _load_job(folder: Path, meta: dict[str, Any]) -> Run:
     if missing := sorted({"contents", "files"} - meta.keys()):
         raise BadInput(f"{folder / 'run.json'} lacks {missing[0]!r}. Restore it, or run again.")
-    rows = sorted(from_csv(Row, folder / "cases.csv"), key=lambda row: row.case)
+    rows = sorted(from_csv(Row, folder / "cases.csv", LATER_COLUMNS), key=lambda row: row.case)
     run = Run(cast(RunRecord, meta), rows, from_csv(Sample, folder / "samples.csv"))
     for name, found in _contents(run).items():
         written = meta["contents"][name]

@@ -67,6 +67,11 @@ KIND_OF = {
     "recompilation": "setting",
     "occasional_work": "python",
     "unwaited_timing": "sync",
+    "slow_rank": "communication",
+    "uneven_steps": "communication",
+    "synced_accumulation": "communication",
+    "find_unused_parameters": "communication",
+    "logging_collective": "communication",
 }
 
 
@@ -85,7 +90,10 @@ class Place(Record):
 
 
 class Finding(Place):
-    """A cause of slowness, with its line: `finding.cause` and `finding["cause"]` are the same."""
+    """A cause of slowness, with its line: `finding.cause` and `finding["cause"]` are the same.
+
+    One that blames a rank also has that `rank`.
+    """
 
     cause: str
     kind: str
@@ -149,6 +157,16 @@ class LoopFacts(TypedDict):
     has_epoch_ends: bool  # whether what happens between two epochs was seen
 
 
+class RankCost(TypedDict):
+    """One rank's step."""
+
+    rank: int
+    own_s: float
+    exchange_s: float  # of tensors, once all ranks are there
+    waiting_s: float  # for a slower rank
+    peak_bytes: int  # or 0 if that is not known
+
+
 class Explanation(TypedDict):
     findings: list[Finding]
     lines: list[LineCost]
@@ -171,6 +189,8 @@ class Explanation(TypedDict):
     timeline: NotRequired[StepTimeline]
     loop: NotRequired[LoopFacts]  # if it explains a script, or a loop under `observe`
     memory: NotRequired[Memory]
+    ranks: NotRequired[list[RankCost]]  # if there are several
+    explained_rank: NotRequired[int]  # whose lines, shares and memory these are
     trace: NotRequired[TraceFacts]  # if it explains a stored one
     changes: NotRequired[list[Change]]  # this and the rest are from `tune`
     combined_speedup: NotRequired[float | None]

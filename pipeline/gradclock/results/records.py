@@ -10,7 +10,8 @@ from gradclock.results.run_record import RunRecord
 
 FORMAT = 1
 PHASES = ("data", "transfer", "forward", "backward", "optimizer")
-SCRIPT_PHASES = (*PHASES, "other", "validation")
+COMMUNICATION = "communication"
+SCRIPT_PHASES = (*PHASES, COMMUNICATION, "other", "validation")
 SUSTAINED = "sustained"  # the phase of blocks in a row, kept where a case's calls are uneven
 # Where rare, slow steps fit in no whole rounds: the phases that bound the mean of a long run.
 LEAST_MEAN, MOST_MEAN = "least_mean", "most_mean"
@@ -70,6 +71,7 @@ class Row:
     group: int = 0
     comparison: int = 0
     role: Role = Role.CASE
+    ranks: int = 1
 
     def __iter__(self) -> Iterator[Any]:
         return iter(vars(self).values())

@@ -3,7 +3,7 @@
 import csv
 import io
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_type_hints
@@ -89,7 +89,8 @@ def _check_header(path: Path, header: Sequence[str], names: Iterable[str]) -> No
         )
 
 
-def from_csv(kind: type[Record], path: Path) -> list[Record]:
+def from_csv(kind: type[Record], path: Path, optional: Container[str] = ()) -> list[Record]:
+    """The `optional` columns may be missing, and then have their defaults."""
     reader = csv.reader(io.StringIO(read_text(path)))
     try:
         stripped = ([cell.strip() for cell in cells] for cells in reader)
@@ -97,8 +98,9 @@ def from_csv(kind: type[Record], path: Path) -> list[Record]:
     except csv.Error as error:
         raise BadInput(f"{path}, line {reader.line_num}: {error}. {_RESTORE}") from None
     header = lines[0][1] if lines else []
-    _check_header(path, header, columns(kind))
-    parsers = [(n, header.index(n), _parser(n, hint)) for n, hint in columns(kind).items()]
+    wanted = {n: hint for n, hint in columns(kind).items() if n in header or n not in optional}
+    _check_header(path, header, wanted)
+    parsers = [(n, header.index(n), _parser(n, hint)) for n, hint in wanted.items()]
     records = []
     for number, cells in lines[1:]:
         if len(cells) != len(header):

@@ -9,6 +9,12 @@ _COMPARED_ONCE = (
     "They were compared once, by the batch's gradient, as built and without randomness."
 )
 _THREE_STEPS = "The first 3 steps' losses, gradients and updates agree."
+LATER_COLUMNS = {"ranks": 1}  # of `cases.csv`, each with its value where a result lacks it
+
+
+def as_summed(row: Row) -> tuple[object, ...]:
+    """The values that a row's checksum covers, which are the same with or without those."""
+    return tuple(v for name, v in vars(row).items() if (name, v) not in LATER_COLUMNS.items())
 
 
 def upgrade(meta: dict[str, Any], rows: list[Row], findings: dict[str, Any] | None) -> None:

@@ -1,6 +1,7 @@
 """What to measure, as plain data that passes from the configuration to the workers."""
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from gradclock.methods.catalogue import MethodSpec
@@ -11,6 +12,14 @@ from gradclock.results.run_record import WorkloadRecord
 
 NOTEBOOK = ".ipynb"
 CODE_SUFFIXES = ".py", NOTEBOOK
+
+
+def traces_in(folder: Path) -> list[Path]:
+    """Those that TensorBoard's handler wrote, or else all that may be traces."""
+    others = [] if (folder / "__main__.py").exists() else ["*.json", "*.json.gz"]
+    return sorted(folder.glob("*.pt.trace.json*")) or sorted(
+        f for x in others for f in folder.glob(x)
+    )
 
 
 class Edit(NamedTuple):
@@ -35,7 +44,8 @@ class Target:
     argv: tuple[str, ...] | None = None  # a script's own arguments; None for a factory
     folder: str = ""  # where a script runs, if not here
     tree: tuple[str, str] | None = None  # a repository, and the copy of a revision that replaces it
-    is_trace: bool = False  # then it is only the file of a profiler's trace, for `explain`
+    is_trace: bool = False  # then it is a profiler's trace or a folder of them, for `explain`
+    is_launched: bool = False  # whether torch's launcher starts the script, as its case's ranks
 
     def __str__(self) -> str:
         return self.label

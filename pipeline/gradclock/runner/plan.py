@@ -32,6 +32,7 @@ class Grid:
     layout: tuple[str, ...]
     precision: tuple[str, ...]
     threads: tuple[int, ...]
+    ranks: tuple[int, ...]
     args: tuple[str, ...]
     given: frozenset[str]  # the axes that were set, and not left to their defaults
     only_on: tuple[str, ...]  # a study's grid may be for some devices alone

@@ -4,6 +4,7 @@ Each knows one mistake, and so names a sharper cause and fix than the measure of
 """
 
 from gradclock.profiler.detectors import host, loops, operands, settings
+from gradclock.profiler.ranks.clues import between_ranks
 
 DETECTORS = (
     loops.select_in_loop,
@@ -21,4 +22,5 @@ DETECTORS = (
     host.waits,
     host.vmap_fallback,
     host.recompilation,
+    between_ranks,
 )

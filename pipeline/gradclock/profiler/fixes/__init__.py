@@ -16,6 +16,7 @@ from gradclock.profiler.fixes import (
     models,
     optimizers,
     precision,
+    ranks,
     repeats,
     settings,
     totals,
@@ -24,7 +25,7 @@ from gradclock.profiler.fixes.base import Fix
 from gradclock.profiler.fixes.observed import Observed
 
 __all__ = ["Fix", "Observed", "kinds"]
-_SWITCHES = settings, data, devices, optimizers, models, precision
+_SWITCHES = settings, data, devices, optimizers, models, precision, ranks
 _REWRITES = gradients, repeats, loops, attention, totals
 
 

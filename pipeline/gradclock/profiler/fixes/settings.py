@@ -118,7 +118,7 @@ def _with_threads(seen: Observed, count: int) -> Edits:
 
 
 class Threads(Fix):
-    """Use all cores, or half as many threads as now. A factory's are set by `threads=`."""
+    """Use all of a rank's cores, or half as many threads as now. A factory has `threads=`."""
 
     rivals = "threads"
 
@@ -127,6 +127,6 @@ class Threads(Fix):
         is_crowded = {CROWDED, ONE_THREAD} & {*seen.observer.warnings}  # fewer would win, for now
         if seen.evidence.on_gpu or is_crowded or not seen.later:
             return
-        now = torch.get_num_threads()
-        for count in sorted({host.usable_cores(), max(1, now // 2)} - {now}):
+        now, cores = torch.get_num_threads(), host.usable_cores() // seen.observer.steps.world.size
+        for count in sorted({max(1, cores), max(1, now // 2)} - {now}):
             yield cls(name=f"threads_{count}", edits=_with_threads(seen, count), saves=_BY_THREADS)

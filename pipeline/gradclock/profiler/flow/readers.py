@@ -38,3 +38,15 @@ def mark_training(acts: Sequence[Act], losses: set[Write]) -> None:
     """Enter whether each operator's result reaches a loss that is differentiated."""
     for act in _behind(acts, lambda act: False, set(losses)):
         act.op.trains = True
+
+
+def mark_steering(acts: Sequence[Act], losses: set[Write]) -> None:
+    """Enter whether each collective's result reaches a loss, a gradient or a weight."""
+
+    def is_training(act: Act) -> bool:
+        is_update = act.op.spot.phase in ("backward", "optimizer")
+        return is_update or any(write.is_weight for write in act.writes)
+
+    if any(act.op.collective for act in acts):
+        for act in _behind(acts, is_training, set(losses)):
+            act.op.steers = True

@@ -5,6 +5,7 @@ from collections.abc import Container, Sequence
 
 from gradclock.profiler.evidence import Again, Repeat, Samples
 from gradclock.profiler.flow.values import Act, Batch, Read, Write
+from gradclock.profiler.timeline import ACCUMULATE
 
 _FRESH_MEMORY = re.compile(r"clone|new_.*|.*_like|zeros?_?|fill_|empty.*|lift_fresh")
 _PICKS = "index", "index_select"
@@ -15,16 +16,21 @@ def _within_the_step(acts: Sequence[Act], summed: Container[int]) -> None:
     """`summed` are the backward passes that only add to the gradients of the pass before."""
     firsts: dict[int, Act] = {}
     walks: dict[int | None, int] = {}  # the latest pass that ran each node
+    again: set[int] = set()  # the passes that ran a node of an earlier one
     for act in acts:
         op, first = act.op, firsts.setdefault(act.value, act).op
         if op.is_recomputed and first.runs is None:
             op.repeats = Repeat(Again.CHECKPOINT)
         elif first is not op and op.runs == first.runs and not (op.runs and op.walk == first.walk):
             op.repeats = Repeat(Again.WALK if op.runs else Again.STEP, first)
+        elif op.spot.node == ACCUMULATE:  # all these have one number, and a weight's may last
+            op.repeats = Repeat(Again.WALK) if op.walk in summed and op.walk in again else None
         elif op.backward and op.runs is not None:
             since = range(walks.setdefault(op.runs, op.walk) + 1, op.walk + 1)
             if since and all(walk in summed for walk in since):
                 op.repeats = Repeat(Again.WALK)
+        if op.repeats and op.repeats.when == Again.WALK:
+            again.add(op.walk)
 
 
 class _BySample:

@@ -13,6 +13,7 @@ from gradclock.profiler.kinds import (
 
 # An operator goes to the first that wants it.
 MEASURES = (
+    between.collectives,
     unused.unread_gradients,
     unused.unread_results,
     repeated.repeats,

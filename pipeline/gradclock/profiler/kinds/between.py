@@ -39,6 +39,13 @@ def validation(book: Ledger) -> Iterator[Clue]:
     yield clue(site, charges, evidence, fix)
 
 
+def collectives(book: Ledger) -> Iterator[Clue]:
+    """Starting one, as DDP does in backward. The ranks' own clues tell of the exchange."""
+    indices = [i for i in book.open if book.ops[i].collective]
+    book.uncharged += book.charge("communication", dict.fromkeys(indices, 0))
+    return iter(())
+
+
 def unrecorded(book: Ledger) -> Iterator[Clue]:
     """Occasions whose operators were not seen, so that their kind is not known."""
     seen = book.seen.trace.functions

@@ -92,7 +92,8 @@ class Forecast:
             gc.collect()
             gc.freeze()  # which makes each later collection quick
             try:
-                self._follow_steps()
+                with self.steps.apart():
+                    self._follow_steps()
             finally:
                 gc.unfreeze()
             self._follow_epochs()

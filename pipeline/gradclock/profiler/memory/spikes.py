@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from gradclock.profiler.memory import uses
 from gradclock.profiler.upcoming import users_frames
 from gradclock.runner.loops.steps import Steps
+from gradclock.runner.workers import serving
 from gradclock.torch_ext.frames import Line
 
 _PERIOD_S, _MANY_LOOKS = 0.025, 4
@@ -47,15 +48,21 @@ class Spikes:
                 self.rises.append((stack, peak - before))
                 self.highest = peak
 
+    def _start(self) -> None:
+        self._is_over = threading.Event()
+        self._thread = threading.Thread(target=self._watch, args=[self._is_over])
+        self._thread.start()
+
     @contextmanager
     def watching(self) -> Iterator[None]:
-        thread = threading.Thread(target=self._watch, args=[is_over := threading.Event()])
-        thread.start()
+        self._start()
+        serving.line.after_fork.append(self._start)
         try:
             yield
         finally:
-            is_over.set()
-            thread.join()
+            serving.line.after_fork.remove(self._start)
+            self._is_over.set()
+            self._thread.join()
 
     @contextmanager
     def paused(self) -> Iterator[None]:

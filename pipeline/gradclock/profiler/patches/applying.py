@@ -126,9 +126,23 @@ class _Rewriting(cst.CSTTransformer):
         self.left = defaultdict[tuple[int, ...], list[Rewrite]](list)
         for rewrite in rewrites:
             self.left[rewrite.span].append(rewrite)
+        self.joining: set[Any] = set()
+
+    def _joined(self, statements: Sequence[Any]) -> list[Any]:
+        body: list[Any] = []
+        for statement in statements:
+            if statement not in self.joining:
+                body.append(statement)
+            elif isinstance(block := body[-1], cst.With):
+                body[-1] = block.with_deep_changes(block.body, body=[*block.body.body, statement])
+            else:
+                raise Uneditable("another edit lies within its block")
+        return body
 
     def on_leave(self, original_node: Any, updated_node: Any) -> Any:
         node, is_statement = updated_node, isinstance(original_node, _STATEMENTS)
+        if isinstance(node, cst.IndentedBlock):
+            return node.with_changes(body=self._joined(node.body))
         if not (is_statement or isinstance(original_node, cst.BaseExpression)):
             return node
         at = self.get_metadata(PositionProvider, original_node)
@@ -137,7 +151,9 @@ class _Rewriting(cst.CSTTransformer):
         for rewrite in self.left.pop(span[:2] if is_statement else span, ()):
             by_how[rewrite.how].append(rewrite)
         if is_statement and by_how:
-            return cst.FlattenSentinel(_rewritten_statement(node, by_how))
+            statements = _rewritten_statement(node, by_how)
+            self.joining.update(statements if by_how[How.JOIN] else ())
+            return cst.FlattenSentinel(statements)
         for each in by_how[How.ARGUMENT]:
             node = _with_argument(node, each.name, each.text)
         for each in by_how[How.WRAP]:

@@ -115,6 +115,11 @@ def _path(name: str, value: object, wanted: nn.Module) -> str:
     return next(paths, "")
 
 
+def names_of(later: Later, module: nn.Module) -> set[str]:
+    """The expressions that give it in the running functions, such as `self.model`."""
+    return {_path(name, value, module) for name, value in later.variables} - {""}
+
+
 def _by_variable(later: Later, module: nn.Module) -> Binding | None:
     """Through a variable of a running function, after the last statement that set it."""
     for (file, line), variables in zip(later.lines[::-1], later.scopes[::-1], strict=True):

@@ -11,10 +11,11 @@ class Uneditable(Exception):
 
 
 class How(Enum):
-    BEFORE = auto()  # these four and the next take a statement
+    BEFORE = auto()  # all up to `WRAP` take a statement
     AFTER = auto()
     INSTEAD = auto()
     WITHIN = auto()  # a `with` block
+    JOIN = auto()  # the `with` block that the statement before it has come into
     DECORATE = auto()
     WRAP = auto()  # an expression
     ARGUMENT = auto()  # a call gets the keyword `name`

@@ -186,8 +186,9 @@ class Source:
     def instead(self, statement: ast.stmt, code: str = "") -> Rewrites:
         return self._rewrite(statement, How.INSTEAD, code)
 
-    def inside(self, statement: ast.stmt, manager: str) -> Rewrites:
-        return self._rewrite(statement, How.WITHIN, manager)
+    def inside(self, statement: ast.stmt, manager: str, *following: ast.stmt) -> Rewrites:
+        joined = (rewrite for each in following for rewrite in self._rewrite(each, How.JOIN, ""))
+        return [*self._rewrite(statement, How.WITHIN, manager), *joined]
 
     def decorate(self, function: ast.stmt, decorator: str) -> Rewrites:
         return self._rewrite(function, How.DECORATE, decorator)

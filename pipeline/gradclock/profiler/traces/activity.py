@@ -93,6 +93,11 @@ class Activity:
     def busy(self) -> float:
         return float(self.queued.sum()) / self.total_s
 
+    @property
+    def blocked(self) -> np.ndarray:
+        """The time in which nothing runs but an exchange with other ranks, or the wait for one."""
+        return np.where(self.cause == Cause.RANK, self.idle, 0) + self.exchanged
+
     def in_phase(self, phase: str) -> np.ndarray:
         return np.array([bool(spot and spot.phase == phase) for spot in self.spots])[self.spot]
 

@@ -120,15 +120,14 @@ def waits(activity: Activity) -> Iterator[Clue]:
 
 
 def communication(activity: Activity) -> Iterator[Clue]:
-    idle = np.where(activity.cause == Cause.RANK, activity.idle, 0)
-    if lost := float(idle.sum() + activity.exchanged.sum()):
+    if lost := float(activity.blocked.sum()):
         yield Clue(
             "communication",
-            costliest(activity, idle + activity.exchanged),
+            costliest(activity, activity.blocked),
             lost / activity.total_s,
             f"For {a_step(activity, lost)} a step nothing runs but an exchange with other ranks, "
             "or the wait for one.",
-            "If another rank's trace shows much less of it, that rank is the slow one. Otherwise "
+            "Explain a folder of all the ranks' traces, to see if one of them is slow. Otherwise "
             "exchange less often, with no_sync() while gradients accumulate, or a larger batch.",
             is_overlap=True,
         )

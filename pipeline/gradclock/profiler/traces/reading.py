@@ -152,12 +152,26 @@ def read(path: Path) -> Events:
     return events
 
 
+def _in_the_head(path: Path, prefix: str) -> Any:
+    """None unless the trace says it near its start."""
+    with _opened(path) as file, suppress(ijson.JSONError, EOFError, zlib.error, gzip.BadGzipFile):
+        return next(_items(BytesIO(file.read(_HEAD_BYTES)), prefix), None)
+    return None
+
+
 def device_name(path: Path) -> str:
-    """That of the machine's first GPU, if the trace says it near its start."""
-    with _opened(path) as file, suppress(ijson.JSONError):
-        head = BytesIO(file.read(_HEAD_BYTES))
-        return str(next(_items(head, "deviceProperties.item.name"), ""))
-    return ""
+    """That of the machine's first GPU."""
+    return str(_in_the_head(path, "deviceProperties.item.name") or "")
+
+
+def place_in_the_world(path: Path) -> tuple[int, int] | None:
+    """The rank that recorded it, and how many there were, or 0 if it does not say."""
+    match _in_the_head(path, "distributedInfo"):
+        case {"rank": int(rank), "world_size": int(size)}:
+            return rank, size
+        case {"rank": int(rank)}:
+            return rank, 0
+    return None
 
 
 def base_time_ns(path: Path) -> int:

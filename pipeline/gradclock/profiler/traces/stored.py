@@ -1,6 +1,6 @@
 """Explaining a trace that somebody has recorded."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -111,8 +111,8 @@ def _lacks(events: Events, work: Work, has_lines: bool) -> Iterator[str]:
         )
 
 
-def explain(path: Path) -> tuple[Explanation, list[str]]:
-    """Also what the trace lacks. Raises `BadInput` unless the file is a trace."""
+def read(path: Path) -> tuple[Activity, Work, Marked]:
+    """Raises `BadInput` unless the file is a trace."""
     events = reading.read(path)
     is_main, is_own = own_threads(events)
     bounds, marked = places.step_bounds(events, is_main)
@@ -120,13 +120,20 @@ def explain(path: Path) -> tuple[Explanation, list[str]]:
     host, work = Host(events, is_own, bounds, places.frame_edges(events, line_of)), Work(events)
     if not host.count:
         raise BadInput(f"The events in {path} take no time. Record a few training steps.")
-    found = activity(host, work, places.placed(host, sites, line_of))
-    suspects = [*_host_work(found), *clues.waits(found), *clues.communication(found)]
+    return activity(host, work, places.placed(host, sites, line_of)), work, marked
+
+
+def explain(
+    path: Path, between_ranks: Callable[[Activity], Iterable[Clue]] = clues.communication
+) -> tuple[Explanation, list[str]]:
+    """Also what the trace lacks."""
+    found, work, marked = read(path)
+    suspects = [*_host_work(found), *clues.waits(found), *between_ranks(found)]
     spent = found.by_spot(found.queued + found.idle)
     explanation = Explanation(
         findings=[
             diagnosis.finding_of(clue, found.has_device)
-            for clue in sorted(suspects, key=lambda clue: -clue.share)
+            for clue in sorted(suspects, key=lambda clue: (clue.rank is None, -clue.share))
             if clue.share >= LEAST_SHARE
         ],
         lines=[line for line in diagnosis.line_costs(spent) if line.file],
@@ -145,5 +152,5 @@ def explain(path: Path) -> tuple[Explanation, list[str]]:
     summary.describe(explanation, found)
     return explanation, [
         *_about_steps(found, marked),
-        *_lacks(events, work, bool(explanation["lines"])),
+        *_lacks(found.host.events, work, bool(explanation["lines"])),
     ]

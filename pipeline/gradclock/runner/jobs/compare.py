@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
+from gradclock.errors import BadInput
 from gradclock.results import likeness
 from gradclock.results.memory import Outlook
 from gradclock.results.records import Run
@@ -48,6 +49,8 @@ def _measure_scripts(job: Job, run: Run, began: float) -> Mapping[int, Outlook]:
         checked = loops.check(job, comparison)
     save = partial(journal.write, 0, checked) if journal else lambda: None
     save()
+    if not checked.likeness:  # the check could not begin
+        raise BadInput(f"{checked.rows[1].workload} cannot be compared. {checked.rows[1].reason}")
     [run.meta["check"]] = checked.likeness.values()
     say(likeness.outcome(run.meta["check"]))
     aim = began + sampling.budget

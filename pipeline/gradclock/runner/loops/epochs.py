@@ -46,6 +46,7 @@ class Passes:
     def __init__(self, now: Callable[[], float]) -> None:
         self.now, self.all = now, list[Pass]()
         self.most_s = math.inf  # for a pass that trains nothing
+        self.may_cut_validation = True  # several ranks would each cut it elsewhere
         self.was_cut = False
         self.loaders: list[DataLoader] = []  # the latest few to begin a pass
         self._by_iterator = WeakKeyDictionary[Any, Pass]()
@@ -79,6 +80,7 @@ class Passes:
     def must_end(self, one: Pass, backwards: int) -> bool:
         """Whether it is to end here, before its last batch."""
         is_long = one.backwards == backwards and self.now() - one.began > self.most_s
+        is_long &= self.may_cut_validation
         ends = (one.must_end or is_long) and _LEAST_BATCHES <= one.batches < (one.length or 0)
         self.was_cut |= ends
         one.is_cut |= ends

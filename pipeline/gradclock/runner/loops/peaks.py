@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from gradclock.errors import BadInput
 from gradclock.runner.loops import limits
 from gradclock.runner.loops.hurrying import hurried
-from gradclock.runner.loops.steps import Ended, Steps
+from gradclock.runner.loops.steps import Ended, Finished, Steps
 from gradclock.runner.workers.requests import Peaked, ReachPeak
 
 
@@ -34,14 +34,15 @@ def _go_past_an_epoch(steps: Steps, least_steps: int, request: ReachPeak) -> Non
     end = time.monotonic() + request.most_s
     if not steps.iterations.can_be_cut:
         for number in range(max(least_steps, request.most_steps)):
-            if number < least_steps or time.monotonic() < end:
-                steps.advance()
+            if number >= least_steps and steps.world.on_any(time.monotonic() > end):
+                break
+            steps.advance()
         return
     if len(steps.iterations.main_epochs()) < 2:
         to_the_next_epoch(steps)
     end = time.monotonic() + request.validating_s
     for _ in range(request.most_epochs - 1):  # a validation may come only after some
-        if time.monotonic() < end:
+        if not steps.world.on_any(time.monotonic() > end):
             to_the_next_epoch(steps)
 
 
@@ -56,6 +57,6 @@ def reach_peak(steps: Steps, least_steps: int, request: ReachPeak) -> Peaked:
         device.peak_bytes() + in_workers,
         before,
         limits.available(device),
-        type(steps.ended) is Ended or len(passes.main_epochs()) > 1 or is_an_epoch_each,
+        isinstance(steps.ended, Finished) or len(passes.main_epochs()) > 1 or is_an_epoch_each,
         0 if steps.ended else max(0, len(passes.main_epochs()) - 1),
     )

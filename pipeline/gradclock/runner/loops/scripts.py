@@ -5,10 +5,10 @@ import os
 import runpy
 import shlex
 import sys
-import threading
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import dropwhile
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -20,8 +20,12 @@ from gradclock.runner import checkouts, edits, notebooks, placeholders, sandbox
 from gradclock.runner.cases import NOTEBOOK, PlannedCase, Target
 from gradclock.runner.loops import limits
 from gradclock.runner.loops.seeding import seed_new_generators
-from gradclock.runner.loops.steps import Ended, Steps
+from gradclock.runner.loops.steps import Finished, Steps
+from gradclock.runner.ranks import groups, launching
+from gradclock.runner.ranks.launching import Program
+from gradclock.runner.ranks.world import World
 from gradclock.runner.workers import variables
+from gradclock.runner.workers.serving import line
 from gradclock.torch_ext import private
 from gradclock.torch_ext.frames import LIBRARY, PACKAGE, USER, calling_line, rank, shown
 from gradclock.torch_ext.heartbeat import beat
@@ -38,13 +42,15 @@ _ADVICE = {
     "EOF when reading a line": (
         " It waits for input, and gets none here. Give it an argument after -- instead."
     ),
+    "RANK": " If it needs the variables that torchrun sets, give ranks=1.",
 }
+_CAUSE = "cause"  # the key under which a rank tells the others why it has ended early
 
 
 def _failure(label: str, error: BaseException) -> Exception:
     if isinstance(error, SystemExit):
         if not error.code:
-            return Ended()
+            return Finished()
         said = f"status {error.code}" if isinstance(error.code, int) else repr(str(error.code))
         return BadInput(f"{label} exited with {said}. Its own arguments go after --.")
     trace = traceback.TracebackException.from_exception(error)
@@ -60,14 +66,15 @@ def _failure(label: str, error: BaseException) -> Exception:
         for frame in trace.stack
         if not Path(frame.filename).is_relative_to(PACKAGE) and "runpy" not in frame.filename
     ]
+    trace.stack[:] = dropwhile(lambda frame: "distributed/elastic" in frame.filename, trace.stack)
     text = "".join(trace.format()).rstrip()
     advice = next((advice for sign, advice in _ADVICE.items() if sign in text), "")
     return BadInput(f"{label} failed.{advice}\n\n{text}")
 
 
 def _where() -> str:
-    line = calling_line()
-    return f" at {shown(line[0])}:{line[1]}" if line else ""
+    caller = calling_line()
+    return f" at {shown(caller[0])}:{caller[1]}" if caller else ""
 
 
 def _refuse_calls(
@@ -81,17 +88,8 @@ def _refuse_calls(
     sandbox.redirect.replace_everywhere(dict.fromkeys(functions, refuse))
 
 
-def _refuse_several_devices(steps: Steps, label: str) -> None:
+def _refuse_data_parallel(steps: Steps, label: str) -> None:
     """With one device, `nn.DataParallel` makes no replicas, and is a plain call."""
-    starters: list[Callable[..., Any]] = [torch.multiprocessing.spawn]
-    starters += [torch.multiprocessing.start_processes]
-    starters += [torch.distributed.init_process_group] if torch.distributed.is_available() else []
-    _refuse_calls(
-        steps,
-        starters,
-        f"{label} starts distributed training",
-        "gradclock follows one process. Give the script its arguments for one device.",
-    )
     _refuse_calls(
         steps,
         [torch.nn.parallel.replicate],
@@ -103,7 +101,7 @@ def _refuse_several_devices(steps: Steps, label: str) -> None:
 def _refuse_late_variables(steps: Steps, label: str) -> None:
     """Torch is loaded already, so it would ignore these, and another program would be timed."""
     kind: Any = type(os.environ)
-    assign, home = kind.__setitem__, (os.getpid(), threading.get_ident())
+    assign = kind.__setitem__
 
     def checked(table: Any, name: str, value: str) -> None:
         assign(table, name, value)
@@ -112,7 +110,7 @@ def _refuse_late_variables(steps: Steps, label: str) -> None:
         setter = rank(variables.asker(sys._getframe(1)).f_code.co_filename)
         # A library has imported torch by then, so plain Python's native code misses it too.
         matters = setter == USER or (setter == LIBRARY and name not in variables.NATIVE)
-        if matters and (os.getpid(), threading.get_ident()) == home:
+        if matters and line.is_ours and steps.is_in_the_loop:
             steps.end(
                 BadInput(
                     f"{label} sets {name}{_where()}. Torch reads that as it loads, and gradclock "
@@ -126,10 +124,9 @@ def _refuse_late_variables(steps: Steps, label: str) -> None:
 
 def _allow_compiling() -> None:
     """What the script compiles by itself, with empty caches, may take `compile_timeout`."""
-    pid = os.getpid()
 
     def tell(is_compiling: bool) -> None:
-        if os.getpid() == pid:  # a loader's worker has no line to the coordinator of its own
+        if line.is_ours:
             beat(is_compiling)
 
     def building(name: str) -> str:
@@ -153,41 +150,98 @@ def _run_notebook(file: str) -> None:
     exec(build(text, file, "exec"), vars(main))
 
 
-def _main(target: Target, argv: list[str]) -> Exception:
+def _main(target: Target, argv: list[str]) -> None:
     sys.argv[:] = [target.label, *argv]
+    if target.location.endswith(NOTEBOOK):
+        _run_notebook(target.location)
+    elif target.is_file:
+        sys.path.insert(0, os.path.dirname(target.location))
+        runpy.run_path(target.location, run_name="__main__")
+    else:
+        sys.path.insert(0, os.getcwd())
+        runpy.run_module(target.location, run_name="__main__", alter_sys=True)
+
+
+def _command(words: Sequence[str]) -> None:
+    """Run what follows `python`."""
+    name, *argv = words[words[0] == "-m" :]
+    _main(Target(name, name if words[0] == "-m" else os.path.abspath(name)), argv)
+
+
+def _outcome(steps: Steps, label: str, program: Program) -> Exception:
+    """Why it ended. Once one rank has failed or was stopped, the others fail for want of it."""
     try:
-        if target.location.endswith(NOTEBOOK):
-            _run_notebook(target.location)
-        elif target.is_file:
-            sys.path.insert(0, os.path.dirname(target.location))
-            runpy.run_path(target.location, run_name="__main__")
-        else:
-            sys.path.insert(0, os.getcwd())
-            runpy.run_module(target.location, run_name="__main__", alter_sys=True)
+        program()
     except BaseException as error:
-        failure = _failure(target.label, error)
+        if steps.world.has(_CAUSE):
+            return steps.world.read(_CAUSE)
+        failure = _failure(f"Rank {line.number} of {label}" if line.is_rank else label, error)
         failure.__cause__ = error if limits.is_out_of_memory(error) else None
         return failure
-    return Ended()
+    return Finished()
+
+
+def _tell_the_others(world: World, reason: Exception) -> None:
+    if world.size > 1:
+        if not isinstance(reason, Finished):
+            world.post(_CAUSE, reason)
+        groups.hang_up()
+
+
+def _seed(seed: int) -> None:
+    seed_all(seed)
+    seed_new_generators(seed)
+
+
+def _follow_ranks(planned: PlannedCase, steps: Steps, folder: Path) -> None:
+    """Each has a seed of its own, as processes that nothing has seeded differ."""
+    label = planned.target.label
+
+    def run(number: int, program: Program) -> None:
+        line.become_rank(number)
+        _seed(planned.seed + number)
+        steps.end(_outcome(steps, label, program))
+
+    (launches := launching.Launches(folder, run)).watch()
+    groups.supply_variables()
+    groups.meet_in(folder, steps, launches, label)
+    steps.on_end = partial(_tell_the_others, steps.world)
 
 
 def start(planned: PlannedCase, steps: Steps, folder: Path) -> None:
     """`steps.advance` then runs it. This process is the script's for good."""
-    target, seed = planned.target, planned.seed
+    target, assigned = planned.target, launching.assigned
     argv = placeholders.filled(target.argv, planned.case)
-    os.chdir(target.folder or ".")
+    program: Program = partial(_main, target, argv)
+    if assigned:  # it was started in the sandbox
+        program = assigned.program or partial(_command, assigned.words)
+    else:
+        os.chdir(target.folder or ".")
     if target.tree:
         checkouts.enter(*target.tree)
-    sandbox.protect(folder, target.location, argv)
+    if not assigned:
+        sandbox.protect(folder, target.location, argv)
+        if target.is_launched:
+            program = partial(launching.launch, planned.case.ranks, program)
     edits.use(dict(target.edit.sources))
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    _refuse_several_devices(steps, target.label)
+    _refuse_data_parallel(steps, target.label)
     _refuse_late_variables(steps, target.label)
     _allow_compiling()
-    seed_all(seed)
-    seed_new_generators(seed)
-    steps.run(partial(_main, target, argv))
+    if torch.distributed.is_available():
+        _follow_ranks(planned, steps, folder)
+    _seed(planned.seed + line.number)
+    steps.run(partial(_outcome, steps, target.label, program))
+
+
+def require_a_group(steps: Steps, label: str) -> None:
+    """After the first step."""
+    if line.is_rank and not steps.world.store and os.environ.get("WORLD_SIZE") != "1":
+        raise BadInput(
+            f"{label} starts no process group, so each of its processes trains by itself. Run it "
+            "as one process, without ranks=."
+        )
 
 
 def too_few(label: str, taken: int, needed: int) -> BadInput:

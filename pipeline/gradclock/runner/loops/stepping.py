@@ -77,6 +77,7 @@ class _Loop:
         except Ended:
             if len(self.steps.history) < LEAST_STEPS:
                 raise self._too_few() from None
+        scripts.require_a_group(self.steps, self.target.label)
         self.steps.device.wait()
         now, steps = time.perf_counter(), self.steps
         kind, index = steps.device.kind, steps.device.index
@@ -146,7 +147,8 @@ class Stepping(_Loop):
         return requests.Taken(seconds, compiling_s, samples, phases, longest)
 
     def full_collections_s(self) -> float:
-        return garbage.full_collections_s(self.steps, self.young)
+        with self.steps.apart():
+            return garbage.full_collections_s(self.steps, self.young)
 
     def reach_peak(self, request: requests.ReachPeak) -> requests.Peaked:
         """A factory's steps are all alike."""

@@ -10,7 +10,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
@@ -25,9 +25,12 @@ from torch.optim.optimizer import (
 
 from gradclock import devices
 from gradclock.errors import BadInput
+from gradclock.results.records import COMMUNICATION
 from gradclock.runner import clock
 from gradclock.runner.loops.epochs import Passes
 from gradclock.runner.loops.feeding import Feeding
+from gradclock.runner.ranks.exchanges import Exchanges
+from gradclock.runner.ranks.world import World
 from gradclock.runner.sandbox import network
 from gradclock.torch_ext import private
 from gradclock.torch_ext.frames import calling_line, shown
@@ -49,6 +52,10 @@ class Ended(Exception):
     """The loop will take no more steps."""
 
 
+class Finished(Ended):
+    """Its script ran to its end."""
+
+
 class Stopped(Ended):
     """It had been hurried on, and was about to use the network. Its argument is that line."""
 
@@ -61,6 +68,7 @@ class Stopped(Ended):
 class Step(NamedTuple):
     seconds: float  # of the host
     shape: tuple[tuple[str, int], ...]  # how many batches, samples, backward passes and updates
+    blocked: float = 0  # of those seconds, in exchanges with other ranks
 
     def number_of(self, what: str) -> int:
         return dict(self.shape).get(what, 0)
@@ -74,7 +82,10 @@ class Listener:
     def stop(self) -> None: ...
 
     def enter(self, phase: str, subject: Any) -> None:
-        """`data` of a loader, `backward` from some tensors, `optimizer`, or its `closure`."""
+        """`data` of a loader, `backward` from some tensors, `optimizer`, or its `closure`.
+
+        Within any of these, there may be `communication`.
+        """
 
     def leave(self, phase: str, result: Any) -> None: ...
 
@@ -132,6 +143,34 @@ class Steps:
         self._waits: bool | None = None  # for an optimizer
         self._began, self._next_beat = now(), 0.0
         self._is_guarded, self.feeding = False, Feeding(self)
+        self.world, self.exchanges, self._hooks = World(), Exchanges(self), ExitStack()
+        self._blocked, self._is_apart = 0.0, False
+        self.on_end: Callable[[Exception], None] = lambda reason: None
+
+    def connect(self, store: object, rank: int, size: int) -> None:
+        """While `watching`: this loop is one of several ranks, which share that store."""
+        self.world.connect(store, rank, size)
+        self.iterations.may_cut_validation = size == 1
+        self.exchanges.watch(self._hooks)
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """Each rank may take as many steps as it likes. At the end all catch up with the first."""
+
+        def catch_up() -> bool:
+            if is_behind := not self.ended and self.world.has(f"step/{len(self.history) + 1}"):
+                with suppress(Ended):
+                    self.advance()
+            return is_behind
+
+        self._is_apart = True
+        try:
+            yield
+        finally:
+            self._is_apart = False
+        self.world.gather(None, meanwhile=catch_up)
+        while catch_up():
+            pass
 
     def advance(self, listener: Listener | None = None) -> Step:
         """Let the loop take one step."""
@@ -144,6 +183,8 @@ class Steps:
             beat()
             self._next_beat = time.monotonic() + 1
         if not self.ended:
+            if self._is_apart:
+                self.world.post(f"step/{len(self.history) + 1}")
             self.controller, self.listener = getcurrent(), listener or Listener()
             self.loop.switch()
         if self.ended:
@@ -190,6 +231,8 @@ class Steps:
         """From the loop: `advance` raises this."""
         self.listener.stop()
         self.listener, self.ended = Listener(), self.ended or reason
+        self.on_end(self.ended)
+        self.world.end()
         self.controller.switch()
 
     def guard_the_network(self) -> None:
@@ -207,10 +250,10 @@ class Steps:
         """From the loop: `advance` returns, and the loop waits here for the next one."""
         seconds = self.now() - self._began
         self.listener.stop()
-        self.history.append(Step(seconds, tuple(sorted(self.shape.items()))))
+        self.history.append(Step(seconds, tuple(sorted(self.shape.items())), self._blocked))
         self.loop, self.listener = getcurrent(), Listener()
         self.controller.switch()
-        self.shape, self.feeding.evaluated = Counter(), None
+        self.shape, self.feeding.evaluated, self._blocked = Counter(), None, 0
         self.listener.start(sys._getframe())
         for phase, subject in self._subjects:  # the step begins inside them
             self.listener.enter(phase, subject)
@@ -244,6 +287,17 @@ class Steps:
         finally:
             self._leave(result)
 
+    @contextmanager
+    def exchanging(self, subject: Any) -> Iterator[None]:
+        """From the loop: this block is the phase `communication`."""
+        self._enter(COMMUNICATION, subject)
+        began = self.now()
+        try:
+            yield
+        finally:
+            self._blocked += self.now() - began
+            self._leave()
+
     def _backward(self, plain: Any, outputs: Any, given: Any, *more: Any, **named: Any) -> Any:
         run = partial(plain, outputs, given, *more, **named)
         is_forward, targets = private.backward_options(more, named)
@@ -256,7 +310,9 @@ class Steps:
             return run()
         if self._waits is None:
             self._waits = not held_by_any().isdisjoint(leaves_of(roots))
-        result = self.within("backward", Backward(roots, targets), run)
+        result = self.within(
+            "backward", Backward(roots, targets), partial(self.exchanges.backward, roots, run)
+        )
         self.shape["backward"] += 1
         self.backwards += 1
         if self.shape["backward"] >= MOST_ACCUMULATED and not self.optimizers:
@@ -319,6 +375,7 @@ class Steps:
     def watching(self) -> Iterator["Steps"]:
         with ExitStack() as stack:
             stack.enter_context(around(*private.backward_engine(), self._backward))
+            stack.enter_context(self._hooks)
             self.feeding.watch(stack)
             stack.enter_context(register_optimizer_step_pre_hook(self._before_update))
             stack.enter_context(register_optimizer_step_post_hook(self._after_update))

@@ -12,6 +12,7 @@ from gradclock.results.outcomes import Role, Status
 from gradclock.results.records import SUSTAINED, UNCOUNTED, WARM_UP, Row, Sample
 from gradclock.runner import placeholders
 from gradclock.runner.cases import PlannedCase, Sampling
+from gradclock.runner.ranks.world import shared_cores
 from gradclock.runner.scheduler import beats
 from gradclock.runner.scheduler.blocks import BLOCK_S, blocks_for, is_uneven, queued_blocks_for
 from gradclock.runner.scheduler.pool import Copy, WorkerPool
@@ -40,18 +41,19 @@ _SOME_EPOCHS = (
 
 def _is_uncounted(begun: Begun, batch_size: int) -> bool:
     """Where a loader draws one index for a pass, the dataset may hand it a whole batch."""
-    return not begun.samples or begun.samples == begun.passes < batch_size
+    return not begun.samples or begun.samples / begun.ranks == begun.passes < batch_size
 
 
 def first_row(planned: PlannedCase, begun: Begun) -> Row:
     """A script's row has the device, threads and batch that it was seen to use."""
     row = planned.row()
     row.device, row.threads, row.first_call_s = begun.device, begun.threads, begun.first_s
+    row.ranks = begun.ranks
     if planned.target.is_script and "batch_size" not in placeholders.named_in(planned.target.argv):
         row.batch_size = begun.batch_size or begun.samples or row.batch_size
         row.samples_per_call = begun.samples or None
     elif planned.target.is_script and _is_uncounted(begun, row.batch_size):
-        row.samples_per_call, row.note = row.batch_size * begun.passes, UNCOUNTED
+        row.samples_per_call, row.note = row.batch_size * begun.passes * begun.ranks, UNCOUNTED
     else:
         row.samples_per_call = begun.samples if planned.target.is_script else row.batch_size
     return row
@@ -149,6 +151,8 @@ class StepTurns(Turns):
             else:
                 self._note(copy.planned, begun)
                 self.begun[copy.planned.id] = begun
+                if warning := shared_cores(begun.ranks, begun.threads):
+                    self.queue.warn(warning)
         self._note_split_batches()
         self.taken: dict[Copy, list[Taken]] = defaultdict(list)
         warm_up = self._warm_up(copies, number)
@@ -246,9 +250,13 @@ class StepTurns(Turns):
         passes = {case: begun.passes for case, begun in self.begun.items()}
         rows = [row for case in passes if (row := self.queue.rows[case]).note == UNCOUNTED]
         for small, large in permutations(rows, 2):
-            is_larger = small.args == large.args and small.batch_size < large.batch_size
+            is_larger = (small.args, small.ranks) == (
+                large.args,
+                large.ranks,
+            ) and small.batch_size < large.batch_size
             if is_larger and passes[small.case] < passes[large.case]:
-                small.samples_per_call, large.samples_per_call = small.batch_size, large.batch_size
+                for row in (small, large):
+                    row.samples_per_call = row.batch_size * row.ranks
 
     def _fail(self, copy: Copy, failure: Failure) -> None:
         is_crowded = failure.status == Status.OUT_OF_MEMORY and self.company > 1

@@ -24,6 +24,7 @@ LEAST_EPOCHS = 2
 _LEAST_HURRIED = 24  # updates at a skipping pace, which suffice for its stops and two epochs' ends
 _STRETCH_S = 0.5
 _OVERDUE = 1.25  # times its seconds, after which one epoch's end is enough
+_OTHER_RANKS = "Its number of ranks is {}, and the original's is {}. That is a change to training."
 Paces = Mapping[Pace, tuple[float, int]]
 
 
@@ -79,6 +80,8 @@ class Attempt:
             elif copy.slot.role == Role.CASE:
                 self.rows[copy.planned.id] = first_row(copy.planned, begun)
         first = self._row(self.leader)
+        for row in (row for row in map(self._row, copies) if row.ok and row.ranks != first.ranks):
+            row.status, row.reason = Status.WRONG, _OTHER_RANKS.format(row.ranks, first.ranks)
         for row in (row for row in self.rows.values() if not row.ok):
             row.device, row.threads, row.batch_size = first.device, first.threads, first.batch_size
 

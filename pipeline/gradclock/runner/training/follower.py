@@ -176,7 +176,8 @@ class Follower(Recorder):
 
     def _skip(self, theirs: Skip) -> None:
         loop = self.loops.to_skip(theirs.is_outer)
-        if not loop or loop.is_endless != theirs.is_endless:
+        is_lost = not loop or loop.is_endless != theirs.is_endless
+        if self.steps.world.on_any(is_lost) or not loop:
             self.found.lost_at = self.found.lost_at or self.count
             return
         if theirs.is_trial:
@@ -312,7 +313,7 @@ class Follower(Recorder):
 
     def follow(self, file: Path) -> Followed:
         """Go through the updates that the leader left in `file`."""
-        with file.open("rb") as stream:
+        with self._own(file).open("rb") as stream:
             updates, self.ending = pickle.load(stream)
         self.coming.extend(updates)
         try:

@@ -8,7 +8,7 @@ from pathlib import Path
 from gradclock.runner.loops.steps import Ended, Steps, Stopped
 from gradclock.runner.training import skipping
 from gradclock.runner.training.loops import BETWEEN_SKIPS, Skip
-from gradclock.runner.training.messages import Led, Pace, Place, Strictness
+from gradclock.runner.training.messages import Led, Pace, Strictness
 from gradclock.runner.training.recording import Ending, Recorder, Update, Use, Weight, filled
 from gradclock.runner.training.state import SAMPLED, Values, shaped_like, values_of
 
@@ -36,7 +36,7 @@ class Leader(Recorder):
     def _is_full(self) -> bool:
         is_late = time.monotonic() > self.end and self.count >= self.least
         is_done = (is_late or len(self.updates) >= self.most) and not self.loops.is_about_to_skip
-        return is_done or self.nbytes > _MOST_BYTES
+        return self.steps.world.on_any(is_done or self.nbytes > _MOST_BYTES)
 
     def _skip(self) -> Skip | None:
         """To finish, skip whole epochs too. The first long skip is shortened, as a trial."""
@@ -67,7 +67,7 @@ class Leader(Recorder):
     def _ending(self) -> Ending:
         tensors = self.state.tensors
         weights = {name: values_of(tensors[name]) for name in self.trained & tensors.keys()}
-        place = Place(self.count, skipped=self.loops.skipped, is_end=True)
+        place = self._place(is_end=True)
         outputs = self.readouts.by_code(), self.draws.counts.elements
         return Ending(place, weights, self._watched(self.trained), self.loops.counts, *outputs)
 
@@ -110,7 +110,7 @@ class Leader(Recorder):
             is_blind = not self.run()
         except Ended:
             has_ended = True
-        with file.open("wb") as stream:
+        with self._own(file).open("wb") as stream:
             pickle.dump(
                 (self.updates, self._ending() if has_ended else None),
                 stream,

@@ -1,12 +1,11 @@
 """The loops that hold a script's updates, and skipping ahead in them."""
 
 import math
-import os
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import islice, repeat
@@ -16,9 +15,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.utils.data import DataLoader
 
+from gradclock.runner.loops.steps import Steps
 from gradclock.runner.training import counters, totals
 from gradclock.runner.training.counters import Growth, Lookout, Mark
 from gradclock.runner.training.variables import Variable
+from gradclock.runner.workers import serving
 from gradclock.torch_ext import private
 from gradclock.torch_ext.frames import Line
 from gradclock.torch_ext.patching import around
@@ -27,6 +28,7 @@ FOREVER = repeat(None)  # what a `while` loop iterates over, once it is rewritte
 MOST_SKIPPED = 200_000  # at once, as a loop may never end
 BETWEEN_SKIPS = 4  # rounds
 _MOST_SKIPPING_S = 1.0
+_BETWEEN_QUESTIONS = 1024  # rounds
 _PREFETCHED = 4  # a script may hold this many updates' batches, so a skip's last ones are real
 
 
@@ -93,10 +95,9 @@ class Loops:
 
     current: ClassVar["Loops"]
 
-    def __init__(self, steps: list[Any], on_hurried_end: Callable[[], None]) -> None:
-        """`on_hurried_end` is called when the outermost loop ends after some skip."""
-        Loops.current, self.steps, self.on_hurried_end = self, steps, on_hurried_end
-        self.owner = os.getpid(), threading.get_ident()
+    def __init__(self, steps: Steps) -> None:
+        """Once the outermost loop has ended after some skip, the script may not use the network."""
+        Loops.current, self.steps, self.world = self, steps, steps.world
         self.running: list[Loop] = []
         self.finished: list[Loop] = []  # those that held several updates
         self.periods: set[int] = set()  # their lengths in steps, where they ran whole
@@ -114,7 +115,7 @@ class Loops:
 
     @property
     def is_ours(self) -> bool:
-        return self.owner == (os.getpid(), threading.get_ident())
+        return serving.line.is_ours and threading.get_ident() == self.steps.thread
 
     def watch_loaders(self, stack: ExitStack) -> None:
         stack.enter_context(around(DataLoader, "__iter__", self._restart))
@@ -124,18 +125,20 @@ class Loops:
         consumer = self._taking[0] if self._taking else None
         if line not in self._lookouts:
             self._lookouts[line] = Lookout(has_exits=bool(line and totals.exits_from(line)))
-        self.running.append(loop := Loop(line, len(self.steps), self._lookouts[line], consumer))
+        self.running.append(
+            loop := Loop(line, len(self.steps.history), self._lookouts[line], consumer)
+        )
         return loop
 
     def _end(self, loop: Loop) -> None:
         if loop in self.running:
             self.running.remove(loop)
             if self.skipped and not any(each.updates for each in self.running):
-                self.on_hurried_end()
+                self.steps.guard_the_network()
             if loop.updates > 1 and not loop.consumer:
                 self._read_counts()
                 self.finished.append(loop)
-                if not self.skipped and (steps := len(self.steps) - loop.first_step):
+                if not self.skipped and (steps := len(self.steps.history) - loop.first_step):
                     self.periods.add(steps)
 
     def _read_counts(self) -> None:
@@ -217,6 +220,11 @@ class Loops:
         if skip.is_outer:
             counters.forget_tests()
 
+    def _is_late(self, deadline: float, taken: int) -> bool:
+        """Ranks must skip alike, and ask each other only now and then."""
+        asks = self.world.size == 1 or taken.bit_count() == 1 or not taken % _BETWEEN_QUESTIONS
+        return asks and self.world.on_any(time.monotonic() > deadline)
+
     def _drain(self, loop: Loop, items: Iterator[Any]) -> list[Any]:
         """Returns the items of the loop's last update, if it came to that."""
         last: list[Any] = []
@@ -224,7 +232,7 @@ class Loops:
             deadline = time.monotonic() + (_MOST_SKIPPING_S if skip.is_timed else math.inf)
             skip.taken, count = 0, skip.count
             while skip.taken < count:
-                if time.monotonic() > deadline:
+                if self._is_late(deadline, skip.taken):
                     count = min(count, skip.taken + _PREFETCHED)
                 self._spared = _PREFETCHED * loop.stride if count - skip.taken > _PREFETCHED else 0
                 if not (group := list(islice(items, loop.stride))):

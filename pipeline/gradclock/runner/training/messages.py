@@ -1,9 +1,10 @@
 """What the processes of the check that two loops train alike tell each other."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gradclock.errors import counted
 
@@ -42,11 +43,13 @@ class Place(NamedTuple):
     epochs: int = 0  # that had ended
     skipped: int = 0  # updates
     is_end: bool = False  # of the script, after its last update
+    rank: int = -1  # if there are several
 
     def __str__(self) -> str:
+        where = f" on rank {self.rank}" * (self.rank >= 0)
         if self.is_end:
-            return "at the script's end"
-        text = f"in step {self.step:,}"
+            return f"at the script's end{where}"
+        text = f"in step {self.step:,}{where}"
         if self.epochs:
             text += f", after {counted(self.epochs, 'epoch')}"
         return f"{text} (not counting what was skipped)" if self.skipped else text
@@ -87,6 +90,21 @@ class Led(NamedTuple):
     rounding: float = 0.0
     clipping: Clipping = Clipping()
 
+    @staticmethod
+    def of_ranks(each: Sequence["Led"]) -> "Led":
+        return each[0]._replace(
+            has_ended=all(led.has_ended for led in each),
+            stopped_at=max(led.stopped_at for led in each),
+            is_blind=any(led.is_blind for led in each),
+            clipping=max(led.clipping for led in each),
+        )
+
+
+def never_taken(of_ranks: Sequence[Mapping[str, str]]) -> dict[str, str]:
+    """A branch that one rank took has been taken."""
+    codes = {code for branches in of_ranks for code in branches}
+    return {code: min(each[code] for each in of_ranks if code in each) for code in codes}
+
 
 @dataclass
 class Followed:
@@ -107,6 +125,33 @@ class Followed:
     latent: str = ""  # a number that differs, and may show only in steps that did not run
     steps: int = 0
     clipping: Clipping = Clipping()
+
+    @staticmethod
+    def of_ranks(each: Sequence["Followed"]) -> "Followed":
+        """The worst of each measure, and the earliest of all else."""
+
+        def earliest(name: str) -> Any:
+            values = [getattr(followed, name) for followed in each]
+            return min(filter(None, values), default=values[0])
+
+        measures = (m for followed in each for m in followed.measures if not math.isnan(m.error))
+        by_error = sorted(measures, key=lambda measure: measure.error)
+        worst = {(m.place.update, m.part, m.name): m for m in by_error}
+        return replace(
+            each[0],
+            measures=sorted(worst.values()),
+            stops=tuple({stop for followed in each for stop in followed.stops}),
+            informative=min(followed.informative for followed in each),
+            branches=never_taken([followed.branches for followed in each]),
+            clipping=max(followed.clipping for followed in each),
+            **{name: earliest(name) for name in _ON_ANY_RANK},
+        )
+
+
+_ON_ANY_RANK = (
+    "difference", "doubt", "lost_at", "unsure_at", "draws_otherwise", "precision", "lone_scheduler",
+    "latent",
+)  # fmt: skip
 
 
 class Kept(NamedTuple):

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -81,7 +82,7 @@ class Recorder(Listener):
     def __init__(self, steps: Steps, strictness: Strictness) -> None:
         self.steps, self.stack, self.backward = steps, ExitStack(), ExitStack()
         self.state, self.draws = State(), draws.Draws()
-        self.loops = Loops(steps.history, steps.guard_the_network)
+        self.loops = Loops(steps)
         self.precision = Precision(self.stack, strictness >= Strictness.WITH_AUTOCAST)
         self.count = self.passes = 0  # of updates, and of backward passes
         self.is_waiting = False  # for the coordinator
@@ -109,6 +110,16 @@ class Recorder(Listener):
 
     def _is_in_plain_code(self) -> bool:
         return self.steps.is_in_the_loop and self.steps.is_between_phases and not self._is_inside
+
+    def _place(self, step: int = 1, epochs: int = 0, is_end: bool = False) -> Place:
+        world = self.steps.world
+        rank = world.rank if world.size > 1 else -1
+        return Place(self.count, step, epochs, self.loops.skipped, is_end, rank)
+
+    def _own(self, file: Path) -> Path:
+        """Each rank follows the leader's rank of the same number."""
+        rank = self.steps.world.rank
+        return file.with_name(f"{file.name}.rank{rank}") if rank else file
 
     def begin_update(self, update: Update, uses: list[Use]) -> None:
         raise NotImplementedError
@@ -153,7 +164,9 @@ class Recorder(Listener):
             if self.passes < _TYPED_PASSES:
                 self.precision.note_types(subject.roots)
             self.passes, self.targets = self.passes + 1, subject.targets
-            self.losses += [root.detach().real.sum().cpu() for root in subject.roots]
+            self.losses += [
+                root.detach().real.sum().cpu() for root in map(private.local_part, subject.roots)
+            ]
             self.backward.enter_context(draws.in_backward())
         elif phase == "optimizer":
             self.optimizer = subject
@@ -195,7 +208,10 @@ class Recorder(Listener):
             self._use([Use(tensor, gradient)])
 
     def _use(self, uses: list[Use]) -> None:
-        self._is_inside = True
+        self._is_inside, local = True, private.local_part
+        uses = [
+            use._replace(tensor=local(use.tensor), gradient=local(use.gradient)) for use in uses
+        ]
         try:
             if self.is_due and uses:
                 self.is_due, self.used = False, set()
@@ -238,7 +254,7 @@ class Recorder(Listener):
             self.limits["the number of updates in an epoch or a round"] = finished[0].updates
         step = len(self.steps.history) + (self.steps.has_optimizer or self._is_stepping)
         update = Update(
-            place=Place(self.count, step, self.loops.epochs, self.loops.skipped),
+            place=self._place(step, self.loops.epochs),
             loss=sum(float(loss) for loss in self.losses),
             batch=self.batch,
             dropouts=None if private.compilations() else self.draws.counts,

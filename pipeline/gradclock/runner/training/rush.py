@@ -39,7 +39,7 @@ class Rush(Listener):
 
     def __init__(self, steps: Steps, pace: Pace) -> None:
         self.steps, self.pace, self.stack = steps, pace, ExitStack()
-        self.loops = Loops(steps.history, steps.guard_the_network)
+        self.loops = Loops(steps)
         self.numbers: list[Variable] = []
         self.levels: list[tuple[int, int]] = []
         self.epochs = self.in_workers = 0
@@ -80,7 +80,7 @@ class Rush(Listener):
         try:
             steps.advance(self)
             began = time.monotonic()
-            while time.monotonic() < began + seconds:
+            while not steps.world.on_any(time.monotonic() > began + seconds):
                 steps.advance(self)
         except Stopped as stop:
             shortfall = f"it was stopped at {stop.place}, which uses the network or another program"

@@ -18,6 +18,7 @@ def order_next(loops: Loops, whole_epochs: bool, asked: Sequence[int] = ()) -> S
     """Go to the next stop, or to the loop's last update. `asked` are stops beside its own."""
     for is_outer in (True, False) if whole_epochs else (False,):
         loop = loops.to_skip(is_outer)
-        if loop and (count := _room(loop, asked)):
+        count = min(loops.world.gather(_room(loop, asked) if loop else 0))  # all ranks skip alike
+        if loop and count:
             return loops.order(loop, count, is_outer)
     return None

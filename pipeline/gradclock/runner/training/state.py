@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from numpy.typing import NDArray
@@ -17,7 +17,9 @@ from gradclock.runner.training.variables import (
     search,
     user_scopes,
 )
+from gradclock.torch_ext import private
 
+Key = TypeVar("Key")
 Values = NDArray[Any]  # a tensor's elements in their logical order, whatever its layout
 SAMPLED = 4096  # elements of a tensor that is watched and not trained
 _LEAST_COSINE = 0.9  # between a weight and what may be its average
@@ -52,6 +54,12 @@ def has_values(tensor: Tensor) -> bool:
     return (
         not (is_odd or tensor.is_nested) and tensor.layout == torch.strided and tensor.numel() > 0
     )
+
+
+def _with_values(found: Iterable[tuple[Key, object]]) -> list[tuple[Key, Tensor]]:
+    """Of a sharded tensor, this rank's part."""
+    tensors = ((key, private.local_part(t)) for key, t in found if isinstance(t, Tensor))
+    return [(key, tensor) for key, tensor in tensors if has_values(tensor)]
 
 
 def _likeness(tensor: Tensor, weights: list[Tensor]) -> tuple[bool, bool]:
@@ -97,7 +105,7 @@ class State:
         self.library_limits |= (value for _, value in found if isinstance(value, LibraryLimit))
         for variable, scheduler in (pair for pair in found if isinstance(pair[1], LRScheduler)):
             self.schedulers.setdefault(scheduler, variable.name)
-        tensors = [(v, t) for v, t in found if isinstance(t, Tensor) and has_values(t)]
+        tensors = _with_values(found)
         weights = [t for v, t in tensors if t.requires_grad and t.is_leaf and v.path]
         weights = weights or list(trained)
         sizes = {weight.numel() for weight in weights} | {sum(w.numel() for w in weights)}
@@ -133,7 +141,7 @@ class State:
     def refresh(self) -> None:
         scopes = user_scopes(self.models)
         found = ((name, variable.value(scopes)) for name, variable in self.variables.items())
-        self.tensors = {name: t for name, t in found if isinstance(t, Tensor) and has_values(t)}
+        self.tensors = dict(_with_values(found))
         self._names = {id(tensor): name for name, tensor in reversed(self.tensors.items())}
 
     def name_of(self, tensor: Tensor) -> str | None:

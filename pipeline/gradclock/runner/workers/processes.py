@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -12,24 +11,25 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import send_handle
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from gradclock import host
-from gradclock.errors import YOUR_FRAMES, BadInput, unknown, without_controls
+from gradclock.errors import BadInput, unknown, without_controls
 from gradclock.results.outcomes import Status
 from gradclock.runner.cases import Sampling
+from gradclock.runner.workers import ranks
 from gradclock.runner.workers.requests import Beat, Failure, Preload, Reply, Request
 from gradclock.runner.workers.serving import Surroundings
 
 _MOST_LINES, _MOST_BYTES = 40, 20_000  # of a worker's output
 _PROGRAM = "gradclock.commands.worker"  # the main module of the zygote's process
 _SPARE_BYTES = 200 << 20
-_PACKAGE = re.escape(str(Path(__file__).parents[2]))
-_NOT_THEIRS = re.compile(rf"^<|/lib/python|^{_PACKAGE}/(?!sweeps/models/)")
+_DYING_S = 0.05  # from the closing of a process's connections to its end
 
 
 def worker_environment() -> dict[str, str]:
@@ -162,6 +162,8 @@ def zygote() -> Iterator[Zygote]:
 
 
 class Worker:
+    """Once it has started ranks, they get the requests, and their replies are merged."""
+
     def __init__(self, parent: Parent, sampling: Sampling) -> None:
         self.parent, self.sampling = parent, sampling
         ours, theirs = socket.socketpair()
@@ -175,6 +177,10 @@ class Worker:
         path = [folder or os.getcwd() for folder in sys.path] + [os.getcwd()]
         given = None if parent.is_loaded else Surroundings(os.getcwd(), path, worker_environment())
         send_handle(self.connection, self.log.fileno(), self.pid)
+        self.ranks: list[ranks.Rank] = []
+        self.door, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
+        with theirs:
+            send_handle(self.connection, theirs.fileno(), self.pid)
         self.connection.send(given)
 
     def __enter__(self) -> "Worker":
@@ -193,7 +199,9 @@ class Worker:
                         child.kill()
             with suppress(BadInput):
                 self.exit_code = self.parent.request(str(self.pid).encode(), [])
-            self.connection.close()
+            self.door.close()
+            for connection in {self.connection, *self._answering}:
+                connection.close()
 
     def pause(self, paused: bool) -> None:
         """An idle worker's spinning threads would slow down another's turn."""
@@ -219,55 +227,84 @@ class Worker:
             failure.details = f"{failure.details}\n\n{self._last_output()}".strip()
             raise
 
-    def _ask(self, request: Request[Reply], extra_s: float) -> Reply:
-        limit, setting = self.sampling.timeout, "timeout"
-        try:
-            self.connection.send(request)
-            while True:
-                self._await(limit, setting, extra_s)
-                match reply := self.connection.recv():
-                    case Failure():
-                        raise reply
-                    case Beat(compiling=True):
-                        limit, setting = self.sampling.compile_timeout, "compile_timeout"
-                    case Beat():
-                        limit, setting = self.sampling.timeout, "timeout"
-                    case _:
-                        return reply
-        except (EOFError, ConnectionError):
-            raise self._death() from None
+    @property
+    def _answering(self) -> list[Connection]:
+        return [rank.connection for rank in self.ranks] or [self.connection]
 
-    def _await(self, limit: float, setting: str, extra_s: float) -> None:
+    def _ask(self, request: Request[Reply], extra_s: float) -> Reply:
+        replies, compiling = dict[Connection, Reply](), dict[Connection, bool]()
+        try:
+            for connection in self._answering:
+                connection.send(request)
+            while not replies.keys() >= set(self._answering):
+                connection = self._await(any(compiling.values()), extra_s)
+                match reply := connection.recv():
+                    case Failure():
+                        raise self._cause() or reply
+                    case Beat():
+                        compiling[connection] = reply.compiling
+                    case _:
+                        replies[connection] = reply
+        except (EOFError, ConnectionError):
+            raise self._cause() or self._death() from None
+        first, *others = (replies[connection] for connection in self._answering)
+        return request.merged([first, *others]) if others else first
+
+    def _await(self, is_compiling: bool, extra_s: float) -> Connection:
+        """One that has a message."""
+        setting = "compile_timeout" if is_compiling else "timeout"
+        limit = getattr(self.sampling, setting)
         deadline = time.monotonic() + limit + extra_s
-        while not self.connection.poll(0.25):
-            if host.free_memory() < _SPARE_BYTES:
+        while True:
+            ready: list[Any] = wait([self.door, *{self.connection, *self._answering}], 0.25)
+            if self.door in ready:
+                self.ranks = sorted([*self.ranks, ranks.admit(self.door)])
+            elif ready:
+                return ready[0]
+            elif failure := self._lost_rank():
+                raise failure
+            elif host.free_memory() < _SPARE_BYTES:
                 self.end()
                 raise Failure(
                     Status.OUT_OF_MEMORY, "It took all the memory. Lower batch_size.", True
                 )
-            if time.monotonic() > self.deadline:
+            elif time.monotonic() > self.deadline:
                 self.end()
                 raise Failure(Status.TIMEOUT, "The budget ran out. Raise budget=.", True)
-            if time.monotonic() > deadline:
-                self.end()
-                reason = f"A call took over {limit:g} s. Raise {setting}=, or look for a hang."
-                raise Failure(Status.TIMEOUT, reason, True)
+            elif time.monotonic() > deadline:
+                raise self._hang(f"A call took over {limit:g} s.", setting)
 
-    def _death(self) -> Failure:
+    def _hang(self, reason: str, setting: str) -> Failure:
+        details = ""
+        if self.ranks:
+            where, details = ranks.describe_hang(self.ranks, self.log.fileno())
+            reason = f"{reason} {where}"
+        self.end()
+        return Failure(
+            Status.TIMEOUT, f"{reason} Raise {setting}=, or look for a hang.", True, details
+        )
+
+    def _cause(self) -> Failure | None:
+        """The other ranks fail when one dies, and that is only its effect."""
+        time.sleep(_DYING_S * bool(self.ranks))
+        return self._lost_rank()
+
+    def _lost_rank(self) -> Failure | None:
+        dead = next((rank for rank in self.ranks if not rank.is_alive), None)
+        return self._death(f"Rank {dead.number} died") if dead else None
+
+    def _death(self, what: str = "") -> Failure:
         self.end()
         code = self.exit_code or 0
-        if code == -signal.SIGKILL and host.oom_kills() != self.oom_kills:
+        is_killed = what or code == -signal.SIGKILL
+        if is_killed and host.oom_kills() != self.oom_kills:
             return Failure(
                 Status.OUT_OF_MEMORY, "The kernel killed it for memory. Lower batch_size.", True
             )
         name = {known.value: known.name for known in signal.Signals}.get(-code, f"signal {-code}")
         how = f"was killed by {name}" if code < 0 else f"exited with {code}"
-        frames = re.findall(r'File "(.+)", line (\d+) in', self.printed())
-        theirs = [f"{file}:{line}" for file, line in frames if not _NOT_THEIRS.search(file)]
-        where = f" at {theirs[0]}" if theirs else ""
-        stack = [f"  {place}" for place in dict.fromkeys(reversed(theirs))]
-        details = "\n".join([YOUR_FRAMES, *stack]) if len(stack) > 1 else ""
-        reason = f"The worker {how}{where}. Run that code alone to debug it."
+        where, details = ranks.users_stack(self.printed())
+        reason = f"{what or f'The worker {how}'}{where}. Run that code alone to debug it."
         return Failure(Status.CRASHED, reason, True, details)
 
 

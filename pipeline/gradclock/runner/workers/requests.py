@@ -14,7 +14,7 @@ from gradclock.results.outcomes import Role, Status
 from gradclock.results.records import Row
 from gradclock.results.run_record import VariantOutcome
 from gradclock.runner.cases import Edit, PlannedCase, Sampling, Target, WorkloadInfo
-from gradclock.runner.training.messages import Followed, Led, Pace, Rushed, Strictness
+from gradclock.runner.training.messages import Followed, Led, Pace, Rushed, Strictness, never_taken
 
 Reply = TypeVar("Reply")
 
@@ -24,6 +24,10 @@ class Request(Generic[Reply]):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         dataclass(cls)
+
+    def merged(self, replies: Sequence[Reply]) -> Reply:
+        """One reply for those of several ranks, which come in their order."""
+        return replies[0]
 
 
 class Failure(Exception):
@@ -129,6 +133,7 @@ class Begun(NamedTuple):
     first_s: float  # from the model's first call, with any compiling
     room: float = math.inf  # how many more such processes its device has memory for
     batch_size: int = 0  # of its loader
+    ranks: int = 1
 
 
 class BeginLoop(Request[Begun]):
@@ -136,6 +141,14 @@ class BeginLoop(Request[Begun]):
 
     planned: PlannedCase
     sandbox: Path
+
+    def merged(self, replies: Sequence[Begun]) -> Begun:
+        return replies[0]._replace(
+            samples=sum(each.samples for each in replies),
+            first_s=max(each.first_s for each in replies),
+            room=min(each.room for each in replies),
+            ranks=len(replies),
+        )
 
 
 class BeginCheck(BeginLoop):
@@ -154,9 +167,15 @@ class Lead(Request[Led]):
     most: int
     stops: tuple[int, ...]  # of the followers
 
+    def merged(self, replies: Sequence[Led]) -> Led:
+        return Led.of_ranks(replies)
+
 
 class Follow(Request[Followed]):
     file: Path
+
+    def merged(self, replies: Sequence[Followed]) -> Followed:
+        return Followed.of_ranks(replies)
 
 
 class Taken(NamedTuple):
@@ -172,9 +191,18 @@ class TakeSteps(Request[Taken]):
     by_phase: bool
     lead_in: int = 0  # untimed steps before those, which bring its queues to their usual state
 
+    def merged(self, replies: Sequence[Taken]) -> Taken:
+        """The slowest rank's times, and the samples of all."""
+        samples = zip(*(each.samples for each in replies), strict=False)
+        slowest = max(replies, key=lambda each: sum(each.seconds))
+        return slowest._replace(samples=list(map(sum, samples)))
+
 
 class TimeCollections(Request[float]):
     """After the timed steps: the seconds that full collections of garbage would add to each."""
+
+    def merged(self, replies: Sequence[float]) -> float:
+        return max(replies)
 
 
 class Peaked(NamedTuple):
@@ -196,11 +224,17 @@ class ReachPeak(Request[Peaked]):
     validating_s: float  # after which a validation's loader is cut short
     most_epochs: int = 1  # whose ends it goes past, for no longer than `validating_s`
 
+    def merged(self, replies: Sequence[Peaked]) -> Peaked:
+        return max(replies)
+
 
 class FollowGrowth(Request[Outlook]):
     """Take more steps, and then some short epochs."""
 
     seconds: float  # the setting
+
+    def merged(self, replies: Sequence[Outlook]) -> Outlook:
+        return max(replies, key=lambda each: sum(addition.rate for addition in each.growing))
 
 
 class RushToEnd(Request[Rushed]):
@@ -210,6 +244,12 @@ class RushToEnd(Request[Rushed]):
     sandbox: Path
     seconds: float
     pace: Pace
+
+    def merged(self, replies: Sequence[Rushed]) -> Rushed:
+        return max(replies, key=lambda each: (bool(each.shortfall), each.nbytes))._replace(
+            kept=max(each.kept for each in replies),
+            branches=never_taken([each.branches for each in replies]),
+        )
 
 
 class Slot(NamedTuple):

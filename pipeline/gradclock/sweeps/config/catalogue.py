@@ -11,7 +11,7 @@ from typing import Any
 from gradclock.errors import BadInput, choice, unknown
 from gradclock.methods.catalogue import SHIPPED, SUFFIXES, MethodSpec, in_order
 from gradclock.runner import notebooks
-from gradclock.runner.cases import CODE_SUFFIXES, NOTEBOOK, Target
+from gradclock.runner.cases import CODE_SUFFIXES, NOTEBOOK, Target, traces_in
 from gradclock.runner.plan import Listed
 from gradclock.sweeps.config import folders, values
 
@@ -82,10 +82,11 @@ def workload(setting: str, value: Any, argv: tuple[str, ...] = (), folder: str =
     if isinstance(value, Target):
         return Listed(value)
     text = str(value)
-    if traces := sorted(Path(folder, os.path.expanduser(text)).glob("*.pt.trace.json*")):
-        if len(traces) > 1:
-            raise BadInput(f"{text} holds {len(traces)} traces. Name one, such as {traces[-1]}.")
-        return Listed(Target(text, str(traces[0].resolve()), is_trace=True))
+    if text not in folders.files_of("workload") and (
+        traces := traces_in(Path(folder, os.path.expanduser(text)))
+    ):
+        path = traces[0] if len(traces) == 1 else traces[0].parent
+        return Listed(Target(text, str(path.resolve()), is_trace=True))
     is_trace = text.lower().endswith((".json", ".gz"))
     if is_trace or text.endswith(CODE_SUFFIXES):
         if not (path := Path(folder, os.path.expanduser(text))).is_file():

@@ -6,7 +6,7 @@ from gradclock.errors import BadInput
 from gradclock.results.axes import AXES
 from gradclock.sweeps.config.values import comma_readings, refuse_separators
 
-_WHOLE = ("batch_size", "threads", "workers", "seed")
+_WHOLE = ("batch_size", "threads", "ranks", "workers", "seed")
 _REAL = ("seconds", "timeout", "compile_timeout", "max_slowdown", "max_memory")
 _PADDED = r"(?<![\w.])\d+(,\d{3})*,0\d+(,\d{3})*(?![\w.])"  # no value in a list starts with a 0
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -58,6 +59,7 @@ def cases_of(
     """Without `{device}`, the script picks its own, and its row will say which."""
     require_placeholders(grid, target)
     devices = devices if "device" in placeholders.named_in(target.argv) else ["cpu"]
-    for device, size, args in product(devices, grid.batch_size or [1], grid.args):
-        case = Case(target.label, "step", SCRIPT, device, size, args=args)
+    target, sizes = replace(target, is_launched=bool(grid.ranks)), grid.batch_size or [1]
+    for device, ranks, size, args in product(devices, grid.ranks or [1], sizes, grid.args):
+        case = Case(target.label, "step", SCRIPT, device, size, ranks=ranks, args=args)
         yield PlannedCase(0, case, target, MethodSpec(SCRIPT), seed=seed)

@@ -16,7 +16,7 @@ from gradclock.runner.cases import Sampling
 from gradclock.runner.plan import Grid, Settings
 from gradclock.sweeps.config import catalogue, compose, folders, values
 
-MOST_CASES = 10_000
+MOST_CASES, MOST_RANKS = 10_000, 64
 _STUDY_KEYS = ("name", "question", "grids", "compare_by", "phases", "explain")
 
 
@@ -62,11 +62,14 @@ def grid(axes: Mapping[str, Any], only_on: Any, device: str) -> Grid:
         )
     argv, folder = _words(axes.get("argv")), str(axes.get("cwd") or "")
     workloads = axis("workload", partial(catalogue.workload, argv=argv, folder=folder))
-    if argv and not all(w.target.is_script or w.target.is_trace for w in workloads):
-        raise BadInput(
-            f"What follows -- is for a script, and {workloads[0].target} is a factory. Give it "
-            "+args.NAME=VALUE instead."
-        )
+    for target in (w.target for w in workloads if not (w.target.is_script or w.target.is_trace)):
+        if argv:
+            raise BadInput(
+                f"What follows -- is for a script, and {target} is a factory. Give it "
+                "+args.NAME=VALUE instead."
+            )
+        if axes.get("ranks") is not None:
+            raise BadInput(f"ranks= is for a script, and {target} is a factory. Leave it out.")
     return Grid(
         workload=workloads,
         quantity=axis("quantity", values.quantity),
@@ -76,6 +79,7 @@ def grid(axes: Mapping[str, Any], only_on: Any, device: str) -> Grid:
         layout=axis("layout", values.choice(LAYOUTS), ("as_built",)),
         precision=axis("precision", values.choice(PRECISIONS), ("as_built",)),
         threads=axis("threads", lambda s, v: values.whole(s, v, most=1024), (usable_cores(),)),
+        ranks=axis("ranks", lambda s, v: values.whole(s, v, most=MOST_RANKS)),
         args=_argument_sets(axes.get("args") or {}),
         given=frozenset(axis for axis in AXES if axes.get(axis) not in (None, {})),
         only_on=values.each("device", only_on, values.device) if only_on else (),
@@ -109,7 +113,7 @@ def _study_grids(config: Mapping[str, Any], given: Mapping[str, Any]) -> list[Gr
 
 def read(config: Mapping[str, Any]) -> Settings:
     study = config.get("study") or {}
-    given = {axis: config[axis] for axis in AXES if config[axis] is not None}
+    given = {axis: config[axis] for axis in AXES if config.get(axis) is not None}
     given |= {"argv": config["argv"]} if config["argv"] else {}
     grids = _study_grids(config, given) if study else [grid(given, None, "cpu")]
     refuse_large(sum(each.fewest_cases() for each in grids))

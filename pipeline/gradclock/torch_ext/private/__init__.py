@@ -32,6 +32,16 @@ from gradclock.torch_ext.private.dispatch import (
     writes_an_argument,
     written_arguments,
 )
+from gradclock.torch_ext.private.distributed import (
+    after_backward,
+    around_ddp_forward,
+    collective_launches,
+    collective_name,
+    collective_waits,
+    default_store,
+    is_sharded,
+    local_part,
+)
 from gradclock.torch_ext.private.graph import (
     dimensions,
     gradient_of,
@@ -71,6 +81,8 @@ from gradclock.torch_ext.private.profiler import is_profiling, memory_changes, t
 
 __all__ = [
     "MODULE_TABLES",
+    "after_backward", "around_ddp_forward", "collective_launches", "collective_name",
+    "collective_waits", "default_store", "is_sharded", "local_part",
     "BesideCompiler", "LoaderProgress", "OperatorMode", "accumulation_hooks", "active_modes",
     "autocast_switch", "backward_engine", "backward_options", "clear_cublas_workspaces",
     "compilations", "compile_for_checking", "compile_graph", "dimensions", "global_hooks",
