@@ -43,7 +43,7 @@ with gradclock.observe() as seen:
         step()
 found["first"], found["answer"] = dict(seen.findings[0]), seen.answer
 
-with profile(schedule=schedule(wait=0, warmup=1, active=4)) as profiler:
+with profile(schedule=schedule(wait=0, warmup=1, active=4, repeat=1)) as profiler:
     for _ in range(5):
         step()
         profiler.step()
