@@ -165,6 +165,7 @@ def test_a_rank_that_fails_is_named_and_leaves_no_process(fault, said, capsys):
             ["ranks=2"],
             "starts no process group",
         ),
+        ({LAUNCH: "torch.multiprocessing.spawn(train, (2,), 2)"}, ["ranks=2"], "its own ranks"),
     ],
 )
 def test_a_script_and_its_ranks_must_fit(changes, words, said, capsys):

@@ -39,6 +39,10 @@ CROWDED = (
     "It had to fight for cores, which can make any operator look slow. Stop other work, and run "
     "it again."
 )
+CROWDED_RANKS = (
+    "Its ranks had to fight for cores, which can make any operator look slow. Their exchanges have "
+    "threads of their own, so leave a core free for each rank."
+)
 COMPILED = (
     "torch.compile runs kernels of its own, so no operator was held to its floor. "
     "Explain the model without it to see those."
@@ -157,7 +161,9 @@ class Observer(Probes):
             self.memory.look(now=True)
 
     def _make_room(self, can_retime: bool) -> None:
-        if self.is_disposable and torch.get_num_threads() > 1 and can_retime:
+        if self.steps.world.size > 1:
+            self.warnings.append(CROWDED_RANKS)
+        elif self.is_disposable and torch.get_num_threads() > 1 and can_retime:
             self.time_on_one_thread()
         else:
             self.warnings.append(CROWDED)

@@ -93,6 +93,7 @@ def observe() -> Iterator[Observation]:
             outcome.append(observer.gather())
         except Exception as error:  # it must not surface inside the caller's step
             outcome.append(False if isinstance(error, Ended) else error)
+        steps.world.end()  # or the other ranks would wait for this one's part
 
     with observer.watching():
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:

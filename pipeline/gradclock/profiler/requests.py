@@ -78,6 +78,9 @@ class ExplainExhaustion(Request[Explanation | None]):
     planned: PlannedCase
     sandbox: Path
 
+    def merged(self, replies: Sequence[Explanation | None]) -> None:
+        """All ranks fail with the one that ran out, so theirs would mislead."""
+
 
 class FindLoopInVmap(Request[bool]):
     planned: PlannedCase

@@ -25,6 +25,7 @@ from gradclock.runner.loops import limits, scripts, stepping
 from gradclock.runner.loops.factory import FactoryLoop
 from gradclock.runner.loops.roots import watching_roots
 from gradclock.runner.loops.steps import Ended, Steps
+from gradclock.runner.ranks import groups
 from gradclock.runner.ranks.world import shared_cores
 from gradclock.torch_ext.frames import first_line
 
@@ -65,7 +66,7 @@ def survey(request: Diagnose) -> Diagnosis | None:
         try:
             with watching_roots(on_root):
                 steps.advance()
-                scripts.require_a_group(steps, target.label)
+                groups.require_one(steps.world, target.label)
                 observer.later = None if observer.factory else Later(steps.loop.gr_frame)
                 start_s, threads = time.monotonic() - began, torch.get_num_threads()
                 observer.warm_up()

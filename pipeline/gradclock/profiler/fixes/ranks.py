@@ -15,7 +15,7 @@ from gradclock.profiler.patches.source import LOOPS, Source, keyword, names, sto
 from gradclock.profiler.upcoming import word_of
 from gradclock.results.records import COMMUNICATION
 from gradclock.runner.loops.steps import alive
-from gradclock.runner.ranks.exchanges import GRADIENTS, SEARCH
+from gradclock.runner.ranks.exchanges import SEARCH
 
 _BY_A_SWITCH = 0.2  # a guess at the part of the exchanges' time that one may save
 
@@ -36,7 +36,8 @@ class _Pass(NamedTuple):
 
 def _pass(seen: Observed) -> _Pass:
     places = seen.evidence.balance.blocked if seen.evidence.balance else {}
-    backward, forward = ([at for name, at in places if name == x] for x in (GRADIENTS, SEARCH))
+    forward = [line for name, line in places if name == SEARCH]
+    backward = list({site[:2] for site in seen.evidence.trace.backwards})
     if len(backward) != 1:
         raise Uneditable("its backward passes are not all on one line")
     source = bindings.source_of(backward[0][0])

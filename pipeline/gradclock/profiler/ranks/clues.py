@@ -108,6 +108,8 @@ class _Needless:
         places = [p for p in self.left if p[0] == GRADIENTS or p[0].startswith("reduce_scatter")]
         if count > 1 and places:
             line, seconds = max(places, key=self.left.__getitem__)[1], 0.0
+            if self.seen.on_gpu and self.seen.trace.backwards:  # a kernel has its layer's line
+                line = self.seen.trace.backwards[-1][:2]
             for place in places:
                 seconds += self.left[place] * (1 - 1 / count)
                 self.left[place] /= count

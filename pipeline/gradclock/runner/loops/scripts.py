@@ -23,7 +23,6 @@ from gradclock.runner.loops.seeding import seed_new_generators
 from gradclock.runner.loops.steps import Finished, Steps
 from gradclock.runner.ranks import groups, launching
 from gradclock.runner.ranks.launching import Program
-from gradclock.runner.ranks.world import World
 from gradclock.runner.workers import variables
 from gradclock.runner.workers.serving import line
 from gradclock.torch_ext import private
@@ -44,7 +43,6 @@ _ADVICE = {
     ),
     "RANK": " If it needs the variables that torchrun sets, give ranks=1.",
 }
-_CAUSE = "cause"  # the key under which a rank tells the others why it has ended early
 
 
 def _failure(label: str, error: BaseException) -> Exception:
@@ -173,19 +171,12 @@ def _outcome(steps: Steps, label: str, program: Program) -> Exception:
     try:
         program()
     except BaseException as error:
-        if steps.world.has(_CAUSE):
-            return steps.world.read(_CAUSE)
+        if steps.world.has(groups.CAUSE):
+            return steps.world.read(groups.CAUSE)
         failure = _failure(f"Rank {line.number} of {label}" if line.is_rank else label, error)
         failure.__cause__ = error if limits.is_out_of_memory(error) else None
         return failure
     return Finished()
-
-
-def _tell_the_others(world: World, reason: Exception) -> None:
-    if world.size > 1:
-        if not isinstance(reason, Finished):
-            world.post(_CAUSE, reason)
-        groups.hang_up()
 
 
 def _seed(seed: int) -> None:
@@ -205,7 +196,7 @@ def _follow_ranks(planned: PlannedCase, steps: Steps, folder: Path) -> None:
     (launches := launching.Launches(folder, run)).watch()
     groups.supply_variables()
     groups.meet_in(folder, steps, launches, label)
-    steps.on_end = partial(_tell_the_others, steps.world)
+    steps.on_end = partial(groups.leave, steps.world)
 
 
 def start(planned: PlannedCase, steps: Steps, folder: Path) -> None:
@@ -233,15 +224,6 @@ def start(planned: PlannedCase, steps: Steps, folder: Path) -> None:
         _follow_ranks(planned, steps, folder)
     _seed(planned.seed + line.number)
     steps.run(partial(_outcome, steps, target.label, program))
-
-
-def require_a_group(steps: Steps, label: str) -> None:
-    """After the first step."""
-    if line.is_rank and not steps.world.store and os.environ.get("WORLD_SIZE") != "1":
-        raise BadInput(
-            f"{label} starts no process group, so each of its processes trains by itself. Run it "
-            "as one process, without ranks=."
-        )
 
 
 def too_few(label: str, taken: int, needed: int) -> BadInput:

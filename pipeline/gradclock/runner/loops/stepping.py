@@ -18,6 +18,7 @@ from gradclock.runner.loops.factory import FactoryLoop
 from gradclock.runner.loops.phases import PhaseTimer
 from gradclock.runner.loops.roots import watching_roots
 from gradclock.runner.loops.steps import Ended, Step, Steps
+from gradclock.runner.ranks import groups
 from gradclock.runner.training.follower import Follower
 from gradclock.runner.training.leader import Leader
 from gradclock.runner.training.messages import Followed, Led, Rushed
@@ -77,7 +78,7 @@ class _Loop:
         except Ended:
             if len(self.steps.history) < LEAST_STEPS:
                 raise self._too_few() from None
-        scripts.require_a_group(self.steps, self.target.label)
+        groups.require_one(self.steps.world, self.target.label)
         self.steps.device.wait()
         now, steps = time.perf_counter(), self.steps
         kind, index = steps.device.kind, steps.device.index

@@ -15,8 +15,9 @@ import psutil
 import torch.distributed as dist
 
 from gradclock.errors import BadInput
-from gradclock.runner.loops.steps import Steps
+from gradclock.runner.loops.steps import Finished, Steps
 from gradclock.runner.ranks.launching import Launches
+from gradclock.runner.ranks.world import World
 from gradclock.runner.sandbox.redirect import replace_everywhere
 from gradclock.runner.workers.serving import line
 from gradclock.torch_ext.frames import USER, rank
@@ -24,6 +25,7 @@ from gradclock.torch_ext.frames import USER, rank
 # What `torchrun` gives a lone rank.
 LONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "GROUP_RANK": "0", "WORLD_SIZE": "1"}
 LONE_RANK |= {"LOCAL_WORLD_SIZE": "1", "MASTER_ADDR": "localhost", "MASTER_PORT": "29500"}
+CAUSE = "cause"  # the key under which a rank tells the others why it has ended early
 _LAST_MESSAGES_S = 0.5
 
 
@@ -85,12 +87,24 @@ def meet_in(folder: Path, steps: Steps, launches: Launches, label: str) -> None:
     replace_everywhere({plain: init})
 
 
-def hang_up() -> None:
-    """Soon, as the end of this process would. Ranks that wait for this one then fail."""
+def require_one(world: World, label: str) -> None:
+    """After the first step."""
+    if line.is_rank and not world.store and os.environ.get("WORLD_SIZE") != "1":
+        raise BadInput(
+            f"{label} starts no process group, so each of its processes trains by itself. Run it "
+            "as one process, without ranks=."
+        )
+
+
+def leave(world: World, reason: Exception) -> None:
+    """Hang up soon, as the end of this process would. Ranks that wait for this one then fail."""
 
     def shut() -> None:
         for connection in psutil.Process().net_connections("tcp"):
             with suppress(OSError), socket.socket(fileno=os.dup(connection.fd)) as own:
                 own.shutdown(socket.SHUT_RDWR)
 
-    threading.Timer(_LAST_MESSAGES_S, shut).start()
+    if world.size > 1:
+        if not isinstance(reason, Finished):
+            world.post(CAUSE, reason)
+        threading.Timer(_LAST_MESSAGES_S, shut).start()

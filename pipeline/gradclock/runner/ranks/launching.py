@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gradclock.errors import BadInput
 from gradclock.runner.sandbox.redirect import replace_everywhere
 from gradclock.runner.workers import serving
 from gradclock.runner.workers.serving import line
@@ -81,6 +82,8 @@ class Launches:
     def _start_processes(
         self, plain: Any, fn: Any, args: tuple = (), nprocs: int = 1, *more: Any, **named: Any
     ) -> Any:
+        if line.is_ours and line.is_rank and not assigned:
+            raise BadInput("It starts its own ranks. Give it neither ranks= nor a launcher.")
         if not self._is_launcher:
             return plain(fn, args, nprocs, *more, **named)
         self.started += nprocs
@@ -89,7 +92,8 @@ class Launches:
 
     def _start(self, plain: Any, process: BaseProcess) -> None:
         own = vars(process)
-        if not (self._is_launcher and _joins_a_group(own["_target"], *own["_args"])):
+        may_be_a_rank = self._is_launcher and not process.daemon  # as a loader's worker is
+        if not (may_be_a_rank and _joins_a_group(own["_target"], *own["_args"])):
             return plain(process)
         call = partial(_without_index, partial(own["_target"], *own["_args"], **own["_kwargs"]))
         own.update(_target=_Rank(self, call), _args=(self.started,), _kwargs={})
@@ -145,7 +149,8 @@ def _joins_a_group(*functions: object) -> bool:
     """Whether one of the user's functions, or one that it names, starts a process group."""
     waiting, seen = list(functions), set[FunctionType]()
     while waiting:
-        function = getattr(function := waiting.pop(), "func", function)
+        function = waiting.pop()
+        function = function.func if isinstance(function, partial) else function
         if not isinstance(function, FunctionType) or function in seen:
             continue
         seen.add(function)

@@ -67,7 +67,7 @@ class World:
         values = []
         for rank in range(self.size):
             key = f"round/{self._rounds}/{rank}"
-            while not (self.has(key) or self.has(f"ended/{rank}")):
+            while not (self.has(key) or self.has(f"ended/{rank}") or self.has_ended):
                 if not meanwhile():
                     time.sleep(_POLL_S)
             if self.has(key):
