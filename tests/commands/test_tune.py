@@ -27,6 +27,13 @@ def _one_thread(monkeypatch):
     monkeypatch.setattr(training_script, "SCRIPT", alone)
 
 
+@pytest.fixture(autouse=True)
+def _few_repeats(monkeypatch):
+    """The clock of these tests has next to no noise."""
+    monkeypatch.setattr(tune, "_MOST_ON_TRIAL", 3)
+    monkeypatch.setattr(tune, "_CLEAR_GAIN", 0)
+
+
 def test_the_winners_are_measured_together_and_their_patch_passes(step_clock, only_fixes, capsys):
     step_clock.update(freeze=0.5, whole_batches=0.5, workers=0.8, fused=1.5, bf16=0.1)
     only_fixes(*step_clock)

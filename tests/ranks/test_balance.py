@@ -34,10 +34,17 @@ def test_waiting_is_told_from_exchanging():
     assert [each["exchange_s"] for each in found.costs] == pytest.approx([EXCHANGE_S] * 3)
 
 
-def test_work_that_one_rank_does_now_and_then_is_blamed():
+@pytest.mark.parametrize(
+    ("others", "is_blamed"),
+    [({7: 0.1, 8: 0.1}, True), ({7: 0.5, 8: 0.1}, False), ({8: 0.1}, False)],
+    ids=["alone", "all_are_slow_then", "the_other_did_not_look"],
+)
+def test_work_that_one_rank_does_now_and_then(others, is_blamed):
     rare = SAVE._replace(is_rare=True)
-    [lag] = balance(world([USUAL | {rare: 0.04}, USUAL])).lags
-    assert (lag.rank, lag.parts, lag.seconds) == (0, [rare], pytest.approx(0.04))
+    first, second = world([USUAL | {rare: 0.04}, USUAL])
+    first = first._replace(traced_s={7: 0.5, 8: 0.1}, rare_s={rare: {7: 0.4}})
+    lags = balance([first, second._replace(traced_s=others)]).lags
+    assert [(lag.rank, lag.parts) for lag in lags] == [(0, [rare])] * is_blamed
 
 
 @pytest.mark.parametrize(

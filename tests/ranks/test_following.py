@@ -121,6 +121,12 @@ dist.all_reduce(x)
     assert not any(fixes[name].condition for name in names)
 
 
+def test_gradients_that_are_read_between_the_passes_need_their_exchange():
+    read = {"if index % 2:": "model.module.bias.grad.clamp_(-1, 1)\n            if index % 2:"}
+    findings = gradclock.explain(written(read), ranks=2, **BRIEF).findings
+    assert "synced_accumulation" not in {each.cause for each in findings}
+
+
 def test_the_ranks_see_each_others_files_and_a_used_search_is_spared():
     share = """\
 rank or torch.save(model.module, "shared.pt")
@@ -187,9 +193,9 @@ NO_SYNC = {"pass": "model.require_backward_grad_sync = bool(index % 2)"}
         ({}, {"pass": "model.require_backward_grad_sync = False"}, "the gradient of"),
         ({}, {"0.01)": "0.01 + 0.01 * rank)"}, "in step 1 on rank 1, the lr of"),
         (SHARDED, {"pass": "model.set_requires_gradient_sync(bool(index % 2))"}, ""),
-        (SHARDED, {"pass": "x = x * (1 + rank * (epoch > 2))"}, "after 3 epochs"),
+        (SHARDED, {"pass": "x = x * (1 + rank)"}, "in step 1"),
     ],
-    ids=["no_sync", "never_synced", "one_rank", "sharded", "sharded_later"],
+    ids=["no_sync", "never_synced", "one_rank", "sharded", "sharded_differs"],
 )
 def test_each_ranks_training_is_checked(both, edit, difference, monkeypatch):
     def race(job, comparison, checked, *_, **__):

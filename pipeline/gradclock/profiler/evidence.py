@@ -163,6 +163,7 @@ class Trace:
     reads: dict[Site, int] = field(default_factory=dict)  # single elements that the code asked for
     unread: list[Gradient] = field(default_factory=list)
     backwards: list[Site] = field(default_factory=list)  # the line of each backward pass
+    summed: int = 0  # of those, the ones that only add to the gradients of the pass before
     callees: dict[Line, set[str]] = field(default_factory=dict)  # the functions under each line
     spans: dict[Line, list[range]] = field(default_factory=dict)  # and the operators under each
     picked: Samples = Samples()  # the rows that it takes of a constant table

@@ -105,7 +105,13 @@ class Observer(Probes):
         if not self.meetings.found:  # as a short loop may have ended by the next time
             self._meet(0)
         with self.steps.apart():
-            self._probe()
+            is_recorded = self._probe()
+        with self.steps.apart():  # so that all ranks watch the same steps
+            self._watch_in_a_row(records=is_recorded and not self.evidence.on_gpu)
+            self.memory.look(now=True)
+            if not self.evidence.has_kernels:
+                self.time_more_lines(_MOST_PASSES)
+                self.memory.look(now=True)
         self._meet(_MEETING * self.seconds)
         if self.evidence.has_kernels and self.steps.world.size > 1:
             with self.steps.apart():
@@ -119,7 +125,8 @@ class Observer(Probes):
             if self.is_disposable and self.has_time():
                 self.memory.unkept_rate = unkept.rate_in_every_step(self.memory)
 
-    def _probe(self) -> None:
+    def _probe(self) -> bool:
+        """Returns whether a step's operators were recorded."""
         seen, self.began = self.evidence, time.monotonic()
         cores = host.core_times(os.getpid())
         self.describe()
@@ -154,11 +161,7 @@ class Observer(Probes):
             seen.loader_wait_s = pace.wait_for_workers(self.steps, _WAITING * self.seconds)
         if self.is_disposable and not self.factory:
             self._gather_the_rest()
-        self._watch_in_a_row(records=bool(recorder) and not seen.on_gpu)
-        self.memory.look(now=True)
-        if not seen.has_kernels:
-            self.time_more_lines(_MOST_PASSES)
-            self.memory.look(now=True)
+        return bool(recorder)
 
     def _make_room(self, can_retime: bool) -> None:
         if self.steps.world.size > 1:

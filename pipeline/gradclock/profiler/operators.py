@@ -270,6 +270,7 @@ class Recorder(Stopwatch):
             functions={spot: code for spot, code in spots.items() if spot},
             reads=dict(self.picks | self.reads),  # a read is a pick, or a Python number, or both
             backwards=self.backwards,
+            summed=len(self.summed),
             callees=timeline.callees,
             spans=timeline.spans,
         )

@@ -129,14 +129,25 @@ def _without_sync(seen: Observed) -> Edits:
     yield from source.inside(first, manager, *following)
 
 
+def _if_it_updates_elsewhere(seen: Observed) -> str:
+    """A condition, as an update with an epoch's last batches would get gradients of one rank."""
+    with suppress(Uneditable):
+        source, loop, _ = _pass(seen)
+        inside = [call for call in within(loop, ast.Call) if word_of(call.func) == "step"]
+        for call in within(source.tree, ast.Call):
+            if call not in inside and ast.unparse(call) in map(ast.unparse, inside):
+                return f"{source.place(call)} never updates with passes that were left over"
+    return ""
+
+
 class NoSync(Fix):
     """Exchange the gradients only in the last backward pass of an update."""
 
     @classmethod
     def find(cls, seen: Observed) -> Iterator[Fix]:
         if clue := seen.clue("synced_accumulation"):
-            edits, condition = _without_sync(seen), seen.if_more_gradients()
-            yield cls(name="no_sync", edits=edits, clue=clue, condition=condition)
+            condition = seen.if_more_gradients() or _if_it_updates_elsewhere(seen)
+            yield cls(name="no_sync", edits=_without_sync(seen), clue=clue, condition=condition)
 
 
 def _if_the_graph_varies(seen: Observed) -> str:

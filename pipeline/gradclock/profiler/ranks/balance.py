@@ -47,6 +47,8 @@ class RankView(NamedTuple):
     on_device: bool = False
     peak_bytes: int = 0
     lacks_gradients: bool = False  # whether a weight under DDP got none in some pass
+    traced_s: Mapping[int, float] = {}  # its own time in the steps whose lines it timed
+    rare_s: Mapping[Part, Mapping[int, float]] = {}  # of each rare part, in those
 
 
 class Blocked(NamedTuple):
@@ -110,6 +112,14 @@ class _Typical:
         self.work = _medians([view.work for view in views])
         self.total_s = median_low(sum(view.parts.values()) for view in views)
         self.plain_s = median_low(map(self._plain_s, views))
+        traced = set.intersection(*(set(view.traced_s) for view in views))
+        self.traced_s = {n: median_low(view.traced_s[n] for view in views) for n in traced}
+
+    def _is_only_its(self, view: RankView, part: Part) -> bool:
+        """Whether a rare part put it behind in steps that all ranks timed, as one may miss it."""
+        steps = view.rare_s.get(part, {}).keys() & self.traced_s.keys()
+        behind = sum(view.traced_s[step] - self.traced_s[step] for step in steps)
+        return 2 * behind > sum(view.rare_s[part][step] for step in steps)
 
     def _plain_s(self, view: RankView) -> float:
         return fmean([view.own_s[step] for step in self.steps] or [0])
@@ -130,7 +140,11 @@ class _Typical:
         is_seen = self._plain_s(view) - self.plain_s > _SEEN * step_s
         extra = {part: s - self.parts.get(part, 0) for part, s in view.parts.items()}
         extra = {p: s for p, s in extra.items() if s > _LEAST_PART * step_s}
-        extra = {part: s for part, s in extra.items() if part.is_rare or is_seen}
+        extra = {
+            part: s
+            for part, s in extra.items()
+            if (self._is_only_its(view, part) if part.is_rare else is_seen)
+        }
         slow = [
             part
             for part in extra

@@ -18,9 +18,14 @@ def _decide(views: list[RankView | None]) -> Balance | None:
 
 
 def _averaged_passes(observer: Observer) -> int:
+    """A loop that reads the gradients between its passes may need their average.
+
+    FSDP2 reads them itself, so that tells nothing there.
+    """
     steps = observer.steps
     counts = (s.number_of("averaged") // max(1, s.number_of("updates")) for s in steps.history)
-    return min(steps.passes, median_low(counts))
+    summed = observer.evidence.trace.summed if alive(DistributedDataParallel) else steps.passes
+    return min(steps.passes, median_low(counts), 1 + summed)
 
 
 def _enter(observer: Observer, found: Balance) -> None:
@@ -45,7 +50,8 @@ def join(observer: Observer, is_enough: bool) -> int | None:
         for spot, seconds in seen.activity.by_spot(seen.activity.blocked).items():
             for times in (seen.wall, seen.cost):
                 times[spot] = max(0, times.get(spot, 0) - seconds)
-    found = world.settle(view_of(seen, observer.meetings) if is_enough else None, _decide)
+    view = view_of(seen, observer.meetings, observer.whole.tallies) if is_enough else None
+    found = world.settle(view, _decide)
     if found:
         _enter(observer, found)
     return found and found.explained

@@ -11,6 +11,7 @@ from gradclock.profiler.charges import Spot
 from gradclock.profiler.evidence import Evidence
 from gradclock.profiler.ranks.balance import Meeting, Part, RankView
 from gradclock.profiler.traces.activity import Activity
+from gradclock.profiler.tracing_cost import Tallies
 from gradclock.results.records import COMMUNICATION
 from gradclock.runner.loops.steps import Backward, Listener, Steps
 from gradclock.runner.ranks.exchanges import GRADIENTS, Exchange
@@ -104,10 +105,17 @@ def by_part(amounts: Mapping[Spot, float]) -> dict[Part, float]:
     )
 
 
-def view_of(seen: Evidence, meetings: Meetings) -> RankView:
+def view_of(seen: Evidence, meetings: Meetings, traced: Mapping[int, Tallies]) -> RankView:
+    """`traced` are the steps in a row whose lines were timed, by their numbers."""
     steps, work = meetings.steps, defaultdict[Spot, float](float)
     for op in seen.trace.ops:
         work[op.spot] += op.flops + _FLOPS_A_BYTE * op.nbytes
+    traced_s, rare_s = {}, defaultdict[Part, dict[int, float]](dict)
+    for number, tallies in traced.items():
+        parts = by_part({spot: tally.seconds for spot, tally in tallies.items()})
+        traced_s[number] = sum(parts.values())
+        for part in (part for part in parts if part.is_rare):
+            rare_s[part][number] = parts[part]
     return RankView(
         rank=steps.world.rank,
         parts=by_part(seen.wall),
@@ -117,4 +125,6 @@ def view_of(seen: Evidence, meetings: Meetings) -> RankView:
         on_device=seen.on_gpu,
         peak_bytes=steps.device.peak_bytes(),
         lacks_gradients=meetings.lacks_gradients,
+        traced_s=traced_s,
+        rare_s=dict(rare_s),
     )
