@@ -19,9 +19,9 @@ STUDIES += ["second_order"]
 STUDY = "name: {}\ngrids: [{{workload: 'model.py:build', method: backward, threads: 1}}]\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "studies",
-    [["layout"], pytest.param(STUDIES, marks=[pytest.mark.slow, pytest.mark.end_to_end])],
+    "studies", [["layout"], pytest.param(STUDIES, marks=pytest.mark.end_to_end)]
 )
 def test_dvc_repro_runs_every_study_and_then_only_what_changed(studies):
     for name in ("conf", "pipeline"):

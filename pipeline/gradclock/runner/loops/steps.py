@@ -309,7 +309,10 @@ class Steps:
         if self.device.is_capturing():
             return run()
         if self._waits is None:
-            self._waits = not held_by_any().isdisjoint(leaves_of(roots))
+            held = held_by_any()  # under FSDP2 the graph has gathered copies of them
+            self._waits = any(map(private.is_sharded, held)) or not held.isdisjoint(
+                leaves_of(roots)
+            )
         result = self.within(
             "backward", Backward(roots, targets), partial(self.exchanges.backward, roots, run)
         )
