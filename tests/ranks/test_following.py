@@ -140,6 +140,11 @@ rank or torch.save(model.module, "shared.pt")
     assert os.listdir() == ["train.py"]
 
 
+def test_one_rank_may_work_on_after_the_other_has_ended():
+    ending = {"range(1000)": "range(1)", LAUNCH: f"{LAUNCH}; time.sleep(1.5 * dist.get_rank())"}
+    assert len(gradclock.explain(written(ending), ranks=2, **BRIEF).ranks) == 2
+
+
 @pytest.mark.parametrize(
     ("fault", "said"),
     [

@@ -87,7 +87,8 @@ def _is_behind_the_loader(clue: Clue, seen: Evidence) -> bool:
     step_s, occasion = sum(seen.wall.values()), seen.occasions.get(clue.site.occasion or ("", 0))
     is_brief = clue.share < seen.batches_ahead * (occasion.rate if occasion else 1)
     is_limit = (seen.loader_wait_s or 0) > _WAITING * step_s
-    return is_limit and is_brief and kind_of(clue.cause, False) not in ("loader", "validation")
+    is_apart = kind_of(clue.cause, False) in ("loader", "validation", "communication")
+    return is_limit and is_brief and not is_apart
 
 
 def measure(*books: Ledger) -> tuple[list[Clue], list[Charge]]:

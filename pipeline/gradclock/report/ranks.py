@@ -25,8 +25,11 @@ def overview(explanation: Explanation) -> str:
     if not (costs := explanation.get("ranks")):
         return ""
     longest = max(costs, key=lambda each: each["waiting_s"])
-    return (
-        f"Its {len(costs):,} ranks spend {units.seconds(longest['exchange_s'], 2)} of a step on "
-        f"exchanges, and wait up to {units.seconds(longest['waiting_s'], 2)} for each other. The "
-        f"lines and shares are those of rank {explanation['explained_rank']}."
-    )
+    said = "were not seen to exchange anything"
+    if longest["exchange_s"]:
+        said = (
+            f"spend {units.seconds(longest['exchange_s'], 2)} of a step on exchanges, and wait up "
+            f"to {units.seconds(longest['waiting_s'], 2)} for each other"
+        )
+    whose = f"The lines and shares are those of rank {explanation['explained_rank']}."
+    return f"Its {len(costs):,} ranks {said}. {whose}"

@@ -7,6 +7,7 @@ from gradclock.profiler import words
 from gradclock.profiler.charges import Site
 from gradclock.profiler.evidence import Clue, Evidence
 from gradclock.profiler.ranks.balance import Balance, Lag, Line
+from gradclock.profiler.ranks.uses import is_only_logged
 from gradclock.runner.ranks.exchanges import BUFFERS, GRADIENTS, SEARCH
 
 LEAST_SHARE, _LEAST_IF_NEEDLESS, _LEAST_UNEVEN = 0.1, 0.02, 0.25
@@ -24,8 +25,8 @@ _FIX_OF_LOGGING = (
     "If it is only for logging, add the values up on each rank, and exchange them when you print."
 )
 _FIX_OF_AN_EXCHANGE = (
-    "Give each rank more work for each exchange: a larger batch, or accumulation under no_sync(). "
-    "Under DDP, gradient_as_bucket_view=True spares a copy."
+    "Give each rank more work for each exchange, as with a larger batch. Join small exchanges into "
+    "one. Under DDP, gradient_as_bucket_view=True spares a copy."
 )
 
 
@@ -135,7 +136,10 @@ class _Needless:
     def logging(self) -> Iterator[Clue]:
         by_line = defaultdict[Line, list[str]](list)
         for name, line in self.left:
-            if name not in (BUFFERS, SEARCH, GRADIENTS) and line in self.seen.idle_collectives:
+            is_idle = (
+                name not in (BUFFERS, SEARCH, GRADIENTS) and line in self.seen.idle_collectives
+            )
+            if is_idle and is_only_logged(line):
                 by_line[line].append(name)
         for line, names in by_line.items():
             seconds = sum(self.left.pop((name, line)) for name in names)
@@ -150,7 +154,7 @@ class _Needless:
                 evidence += "The exchange of gradients already keeps the ranks in step."
                 fix = "Remove it, unless a rank reads a file that another has just written."
             else:
-                evidence += "No operator takes its result on to a loss or a weight."
+                evidence += "Its result reaches no loss or weight, and is only kept or logged."
                 fix = _FIX_OF_LOGGING
             if seconds > _LEAST_IF_NEEDLESS * self.step_s:
                 yield self._clue("logging_collective", line, seconds, evidence, fix)

@@ -100,7 +100,8 @@ def leave(world: World, reason: Exception) -> None:
     """Hang up soon, as the end of this process would. Ranks that wait for this one then fail."""
 
     def shut() -> None:
-        for connection in psutil.Process().net_connections("tcp"):
+        connections = psutil.Process().net_connections("tcp")
+        for connection in (each for each in connections if each.raddr):  # gloo must go on listening
             with suppress(OSError), socket.socket(fileno=os.dup(connection.fd)) as own:
                 own.shutdown(socket.SHUT_RDWR)
 
