@@ -192,21 +192,22 @@ NO_SYNC = {"pass": "model.require_backward_grad_sync = bool(index % 2)"}
 
 
 @pytest.mark.parametrize(
-    ("both", "edit", "difference"),
+    ("both", "edit", "difference", "sandbox"),
     [
-        ({}, NO_SYNC, ""),
-        ({}, {"pass": "model.require_backward_grad_sync = False"}, "the gradient of"),
-        ({}, {"0.01)": "0.01 + 0.01 * rank)"}, "in step 1 on rank 1, the lr of"),
-        (SHARDED, {"pass": "model.set_requires_gradient_sync(bool(index % 2))"}, ""),
-        (SHARDED, {"pass": "x = x * (1 + rank)"}, "in step 1"),
+        ({}, NO_SYNC, "", "auto"),
+        ({}, {"pass": "model.require_backward_grad_sync = False"}, "the gradient of", "auto"),
+        ({}, {"0.01)": "0.01 + 0.01 * rank)"}, "in step 1 on rank 1, the lr of", "redirect"),
+        (SHARDED, {"pass": "model.set_requires_gradient_sync(bool(index % 2))"}, "", "auto"),
+        (SHARDED, {"pass": "x = x * (1 + rank)"}, "in step 1", "auto"),
     ],
     ids=["no_sync", "never_synced", "one_rank", "sharded", "sharded_differs"],
 )
-def test_each_ranks_training_is_checked(both, edit, difference, monkeypatch):
+def test_each_ranks_training_is_checked(both, edit, difference, sandbox, monkeypatch):
     def race(job, comparison, checked, *_, **__):
         raise Checked(*checked.likeness.values())
 
     monkeypatch.setattr(loops, "race", race)
+    monkeypatch.setenv("GRADCLOCK_SANDBOX", sandbox)
     with pytest.raises(Checked) as stopped:
         gradclock.compare(written(both), written(both | edit, "new.py"), ranks=2, **BRIEF)
     [like] = stopped.value.args

@@ -212,6 +212,7 @@ def start(planned: PlannedCase, steps: Steps, folder: Path) -> None:
         checkouts.enter(*target.tree)
     if not assigned:
         sandbox.protect(folder, target.location, argv)
+        line.pid = os.getpid()  # under a watcher, it returns in a fork
         if target.is_launched:
             program = partial(launching.launch, planned.case.ranks, program)
     edits.use(dict(target.edit.sources))
