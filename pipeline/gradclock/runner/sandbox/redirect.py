@@ -131,7 +131,8 @@ class Redirect:
     def reading(self, given: Any, folder: int | None = None, follow: bool = True) -> Any:
         if not isinstance(given, str | bytes | os.PathLike) or not (text := os.fsdecode(given)):
             return given
-        if folder is None and not (self.has_moved_in or self.overlay.may_differ(text)):
+        is_elsewhere = folder is not None or (self.has_moved_in and not os.path.isabs(text))
+        if not (is_elsewhere or self.overlay.may_differ(text)):
             return given
         return self.overlay.shown(self.path(given, folder, follow))
 
