@@ -2,6 +2,7 @@
 
 import gc
 import re
+import sys
 import time
 import warnings
 import weakref
@@ -374,3 +375,34 @@ def test_a_node_shows_what_it_saves_until_backward_has_run():
 def test_a_sparse_tensor_shows_its_parts_before_it_is_coalesced():
     sparse = torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], (4,), check_invariants=True)
     assert [part.numel() for part in private.sparse_parts(sparse)] == [2, 2]
+
+
+def test_a_collective_is_launched_and_waited_for_under_its_own_name(monkeypatch):
+    def noting(plain, kind):
+        def call(*args, **named):
+            seen.append((kind, private.collective_name(sys._getframe())))
+            return plain(*args, **named)
+
+        return call
+
+    seen, store = [], torch.distributed.HashStore()
+    places = {"launch": private.collective_launches(), "wait": private.collective_waits()}
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        for kind, found in places.items():
+            for holder, name in found:
+                monkeypatch.setattr(holder, name, noting(getattr(holder, name), kind))
+        torch.distributed.all_reduce(torch.ones(1))
+        private.default_store().set("key", "value")
+        assert private.default_store().get("key") == b"value"
+    finally:
+        torch.distributed.destroy_process_group()
+    assert seen == [("launch", "all_reduce"), ("wait", "all_reduce")]
+
+
+def test_a_callback_runs_after_the_last_node_of_a_backward_pass():
+    x, seen = torch.ones((), requires_grad=True), []
+    y = x.exp()
+    y.grad_fn.register_prehook(lambda _: private.after_backward(lambda: seen.append(x.grad.item())))
+    y.backward()
+    assert seen == [y.item()]

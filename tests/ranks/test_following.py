@@ -90,6 +90,7 @@ def test_a_slow_rank_is_named_with_its_line_however_it_was_started(launch, ranks
     first, [quick, slow] = result.findings[0], result.ranks
     assert (first.kind, first["rank"], first.line) == ("communication", 1, 14)
     assert quick["waiting_s"] > slow["waiting_s"]
+    assert first.fix.endswith("train.py edited.py" + " ranks=2" * bool(ranks))
     assert result.answer.startswith("Rank 1 is slow at train.py:14")
     assert os.listdir() == ["train.py"]
 
@@ -121,6 +122,52 @@ dist.all_reduce(x)
     assert not any(fixes[name].condition for name in names)
 
 
+UPDATE = "if index % 2:\n                optimizer.step()\n                optimizer.zero_grad()"
+SKIPS = """\
+if index % 4 != 3:
+                continue
+            optimizer.step()
+            optimizer.zero_grad()
+        optimizer.step()"""
+SCHEDULED = {"loader =": "scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 9)\n    loader ="}
+SPARE = {
+    "nn.Linear(4, 2))": "net, find_unused_parameters=True)",
+    "model =": "net = nn.Linear(4, 2); net.spare = nn.Linear(1, 1); model =",
+}
+
+
+@pytest.mark.parametrize(
+    ("changes", "wanted", "conditions"),
+    [
+        (
+            {"320": "32", UPDATE: "pass\n        optimizer.step()\n        optimizer.zero_grad()"},
+            ["if index == len(loader) - 1 else model.no_sync():"],
+            {"no_sync": ""},
+        ),
+        (
+            {"320": "3200", UPDATE: f"{SKIPS}\n"},
+            ["if not (index % 4 != 3) else model.no_sync():"],
+            {"no_sync": "train.py:21"},
+        ),
+        (
+            SCHEDULED | SPARE | {UPDATE: f"{UPDATE}\n            scheduler.step()"},
+            ["if index % 2 else model.no_sync():", "parameters=False, static_graph=True)"],
+            {"no_sync": "", "static_graph": ""},
+        ),
+    ],
+    ids=["after_the_loop", "left_over", "scheduler_and_spare_weights"],
+)
+def test_no_sync_finds_the_last_pass(changes, wanted, conditions, monkeypatch):
+    monkeypatch.setattr(tune.Tuning, "search", lambda _, seen: fixes.update(seen.proposals))
+    fixes = {}
+    gradclock.tune(written(changes), ranks=2, **BRIEF)
+    [text] = applying.applied({}, [r for name in conditions for r in fixes[name].rewrites]).values()
+    assert [part for part in wanted if part not in text.decode()] == []
+    assert {
+        name: fixes[name].condition.split(" ")[0].strip(",") for name in conditions
+    } == conditions
+
+
 def test_gradients_that_are_read_between_the_passes_need_their_exchange():
     read = {"if index % 2:": "model.module.bias.grad.clamp_(-1, 1)\n            if index % 2:"}
     findings = gradclock.explain(written(read), ranks=2, **BRIEF).findings
@@ -133,9 +180,7 @@ rank or torch.save(model.module, "shared.pt")
     dist.barrier()
     torch.load("shared.pt", weights_only=False)
     optimizer ="""
-    spare = "net = nn.Linear(4, 2); net.spare = nn.Linear(1, 1); model ="
-    changes = {"nn.Linear(4, 2))": "net, find_unused_parameters=True)", "model =": spare}
-    result = gradclock.explain(written(changes | {"optimizer =": share}), ranks=2, **BRIEF)
+    result = gradclock.explain(written(SPARE | {"optimizer =": share}), ranks=2, **BRIEF)
     assert "find_unused_parameters" not in {each.cause for each in result.findings}
     assert os.listdir() == ["train.py"]
 

@@ -1,6 +1,7 @@
 """`explain`: a diagnosis in a worker. A factory starts quickly, so its fixes are tried too."""
 
 import math
+import os
 import shlex
 from contextlib import suppress
 from dataclasses import replace
@@ -31,9 +32,12 @@ def _how_to_test(planned: PlannedCase, can_tune: bool) -> str:
     target, case = planned.target, planned.case
     if target.is_script:
         words = ["tune", target.label] if can_tune else ["compare", target.label, "edited.py"]
+        if target.is_launched:
+            words.append(f"ranks={case.ranks}")
         if argv := placeholders.filled(target.argv, case):
             words += ["--", *argv]
-        return f"To test that, run: {shlex.join(['gradclock', *words])}"
+        launch = [f"{k}={v}" for k, v in os.environ.items() if k.startswith("ACCELERATE_")]
+        return f"To test that, run: {shlex.join([*launch, 'gradclock', *words])}"
     before = target.label if ":" in target.label else f"{target.location}:{target.attribute}"
     words = ["gradclock", "compare", before, f"{before.rpartition(':')[0]}:fixed"]
     if case.quantity != "gradient":

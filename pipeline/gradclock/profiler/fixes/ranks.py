@@ -32,6 +32,12 @@ class _Pass(NamedTuple):
     source: Source
     loop: ast.For | ast.While
     statements: list[ast.stmt]
+    update_lines: set[int]  # of that file, at which an optimizer worked
+
+    def updates(self, *nodes: ast.AST) -> list[ast.Call]:
+        """The calls in these that step an optimizer. A scheduler's `step` is none."""
+        calls = (call for node in nodes for call in within(node, ast.Call))
+        return [c for c in calls if word_of(c.func) == "step" and c.lineno in self.update_lines]
 
 
 def _pass(seen: Observed) -> _Pass:
@@ -55,11 +61,9 @@ def _pass(seen: Observed) -> _Pass:
         (i for i, s in enumerate(loop.body[: last + 1]) if s.lineno <= min(lines, default=0)),
         default=0,
     )
-    return _Pass(source, loop, loop.body[first : last + 1])
-
-
-def _updates(node: ast.AST) -> bool:
-    return any(word_of(call.func) == "step" for call in within(node, ast.Call))
+    sites = (spot.site for spot in seen.evidence.wall if spot.phase == "optimizer")
+    update_lines = {site.line for site in sites if site.file == source.file}
+    return _Pass(source, loop, loop.body[first : last + 1], update_lines)
 
 
 def _is_steady(expression: ast.expr, statements: list[ast.stmt]) -> bool:
@@ -74,22 +78,23 @@ def _is_steady(expression: ast.expr, statements: list[ast.stmt]) -> bool:
 
 def _by_a_test(found: _Pass) -> str | None:
     """Where the loop updates only if some test holds, or skips that unless it does."""
-    source, loop, statements = found
+    source, loop, statements, _ = found
     rest = loop.body[loop.body.index(statements[0]) :]
     for index, statement in enumerate(rest):
         if isinstance(statement, ast.If) and _is_steady(statement.test, rest[:index]):
             test, later = source.text(statement.test), rest[index + 1 :]
-            if any(map(_updates, statement.body)) and not any(map(_updates, later)):
+            if found.updates(*statement.body) and not found.updates(*statement.orelse, *later):
                 return test
-            if isinstance(statement.body[-1], ast.Continue) and any(map(_updates, later)):
+            if isinstance(statement.body[-1], ast.Continue) and found.updates(*later):
                 return f"not ({test})"
     return None
 
 
 def _by_a_count(found: _Pass) -> str | None:
     """Where the update follows the loop."""
-    source, loop, _ = found
-    if _updates(loop) or any(isinstance(n, ast.Break | ast.Continue) for n in ast.walk(loop)):
+    source, loop, *_ = found
+    may_skip = any(isinstance(node, ast.Break | ast.Continue) for node in ast.walk(loop))
+    if found.updates(loop) or may_skip:
         return None
     match loop:
         case ast.For(ast.Name(index), ast.Call(ast.Name("range"), [count], [])):
@@ -114,7 +119,7 @@ def _is_always_wrapped(seen: Observed, model: DistributedDataParallel, found: _P
 
 def _without_sync(seen: Observed) -> Edits:
     found, models = _pass(seen), _wrappers(seen)
-    source, loop, (first, *following) = found
+    source, loop, (first, *following), _ = found
     if len(models) != 1 or not seen.later:
         raise Uneditable("it has several models under DDP, or none")
     written = {ast.unparse(node) for node in within(loop, ast.expr)}
@@ -132,8 +137,8 @@ def _without_sync(seen: Observed) -> Edits:
 def _if_it_updates_elsewhere(seen: Observed) -> str:
     """A condition, as an update with an epoch's last batches would get gradients of one rank."""
     with suppress(Uneditable):
-        source, loop, _ = _pass(seen)
-        inside = [call for call in within(loop, ast.Call) if word_of(call.func) == "step"]
+        found = _pass(seen)
+        source, inside = found.source, found.updates(found.loop)
         for call in within(source.tree, ast.Call):
             if call not in inside and ast.unparse(call) in map(ast.unparse, inside):
                 return f"{source.place(call)} never updates with passes that were left over"
@@ -161,7 +166,7 @@ def _if_the_graph_varies(seen: Observed) -> str:
     code: list[tuple[Source, ast.AST]] = [*forwards]
     doubt = seen.later.may_freeze() if seen.later else ""
     try:
-        source, _, statements = _pass(seen)
+        source, _, statements, _ = _pass(seen)
         code += [(source, statement) for statement in statements]
     except Uneditable as error:
         doubt = doubt or str(error)

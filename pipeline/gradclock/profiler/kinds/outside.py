@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from gradclock.errors import counted
 from gradclock.profiler import advice, words
 from gradclock.profiler.charges import Charge, Proof, Site, Spot
 from gradclock.profiler.evidence import EARLIER, MODEL_PHASES, Callee, Clue, Part, grouped
@@ -66,8 +67,8 @@ def worker_restarts(book: Ledger) -> Iterator[Clue]:
         yield clue(
             part.site,
             [Charge(part.site, "loader", seconds / book.total)],
-            f"The loader's {part.workers} workers are stopped and started again in every epoch, "
-            f"which costs {words.duration(seconds * book.seen.epoch_steps)} each time.",
+            f"The loader stops its {counted(part.workers, 'worker')} after every epoch, and "
+            f"starting again costs {words.duration(seconds * book.seen.epoch_steps)} each time.",
             "Give the DataLoader persistent_workers=True. Its workers then keep the dataset as it "
             "was in the first epoch.",
             cause="worker_restarts",

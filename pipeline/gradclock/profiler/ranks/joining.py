@@ -22,10 +22,12 @@ def _averaged_passes(observer: Observer) -> int:
 
     FSDP2 reads them itself, so that tells nothing there.
     """
-    steps = observer.steps
-    counts = (s.number_of("averaged") // max(1, s.number_of("updates")) for s in steps.history)
-    summed = observer.evidence.trace.summed if alive(DistributedDataParallel) else steps.passes
-    return min(steps.passes, median_low(counts), 1 + summed)
+    history = observer.steps.history
+    counts = (s.number_of("averaged") // max(1, s.number_of("updates")) for s in history)
+    passes = median_low(counts)
+    if alive(DistributedDataParallel):
+        return min(passes, 1 + observer.evidence.trace.summed)
+    return passes
 
 
 def _enter(observer: Observer, found: Balance) -> None:
