@@ -12,7 +12,9 @@ import gradclock
 from gradclock.profiler.charges import Site
 from gradclock.profiler.memory import courses, findings, unkept
 from gradclock.profiler.memory.summary import Summary
+from gradclock.profiler.memory.watch import MemoryWatch
 from gradclock.profiler.observer import Observer
+from gradclock.profiler.stepper import Stepper
 from gradclock.report.memory import points
 from gradclock.runner.loops.steps import Steps
 
@@ -286,6 +288,21 @@ def test_a_function_that_has_returned_holds_nothing():
         for _ in range(10):
             step()
     assert seen.memory["roles"]["activations"] // MB == 9
+
+
+def test_a_functions_variable_that_each_step_replaces_is_no_growth():
+    def train():
+        while True:
+            batch = torch.ones(BATCH // 4)
+            (weight * batch[0]).backward()
+
+    weight, steps = torch.ones((), requires_grad=True), Steps()
+    steps.run(train)
+    with steps.watching():
+        steps.advance()
+        (watch := MemoryWatch(Stepper(steps, Site("", 0, "")))).census()
+        assert unkept.rate_in_every_step(watch) == 0
+        steps.loop.throw()
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import gradclock
 
 dist.init_process_group("gloo")
 rank, found = dist.get_rank(), {}
-model = nn.parallel.DistributedDataParallel(nn.Linear(4, 2))
+model = nn.parallel.DistributedDataParallel(nn.Linear(4, 2), static_graph=True)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 torch.manual_seed(rank)
 inputs, targets = torch.randn(6, 4), torch.randn(6, 2)
@@ -48,5 +48,6 @@ with profile(schedule=schedule(wait=0, warmup=1, active=4, repeat=1)) as profile
         step()
         profiler.step()
 profiler.export_chrome_trace(f"traces/rank{rank}.json")
+found["trained"] = model.module.bias.detach()
 torch.save(found, f"found{rank}.pt")
 dist.destroy_process_group()

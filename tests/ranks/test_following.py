@@ -222,6 +222,15 @@ def test_a_rank_that_fails_is_named_and_leaves_no_process(fault, said, capsys):
             "starts no process group",
         ),
         ({LAUNCH: "torch.multiprocessing.spawn(train, (2,), 2)"}, ["ranks=2"], "its own ranks"),
+        (
+            {
+                "320": "24 + 8 * rank",
+                "1000):\n": "1000):\n      with model.join():\n",
+                "% 2": ">= 0",
+            },
+            ["ranks=2"],
+            "Rank 0 of train.py runs out of batches before the others",
+        ),
     ],
 )
 def test_a_script_and_its_ranks_must_fit(changes, words, said, capsys):

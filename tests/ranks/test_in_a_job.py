@@ -32,6 +32,7 @@ def test_one_report_for_all_ranks_and_each_ranks_own_samples():
     biases = torch.stack([bias for _, bias in each]) * (0.1 / norms).clamp(max=1)[:, None]
     torch.testing.assert_close(second["norms"], norms)
     torch.testing.assert_close(second["clipped"]["module.bias"], biases.sum(0))
+    assert torch.equal(first["trained"], second["trained"])
     assert "sharded among the ranks" in first["refusal"]
 
     assert main(["explain", "traces", "out=out", "tracking=off"]) == 0

@@ -7,6 +7,7 @@ import pytest
 from gradclock.profiler.ranks.uses import is_only_logged
 
 LOOP = """\
+total, losses = 0, []
 for x in loader:
     loss = model(x).sum() * scale
     loss.backward()
@@ -22,6 +23,10 @@ for x in loader:
         ("mean = accelerator.gather(loss).mean()\nwriter.add_scalar('loss', mean)", True),
         ("self.log('loss', loss, sync_dist=True)\nscheduler.step(loss)", True),
         ("dist.all_reduce(count)\nmore = model(x).sum() / count.item()\nmore.backward()", False),
+        ("losses.append(model.accelerator.gather(loss).mean().item())", True),
+        ("dist.all_reduce(loss)\nmodel.beta = loss.item()", False),
+        ("dist.all_reduce(loss)\nfor group in groups:\n    group['lr'] = loss.item()", False),
+        ("dist.all_reduce(loss)\nbeta = loss.item()\ndef penalty(x):\n    return beta * x", False),
         ("dist.all_reduce(bad)\nif bad.item():\n    continue", False),
         ("dist.all_reduce(norm)\nscale = 1 / norm.item()", False),
         ("dist.all_reduce(loss)\nlosses.append(loss.item())\nscheduler.step(min(losses))", False),
@@ -29,4 +34,23 @@ for x in loader:
 )
 def test_a_number_may_steer_training(code, is_logged, tmp_path):
     (file := tmp_path / "train.py").write_text(LOOP + textwrap.indent(code, "    ") + "\n")
-    assert is_only_logged((str(file), 4)) == is_logged
+    assert is_only_logged((str(file), 5)) == is_logged
+
+
+@pytest.mark.parametrize(
+    ("code", "is_logged"),
+    [
+        ("print(count.item())", True),
+        ("self.tokens = count.item()", False),
+        ("stats['tokens'] = count.item()", False),
+        ("global tokens; tokens = count.item()", False),
+        ("history.append(count.item())", False),
+        ("tokens = count.item(); self.scale = lambda loss: loss / tokens", False),
+    ],
+)
+def test_a_number_that_leaves_its_function_may_steer_training(code, is_logged, tmp_path):
+    text = (
+        f"def count(self, y, stats):\n    count = y.sum()\n    dist.all_reduce(count)\n    {code}\n"
+    )
+    (file := tmp_path / "train.py").write_text(text)
+    assert is_only_logged((str(file), 3)) == is_logged

@@ -375,3 +375,64 @@ def test_it_is_said_where_workers_would_draw_other_numbers(item, is_said):
     )
     like = check(script, script.replace("workers=0", "workers=1"))
     assert (like["difference"], like["draws_otherwise"]) == ("", is_said)
+
+
+SEEDED = """\
+import random, numpy as np, torch
+class Rows(list):
+    def __getitem__(self, index): return torch.ones(4) * ITEM
+model = torch.nn.Sequential(torch.nn.Dropout(0), torch.nn.Linear(4, 4))
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+torch.manual_seed(1); np.random.seed(1); random.seed(1)
+loader = torch.utils.data.DataLoader(Rows(range(20)), worker_init_fn=lambda _: None)
+for step, x in enumerate(loader):
+    (model(x).sum() * (1.1 if step == 9 else 1)).backward()
+    pass
+    optimizer.step(); optimizer.zero_grad()
+"""
+TORCHS_SEED = "manual_seed(1)", "manual_seed(2)"
+
+
+@pytest.mark.parametrize(
+    ("both", "edit", "said"),
+    [
+        ({"ITEM": "torch.rand(())"}, TORCHS_SEED, "gives another batch"),
+        ({"ITEM": "np.random.rand()"}, ("np.random.seed(1)", "pass"), "gives another batch"),
+        (
+            {"ITEM": "random.random()", "worker_init": "num_workers=1, worker_init"},
+            ("_: None", "_: random.seed(0)"),
+            "gives another batch",
+        ),
+        ({"ITEM": "1", "Dropout(0)": "Dropout()"}, TORCHS_SEED, "from the seed 2, and not 1"),
+        ({"ITEM": "torch.rand(())"}, ("np.random.seed(1)", "pass"), ""),
+    ],
+    ids=["torch", "numpy", "workers", "dropout", "never_drawn_from"],
+)
+def test_another_seed_shows_in_the_draws_that_the_check_replaces(both, edit, said):
+    script = SEEDED
+    for old, new in both.items():
+        script = script.replace(old, new)
+    difference = check(script, script.replace(*edit))["difference"]
+    assert said in difference if said else not difference
+
+
+CLIPS = "torch.nn.utils.clip_grad_norm_(model.parameters(), {})"
+BY_HAND = """\
+size = torch.cat([p.grad.flatten() for p in model.parameters()]).norm()
+    for p in model.parameters(): p.grad *= min(1, 4.6 / size)"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        (CLIPS.format(4.6), "pass", "in step 10, the gradient's size is 6.94% off"),
+        (BY_HAND, "pass", "in step 10, the gradient's size is 6.94% off"),
+        (CLIPS.format(4.6), BY_HAND, ""),
+        (CLIPS.format(9), CLIPS.format(9).replace("model.parameters()", "model[1].bias"), "finds"),
+    ],
+    ids=["removed", "by_hand_removed", "by_hand", "other_weights"],
+)
+def test_clipping_that_seldom_acts_is_compared(old, new, said):
+    script = SEEDED.replace("ITEM", "1")
+    difference = check(script.replace("pass", old), script.replace("pass", new))["difference"]
+    assert said in difference if said else not difference

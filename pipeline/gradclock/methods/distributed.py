@@ -27,9 +27,14 @@ def without_ddp(model: nn.Module) -> nn.Module:
     return _Local(model.module) if isinstance(model, DistributedDataParallel) else model
 
 
+def ranks() -> int:
+    """In this process's group, or 0 without one."""
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 0
+
+
 def require_local(model: nn.Module) -> None:
     """Raise Unsupported if a pass through it would involve other ranks."""
-    if not (dist.is_available() and dist.is_initialized()):
+    if not ranks():
         return
     for name, module in model.named_modules():
         kinds = {kind.__name__ for kind in type(module).__mro__}

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from gradclock.errors import Unsupported
+from gradclock.methods import distributed
 from gradclock.methods.base import Method
 from gradclock.methods.problem import Call, Gradients, Problem, substituted
 from gradclock.torch_ext import batch
@@ -58,6 +59,8 @@ class Backward(Method):
 
     def differentiate(self, losses: Any, wanted: dict[str, Tensor]) -> Gradients:
         """The gradient of the losses' sum, from one backward pass each."""
+        if distributed.ranks() > 1:
+            return _unnoticed_by_ddp(losses, wanted)
         kept = [p.grad for p in self.parameters]
         for p, grad in zip(self.parameters, kept, strict=True):
             if grad is not None:
@@ -73,6 +76,18 @@ class Backward(Method):
         finally:
             for p, grad in zip(self.parameters, kept, strict=True):
                 p.grad = grad
+
+
+def _unnoticed_by_ddp(losses: Any, wanted: dict[str, Tensor]) -> Gradients:
+    """DDP counts the writes to `.grad`, and after one too many it may stop exchanging gradients."""
+    total: Gradients = dict.fromkeys(wanted)
+    for loss in (loss for loss in losses if loss.requires_grad and wanted):
+        refuse_hidden_uses(loss, otherwise=", as backward would disturb DistributedDataParallel")
+        found = torch.autograd.grad(loss, list(wanted.values()), allow_unused=True)
+        for name, gradient in zip(wanted, found, strict=True):
+            if gradient is not None:
+                total[name] = gradient.clone() if total[name] is None else total[name] + gradient
+    return total
 
 
 def few_that_run(problem: Problem, inputs: Any, targets: Any) -> tuple[Any, Any]:

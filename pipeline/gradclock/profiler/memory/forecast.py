@@ -37,7 +37,7 @@ class Forecast:
         self.watch.named = named
         self.levels, self.at_epochs = list[Level](), list[Level]()
         self.first_peak, self.rise = self.device.peak_bytes(), 0
-        self.meter = unkept.Meter(self.device)
+        self.meter = unkept.Meter(steps)
         self.untouched: dict[int, Counter[str]] = {}  # by step
         self.in_branches: dict[str, Line] = {}  # the containers that only some steps add to
         self.kept_there = defaultdict[Path, set[float]](set)  # their sizes, in each count

@@ -10,8 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from gradclock.devices import Device
-from gradclock.profiler.memory.watch import MemoryWatch
+from gradclock.profiler.memory.census import variables
+from gradclock.profiler.memory.watch import MemoryWatch, frames_of
 from gradclock.runner.loops import limits
+from gradclock.runner.loops.steps import Steps
 
 _RISES, _STEADY = 4, 3  # so many rises in a row, with none so many times as steep as another
 _SMALL_OBJECT_BYTES = 32  # at least, for each that Python keeps outside the heap
@@ -32,10 +34,12 @@ class Level(NamedTuple):
 class Meter:
     """Reads the bytes on the device. On the CPU, also Python's small objects and resident bytes."""
 
-    def __init__(self, device: Device) -> None:
-        self.device, self.own = device, np.zeros(3)
+    def __init__(self, steps: Steps) -> None:
+        self.steps, self.device, self.own = steps, steps.device, np.zeros(3)
 
     def _read(self) -> np.ndarray:
+        # Before Python 3.13, a frame keeps the variables that we last saw until we look again.
+        list(variables(frames_of(self.steps.loop.gr_frame)))
         gc.collect()
         objects = sys.getallocatedblocks() if self.device.kind == "cpu" else 0
         in_use = limits.in_use(self.device) + _SMALL_OBJECT_BYTES * objects
@@ -75,7 +79,7 @@ def rate_in_every_step(like: MemoryWatch) -> float:
     steps.advance()
     if like.is_too_much or limits.in_use(device) - before <= _OWN_BYTES:
         return 0
-    watch, meter, levels = MemoryWatch(like.stepper), Meter(device), list[Level]()
+    watch, meter, levels = MemoryWatch(like.stepper), Meter(steps), list[Level]()
     watch.named = like.named
     for step in range(_RISES + 1):
         steps.advance()

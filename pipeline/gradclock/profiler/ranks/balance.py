@@ -190,7 +190,7 @@ def balance(views: Sequence[RankView]) -> Balance:
             rank=view.rank,
             own_s=own_s[view.rank],
             exchange_s=exchange_s,
-            waiting_s=max(0, step_s - own_s[view.rank] - exchange_s),
+            waiting_s=max(0, round(step_s - own_s[view.rank] - exchange_s, 9)),
             peak_bytes=view.peak_bytes,
         )
         for view in views

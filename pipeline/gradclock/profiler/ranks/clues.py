@@ -22,7 +22,8 @@ _FIX_OF_ACCUMULATION = (
     "`accelerator.accumulate(model)`, and FSDP2 after `set_requires_gradient_sync(False)`."
 )
 _FIX_OF_LOGGING = (
-    "If it is only for logging, add the values up on each rank, and exchange them when you print."
+    "If it is only for logging, add the values up on each rank, and exchange them when you print. "
+    "Under Lightning, give sync_dist=True only with on_step=False."
 )
 _FIX_OF_AN_EXCHANGE = (
     "Give each rank more work for each exchange, as with a larger batch. Join small exchanges into "
@@ -84,12 +85,14 @@ def uneven(balance: Balance, step_s: float) -> Iterator[Clue]:
         )
 
 
-def exchange(line: Line, seconds: float, step_s: float) -> Iterator[Clue]:
+def exchange(line: Line, seconds: float, step_s: float, elsewhere_s: float = 0) -> Iterator[Clue]:
     if seconds > LEAST_SHARE * step_s:
         evidence = (
             f"For {words.duration(seconds)} a step nothing runs but an exchange with other ranks. "
             "That is without any wait for a slower one."
         )
+        if elsewhere_s > LEAST_SHARE * seconds:
+            evidence += f" Of that time, {words.duration(elsewhere_s)} is at other lines."
         site, share = Site(*line, ""), seconds / step_s
         yield Clue("communication", site, share, evidence, _FIX_OF_AN_EXCHANGE, is_overlap=True)
 
@@ -130,7 +133,8 @@ class _Needless:
                 "With find_unused_parameters=True, DDP searches the graph after each forward pass, "
                 f"for {words.duration(seconds)} a step, and makes one more exchange. Each weight "
                 "got a gradient on each rank, in all the steps that were looked at.",
-                "Leave it out, unless later steps skip a part of the model.",
+                "Turn it off, unless later steps skip a part of the model. The Trainer calls it "
+                "ddp_find_unused_parameters.",
             )
 
     def logging(self) -> Iterator[Clue]:
@@ -168,7 +172,8 @@ def between_ranks(seen: Evidence) -> Iterator[Clue]:
     found += slow_ranks(balance, needless.step_s, sites)
     yield from found
     line = max(needless.left, key=needless.left.__getitem__, default=("", ("", 0)))[1]
-    rest = exchange(line, sum(needless.left.values()), needless.step_s)
+    elsewhere_s = sum(seconds for (_, other), seconds in needless.left.items() if other != line)
+    rest = exchange(line, sum(needless.left.values()), needless.step_s, elsewhere_s)
     for clue in (*rest, *uneven(balance, needless.step_s)):
         clue.comes_last = bool(found)
         yield clue

@@ -73,7 +73,7 @@ def _about_steps(found: Activity, marked: Marked) -> Iterator[str]:
         yield f"It marks no steps, so all of it is taken as one, with any start-up. {_SCHEDULE}"
     elif marked is Marked.BY_UPDATES:
         yield (
-            f"It marks no steps, so one is taken to be a round of updates, which has {each:.2g}. "
+            f"It marks no steps, so they are told by the updates, with {each:.2g} in each. "
             f"Optimizers of one class, on models of one shape, look like one. {_SCHEDULE}"
         )
     elif each and not 0.75 <= each <= 1.25:

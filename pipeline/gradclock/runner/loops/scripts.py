@@ -196,6 +196,7 @@ def _follow_ranks(planned: PlannedCase, steps: Steps, folder: Path) -> None:
     (launches := launching.Launches(folder, run)).watch()
     groups.supply_variables()
     groups.meet_in(folder, steps, launches, label)
+    groups.refuse_uneven_joins(steps, label)
     steps.on_end = partial(groups.leave, steps.world)
 
 

@@ -13,6 +13,7 @@ from urllib.parse import parse_qsl, urlparse
 
 import psutil
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from gradclock.errors import BadInput
 from gradclock.runner.loops.steps import Finished, Steps
@@ -85,6 +86,27 @@ def meet_in(folder: Path, steps: Steps, launches: Launches, label: str) -> None:
             steps.connect(dist.FileStore(str(folder / "world")), own, size)
 
     replace_everywhere({plain: init})
+
+
+def refuse_uneven_joins(steps: Steps, label: str) -> None:
+    """Within `join()`, a rank that has run out of batches only answers the others' exchanges."""
+    plain: Any = DistributedDataParallel.join_hook
+
+    def refuse() -> None:
+        steps.end(
+            BadInput(
+                f"Rank {steps.world.rank} of {label} runs out of batches before the others, and "
+                "gradclock can follow only ranks that take the same steps. Give them as many "
+                "batches each, as DistributedSampler does."
+            )
+        )
+
+    def join_hook(model: DistributedDataParallel, **named: Any) -> Any:
+        hook = plain(model, **named)
+        hook.main_hook = refuse
+        return hook
+
+    DistributedDataParallel.join_hook = join_hook  # type: ignore[method-assign, assignment]
 
 
 def require_one(world: World, label: str) -> None:

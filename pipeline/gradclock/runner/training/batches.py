@@ -4,22 +4,40 @@ import random
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch.utils.data import RandomSampler
+from torch.utils.data import DataLoader, RandomSampler
 
 from gradclock.torch_ext import private
 from gradclock.torch_ext.patching import around
 
 
-def _seed(seed: int, indices: Any) -> Any:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
+class _Seeds(NamedTuple):
+    python: int
+    numpy: int
+    torch: int
+
+
+def _seed(seeds: _Seeds, indices: Any) -> Any:
+    random.seed(seeds.python)
+    np.random.seed(seeds.numpy)
+    torch.default_generator.manual_seed(seeds.torch)
     return indices
+
+
+def _mixed(*parts: object) -> int:
+    return zlib.crc32(repr(parts).encode())
+
+
+def _seeding_of(loader: DataLoader) -> int:
+    """What the script has done to seed a loader's draws, whether or not it has workers."""
+    code = getattr(loader.worker_init_fn, "__code__", None)
+    numbers = code and [each for each in code.co_consts if isinstance(each, int)]
+    return _mixed(torch.initial_seed(), code and (code.co_code, code.co_names, numbers))
 
 
 class _Seeding:
@@ -28,8 +46,8 @@ class _Seeding:
     So it works however the worker was started.
     """
 
-    def __init__(self, seed: int, indices: Any) -> None:
-        self.arguments = seed, indices
+    def __init__(self, seeds: _Seeds, indices: Any) -> None:
+        self.arguments = seeds, indices
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _seed, self.arguments
@@ -44,12 +62,6 @@ def _keeping_random_state() -> Iterator[None]:
         random.setstate(states[0])
         np.random.set_state(states[1])
         torch.set_rng_state(states[2])
-
-
-def _start(plain: Any, *given: Any) -> None:
-    """A loader draws a seed for its workers. That must not move the draws that follow."""
-    with torch.random.fork_rng(devices=[]):
-        plain(*given)
 
 
 def _shuffle(plain: Any, sampler: RandomSampler) -> Iterator[int]:
@@ -79,10 +91,23 @@ def seed_by_batch(
 ) -> None:
     """Until `stack` closes. `updates` counts them so far, which tells one epoch from another.
 
+    The script's own seeds count too, so an edit that gives all ranks one seed still shows.
     `on_draw` is called when a batch has drawn random numbers in this process.
     """
-    epochs = WeakKeyDictionary[Any, tuple[Any, int]]()
+    epochs, seedings = WeakKeyDictionary[Any, tuple[Any, int]](), WeakKeyDictionary[Any, int]()
     fetching = ExitStack()
+
+    @cache
+    def first_states() -> tuple[int, int]:
+        """Python's and NumPy's generators do not tell their seeds."""
+        key = np.random.get_state(legacy=False)["state"]["key"]
+        return _mixed(random.getstate()[1]), _mixed(key.tobytes())
+
+    def start(plain: Any, batches: Any, loader: DataLoader) -> None:
+        """A loader draws a seed for its workers. That must not move the draws that follow."""
+        seedings[batches] = _seeding_of(loader)
+        with torch.random.fork_rng(devices=[]):
+            plain(batches, loader)
 
     def next_indices(plain: Any, batches: Any) -> Any:
         indices, progress = plain(batches), private.loader_progress(batches)
@@ -91,11 +116,12 @@ def seed_by_batch(
         if batches not in epochs or epochs[batches][0] is not progress.order:
             epochs[batches] = progress.order, updates()
         listed = indices.tolist() if hasattr(indices, "tolist") else indices
-        seed = zlib.crc32(repr((epochs[batches][1], listed)).encode())
+        seed = _mixed(seedings.get(batches), epochs[batches][1], listed)
+        seeds = _Seeds(_mixed(seed, first_states()[0]), _mixed(seed, first_states()[1]), seed)
         if progress.has_workers:
-            return _Seeding(seed, indices)
+            return _Seeding(seeds, indices)
         fetching.enter_context(_keeping_random_state())
-        _seed(seed, indices)
+        _seed(seeds, indices)
         fetching.enter_context(_telling_of_draws(on_draw))
         return indices
 
@@ -106,5 +132,5 @@ def seed_by_batch(
     iterator = private.loader_iterator()
     stack.enter_context(around(*private.loader_indices(), next_indices))
     stack.enter_context(around(iterator, "__next__", fetch))
-    stack.enter_context(around(iterator, "__init__", _start))
+    stack.enter_context(around(iterator, "__init__", start))
     stack.enter_context(around(RandomSampler, "__iter__", _shuffle))

@@ -44,6 +44,7 @@ class Dropouts:
     uniform: int = 0  # numbers drawn otherwise, as for a mask that is made by hand
     out_of_order: int = 0  # numbers drawn for a tensor whose layout is not the usual one
     by_a_loader: bool = False  # whether one has drawn any in this process, and not in workers
+    seed: int | None = None  # that torch had been given, when a mask was drawn
 
     @property
     def elements(self) -> int:
@@ -66,6 +67,8 @@ class Dropouts:
             )
             if ours.exceeds(theirs) or is_less:
                 return f"it has {self}, where the original has {original}"
+        if None not in (self.seed, original.seed) and self.seed != original.seed:
+            return f"its dropout draws from the seed {self.seed}, and not {original.seed}"
         return ""
 
     def __str__(self) -> str:
@@ -138,6 +141,7 @@ class Draws:
                 self._note_the_layout(input)
             if private.running_node() is None:
                 self.counts.applied[name].add(size)
+                self.counts.seed = torch.initial_seed()
             if result.requires_grad:
                 result.register_hook(lambda _: self.counts.differentiated[name].add(size))
         return result

@@ -26,6 +26,7 @@ from gradclock.runner.training.messages import (
 from gradclock.runner.training.pairing import pair
 from gradclock.runner.training.precision import FLOAT32
 from gradclock.runner.training.recording import Ending, Recorder, Update, Use, Weight, filled
+from gradclock.runner.training.scaling import Scaling
 from gradclock.runner.training.settings import Settings
 from gradclock.runner.training.state import SAMPLED, Values, norm, shaped_like, values_of
 from gradclock.torch_ext import private
@@ -66,6 +67,7 @@ class Follower(Recorder):
         self.began_alike: dict[str, bool] = {}  # for each counter that both sides have
         self.place = Place()
         self.largest_loss = self.whole = 0.0
+        self.scaling = Scaling()
 
     def _differ(self, reason: str) -> None:
         if reason and not self.found.difference:
@@ -203,6 +205,8 @@ class Follower(Recorder):
             size = norm(self.update.weights[name].gradient)
             error = _relative(size, max(size, _SMALL * self.whole))
             self._measure(Part.GRADIENT, name, error, is_absent=True)
+        if self.scaling.elements:
+            self._measure(Part.SCALE, "", self.scaling.end())
         self.unused = set()
 
     def begin_update(self, update: Update, uses: list[Use]) -> None:
@@ -230,6 +234,9 @@ class Follower(Recorder):
         self.found.precision = _precision_change(update.precisions, theirs.precisions)
         self._compare_watched(theirs.watched, theirs.optional)
         self._compare_loss(update.loss, theirs.loss)
+        if update.clipped_norm and theirs.clipped_norm:
+            error = abs(update.clipped_norm - theirs.clipped_norm)
+            self._measure(Part.CLIPPED_NORM, "", _relative(error, theirs.clipped_norm))
         if update.batch is not None and theirs.batch is not None:
             is_sized = len(update.batch) == len(theirs.batch)
             error = (
@@ -257,7 +264,9 @@ class Follower(Recorder):
             self._measure(
                 Part.START, name, _relative(norm(ours, theirs.values), norm(theirs.values))
             )
-        error = norm(values_of(gradient) / use.scale, theirs.gradient)
+        unscaled = values_of(gradient) / use.scale
+        self.scaling.add(unscaled, theirs.gradient)
+        error = norm(unscaled, theirs.gradient)
         if (size := norm(theirs.gradient)) or error:  # two zeros show nothing
             self._measure(Part.GRADIENT, name, _relative(error, max(size, _SMALL * self.whole)))
         values = filled(len(ours)) if theirs.starts_at_zero else theirs.values

@@ -30,6 +30,8 @@ class Part(IntEnum):
     WEIGHT = auto()  # its change since the last update
     STATE = auto()  # the change in a buffer, an average or a frozen weight
     GRADIENT = auto()
+    SCALE = auto()  # of a large gradient whose direction is right
+    CLIPPED_NORM = auto()  # that `clip_grad_norm_` found
     LOSS = auto()
     BATCH = auto()
     READOUT = auto()  # what a line prints or saves after the last update

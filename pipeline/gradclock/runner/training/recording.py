@@ -1,5 +1,6 @@
 """Noticing each update of a loop, which is the moment when it first uses a new gradient."""
 
+import math
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -53,6 +54,7 @@ class Update:
     precisions: frozenset[str]
     rounding: float
     settings: Settings  # beside the optimizers', by their descriptions
+    clipped_norm: float = 0.0  # the largest that `clip_grad_norm_` found
     schedules: list[Schedule] = field(default_factory=list)
     library_limits: Settings = field(default_factory=dict)
     counts: Settings = field(default_factory=dict)  # of the counters that a skip has moved
@@ -92,7 +94,7 @@ class Recorder(Listener):
         self.losses: list[Tensor] = []
         self.batch: Values | None = None
         self.limits: dict[str, object] = {}  # of this update's clipping
-        self.clipping = Clipping()
+        self.clipping, self.clipped_norm = Clipping(), 0.0
         self.held: set[Tensor] = set()
         self.optimizer: Optimizer | None = None
         self.targets: tuple[Any, ...] = ()
@@ -152,7 +154,9 @@ class Recorder(Listener):
         def clip(parameters: Any, max_norm: float, *more: Any, **named: Any) -> Tensor:
             found = plain(parameters, max_norm, *more, **named)
             self.limits.setdefault("the max_norm of clip_grad_norm_", max_norm)
-            self.clipping = Clipping(True, self.clipping.has_acted or bool(found > max_norm))
+            size = float(private.local_part(found)) if math.isfinite(max_norm) else 0.0
+            self.clipping = Clipping(True, self.clipping.has_acted or size > max_norm)
+            self.clipped_norm = max(self.clipped_norm, size)
             return found
 
         replace_everywhere({plain: clip})
@@ -261,10 +265,12 @@ class Recorder(Listener):
             precisions=frozenset(self.precision.asked),
             rounding=self.precision.rounding,
             settings=self.limits,
+            clipped_norm=self.clipped_norm,
             counts=self.loops.counts,
             skips_made=self.loops.carried_out,
         )
         self.losses, self.batch, self.limits, self.loops.carried_out = [], None, {}, []
+        self.clipped_norm = 0.0
         self.draws.count_anew()
         self.readouts.found.clear()
         return update

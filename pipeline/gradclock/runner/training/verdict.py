@@ -20,6 +20,8 @@ _LIMITS = {
     Part.WEIGHT: (1e-4, 1e-4),
     Part.STATE: (2e-4, 1e-2),
     Part.GRADIENT: (2e-4, 0.3),
+    Part.SCALE: (1e-3, 1e-3),
+    Part.CLIPPED_NORM: (0.01, math.inf),
     Part.READOUT: (0.05, 0.05),
 }
 _LOSS = 1e-5  # a flip does not move the loss, so beside such a loss one update is enough
@@ -73,6 +75,10 @@ def _described(measure: Measure, trail: Trail) -> Difference:
         reason = f"{name} starts from other values"
     elif measure.part == Part.READOUT:
         reason = f"{name} reads or saves other values"
+    elif measure.part == Part.SCALE:
+        reason = f"the gradient's size is {off}, as after other clipping"
+    elif measure.part == Part.CLIPPED_NORM:
+        reason = f"the norm that clip_grad_norm_ finds is {off}"
     elif measure.part != Part.GRADIENT:
         reason = f"the change in {name} since the last update is {off}"
         if measure.is_absent:
@@ -127,7 +133,7 @@ def _failures(trail: Trail, control: Trail, until: float, rounding: float) -> It
             continue
         spread, (close, gross) = _Spread(control, key, until), _LIMITS[key[0]]
         is_gradient = key[0] == Part.GRADIENT
-        close = max(close, 2 * rounding) if is_gradient else close
+        close = max(close, 2 * rounding) if is_gradient or key[0] == Part.SCALE else close
         off = [m for u, m in series.items() if m.error > spread.allowed(u, close)]
         if len(off) >= _LEAST_REPEATED + 2 * spread.outliers(close):
             yield off[0]
