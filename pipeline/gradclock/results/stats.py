@@ -244,7 +244,9 @@ def summarise(rows: Sequence[Row], samples: Iterable[Sample]) -> list[str]:
             setattr(row, f"{phase}_s", timings.median(row, phase))
         if row.samples_per_call:
             row.samples_per_s = row.samples_per_call / row.median_s
-        where = f"{row.workload} on {row.device} at batch {row.batch_size}"
+        where = f"{row.workload} on {row.device}"
+        if row.samples_per_call:  # or a script's batch is not known
+            where += f" at batch {row.batch_size}"
         baseline = baselines.setdefault(row.group, row)
         if baseline is row:
             row.ratio, row.ratio_low, row.ratio_high, row.verdict = 1.0, 1.0, 1.0, Verdict.BASELINE
