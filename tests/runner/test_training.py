@@ -436,3 +436,24 @@ def test_clipping_that_seldom_acts_is_compared(old, new, said):
     script = SEEDED.replace("ITEM", "1")
     difference = check(script.replace("pass", old), script.replace("pass", new))["difference"]
     assert said in difference if said else not difference
+
+
+BY_VALUE = "torch.nn.utils.clip_grad_value_(model.parameters(), {})"
+CLAMPS = "for p in model.parameters(): p.grad.clamp_(-{0}, {0})"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "difference", "unchecked"),
+    [
+        (BY_VALUE.format(99), "pass", "only the original calls clip_grad_value_", ""),
+        (BY_VALUE.format(99), BY_VALUE.format(98), "clip_value of clip_grad_value_ is 98", ""),
+        (CLAMPS.format(99), BY_VALUE.format(99), "", "only it calls clip_grad_value_"),
+        (CLAMPS.format(0.1), BY_VALUE.format(0.1), "", ""),
+    ],
+    ids=["removed", "other_limit", "idle_by_hand", "acting_by_hand"],
+)
+def test_clipping_by_value_is_compared_though_it_never_acts(old, new, difference, unchecked):
+    script = SEEDED.replace("ITEM", "1")
+    found = check(script.replace("pass", old), script.replace("pass", new))
+    for key, said in (("difference", difference), ("unchecked", unchecked)):
+        assert said in found[key] if said else not found[key]

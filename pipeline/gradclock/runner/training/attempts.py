@@ -223,10 +223,11 @@ class Attempt:
         trail, led = self.trails[copy], self.reached.get(copy, Led())
         unchecked = self._unchecked(copy, led)
         difference = "" if unchecked else str(self.differences.get(copy) or "")
-        ours, theirs = trail.last.clipping, led.clipping
-        if ours.is_called != theirs.is_called and not (ours.has_acted or theirs.has_acted):
-            who = "it" if ours.is_called else "the original"
-            difference = difference or f"only {who} calls clip_grad_norm_"
+        lone, may_be_by_hand = verdict.lone_clipping(trail.last.clipping, led.clipping)
+        if lone and may_be_by_hand and not difference:
+            unchecked = unchecked or f"{lone}, which never acted, and the other may clip by hand"
+        else:
+            difference = difference or lone
         stopped = led.stopped_at and (
             f"It was stopped at {led.stopped_at}, which uses the network or another program, lest "
             "it upload a model that is hardly trained. Nothing after that line was compared."

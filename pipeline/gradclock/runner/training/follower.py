@@ -338,7 +338,7 @@ class Follower(Recorder):
         self.found = Followed(
             precision=found.precision, lone_scheduler=found.lone_scheduler, latent=found.latent
         )
-        found.steps, found.clipping = len(self.steps.history), self.clipping
+        found.steps, found.clipping = len(self.steps.history), self.clips.seen
         found.branches = branches.by_code(with_what_it_uses=False)
         found.stops, found.latent = self.loops.stops, found.latent or self.other_threshold
         return found

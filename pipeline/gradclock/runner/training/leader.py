@@ -126,5 +126,5 @@ class Leader(Recorder):
             stopped_at=self.steps.ended.place if isinstance(self.steps.ended, Stopped) else "",
             is_blind=is_blind,
             rounding=self.precision.rounding,
-            clipping=self.clipping,
+            clipping=self.clips.seen,
         )

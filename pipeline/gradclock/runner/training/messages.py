@@ -74,8 +74,17 @@ class Difference(NamedTuple):
 
 
 class Clipping(NamedTuple):
-    is_called: bool = False
-    has_acted: bool = False
+    called: frozenset[str] = frozenset()  # of torch's functions
+    acted: frozenset[str] = frozenset()
+    reads_gradients: bool = False  # outside those, as it must to clip by hand
+
+    @staticmethod
+    def of_ranks(each: Sequence["Clipping"]) -> "Clipping":
+        return Clipping(
+            frozenset(name for clipping in each for name in clipping.called),
+            frozenset(name for clipping in each for name in clipping.acted),
+            any(clipping.reads_gradients for clipping in each),
+        )
 
 
 class Led(NamedTuple):
@@ -98,7 +107,7 @@ class Led(NamedTuple):
             has_ended=all(led.has_ended for led in each),
             stopped_at=max(led.stopped_at for led in each),
             is_blind=any(led.is_blind for led in each),
-            clipping=max(led.clipping for led in each),
+            clipping=Clipping.of_ranks([led.clipping for led in each]),
         )
 
 
@@ -145,7 +154,7 @@ class Followed:
             stops=tuple({stop for followed in each for stop in followed.stops}),
             informative=min(followed.informative for followed in each),
             branches=never_taken([followed.branches for followed in each]),
-            clipping=max(followed.clipping for followed in each),
+            clipping=Clipping.of_ranks([followed.clipping for followed in each]),
             **{name: earliest(name) for name in _ON_ANY_RANK},
         )
 

@@ -1,6 +1,5 @@
 """Noticing each update of a loop, which is the moment when it first uses a new gradient."""
 
-import math
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,10 +11,10 @@ from torch.optim import Optimizer
 
 from gradclock import devices
 from gradclock.runner.loops.steps import Backward, Listener, Steps, held_by_any
-from gradclock.runner.sandbox.redirect import replace_everywhere
 from gradclock.runner.training import batches, draws, limits, rewriting, settings
+from gradclock.runner.training.clipping import Clips
 from gradclock.runner.training.loops import Loops, Skip
-from gradclock.runner.training.messages import Clipping, Place, Strictness
+from gradclock.runner.training.messages import Place, Strictness
 from gradclock.runner.training.precision import Precision
 from gradclock.runner.training.readouts import Readouts
 from gradclock.runner.training.settings import Schedule, Settings
@@ -94,7 +93,6 @@ class Recorder(Listener):
         self.losses: list[Tensor] = []
         self.batch: Values | None = None
         self.limits: dict[str, object] = {}  # of this update's clipping
-        self.clipping, self.clipped_norm = Clipping(), 0.0
         self.held: set[Tensor] = set()
         self.optimizer: Optimizer | None = None
         self.targets: tuple[Any, ...] = ()
@@ -107,7 +105,7 @@ class Recorder(Listener):
         self.stack.enter_context(steps.watching())
         self.stack.enter_context(gradient_reads(self._read))
         self.loops.watch_loaders(self.stack)
-        self._watch_clipping()
+        self.clips = Clips(lambda name, limit: self.limits.setdefault(name, limit))
         self.readouts = Readouts(self.stack, self._is_in_plain_code)
 
     def _is_in_plain_code(self) -> bool:
@@ -146,20 +144,6 @@ class Recorder(Listener):
     def note_model(self, number: int, model: nn.Module) -> None:
         self.state.note_model(number, model)
         self.precision.turn_tf32_off(devices.at(next(model.parameters()).device))
-
-    def _watch_clipping(self) -> None:
-        """A limit that no gradient reaches during the check would leave no other trace."""
-        plain = nn.utils.clip_grad_norm_
-
-        def clip(parameters: Any, max_norm: float, *more: Any, **named: Any) -> Tensor:
-            found = plain(parameters, max_norm, *more, **named)
-            self.limits.setdefault("the max_norm of clip_grad_norm_", max_norm)
-            size = float(private.local_part(found)) if math.isfinite(max_norm) else 0.0
-            self.clipping = Clipping(True, self.clipping.has_acted or size > max_norm)
-            self.clipped_norm = max(self.clipped_norm, size)
-            return found
-
-        replace_everywhere({plain: clip})
 
     def enter(self, phase: str, subject: Any) -> None:
         if isinstance(subject, Backward):
@@ -207,8 +191,10 @@ class Recorder(Listener):
 
     def _read(self, tensor: Tensor, gradient: Tensor) -> None:
         """Without an optimizer, the loop's own code updates the tensors whose gradient it reads."""
-        is_by_hand = self.steps.is_between_phases and not self.steps.has_optimizer
-        if is_by_hand and not self._is_inside and self.passes and tensor not in self.held:
+        if self._is_inside or not (self.steps.is_between_phases and self.passes):
+            return
+        self.clips.note_read()
+        if not self.steps.has_optimizer and tensor not in self.held:
             self._use([Use(tensor, gradient)])
 
     def _use(self, uses: list[Use]) -> None:
@@ -265,12 +251,12 @@ class Recorder(Listener):
             precisions=frozenset(self.precision.asked),
             rounding=self.precision.rounding,
             settings=self.limits,
-            clipped_norm=self.clipped_norm,
+            clipped_norm=self.clips.norm,
             counts=self.loops.counts,
             skips_made=self.loops.carried_out,
         )
         self.losses, self.batch, self.limits, self.loops.carried_out = [], None, {}, []
-        self.clipped_norm = 0.0
+        self.clips.norm = 0.0
         self.draws.count_anew()
         self.readouts.found.clear()
         return update

@@ -7,7 +7,7 @@ from statistics import median
 
 import numpy as np
 
-from gradclock.runner.training.messages import Difference, Followed, Measure, Part
+from gradclock.runner.training.messages import Clipping, Difference, Followed, Measure, Part
 
 CONFIRMING = 32  # updates for which the control must stay with the leader after a difference
 _SPREAD = 3  # times the control's error is still rounding
@@ -162,6 +162,14 @@ def difference(trail: Trail, control: Trail, rounding: float) -> Difference | No
     if earliest and trail.trial_at and 0 < earliest.place.update - trail.trial_at <= _AFTER_TRIAL:
         trail.lost_at = trail.trial_at
     return None if earliest and 0 < trail.lost_at <= earliest.place.update else earliest
+
+
+def lone_clipping(ours: Clipping, theirs: Clipping) -> tuple[str, bool]:
+    """An idle call that only one side makes, and whether the other side may clip by hand."""
+    for name in sorted((ours.called ^ theirs.called) - ours.acted - theirs.acted):
+        who, other = ("it", theirs) if name in ours.called else ("the original", ours)
+        return f"only {who} calls {name}", other.reads_gradients
+    return "", False
 
 
 def missed_branch(old: Mapping[str, str], new: Mapping[str, str]) -> str:
