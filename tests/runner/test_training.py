@@ -220,6 +220,7 @@ NEVER = "if heat > 1: bad += 1; stop = {}"
         ("bad = 0; c = {'most': 5}", NEVER.format("bad > c['most']"), (": 5", ": 7"), "]` is 7,"),
         ("left = 50", "if heat > 1: left -= 1; stop = not left > 0", ("50", "70"), "`left` is 70"),
         ("gain = 0.125", "heat = heat; stop = heat < gain", (".125", ".25"), "`gain` is 0.25"),
+        ("", "heat = heat; torch.tensor(heat).clamp(max=50)", ("50", "70"), "clamp(max=70)`, and"),
         ("", "if heat > 1: pass", ("pass", "break"), "early exits from its loop is 1, and not 0"),
         (
             STOPPER,
@@ -390,6 +391,7 @@ for step, x in enumerate(loader):
     pass
     optimizer.step(); optimizer.zero_grad()
 """
+OWN_SEED = "generator=torch.Generator().manual_seed(7)"
 TORCHS_SEED = "manual_seed(1)", "manual_seed(2)"
 
 
@@ -403,10 +405,15 @@ TORCHS_SEED = "manual_seed(1)", "manual_seed(2)"
             ("_: None", "_: random.seed(0)"),
             "gives another batch",
         ),
+        (
+            {"ITEM": "torch.rand(())", "worker_init": f"{OWN_SEED}, num_workers=1, worker_init"},
+            ("manual_seed(7)", "manual_seed(8)"),
+            "gives another batch",
+        ),
         ({"ITEM": "1", "Dropout(0)": "Dropout()"}, TORCHS_SEED, "from the seed 2, and not 1"),
         ({"ITEM": "torch.rand(())"}, ("np.random.seed(1)", "pass"), ""),
     ],
-    ids=["torch", "numpy", "workers", "dropout", "never_drawn_from"],
+    ids=["torch", "numpy", "workers", "generator", "dropout", "never_drawn_from"],
 )
 def test_another_seed_shows_in_the_draws_that_the_check_replaces(both, edit, said):
     script = SEEDED
@@ -414,6 +421,38 @@ def test_another_seed_shows_in_the_draws_that_the_check_replaces(both, edit, sai
         script = script.replace(old, new)
     difference = check(script, script.replace(*edit))["difference"]
     assert said in difference if said else not difference
+
+
+EPOCHS = """\
+import torch
+class Rows(list):
+    def __getitem__(self, index): return torch.rand(4)
+def seed(worker): torch.manual_seed(SEED)
+model = torch.nn.Linear(4, 4)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+loader = torch.utils.data.DataLoader(Rows(range(16)), 2, worker_init_fn=seed, num_workers=WORKERS)
+next(iter(loader))
+for epoch in range(3):
+    for x in loader:
+        model(x).sum().backward()
+        optimizer.step(); optimizer.zero_grad()
+"""
+KEPT = ", persistent_workers=True"
+
+
+@pytest.mark.parametrize(
+    ("seed", "old", "new", "said"),
+    [
+        ("42 + worker", "1" + KEPT, "1", "draw the same numbers from torch in each epoch"),
+        ("42", "0", "2" + KEPT, "its loader's workers all 2 draw the same numbers from torch"),
+        ("torch.initial_seed() + 1", "0", "2", ""),
+    ],
+    ids=["epochs", "workers", "fresh"],
+)
+def test_workers_that_repeat_their_random_numbers_train_differently(seed, old, new, said):
+    script = EPOCHS.replace("SEED", seed)
+    found = check(script.replace("WORKERS", old), script.replace("WORKERS", new))
+    assert said in found["difference"] if said else not found["difference"] + found["unchecked"]
 
 
 CLIPS = "torch.nn.utils.clip_grad_norm_(model.parameters(), {})"
@@ -429,8 +468,10 @@ size = torch.cat([p.grad.flatten() for p in model.parameters()]).norm()
         (BY_HAND, "pass", "in step 10, the gradient's size is 6.94% off"),
         (CLIPS.format(4.6), BY_HAND, ""),
         (CLIPS.format(9), CLIPS.format(9).replace("model.parameters()", "model[1].bias"), "finds"),
+        (CLIPS.format(9), "torch.nn.utils.clip_grad_norm_(torch.ones(1), 9)", "finds is 100% off"),
+        ("pass", CLIPS.format("float('inf')"), ""),
     ],
-    ids=["removed", "by_hand_removed", "by_hand", "other_weights"],
+    ids=["removed", "by_hand_removed", "by_hand", "other_weights", "no_gradients", "measures"],
 )
 def test_clipping_that_seldom_acts_is_compared(old, new, said):
     script = SEEDED.replace("ITEM", "1")

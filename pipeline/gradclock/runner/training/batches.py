@@ -1,10 +1,12 @@
 """Making a DataLoader's random numbers depend on its samples, and not on who fetches them."""
 
 import random
+import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -12,6 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, RandomSampler
 
+from gradclock.runner.training import repeats
 from gradclock.torch_ext import private
 from gradclock.torch_ext.patching import around
 
@@ -22,10 +25,16 @@ class _Seeds(NamedTuple):
     torch: int
 
 
-def _seed(seeds: _Seeds, indices: Any) -> Any:
+def _seed(seeds: _Seeds) -> None:
     random.seed(seeds.python)
     np.random.seed(seeds.numpy)
     torch.default_generator.manual_seed(seeds.torch)
+
+
+def _seed_a_worker(seeds: _Seeds, start: repeats.Start, indices: Any) -> Any:
+    repeats.before_seeding(start)
+    _seed(seeds)
+    repeats.after_seeding()
     return indices
 
 
@@ -37,7 +46,8 @@ def _seeding_of(loader: DataLoader) -> int:
     """What the script has done to seed a loader's draws, whether or not it has workers."""
     code = getattr(loader.worker_init_fn, "__code__", None)
     numbers = code and [each for each in code.co_consts if isinstance(each, int)]
-    return _mixed(torch.initial_seed(), code and (code.co_code, code.co_names, numbers))
+    seeds = [each.initial_seed() for each in (torch.default_generator, loader.generator) if each]
+    return _mixed(seeds, code and (code.co_code, code.co_names, numbers))
 
 
 class _Seeding:
@@ -46,11 +56,11 @@ class _Seeding:
     So it works however the worker was started.
     """
 
-    def __init__(self, seeds: _Seeds, indices: Any) -> None:
-        self.arguments = seeds, indices
+    def __init__(self, seeds: _Seeds, start: repeats.Start, indices: Any) -> None:
+        self.arguments = seeds, start, indices
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _seed, self.arguments
+        return _seed_a_worker, self.arguments
 
 
 @contextmanager
@@ -73,29 +83,26 @@ def _shuffle(plain: Any, sampler: RandomSampler) -> Iterator[int]:
         yield from torch.randperm(size, device="cpu").tolist()
 
 
-def _random_state() -> object:
-    position = np.random.get_state(legacy=False)["state"]["pos"]
-    return random.getstate(), position, torch.get_rng_state().numpy().tobytes()
-
-
 @contextmanager
 def _telling_of_draws(on_draw: Callable[[], None]) -> Iterator[None]:
-    before = _random_state()
+    before = repeats.states()
     yield
-    if _random_state() != before:
+    if repeats.states() != before:
         on_draw()
 
 
 def seed_by_batch(
     stack: ExitStack, updates: Callable[[], int], on_draw: Callable[[], None]
-) -> None:
+) -> Path:
     """Until `stack` closes. `updates` counts them so far, which tells one epoch from another.
 
     The script's own seeds count too, so an edit that gives all ranks one seed still shows.
-    `on_draw` is called when a batch has drawn random numbers in this process.
+    `on_draw` is called when a batch has drawn random numbers in this process. Returns the file
+    in which workers note how their own draws would repeat.
     """
     epochs, seedings = WeakKeyDictionary[Any, tuple[Any, int]](), WeakKeyDictionary[Any, int]()
-    fetching = ExitStack()
+    fetching, starts = ExitStack(), WeakKeyDictionary[Any, repeats.Start]()
+    notes = Path(stack.enter_context(tempfile.NamedTemporaryFile()).name)  # noqa: SIM115
 
     @cache
     def first_states() -> tuple[int, int]:
@@ -104,9 +111,12 @@ def seed_by_batch(
         return _mixed(random.getstate()[1]), _mixed(key.tobytes())
 
     def start(plain: Any, batches: Any, loader: DataLoader) -> None:
-        """A loader draws a seed for its workers. That must not move the draws that follow."""
+        """A loader draws a seed for its workers. That must not move the draws that follow,
+        and must still be new in each epoch.
+        """
         seedings[batches] = _seeding_of(loader)
         with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(_mixed(repeats.states()["torch"], updates()))
             plain(batches, loader)
 
     def next_indices(plain: Any, batches: Any) -> Any:
@@ -119,9 +129,10 @@ def seed_by_batch(
         seed = _mixed(seedings.get(batches), epochs[batches][1], listed)
         seeds = _Seeds(_mixed(seed, first_states()[0]), _mixed(seed, first_states()[1]), seed)
         if progress.has_workers:
-            return _Seeding(seeds, indices)
+            began = starts.setdefault(batches, repeats.Start(notes, progress.left, updates()))
+            return _Seeding(seeds, began, indices)
         fetching.enter_context(_keeping_random_state())
-        _seed(seeds, indices)
+        _seed(seeds)
         fetching.enter_context(_telling_of_draws(on_draw))
         return indices
 
@@ -134,3 +145,4 @@ def seed_by_batch(
     stack.enter_context(around(iterator, "__next__", fetch))
     stack.enter_context(around(iterator, "__init__", start))
     stack.enter_context(around(RandomSampler, "__iter__", _shuffle))
+    return notes

@@ -19,15 +19,13 @@ class Clips:
         self.note_limit = note_limit
         self.called, self.acted = set[str](), set[str]()
         self.reads_gradients = self._is_clipping = False
-        self.norm = 0.0  # the largest that `clip_grad_norm_` has found in this update
+        self.sizes: dict[str, float] = {}  # the largest that each has found in this update
         plain_norm, plain_value = nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_
 
         def by_norm(parameters: Any, max_norm: float, *more: Any, **named: Any) -> Tensor:
             with self._clipping():
                 found = plain_norm(parameters, max_norm, *more, **named)
-            size = float(private.local_part(found)) if math.isfinite(max_norm) else 0.0
-            self._note("clip_grad_norm_", "max_norm", max_norm, size)
-            self.norm = max(self.norm, size)
+            self._note("clip_grad_norm_", "max_norm", max_norm, float(private.local_part(found)))
             return found
 
         def by_value(parameters: Any, clip_value: float, *more: Any, **named: Any) -> None:
@@ -49,7 +47,10 @@ class Clips:
 
     def _note(self, function: str, argument: str, limit: float, size: float) -> None:
         self.note_limit(f"the {argument} of {function}", limit)
+        if math.isinf(limit):  # it only measures
+            return
         self.called.add(function)
+        self.sizes[function] = max(size, self.sizes.get(function, 0))
         if size > limit:
             self.acted.add(function)
 

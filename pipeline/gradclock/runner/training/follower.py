@@ -13,7 +13,7 @@ from torch import Tensor
 from gradclock.errors import BadInput
 from gradclock.runner import edits
 from gradclock.runner.loops.steps import Ended, Steps
-from gradclock.runner.training import branches, settings
+from gradclock.runner.training import branches, repeats, settings
 from gradclock.runner.training.loops import Skip
 from gradclock.runner.training.messages import (
     Difference,
@@ -234,9 +234,9 @@ class Follower(Recorder):
         self.found.precision = _precision_change(update.precisions, theirs.precisions)
         self._compare_watched(theirs.watched, theirs.optional)
         self._compare_loss(update.loss, theirs.loss)
-        if update.clipped_norm and theirs.clipped_norm:
-            error = abs(update.clipped_norm - theirs.clipped_norm)
-            self._measure(Part.CLIPPED_NORM, "", _relative(error, theirs.clipped_norm))
+        for function in update.clipped.keys() & theirs.clipped.keys():
+            error = abs(update.clipped[function] - theirs.clipped[function])
+            self._measure(Part.CLIPPED, function, _relative(error, theirs.clipped[function]))
         if update.batch is not None and theirs.batch is not None:
             is_sized = len(update.batch) == len(theirs.batch)
             error = (
@@ -339,6 +339,7 @@ class Follower(Recorder):
             precision=found.precision, lone_scheduler=found.lone_scheduler, latent=found.latent
         )
         found.steps, found.clipping = len(self.steps.history), self.clips.seen
+        found.repeats = repeats.noted_in(self.workers_notes)
         found.branches = branches.by_code(with_what_it_uses=False)
         found.stops, found.latent = self.loops.stops, found.latent or self.other_threshold
         return found

@@ -1,4 +1,4 @@
-"""The limits in a script's tests that no step has reached yet, such as a patience.
+"""The limits in a script's tests and clamps that no step has reached yet, such as a patience.
 
 Two scripts that differ in one may part ways in steps that the check did not run.
 """
@@ -13,6 +13,7 @@ from typing import Any
 from gradclock.runner.training.variables import Variable
 
 _NUMBER = re.compile(r"(?<![\w.])\d[\d.]*(?:e[-+]?\d+)?")
+_CLAMPS = re.compile(r"clamp\w*|clip_?|min|max|minimum|maximum")  # each hides a comparison
 _TYPED_DIGITS = 4  # a float with more was computed, as a time or a loss is
 
 
@@ -71,12 +72,18 @@ class Source:
                 case ast.For(target=target) | ast.AugAssign(target=target, op=ast.Add()):
                     self.counters |= _stored(target)
 
-    def note(self, place: str, test: ast.Compare) -> None:
+    def note(self, place: str, test: ast.Compare | ast.Call) -> None:
         names = _names(ast.walk(test))
-        subject = "" if isinstance(test.left, ast.Constant) else ast.unparse(test.left)
+        subject = ""
+        if isinstance(test, ast.Compare) and not isinstance(test.left, ast.Constant):
+            subject = ast.unparse(test.left)
         may_change = bool(names & self.changed)
         comparison = _Comparison(subject, ast.unparse(test), names - self.counters, may_change)
         _comparisons[place] = comparison
+
+
+def is_clamp(call: ast.Call) -> bool:
+    return any(map(_CLAMPS.fullmatch, _names([call.func])))
 
 
 def note_run(place: str, outcome: Any, limit: int | None) -> None:

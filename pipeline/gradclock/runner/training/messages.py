@@ -31,7 +31,7 @@ class Part(IntEnum):
     STATE = auto()  # the change in a buffer, an average or a frozen weight
     GRADIENT = auto()
     SCALE = auto()  # of a large gradient whose direction is right
-    CLIPPED_NORM = auto()  # that `clip_grad_norm_` found
+    CLIPPED = auto()  # the size that a clipping function found
     LOSS = auto()
     BATCH = auto()
     READOUT = auto()  # what a line prints or saves after the last update
@@ -100,6 +100,7 @@ class Led(NamedTuple):
     is_blind: bool = False  # whether its steps use no gradient in a way that can be seen
     rounding: float = 0.0
     clipping: Clipping = Clipping()
+    repeats: frozenset[str] = frozenset()  # of its loaders' random numbers
 
     @staticmethod
     def of_ranks(each: Sequence["Led"]) -> "Led":
@@ -108,6 +109,7 @@ class Led(NamedTuple):
             stopped_at=max(led.stopped_at for led in each),
             is_blind=any(led.is_blind for led in each),
             clipping=Clipping.of_ranks([led.clipping for led in each]),
+            repeats=frozenset(way for led in each for way in led.repeats),
         )
 
 
@@ -136,6 +138,7 @@ class Followed:
     latent: str = ""  # a number that differs, and may show only in steps that did not run
     steps: int = 0
     clipping: Clipping = Clipping()
+    repeats: frozenset[str] = frozenset()  # of its loaders' random numbers
 
     @staticmethod
     def of_ranks(each: Sequence["Followed"]) -> "Followed":
@@ -155,6 +158,7 @@ class Followed:
             informative=min(followed.informative for followed in each),
             branches=never_taken([followed.branches for followed in each]),
             clipping=Clipping.of_ranks([followed.clipping for followed in each]),
+            repeats=frozenset(way for followed in each for way in followed.repeats),
             **{name: earliest(name) for name in _ON_ANY_RANK},
         )
 

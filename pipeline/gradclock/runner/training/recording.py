@@ -53,7 +53,7 @@ class Update:
     precisions: frozenset[str]
     rounding: float
     settings: Settings  # beside the optimizers', by their descriptions
-    clipped_norm: float = 0.0  # the largest that `clip_grad_norm_` found
+    clipped: dict[str, float]  # the largest size that each of torch's clipping functions found
     schedules: list[Schedule] = field(default_factory=list)
     library_limits: Settings = field(default_factory=dict)
     counts: Settings = field(default_factory=dict)  # of the counters that a skip has moved
@@ -99,10 +99,12 @@ class Recorder(Listener):
         self._is_inside = False
         self._is_stepping = False  # whether an optimizer has stepped within this backward pass
         private.compile_for_checking()
-        batches.seed_by_batch(self.stack, lambda: self.count, self.draws.note_loader_draw)
         if strictness < Strictness.WITHOUT_REWRITING:
             rewriting.follow_loops(self.stack)
         self.stack.enter_context(steps.watching())
+        self.workers_notes = batches.seed_by_batch(
+            self.stack, lambda: self.count, self.draws.note_loader_draw
+        )
         self.stack.enter_context(gradient_reads(self._read))
         self.loops.watch_loaders(self.stack)
         self.clips = Clips(lambda name, limit: self.limits.setdefault(name, limit))
@@ -251,12 +253,12 @@ class Recorder(Listener):
             precisions=frozenset(self.precision.asked),
             rounding=self.precision.rounding,
             settings=self.limits,
-            clipped_norm=self.clips.norm,
+            clipped=self.clips.sizes,
             counts=self.loops.counts,
             skips_made=self.loops.carried_out,
         )
         self.losses, self.batch, self.limits, self.loops.carried_out = [], None, {}, []
-        self.clips.norm = 0.0
+        self.clips.sizes = {}
         self.draws.count_anew()
         self.readouts.found.clear()
         return update

@@ -21,7 +21,7 @@ _LIMITS = {
     Part.STATE: (2e-4, 1e-2),
     Part.GRADIENT: (2e-4, 0.3),
     Part.SCALE: (1e-3, 1e-3),
-    Part.CLIPPED_NORM: (0.01, math.inf),
+    Part.CLIPPED: (0.01, math.inf),
     Part.READOUT: (0.05, 0.05),
 }
 _LOSS = 1e-5  # a flip does not move the loss, so beside such a loss one update is enough
@@ -77,8 +77,8 @@ def _described(measure: Measure, trail: Trail) -> Difference:
         reason = f"{name} reads or saves other values"
     elif measure.part == Part.SCALE:
         reason = f"the gradient's size is {off}, as after other clipping"
-    elif measure.part == Part.CLIPPED_NORM:
-        reason = f"the norm that clip_grad_norm_ finds is {off}"
+    elif measure.part == Part.CLIPPED:
+        reason = f"the size that {measure.name} finds is {off}"
     elif measure.part != Part.GRADIENT:
         reason = f"the change in {name} since the last update is {off}"
         if measure.is_absent:
