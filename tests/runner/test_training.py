@@ -391,6 +391,8 @@ for step, x in enumerate(loader):
     pass
     optimizer.step(); optimizer.zero_grad()
 """
+AGAIN = "torch.manual_seed(1)"
+FORKED = f"with torch.random.fork_rng(devices=[]): {AGAIN}"
 OWN_SEED = "generator=torch.Generator().manual_seed(7)"
 TORCHS_SEED = "manual_seed(1)", "manual_seed(2)"
 
@@ -412,8 +414,19 @@ TORCHS_SEED = "manual_seed(1)", "manual_seed(2)"
         ),
         ({"ITEM": "1", "Dropout(0)": "Dropout()"}, TORCHS_SEED, "from the seed 2, and not 1"),
         ({"ITEM": "torch.rand(())"}, ("np.random.seed(1)", "pass"), ""),
+        ({"ITEM": "1", "Dropout(0)": "Dropout()"}, ("pass", AGAIN), "1 as set after update 1, and"),
+        ({"ITEM": "1", "Dropout(0)": "Dropout()"}, ("pass", FORKED), ""),
     ],
-    ids=["torch", "numpy", "workers", "generator", "dropout", "never_drawn_from"],
+    ids=[
+        "torch",
+        "numpy",
+        "workers",
+        "generator",
+        "dropout",
+        "never_drawn_from",
+        "again",
+        "forked",
+    ],
 )
 def test_another_seed_shows_in_the_draws_that_the_check_replaces(both, edit, said):
     script = SEEDED

@@ -15,23 +15,24 @@ import torch
 from torch.utils.data import DataLoader, RandomSampler
 
 from gradclock.runner.training import repeats
+from gradclock.runner.training.seeds import Seed, Seeds
 from gradclock.torch_ext import private
 from gradclock.torch_ext.patching import around
 
 
-class _Seeds(NamedTuple):
+class _BatchSeeds(NamedTuple):
     python: int
     numpy: int
     torch: int
 
 
-def _seed(seeds: _Seeds) -> None:
+def _seed(seeds: _BatchSeeds) -> None:
     random.seed(seeds.python)
     np.random.seed(seeds.numpy)
     torch.default_generator.manual_seed(seeds.torch)
 
 
-def _seed_a_worker(seeds: _Seeds, start: repeats.Start, indices: Any) -> Any:
+def _seed_a_worker(seeds: _BatchSeeds, start: repeats.Start, indices: Any) -> Any:
     repeats.before_seeding(start)
     _seed(seeds)
     repeats.after_seeding()
@@ -42,12 +43,12 @@ def _mixed(*parts: object) -> int:
     return zlib.crc32(repr(parts).encode())
 
 
-def _seeding_of(loader: DataLoader) -> int:
+def _seeding_of(loader: DataLoader, seed: Seed) -> int:
     """What the script has done to seed a loader's draws, whether or not it has workers."""
     code = getattr(loader.worker_init_fn, "__code__", None)
     numbers = code and [each for each in code.co_consts if isinstance(each, int)]
-    seeds = [each.initial_seed() for each in (torch.default_generator, loader.generator) if each]
-    return _mixed(seeds, code and (code.co_code, code.co_names, numbers))
+    own_seed = loader.generator and loader.generator.initial_seed()
+    return _mixed(seed, own_seed, code and (code.co_code, code.co_names, numbers))
 
 
 class _Seeding:
@@ -56,7 +57,7 @@ class _Seeding:
     So it works however the worker was started.
     """
 
-    def __init__(self, seeds: _Seeds, start: repeats.Start, indices: Any) -> None:
+    def __init__(self, seeds: _BatchSeeds, start: repeats.Start, indices: Any) -> None:
         self.arguments = seeds, start, indices
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -91,16 +92,15 @@ def _telling_of_draws(on_draw: Callable[[], None]) -> Iterator[None]:
         on_draw()
 
 
-def seed_by_batch(
-    stack: ExitStack, updates: Callable[[], int], on_draw: Callable[[], None]
-) -> Path:
-    """Until `stack` closes. `updates` counts them so far, which tells one epoch from another.
+def seed_by_batch(stack: ExitStack, seeds_set: Seeds, on_draw: Callable[[], None]) -> Path:
+    """Until `stack` closes.
 
     The script's own seeds count too, so an edit that gives all ranks one seed still shows.
     `on_draw` is called when a batch has drawn random numbers in this process. Returns the file
     in which workers note how their own draws would repeat.
     """
     epochs, seedings = WeakKeyDictionary[Any, tuple[Any, int]](), WeakKeyDictionary[Any, int]()
+    updates = seeds_set.updates  # their count tells one epoch from another
     fetching, starts = ExitStack(), WeakKeyDictionary[Any, repeats.Start]()
     notes = Path(stack.enter_context(tempfile.NamedTemporaryFile()).name)  # noqa: SIM115
 
@@ -114,7 +114,7 @@ def seed_by_batch(
         """A loader draws a seed for its workers. That must not move the draws that follow,
         and must still be new in each epoch.
         """
-        seedings[batches] = _seeding_of(loader)
+        seedings[batches] = _seeding_of(loader, seeds_set.current())
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(_mixed(repeats.states()["torch"], updates()))
             plain(batches, loader)
@@ -127,7 +127,7 @@ def seed_by_batch(
             epochs[batches] = progress.order, updates()
         listed = indices.tolist() if hasattr(indices, "tolist") else indices
         seed = _mixed(seedings.get(batches), epochs[batches][1], listed)
-        seeds = _Seeds(_mixed(seed, first_states()[0]), _mixed(seed, first_states()[1]), seed)
+        seeds = _BatchSeeds(_mixed(seed, first_states()[0]), _mixed(seed, first_states()[1]), seed)
         if progress.has_workers:
             began = starts.setdefault(batches, repeats.Start(notes, progress.left, updates()))
             return _Seeding(seeds, began, indices)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradclock.runner.training.seeds import Seed, Seeds
 from gradclock.torch_ext import private
 
 _KINDS = {
@@ -44,7 +45,7 @@ class Dropouts:
     uniform: int = 0  # numbers drawn otherwise, as for a mask that is made by hand
     out_of_order: int = 0  # numbers drawn for a tensor whose layout is not the usual one
     by_a_loader: bool = False  # whether one has drawn any in this process, and not in workers
-    seed: int | None = None  # that torch had been given, when a mask was drawn
+    seed: Seed | None = None  # that torch had been given, when a mask was drawn
 
     @property
     def elements(self) -> int:
@@ -97,7 +98,8 @@ class Draws:
     place in the model from another.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, seeds: Seeds) -> None:
+        self.seeds = seeds
         self.count_anew()
         self.libraries = [private.wrap_kernel(name, self._fill) for name in _FILLS]
         self.libraries.append(private.wrap_kernel("uniform_", self._uniform))
@@ -141,7 +143,7 @@ class Draws:
                 self._note_the_layout(input)
             if private.running_node() is None:
                 self.counts.applied[name].add(size)
-                self.counts.seed = torch.initial_seed()
+                self.counts.seed = self.seeds.current()
             if result.requires_grad:
                 result.register_hook(lambda _: self.counts.differentiated[name].add(size))
         return result

@@ -17,6 +17,7 @@ from gradclock.runner.training.loops import Loops, Skip
 from gradclock.runner.training.messages import Place, Strictness
 from gradclock.runner.training.precision import Precision
 from gradclock.runner.training.readouts import Readouts
+from gradclock.runner.training.seeds import Seeds
 from gradclock.runner.training.settings import Schedule, Settings
 from gradclock.runner.training.state import State, Values, values_of
 from gradclock.torch_ext import batch, private
@@ -82,7 +83,8 @@ class Recorder(Listener):
 
     def __init__(self, steps: Steps, strictness: Strictness) -> None:
         self.steps, self.stack, self.backward = steps, ExitStack(), ExitStack()
-        self.state, self.draws = State(), draws.Draws()
+        seeds = Seeds(self.stack, lambda: self.count)
+        self.state, self.draws = State(), draws.Draws(seeds)
         self.loops = Loops(steps)
         self.precision = Precision(self.stack, strictness >= Strictness.WITH_AUTOCAST)
         self.count = self.passes = 0  # of updates, and of backward passes
@@ -102,9 +104,7 @@ class Recorder(Listener):
         if strictness < Strictness.WITHOUT_REWRITING:
             rewriting.follow_loops(self.stack)
         self.stack.enter_context(steps.watching())
-        self.workers_notes = batches.seed_by_batch(
-            self.stack, lambda: self.count, self.draws.note_loader_draw
-        )
+        self.workers_notes = batches.seed_by_batch(self.stack, seeds, self.draws.note_loader_draw)
         self.stack.enter_context(gradient_reads(self._read))
         self.loops.watch_loaders(self.stack)
         self.clips = Clips(lambda name, limit: self.limits.setdefault(name, limit))
