@@ -201,6 +201,7 @@ BUFFER = "import csv; kept = csv.Sniffer(); kept.size = 9000; kept.rows = torch.
 PLATEAU = "plan = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=10**6)"
 STOPPER = "import sys; sys.path += ['site-packages']; import stops; stopper = stops.Callback(3)"
 CALLBACK = "class Callback:\n    def __init__(self, patience): self.patience = patience"
+CLAMPED = "if step < 0: model.bias.grad.clamp_(max=1e9)"
 NEVER = "if heat > 1: bad += 1; stop = {}"
 
 
@@ -221,6 +222,7 @@ NEVER = "if heat > 1: bad += 1; stop = {}"
         ("left = 50", "if heat > 1: left -= 1; stop = not left > 0", ("50", "70"), "`left` is 70"),
         ("gain = 0.125", "heat = heat; stop = heat < gain", (".125", ".25"), "`gain` is 0.25"),
         ("", "heat = heat; torch.tensor(heat).clamp(max=50)", ("50", "70"), "clamp(max=70)`, and"),
+        ("", CLAMPED, (".clamp_(max=1e9)", ""), "clamps on its gradients is 0, and not 1"),
         ("", "if heat > 1: pass", ("pass", "break"), "early exits from its loop is 1, and not 0"),
         (
             STOPPER,
@@ -403,11 +405,6 @@ TORCHS_SEED = "manual_seed(1)", "manual_seed(2)"
         ({"ITEM": "torch.rand(())"}, TORCHS_SEED, "gives another batch"),
         ({"ITEM": "np.random.rand()"}, ("np.random.seed(1)", "pass"), "gives another batch"),
         (
-            {"ITEM": "random.random()", "worker_init": "num_workers=1, worker_init"},
-            ("_: None", "_: random.seed(0)"),
-            "gives another batch",
-        ),
-        (
             {"ITEM": "torch.rand(())", "worker_init": f"{OWN_SEED}, num_workers=1, worker_init"},
             ("manual_seed(7)", "manual_seed(8)"),
             "gives another batch",
@@ -420,7 +417,6 @@ TORCHS_SEED = "manual_seed(1)", "manual_seed(2)"
     ids=[
         "torch",
         "numpy",
-        "workers",
         "generator",
         "dropout",
         "never_drawn_from",
@@ -437,9 +433,9 @@ def test_another_seed_shows_in_the_draws_that_the_check_replaces(both, edit, sai
 
 
 EPOCHS = """\
-import torch
+import random, numpy as np, torch
 class Rows(list):
-    def __getitem__(self, index): return torch.rand(4)
+    def __getitem__(self, index): return torch.rand(4) * random.random() * np.random.rand()
 def seed(worker): torch.manual_seed(SEED)
 model = torch.nn.Linear(4, 4)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
@@ -456,8 +452,8 @@ KEPT = ", persistent_workers=True"
 @pytest.mark.parametrize(
     ("seed", "old", "new", "said"),
     [
-        ("42 + worker", "1" + KEPT, "1", "draw the same numbers from torch in each epoch"),
-        ("42", "0", "2" + KEPT, "its loader's workers all 2 draw the same numbers from torch"),
+        ("42 + worker", "1" + KEPT, "1", "draws the same numbers from torch in each epoch"),
+        ("42", "0", "2" + KEPT, "draws the same numbers from torch in all 2 workers"),
         ("torch.initial_seed() + 1", "0", "2", ""),
     ],
     ids=["epochs", "workers", "fresh"],
@@ -466,6 +462,23 @@ def test_workers_that_repeat_their_random_numbers_train_differently(seed, old, n
     script = EPOCHS.replace("SEED", seed)
     found = check(script.replace("WORKERS", old), script.replace("WORKERS", new))
     assert said in found["difference"] if said else not found["difference"] + found["unchecked"]
+
+
+@pytest.mark.parametrize("call", ["random.seed(1)", "np.random.seed(1)"])
+def test_a_seed_that_is_set_again_in_each_epoch_trains_differently(call):
+    script = (
+        EPOCHS.replace("SEED", "0").replace("WORKERS", "0").replace("model =", f"{call}\nmodel =")
+    )
+    edited = script.replace("    for x in", f"    {call}\n    for x in")
+    assert "after 1 epoch, its loader gives another batch" in check(script, edited)["difference"]
+
+
+def test_workers_may_get_fresh_seeds_and_persist_beside_the_shuffles_generator():
+    script = EPOCHS.replace("SEED", "torch.initial_seed() + 1").replace("rand(4) *", "rand(4) #")
+    script = script.replace("worker_init_fn=seed", f"shuffle=True, {OWN_SEED}")
+    edited = script.replace("WORKERS", f"1{KEPT}, worker_init_fn=seed")
+    found = check(script.replace("WORKERS", "1"), edited)
+    assert (found["difference"], found["unchecked"], found["draws_otherwise"]) == ("", "", True)
 
 
 CLIPS = "torch.nn.utils.clip_grad_norm_(model.parameters(), {})"

@@ -14,7 +14,7 @@ from gradclock.runner.scheduler.pool import Copy
 from gradclock.runner.scheduler.repeats import OUT_OF_BUDGET
 from gradclock.runner.scheduler.room import Room
 from gradclock.runner.scheduler.steps import first_row
-from gradclock.runner.training import repeats, verdict
+from gradclock.runner.training import verdict
 from gradclock.runner.training.messages import Difference, Led, Pace, Strictness
 from gradclock.runner.training.verdict import CONFIRMING, Trail
 from gradclock.runner.workers.requests import BeginCheck, Failure, Follow, Lead
@@ -224,7 +224,7 @@ class Attempt:
         unchecked = self._unchecked(copy, led)
         difference = "" if unchecked else str(self.differences.get(copy) or "")
         if not unchecked:
-            difference = difference or repeats.difference(trail.last.repeats, led.repeats)
+            difference = difference or trail.last.repeats.difference(led.repeats)
         lone, may_be_by_hand = verdict.lone_clipping(trail.last.clipping, led.clipping)
         if lone and may_be_by_hand and not difference:
             unchecked = unchecked or f"{lone}, which never acted, and the other may clip by hand"
@@ -249,7 +249,8 @@ class Attempt:
             else 1.0,
             periods=list(led.periods),
             all_steps=(led.steps + led.skipped * led.steps // max(1, led.updates)) * led.has_ended,
-            draws_otherwise=trail.draws_otherwise,
+            draws_otherwise=trail.draws_otherwise
+            or trail.last.repeats.falls_otherwise(led.repeats),
             missed_branch=verdict.missed_branch(original.branches, trail.last.branches),
             eased=f"{self.eased} {stopped}".strip(),
         )

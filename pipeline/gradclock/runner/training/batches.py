@@ -5,7 +5,7 @@ import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -43,14 +43,6 @@ def _mixed(*parts: object) -> int:
     return zlib.crc32(repr(parts).encode())
 
 
-def _seeding_of(loader: DataLoader, seed: Seed) -> int:
-    """What the script has done to seed a loader's draws, whether or not it has workers."""
-    code = getattr(loader.worker_init_fn, "__code__", None)
-    numbers = code and [each for each in code.co_consts if isinstance(each, int)]
-    own_seed = loader.generator and loader.generator.initial_seed()
-    return _mixed(seed, own_seed, code and (code.co_code, code.co_names, numbers))
-
-
 class _Seeding:
     """Sent to a worker in place of a batch's indices, it seeds that worker as it is unpickled.
 
@@ -85,55 +77,63 @@ def _shuffle(plain: Any, sampler: RandomSampler) -> Iterator[int]:
 
 
 @contextmanager
-def _telling_of_draws(on_draw: Callable[[], None]) -> Iterator[None]:
+def _telling_of_draws(on_draw: Callable[[str], None]) -> Iterator[None]:
     before = repeats.states()
     yield
-    if repeats.states() != before:
-        on_draw()
+    for generator, state in repeats.states().items():
+        if state != before[generator]:
+            on_draw(generator)
 
 
-def seed_by_batch(stack: ExitStack, seeds_set: Seeds, on_draw: Callable[[], None]) -> Path:
-    """Until `stack` closes.
+def seed_by_batch(stack: ExitStack, seeds_set: Seeds, on_draw: Callable[[], None]) -> repeats.Notes:
+    """Until `stack` closes. Returns where to read how the script's own draws would repeat.
 
-    The script's own seeds count too, so an edit that gives all ranks one seed still shows.
-    `on_draw` is called when a batch has drawn random numbers in this process. Returns the file
-    in which workers note how their own draws would repeat.
+    The script's own seeds count too, so an edit that sets another still shows.
+    `on_draw` is called when a batch has drawn random numbers in this process.
     """
-    epochs, seedings = WeakKeyDictionary[Any, tuple[Any, int]](), WeakKeyDictionary[Any, int]()
-    updates = seeds_set.updates  # their count tells one epoch from another
-    fetching, starts = ExitStack(), WeakKeyDictionary[Any, repeats.Start]()
-    notes = Path(stack.enter_context(tempfile.NamedTemporaryFile()).name)  # noqa: SIM115
-
-    @cache
-    def first_states() -> tuple[int, int]:
-        """Python's and NumPy's generators do not tell their seeds."""
-        key = np.random.get_state(legacy=False)["state"]["key"]
-        return _mixed(random.getstate()[1]), _mixed(key.tobytes())
+    epochs = WeakKeyDictionary[Any, tuple[Any, int, tuple[Seed | None, ...]]]()
+    seedings, starts = WeakKeyDictionary[Any, int](), WeakKeyDictionary[Any, repeats.Start]()
+    fetching, updates = ExitStack(), seeds_set.updates  # their count tells one epoch from another
+    file = stack.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
+    notes = repeats.Notes(Path(file.name))
+    first_states = cache(repeats.states)  # Python's and NumPy's generators do not tell their seeds
 
     def start(plain: Any, batches: Any, loader: DataLoader) -> None:
-        """A loader draws a seed for its workers. That must not move the draws that follow,
-        and must still be new in each epoch.
-        """
-        seedings[batches] = _seeding_of(loader, seeds_set.current())
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(_mixed(repeats.states()["torch"], updates()))
+        """A loader draws a seed for its workers, which is new each time and moves no later draw."""
+        generator = loader.generator or torch.default_generator
+        seedings[batches] = _mixed(seeds_set.of_torch(), generator.initial_seed())
+        state = generator.get_state()
+        generator.manual_seed(_mixed(state.numpy().tobytes(), updates()))
+        try:
             plain(batches, loader)
+        finally:
+            generator.set_state(state)
+
+    def seeds_of(batches: Any, indices: Any) -> _BatchSeeds:
+        _, first_update, (python, numpy) = epochs[batches]
+        listed = indices.tolist() if hasattr(indices, "tolist") else indices
+        seed, first = _mixed(seedings.get(batches), first_update, listed), first_states()
+        return _BatchSeeds(
+            _mixed(seed, first["Python"], python), _mixed(seed, first["NumPy"], numpy), seed
+        )
+
+    def note_draw(count: int, generator: str) -> None:
+        notes.own.setdefault(generator, repeats.Stream(generator, count, first_states()[generator]))
+        on_draw()
 
     def next_indices(plain: Any, batches: Any) -> Any:
         indices, progress = plain(batches), private.loader_progress(batches)
         if progress.left is None:
             return indices
         if batches not in epochs or epochs[batches][0] is not progress.order:
-            epochs[batches] = progress.order, updates()
-        listed = indices.tolist() if hasattr(indices, "tolist") else indices
-        seed = _mixed(seedings.get(batches), epochs[batches][1], listed)
-        seeds = _BatchSeeds(_mixed(seed, first_states()[0]), _mixed(seed, first_states()[1]), seed)
+            epochs[batches] = progress.order, updates(), seeds_set.set_in_training()
+        seeds = seeds_of(batches, indices)
+        began = starts.setdefault(batches, repeats.Start(notes.file, progress.left, updates()))
         if progress.has_workers:
-            began = starts.setdefault(batches, repeats.Start(notes, progress.left, updates()))
             return _Seeding(seeds, began, indices)
         fetching.enter_context(_keeping_random_state())
         _seed(seeds)
-        fetching.enter_context(_telling_of_draws(on_draw))
+        fetching.enter_context(_telling_of_draws(partial(note_draw, began.batches)))
         return indices
 
     def fetch(plain: Any, batches: Any) -> Any:

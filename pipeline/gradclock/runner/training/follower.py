@@ -13,7 +13,7 @@ from torch import Tensor
 from gradclock.errors import BadInput
 from gradclock.runner import edits
 from gradclock.runner.loops.steps import Ended, Steps
-from gradclock.runner.training import branches, repeats, settings
+from gradclock.runner.training import branches, settings
 from gradclock.runner.training.loops import Skip
 from gradclock.runner.training.messages import (
     Difference,
@@ -339,7 +339,7 @@ class Follower(Recorder):
             precision=found.precision, lone_scheduler=found.lone_scheduler, latent=found.latent
         )
         found.steps, found.clipping = len(self.steps.history), self.clips.seen
-        found.repeats = repeats.noted_in(self.workers_notes)
+        found.repeats = self.notes_of_draws.read()
         found.branches = branches.by_code(with_what_it_uses=False)
         found.stops, found.latent = self.loops.stops, found.latent or self.other_threshold
         return found

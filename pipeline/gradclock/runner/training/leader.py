@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gradclock.runner.loops.steps import Ended, Steps, Stopped
-from gradclock.runner.training import repeats, skipping
+from gradclock.runner.training import skipping
 from gradclock.runner.training.loops import BETWEEN_SKIPS, Skip
 from gradclock.runner.training.messages import Led, Pace, Strictness
 from gradclock.runner.training.recording import Ending, Recorder, Update, Use, Weight, filled
@@ -127,5 +127,5 @@ class Leader(Recorder):
             is_blind=is_blind,
             rounding=self.precision.rounding,
             clipping=self.clips.seen,
-            repeats=repeats.noted_in(self.workers_notes),
+            repeats=self.notes_of_draws.read(),
         )

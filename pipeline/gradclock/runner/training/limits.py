@@ -13,7 +13,8 @@ from typing import Any
 from gradclock.runner.training.variables import Variable
 
 _NUMBER = re.compile(r"(?<![\w.])\d[\d.]*(?:e[-+]?\d+)?")
-_CLAMPS = re.compile(r"clamp\w*|clip_?|min|max|minimum|maximum")  # each hides a comparison
+_CLAMPS = {"clamp", "clamp_", "clamp_min", "clamp_max", "clip", "clip_"}
+_BOUNDS = _CLAMPS | {"min", "max", "minimum", "maximum"}  # each hides a comparison
 _TYPED_DIGITS = 4  # a float with more was computed, as a time or a loss is
 
 
@@ -31,7 +32,8 @@ class _Comparison:
     is_open: bool = True  # whether its limit may still lie ahead
 
 
-_comparisons: dict[str, _Comparison] = {}  # by its place in the code
+_comparisons: dict[str, _Comparison] = {}  # by its place in the code, or a bound by its code
+_gradient_clamps: set[str] = set()
 
 
 def _names(nodes: Iterable[ast.AST]) -> set[str]:
@@ -71,19 +73,28 @@ class Source:
                     self.may_change.add(name)
                 case ast.For(target=target) | ast.AugAssign(target=target, op=ast.Add()):
                     self.counters |= _stored(target)
+        for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
+            if _names([call.func]) & _BOUNDS:
+                self._note_bound(call)
 
-    def note(self, place: str, test: ast.Compare | ast.Call) -> None:
+    def _note_bound(self, call: ast.Call) -> None:
+        code, names = ast.unparse(call), _names(ast.walk(call))
+        is_clamp = bool(_names([call.func]) & _CLAMPS)
+        may_change = is_clamp or bool(names & self.changed)
+        _comparisons[code] = _Comparison("", code, names - self.counters, may_change)
+        if is_clamp and "grad" in names:
+            _gradient_clamps.add(code)
+
+    def note(self, place: str, test: ast.Compare) -> None:
         names = _names(ast.walk(test))
-        subject = ""
-        if isinstance(test, ast.Compare) and not isinstance(test.left, ast.Constant):
-            subject = ast.unparse(test.left)
+        subject = "" if isinstance(test.left, ast.Constant) else ast.unparse(test.left)
         may_change = bool(names & self.changed)
         comparison = _Comparison(subject, ast.unparse(test), names - self.counters, may_change)
         _comparisons[place] = comparison
 
 
-def is_clamp(call: ast.Call) -> bool:
-    return any(map(_CLAMPS.fullmatch, _names([call.func])))
+def gradient_clamps() -> int:
+    return len(_gradient_clamps)
 
 
 def note_run(place: str, outcome: Any, limit: int | None) -> None:
@@ -118,9 +129,9 @@ def unreached(first_values: Mapping[Variable, float]) -> dict[str, object]:
             found[f"the limit for `{test.subject}`"] = min(test.limits)
         if test.is_open and test.may_change:
             names |= test.names
-            written[_NUMBER.sub("...", test.code)].add(f"`{test.code}`")
+            written[_NUMBER.sub("N", test.code)].add(f"`{test.code}`")
     for shape, codes in written.items():
-        found[f"the test `{shape}`"] = " and ".join(sorted(codes))
+        found[f"its `{shape}`"] = " and ".join(sorted(codes))
     for variable, value in first_values.items():
         if (variable.path[-1].key if variable.path else variable.root) in names:
             found[f"`{variable.name}`"] = value

@@ -7,6 +7,7 @@ from enum import IntEnum, auto
 from typing import Any, NamedTuple
 
 from gradclock.errors import counted
+from gradclock.runner.training.repeats import Repeats
 
 
 class Strictness(IntEnum):
@@ -100,7 +101,7 @@ class Led(NamedTuple):
     is_blind: bool = False  # whether its steps use no gradient in a way that can be seen
     rounding: float = 0.0
     clipping: Clipping = Clipping()
-    repeats: frozenset[str] = frozenset()  # of its loaders' random numbers
+    repeats: Repeats = Repeats()
 
     @staticmethod
     def of_ranks(each: Sequence["Led"]) -> "Led":
@@ -109,7 +110,7 @@ class Led(NamedTuple):
             stopped_at=max(led.stopped_at for led in each),
             is_blind=any(led.is_blind for led in each),
             clipping=Clipping.of_ranks([led.clipping for led in each]),
-            repeats=frozenset(way for led in each for way in led.repeats),
+            repeats=Repeats.of_ranks([led.repeats for led in each]),
         )
 
 
@@ -138,7 +139,7 @@ class Followed:
     latent: str = ""  # a number that differs, and may show only in steps that did not run
     steps: int = 0
     clipping: Clipping = Clipping()
-    repeats: frozenset[str] = frozenset()  # of its loaders' random numbers
+    repeats: Repeats = Repeats()
 
     @staticmethod
     def of_ranks(each: Sequence["Followed"]) -> "Followed":
@@ -158,7 +159,7 @@ class Followed:
             informative=min(followed.informative for followed in each),
             branches=never_taken([followed.branches for followed in each]),
             clipping=Clipping.of_ranks([followed.clipping for followed in each]),
-            repeats=frozenset(way for followed in each for way in followed.repeats),
+            repeats=Repeats.of_ranks([followed.repeats for followed in each]),
             **{name: earliest(name) for name in _ON_ANY_RANK},
         )
 

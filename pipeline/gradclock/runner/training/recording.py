@@ -104,7 +104,7 @@ class Recorder(Listener):
         if strictness < Strictness.WITHOUT_REWRITING:
             rewriting.follow_loops(self.stack)
         self.stack.enter_context(steps.watching())
-        self.workers_notes = batches.seed_by_batch(self.stack, seeds, self.draws.note_loader_draw)
+        self.notes_of_draws = batches.seed_by_batch(self.stack, seeds, self.draws.note_loader_draw)
         self.stack.enter_context(gradient_reads(self._read))
         self.loops.watch_loaders(self.stack)
         self.clips = Clips(lambda name, limit: self.limits.setdefault(name, limit))
@@ -223,6 +223,8 @@ class Recorder(Listener):
         update.schedules = [settings.of_scheduler(n, s) for s, n in self.state.schedulers.items()]
         update.library_limits = self.state.library_limits
         update.thresholds = limits.unreached(self.state.first_values)
+        if not self.clips.called:
+            update.thresholds["the number of clamps on its gradients"] = limits.gradient_clamps()
         update.thresholds["the number of early exits from its loop"] = self.loops.exits
 
     def _named(self, uses: list[Use]) -> dict[str, Use]:

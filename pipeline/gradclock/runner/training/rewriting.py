@@ -59,11 +59,6 @@ class _Following(ast.NodeTransformer):
             return node
         return _applied(place, node, node.ops[0], node.left, node.comparators[0])
 
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        if limits.is_clamp(node):
-            self.source.note(self._place(), node)
-        return self.generic_visit(node)
-
     def visit_If(self, node: ast.If) -> ast.AST:
         place, changed = self._place(), self.source.changed | self.source.may_change
         if branches.note(place, self.file, node, changed):

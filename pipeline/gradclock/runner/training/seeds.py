@@ -1,50 +1,74 @@
-"""When torch was last seeded. A seed that is set again repeats draws that the check replaces."""
+"""How each global generator was last seeded, which the check's own draws would otherwise hide."""
 
+import random
+from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from gradclock.torch_ext.patching import around
 
+_MOST_SAVED = 256  # states that have not been restored
+
 
 class Seed(NamedTuple):
-    value: int
-    updates: int  # before it was set
+    value: str = ""
+    updates: int = 0  # before it was set
 
     def __str__(self) -> str:
-        return (
-            f"{self.value} as set after update {self.updates:,}"
-            if self.updates
-            else str(self.value)
-        )
+        return self.value + (f" as set after update {self.updates:,}" if self.updates else "")
+
+
+class _Generator:
+    """A state that is saved and restored, as by `fork_rng`, takes its seed with it."""
+
+    def __init__(self, updates: Callable[[], int]) -> None:
+        self.updates, self.seed = updates, Seed()
+        self.saved = deque[tuple[object, Seed]](maxlen=_MOST_SAVED)
+
+    def watch(self, stack: ExitStack, module: Any, seed: str, save: str, restore: str) -> None:
+        stack.enter_context(around(module, seed, self._seed))
+        stack.enter_context(around(module, save, self._save))
+        stack.enter_context(around(module, restore, self._restore))
+
+    def _seed(self, plain: Any, *args: Any, **named: Any) -> Any:
+        self.seed = Seed(" ".join(map(str, [*args, *named.values()])), self.updates())
+        return plain(*args, **named)
+
+    def _save(self, plain: Any, *args: Any, **named: Any) -> Any:
+        state = plain(*args, **named)
+        self.saved.appendleft((state, self.seed))
+        return state
+
+    def _restore(self, plain: Any, *args: Any, **named: Any) -> None:
+        plain(*args, **named)
+        (given,) = *args, *named.values()
+        for index, (state, seed) in enumerate(self.saved):
+            if state is given:
+                self.seed = seed
+                del self.saved[index]
+                return
 
 
 class Seeds:
-    """A state that is saved and restored, as by `fork_rng`, takes its seed's age with it."""
+    """Until `stack` closes. `updates` counts them so far."""
 
     def __init__(self, stack: ExitStack, updates: Callable[[], int]) -> None:
-        self.updates, self.set_at, self.saved = updates, 0, WeakIdKeyDictionary()
+        self.updates = updates
+        self._python, self._numpy, self._torch = (_Generator(updates) for _ in range(3))
+        self._python.watch(stack, random, "seed", "getstate", "setstate")
+        self._numpy.watch(stack, np.random, "seed", "get_state", "set_state")
         for module in (torch, torch.random):
-            stack.enter_context(around(module, "manual_seed", self._seed))
-            stack.enter_context(around(module, "get_rng_state", self._save))
-            stack.enter_context(around(module, "set_rng_state", self._restore))
+            self._torch.watch(stack, module, "manual_seed", "get_rng_state", "set_rng_state")
 
-    def current(self) -> Seed:
-        return Seed(torch.initial_seed(), self.set_at)
+    def of_torch(self) -> Seed:
+        return Seed(str(torch.initial_seed()), self._torch.seed.updates)
 
-    def _seed(self, plain: Any, seed: int) -> torch.Generator:
-        self.set_at = self.updates()
-        return plain(seed)
-
-    def _save(self, plain: Any) -> Tensor:
-        state = plain()
-        self.saved[state] = self.set_at
-        return state
-
-    def _restore(self, plain: Any, new_state: Tensor) -> None:
-        self.set_at = self.saved.get(new_state, self.set_at)
-        plain(new_state)
+    def set_in_training(self) -> tuple[Seed | None, ...]:
+        """Python's and NumPy's, or None for one that was last set before the first update."""
+        return tuple(
+            each.seed if each.seed.updates else None for each in (self._python, self._numpy)
+        )
