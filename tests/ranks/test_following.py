@@ -52,6 +52,11 @@ import subprocess, sys
     if not (rank := int(os.environ.get("LOCAL_RANK", 0))):
         subprocess.Popen([sys.executable, __file__], env=os.environ | {"LOCAL_RANK": "1"})
     train(rank, 2)"""
+NOISY = {
+    "def train(": "class Noise(list):\n    __getitem__ = lambda *_: [torch.rand(4)]\ndef train(",
+    "TensorDataset(torch.randn(320, 4)), 8": "Noise(range(320)), 8, num_workers=1, SEEDING",
+    "SEEDING": "worker_init_fn=lambda _: torch.manual_seed(rank)",
+}
 SHARDED = {
     "nn.parallel.DistributedDataParallel(nn.Linear(4, 2))": "fully_shard(nn.Linear(4, 2))",
     "from torch import nn": "from torch import nn; from torch.distributed.fsdp import fully_shard",
@@ -253,8 +258,9 @@ NO_SYNC = {"pass": "model.require_backward_grad_sync = bool(index % 2)"}
         ({}, {"0.01)": "0.01 + 0.01 * rank)"}, "in step 1 on rank 1, the lr of", "redirect"),
         (SHARDED, {"pass": "model.set_requires_gradient_sync(bool(index % 2))"}, "", "auto"),
         (SHARDED, {"pass": "x = x * (1 + rank)"}, "in step 1", "auto"),
+        (NOISY, {"manual_seed(rank)": "manual_seed(0)"}, "from torch on several ranks", "redirect"),
     ],
-    ids=["no_sync", "never_synced", "one_rank", "sharded", "sharded_differs"],
+    ids=["no_sync", "never_synced", "one_rank", "sharded", "sharded_differs", "same_noise"],
 )
 def test_each_ranks_training_is_checked(both, edit, difference, sandbox, monkeypatch):
     def race(job, comparison, checked, *_, **__):

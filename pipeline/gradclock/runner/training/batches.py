@@ -1,12 +1,10 @@
 """Making a DataLoader's random numbers depend on its samples, and not on who fetches them."""
 
 import random
-import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
-from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -15,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader, RandomSampler
 
 from gradclock.runner.training import repeats
+from gradclock.runner.training.messages import Stream
 from gradclock.runner.training.seeds import Seed, Seeds
 from gradclock.torch_ext import private
 from gradclock.torch_ext.patching import around
@@ -94,8 +93,7 @@ def seed_by_batch(stack: ExitStack, seeds_set: Seeds, on_draw: Callable[[], None
     epochs = WeakKeyDictionary[Any, tuple[Any, int, tuple[Seed | None, ...]]]()
     seedings, starts = WeakKeyDictionary[Any, int](), WeakKeyDictionary[Any, repeats.Start]()
     fetching, updates = ExitStack(), seeds_set.updates  # their count tells one epoch from another
-    file = stack.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
-    notes = repeats.Notes(Path(file.name))
+    notes = repeats.Notes(stack)
     first_states = cache(repeats.states)  # Python's and NumPy's generators do not tell their seeds
 
     def start(plain: Any, batches: Any, loader: DataLoader) -> None:
@@ -118,7 +116,7 @@ def seed_by_batch(stack: ExitStack, seeds_set: Seeds, on_draw: Callable[[], None
         )
 
     def note_draw(count: int, generator: str) -> None:
-        notes.own.setdefault(generator, repeats.Stream(generator, count, first_states()[generator]))
+        notes.own.setdefault(generator, Stream(generator, count, first_states()[generator]))
         on_draw()
 
     def next_indices(plain: Any, batches: Any) -> Any:

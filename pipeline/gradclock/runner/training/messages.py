@@ -1,13 +1,13 @@
 """What the processes of the check that two loops train alike tell each other."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
 from typing import Any, NamedTuple
 
 from gradclock.errors import counted
-from gradclock.runner.training.repeats import Repeats
 
 
 class Strictness(IntEnum):
@@ -86,6 +86,41 @@ class Clipping(NamedTuple):
             frozenset(name for clipping in each for name in clipping.acted),
             any(clipping.reads_gradients for clipping in each),
         )
+
+
+class Stream(NamedTuple):
+    """Of random numbers that a dataset has drawn from."""
+
+    generator: str
+    batches: int  # of its loader, which tells that from the script's others
+    state: int  # the first
+
+    def repeating(self, where: str) -> str:
+        return f"draws the same numbers from {self.generator} {where}"
+
+
+class Repeats(NamedTuple):
+    """How a loop's datasets would draw the same numbers again, outside the check."""
+
+    ways: frozenset[str] = frozenset()  # in words
+    streams: frozenset[Stream] = frozenset()
+
+    @staticmethod
+    def of_ranks(each: Sequence["Repeats"]) -> "Repeats":
+        counts = Counter(stream for repeats in each for stream in repeats.streams)
+        ways = {s.repeating("on several ranks") for s, count in counts.items() if count > 1}
+        return Repeats(frozenset(ways.union(*(r.ways for r in each))), frozenset(counts))
+
+    def difference(self, original: "Repeats") -> str:
+        if only_ours := sorted(self.ways - original.ways):
+            return f"its dataset {only_ours[0]}, unlike the original's"
+        if only_theirs := sorted(original.ways - self.ways):
+            return f"the original's dataset {only_theirs[0]}, unlike its own"
+        return ""
+
+    def falls_otherwise(self, original: "Repeats") -> bool:
+        """Whether, outside the check, the same seed would give the two other numbers."""
+        return bool(self.streams and original.streams) and self.streams.isdisjoint(original.streams)
 
 
 class Led(NamedTuple):

@@ -5,9 +5,11 @@ the script has left its generators in, in a file that the loop's process reads.
 """
 
 import json
+import tempfile
 import zlib
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import defaultdict
+from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from random import getstate  # these two names stay plain while `Seeds` watches their modules
 from typing import NamedTuple
@@ -17,15 +19,9 @@ import torch
 from numpy.random import get_state
 from torch.utils.data import get_worker_info
 
+from gradclock.runner.training.messages import Repeats, Stream
+
 States = dict[str, int]  # a hash of each generator's
-
-
-class Stream(NamedTuple):
-    """Of random numbers that a dataset has drawn from."""
-
-    generator: str
-    batches: int  # of its loader, which tells that from the script's others
-    state: int  # the first
 
 
 class Start(NamedTuple):
@@ -34,32 +30,6 @@ class Start(NamedTuple):
     file: Path
     batches: int
     update: int
-
-
-class Repeats(NamedTuple):
-    ways: frozenset[str] = frozenset()  # in words
-    streams: frozenset[Stream] = frozenset()
-
-    @staticmethod
-    def of_ranks(each: Sequence["Repeats"]) -> "Repeats":
-        counts = Counter(stream for repeats in each for stream in repeats.streams)
-        ways = {_way(s, "on several ranks") for s, count in counts.items() if count > 1}
-        return Repeats(frozenset(ways.union(*(r.ways for r in each))), frozenset(counts))
-
-    def difference(self, original: "Repeats") -> str:
-        if only_ours := sorted(self.ways - original.ways):
-            return f"its dataset {only_ours[0]}, unlike the original's"
-        if only_theirs := sorted(original.ways - self.ways):
-            return f"the original's dataset {only_theirs[0]}, unlike its own"
-        return ""
-
-    def falls_otherwise(self, original: "Repeats") -> bool:
-        """Whether, outside the check, the same seed would give the two other numbers."""
-        return bool(self.streams and original.streams) and self.streams.isdisjoint(original.streams)
-
-
-def _way(stream: Stream, where: str) -> str:
-    return f"draws the same numbers from {stream.generator} {where}"
 
 
 def states() -> States:
@@ -100,9 +70,14 @@ def after_seeding() -> None:
 class Notes:
     """In the loop's process."""
 
-    def __init__(self, file: Path) -> None:
-        self.file = file
+    def __init__(self, stack: ExitStack) -> None:
+        self.stack = stack
         self.own: dict[str, Stream] = {}  # the first that it drew from itself, by generator
+
+    @cached_property
+    def file(self) -> Path:
+        """Made late, as ranks that are forked must each have their own."""
+        return Path(self.stack.enter_context(tempfile.NamedTemporaryFile()).name)
 
     def read(self) -> Repeats:
         ways, earlier = set[str](), defaultdict[Stream, set[tuple[int, int]]](set)
@@ -111,8 +86,8 @@ class Notes:
             stream = Stream(*fields)
             for other_update, other_worker in earlier[stream]:
                 if other_update != update:
-                    ways.add(_way(stream, "in each epoch"))
+                    ways.add(stream.repeating("in each epoch"))
                 elif other_worker != worker:
-                    ways.add(_way(stream, f"in all {workers} workers"))
+                    ways.add(stream.repeating(f"in all {workers} workers"))
             earlier[stream].add((update, worker))
         return Repeats(frozenset(ways), frozenset([*earlier, *self.own.values()]))
