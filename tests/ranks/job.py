@@ -9,6 +9,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.profiler import profile, schedule
 
 import gradclock
+from gradclock.profiler.allocations import tracing_python
 
 dist.init_process_group("gloo")
 rank, found = dist.get_rank(), {}
@@ -37,6 +38,10 @@ try:
     gradclock.clipped_sum(fully_shard(nn.Linear(4, 2)), nn.MSELoss(), 0.1)(inputs, targets)
 except gradclock.Unsupported as error:
     found["refusal"] = str(error)
+
+for _ in range(150):  # gloo's thread is still at work as each block ends, which must not crash
+    with tracing_python():
+        dist.all_reduce(torch.ones(3))
 
 with gradclock.observe() as seen:
     for _ in range(24):

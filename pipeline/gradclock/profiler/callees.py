@@ -4,9 +4,11 @@ import sys
 import time
 import tracemalloc
 from collections import Counter, defaultdict
+from contextlib import ExitStack
 from types import FrameType
 from typing import Any, NamedTuple
 
+from gradclock.profiler.allocations import tracing_python
 from gradclock.profiler.charges import Site
 from gradclock.profiler.evidence import Callee
 from gradclock.profiler.timeline import Timeline
@@ -71,16 +73,15 @@ class Callees(Timeline):
                 self.open[caller] = _Call(line, name, callee, time.perf_counter())
 
     def start(self, *args: Any) -> None:
-        self.before = sys.getprofile(), tracemalloc.is_tracing()
-        tracemalloc.start()
+        self.before, self.tracing = sys.getprofile(), ExitStack()
+        self.tracing.enter_context(tracing_python())
         super().start(*args)
         sys.setprofile(self._on_event)
 
     def stop(self, *args: Any) -> None:
-        sys.setprofile(self.before[0])
+        sys.setprofile(self.before)
         super().stop(*args)
-        if not self.before[1]:
-            tracemalloc.stop()
+        self.tracing.close()
         self.open = {}
 
     def found(self) -> dict[Line, Callee]:

@@ -3,12 +3,12 @@
 import tracemalloc
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
 from torch import Tensor, UntypedStorage
 
+from gradclock.profiler.allocations import tracing_python
 from gradclock.profiler.charges import Site, Spot
 from gradclock.profiler.following import Following
 from gradclock.profiler.length import Length, length_of
@@ -226,7 +226,7 @@ class MemoryWatch:
             self.read_the_code()
         tracker, timelines = Tracker(lambda: self.steps.device, lambda: NOWHERE), []
         held = self.adopt(tracker, self.census())
-        with _tracing_python():
+        with tracing_python(_FRAMES):
             if lead_in:
                 timelines.append(self._step(tracker))
             first, tracker.most = tracker.now, 0
@@ -248,14 +248,3 @@ def _end_as_their_forerunners(blocks: list[Block], first: int, last: int) -> Non
     unread -= {(b.spot, b.nbytes) for b in left_over if b.last_read > first or b.freed > last}
     for block in (block for block in blocks if block.born > first and block.freed == NEVER):
         block.freed = last + 1 if (block.spot, block.nbytes) in unread else NEVER
-
-
-@contextmanager
-def _tracing_python() -> Iterator[None]:
-    was_tracing = tracemalloc.is_tracing()
-    tracemalloc.start(_FRAMES)
-    try:
-        yield
-    finally:
-        if not was_tracing:
-            tracemalloc.stop()
