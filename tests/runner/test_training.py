@@ -496,8 +496,17 @@ size = torch.cat([p.grad.flatten() for p in model.parameters()]).norm()
         (CLIPS.format(9), CLIPS.format(9).replace("model.parameters()", "model[1].bias"), "finds"),
         (CLIPS.format(9), "torch.nn.utils.clip_grad_norm_(torch.ones(1), 9)", "finds is 100% off"),
         ("pass", CLIPS.format("float('inf')"), ""),
+        (CLIPS.format(9), f"{CLIPS.format('torch.inf')}; {CLIPS.format(9)}", ""),
     ],
-    ids=["removed", "by_hand_removed", "by_hand", "other_weights", "no_gradients", "measures"],
+    ids=[
+        "removed",
+        "by_hand_removed",
+        "by_hand",
+        "other_weights",
+        "no_gradients",
+        "measures",
+        "both",
+    ],
 )
 def test_clipping_that_seldom_acts_is_compared(old, new, said):
     script = SEEDED.replace("ITEM", "1")

@@ -46,9 +46,9 @@ class Clips:
             self._is_clipping = False
 
     def _note(self, function: str, argument: str, limit: float, size: float) -> None:
-        self.note_limit(f"the {argument} of {function}", limit)
         if math.isinf(limit):  # it only measures
             return
+        self.note_limit(f"the {argument} of {function}", limit)
         self.called.add(function)
         self.sizes[function] = max(size, self.sizes.get(function, 0))
         if size > limit:
