@@ -62,6 +62,8 @@ def test_a_number_that_leaves_its_function_may_steer_training(code, is_logged, t
         ("def log(value): print(value)", "log(sums)", True),
         ("def log(self, value): self.mean = value", "tracker.log(sums)", False),
         ("def log(value): history.append(value)", "log(sums)", False),
+        ("def write(v): kept.append(v)\ndef log(v): write(v)", "log(sums)", False),
+        ("def write(v): print(v)\ndef log(v): write(v); logger.log(v)", "log(sums)", True),
         ("last = sums[:1]", "scheduler.step(last.item())", False),
         ("last = sums.clone()", "scheduler.step(last.item())", True),
         ("sums = both.view(2); first, _ = both.unbind()", "scheduler.step(first)", False),
@@ -70,4 +72,4 @@ def test_a_number_that_leaves_its_function_may_steer_training(code, is_logged, t
 def test_the_scripts_own_loggers_and_views_are_followed(before, after, is_logged, tmp_path):
     text = f"sums = torch.zeros(2)\n{before}\ndist.all_reduce(sums)\n{after}\n"
     (file := tmp_path / "train.py").write_text(text)
-    assert is_only_logged((str(file), 3)) == is_logged
+    assert is_only_logged((str(file), 3 + before.count("\n"))) == is_logged

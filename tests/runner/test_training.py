@@ -202,6 +202,9 @@ PLATEAU = "plan = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience
 STOPPER = "import sys; sys.path += ['site-packages']; import stops; stopper = stops.Callback(3)"
 CALLBACK = "class Callback:\n    def __init__(self, patience): self.patience = patience"
 CLAMPED = "if step < 0: model.bias.grad.clamp_(max=1e9)"
+RECTIFIED = "(model.weight * 1e3 + 1).relu().sum().backward()"
+NORMALIZED = "unit = torch.nn.functional.normalize(model.weight)"
+WEIGHT_CLAMP = "with torch.no_grad(): model.weight.clamp_(-9, 9)"
 NEVER = "if heat > 1: bad += 1; stop = {}"
 
 
@@ -223,6 +226,8 @@ NEVER = "if heat > 1: bad += 1; stop = {}"
         ("gain = 0.125", "heat = heat; stop = heat < gain", (".125", ".25"), "`gain` is 0.25"),
         ("", "heat = heat; torch.tensor(heat).clamp(max=50)", ("50", "70"), "clamp(max=70)`, and"),
         ("", CLAMPED, (".clamp_(max=1e9)", ""), "clamps on its gradients is 0, and not 1"),
+        ("", WEIGHT_CLAMP, (".clamp_(-9, 9)", ".clamp_(-9)"), "only one side has the max of 9 in"),
+        ("", "model.bias.clamp(max=20).exp().backward()", (".clamp(max=20)", ""), "the max of 20"),
         ("", "if heat > 1: pass", ("pass", "break"), "early exits from its loop is 1, and not 0"),
         (
             STOPPER,
@@ -243,6 +248,27 @@ def test_a_number_that_matters_late_does_not_pass(before, within, change, said, 
     original = LATE.format(before=before, within=within)
     found = check(original, original.replace(*change))
     assert said in found["difference"] + found["unchecked"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("if step % 10 == 0: picture = model.weight.detach().clamp(-9, 9)", "pass"),
+        ("(model.weight * 1e3).clamp(min=-1).sum().backward()", RECTIFIED),
+        ("unit = model.weight / model.weight.norm().clamp(min=1e-12)", NORMALIZED),
+    ],
+    ids=["for_a_picture", "acting", "now_in_a_library"],
+)
+def test_a_clamp_that_hides_nothing_may_go(old, new, monkeypatch):
+    monkeypatch.setattr(loops, "_CONFIRMING_SHARE", 0)
+    found = check(*(LATE.format(before="", within=within) for within in (old, new)))
+    assert (found["difference"], found["unchecked"]) == ("", "")
+
+
+def test_a_slow_machine_does_not_hide_what_an_edit_restores_at_the_end(monkeypatch):
+    edited = SHORT.replace("copy.deepcopy(", "(")
+    monkeypatch.setitem(lockstep.PACES, Pace.FINISHING, (10, 1))
+    assert "loads again are `model.state_dict()`, and not" in check(SHORT, edited)["unchecked"]
 
 
 def test_a_setting_that_no_counter_is_held_to_may_differ(monkeypatch):

@@ -83,14 +83,17 @@ def _definitions(name: str, file: str) -> list[ast.FunctionDef | ast.AsyncFuncti
     return [node for node in nodes if isinstance(node, FUNCTIONS) and node.name == name]
 
 
-def _only_logs(function: ast.expr, file: str) -> bool:
+def _only_logs(function: ast.expr, file: str, callers: tuple[str, ...] = ()) -> bool:
     """A library's goes by its name. One of the user's must also keep nothing that it is given."""
     if not _is_named_as_a_log(function):
         return False
-    for own in _definitions(word_of(function), file):
+    if (name := word_of(function)) in callers:
+        return True
+    logs = partial(_only_logs, file=file, callers=(*callers, name))
+    for own in _definitions(name, file):
         given = _parameters(ast.walk(own.args)) - {"self"}
         body = (node for node in ast.walk(own) if isinstance(node, ast.stmt) and node is not own)
-        holders = _holders(given, sorted(body, key=lambda node: node.lineno), _is_named_as_a_log)
+        holders = _holders(given, sorted(body, key=lambda node: node.lineno), logs)
         if holders is None or not all(_is_private(each, own) for each in holders - given):
             return False
     return True

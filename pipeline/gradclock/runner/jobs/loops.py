@@ -8,18 +8,20 @@ from gradclock.results.journal import Measured
 from gradclock.results.outcomes import Status
 from gradclock.results.records import Sample
 from gradclock.results.run_record import Span
-from gradclock.runner.cases import Comparison, Sampling
+from gradclock.runner.cases import Comparison, Sampling, Target
 from gradclock.runner.code import require_unchanged
 from gradclock.runner.jobs.job import Job
 from gradclock.runner.progress import say
 from gradclock.runner.scheduler.queue import CaseQueue
 from gradclock.runner.scheduler.same_steps import SameStepTurns
 from gradclock.runner.training import lockstep
+from gradclock.runner.training.attempts import LEAST_UPDATES, Paces
 from gradclock.runner.training.messages import Pace
 from gradclock.runner.workers.requests import Failure
 
 _CHECK_SHARE = 0.06  # of the budget
 _CONFIRMING_SHARE = 0.6  # for running every step up to a difference that a skip may have caused
+_TO_THE_END = 5  # times the check's seconds
 BRIEF_UPDATES = 3
 _FACTORY_S = 2.0  # its steps are all alike, so a few of them and an epoch's end are enough
 
@@ -27,6 +29,17 @@ _FACTORY_S = 2.0  # its steps are all alike, so a few of them and an epoch's end
 def check_seconds(sampling: Sampling, is_script: bool) -> float:
     """That a check aims for, once its copies have started."""
     return _CHECK_SHARE * sampling.budget if is_script else _FACTORY_S
+
+
+def _paces(job: Job, target: Target, is_brief: bool, is_users: bool) -> Paces:
+    """A user's edit is taken to the script's end even where a slow machine makes that late."""
+    paces = dict(lockstep.PACES)
+    if is_brief or not (target.is_script or job.plan.workloads[target.label].has_loader):
+        return {Pace.EVERY_STEP: paces[Pace.EVERY_STEP]}
+    share, most = paces.pop(Pace.FINISHING)
+    if target.is_script:
+        paces[Pace.FINISHING] = share * (_TO_THE_END if is_users else 1), most
+    return paces
 
 
 def check(
@@ -37,18 +50,18 @@ def check(
     One that `is_brief` takes only the first steps. It serves to choose, and a whole one to prove.
     """
     sampling, cases = job.plan.settings.sampling, comparison.cases
-    paces, seconds = dict(lockstep.PACES), check_seconds(sampling, cases[0].target.is_script)
-    if not (target := cases[0].target).is_script:
-        del paces[Pace.FINISHING]
-        if not job.plan.workloads[target.label].has_loader:
-            del paces[Pace.SKIPPING]
-    most_s = 0 if cases[-1].target.edit.names else _CONFIRMING_SHARE * sampling.budget
+    is_users = not cases[-1].target.edit.names  # `tune` has many to check in its budget
     contest = lockstep.Lockstep(
-        job.zygote, comparison, sampling, paces, seconds, deadline, most_s, job.room
+        job.zygote,
+        comparison,
+        sampling,
+        _paces(job, cases[0].target, is_brief, is_users),
+        check_seconds(sampling, cases[0].target.is_script),
+        deadline,
+        most_s=_CONFIRMING_SHARE * sampling.budget * is_users,
+        room=job.room,
+        least_updates=BRIEF_UPDATES if is_brief else LEAST_UPDATES,
     )
-    if is_brief:
-        contest.paces = {Pace.EVERY_STEP: paces[Pace.EVERY_STEP]}
-        contest.least_updates = BRIEF_UPDATES
     with job.exclusive(cases):
         rows, found = contest.run()
     require_unchanged(job.plan.code)

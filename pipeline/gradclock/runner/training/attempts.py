@@ -142,7 +142,7 @@ class Attempt:
 
     def _go_through(self, paces: Paces, seconds: float) -> None:
         began = time.monotonic()
-        overdue = began + _OVERDUE * seconds
+        overdue = began + _OVERDUE * seconds * max(1, *(share for share, _ in paces.values()))
         for pace, (share, most) in paces.items():
             start = self.led
             least = self.least_updates if pace == Pace.EVERY_STEP else _LEAST_HURRIED
@@ -181,7 +181,8 @@ class Attempt:
     def _latent(self, copy: Copy) -> str:
         has_seen_all = self.led.has_ended and not self.led.skipped
         is_moot = has_seen_all or self.differences.get(copy) or self.trails[copy].lost_at
-        return "" if is_moot else self.trails[copy].last.latent
+        last = self.trails[copy].last
+        return "" if is_moot else last.latent or last.bounds.lone(self.led.bounds)
 
     def updates_to_confirm(self) -> int:
         """How many would settle what the skips have left in doubt, or 0."""
@@ -215,6 +216,11 @@ class Attempt:
             return (
                 f"{self._latent(copy)}, which may matter in steps that did not run. Raise budget="
             )
+        if trail.last.restored != led.restored and not led.has_ended:
+            return (
+                f"the weights that it loads again are {trail.last.restored or 'none'}, and not "
+                f"{led.restored or 'none'}, and the script's end was not reached. Raise budget="
+            )
         if trail.lost_at and not led.epochs:
             return "the two cannot skip ahead alike, so no epoch's end was reached"
         return ""
@@ -224,7 +230,7 @@ class Attempt:
         unchecked = self._unchecked(copy, led)
         difference = "" if unchecked else str(self.differences.get(copy) or "")
         if not unchecked:
-            difference = difference or trail.last.repeats.difference(led.repeats)
+            difference = difference or trail.last.dataset_draws.difference(led.dataset_draws)
         lone, may_be_by_hand = verdict.lone_clipping(trail.last.clipping, led.clipping)
         if lone and may_be_by_hand and not difference:
             unchecked = unchecked or f"{lone}, which never acted, and the other may clip by hand"
@@ -250,7 +256,7 @@ class Attempt:
             periods=list(led.periods),
             all_steps=(led.steps + led.skipped * led.steps // max(1, led.updates)) * led.has_ended,
             draws_otherwise=trail.draws_otherwise
-            or trail.last.repeats.falls_otherwise(led.repeats),
+            or trail.last.dataset_draws.falls_otherwise(led.dataset_draws),
             missed_branch=verdict.missed_branch(original.branches, trail.last.branches),
             eased=f"{self.eased} {stopped}".strip(),
         )

@@ -13,7 +13,7 @@ from torch import Tensor
 from gradclock.errors import BadInput
 from gradclock.runner import edits
 from gradclock.runner.loops.steps import Ended, Steps
-from gradclock.runner.training import branches, settings
+from gradclock.runner.training import branches, limits, settings
 from gradclock.runner.training.loops import Skip
 from gradclock.runner.training.messages import (
     Difference,
@@ -339,7 +339,8 @@ class Follower(Recorder):
             precision=found.precision, lone_scheduler=found.lone_scheduler, latent=found.latent
         )
         found.steps, found.clipping = len(self.steps.history), self.clips.seen
-        found.repeats = self.notes_of_draws.read()
+        found.bounds, found.restored = self.clamps.seen, limits.restored()
+        found.dataset_draws = self.batch_seeder.notes.read()
         found.branches = branches.by_code(with_what_it_uses=False)
         found.stops, found.latent = self.loops.stops, found.latent or self.other_threshold
         return found

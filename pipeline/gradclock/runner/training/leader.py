@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gradclock.runner.loops.steps import Ended, Steps, Stopped
-from gradclock.runner.training import skipping
+from gradclock.runner.training import limits, skipping
 from gradclock.runner.training.loops import BETWEEN_SKIPS, Skip
 from gradclock.runner.training.messages import Led, Pace, Strictness
 from gradclock.runner.training.recording import Ending, Recorder, Update, Use, Weight, filled
@@ -127,5 +127,7 @@ class Leader(Recorder):
             is_blind=is_blind,
             rounding=self.precision.rounding,
             clipping=self.clips.seen,
-            repeats=self.notes_of_draws.read(),
+            bounds=self.clamps.seen,
+            restored=limits.restored(),
+            dataset_draws=self.batch_seeder.notes.read(),
         )

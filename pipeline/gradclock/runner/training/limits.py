@@ -13,7 +13,7 @@ from typing import Any
 from gradclock.runner.training.variables import Variable
 
 _NUMBER = re.compile(r"(?<![\w.])\d[\d.]*(?:e[-+]?\d+)?")
-_CLAMPS = {"clamp", "clamp_", "clamp_min", "clamp_max", "clip", "clip_"}
+_CLAMPS = {"clamp", "clamp_", "clamp_min", "clamp_min_", "clamp_max", "clamp_max_", "clip", "clip_"}
 _BOUNDS = _CLAMPS | {"min", "max", "minimum", "maximum"}  # each hides a comparison
 _TYPED_DIGITS = 4  # a float with more was computed, as a time or a loss is
 
@@ -34,6 +34,9 @@ class _Comparison:
 
 _comparisons: dict[str, _Comparison] = {}  # by its place in the code, or a bound by its code
 _gradient_clamps: set[str] = set()
+clamps_by_line: dict[tuple[str, int], str] = {}  # their code
+_loaded: set[str] = set()  # the variables that are given to `load_state_dict`
+_assigned = defaultdict[str, set[str]](set)  # the values of each variable that changes, as code
 
 
 def _names(nodes: Iterable[ast.AST]) -> set[str]:
@@ -56,7 +59,8 @@ def _stored(code: ast.AST) -> set[str]:
 class Source:
     """One of the user's files, before it is rewritten."""
 
-    def __init__(self, tree: ast.Module) -> None:
+    def __init__(self, tree: ast.Module, file: str) -> None:
+        self.file = file
         self.changed: set[str] = set()  # by a loop, or by a function that may be called in one
         self.counters: set[str] = set()
         self.may_change: set[str] = set()  # also: local variables, and objects whose methods run
@@ -76,12 +80,20 @@ class Source:
         for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
             if _names([call.func]) & _BOUNDS:
                 self._note_bound(call)
+            if "load_state_dict" in _names([call.func]):
+                _loaded.update(_names(call.args[:1]))
+        for assignment in (node for node in ast.walk(tree) if isinstance(node, ast.Assign)):
+            for name in _names(assignment.targets) & self.changed:
+                _assigned[name].add(ast.unparse(assignment.value))
 
     def _note_bound(self, call: ast.Call) -> None:
         code, names = ast.unparse(call), _names(ast.walk(call))
         is_clamp = bool(_names([call.func]) & _CLAMPS)
         may_change = is_clamp or bool(names & self.changed)
         _comparisons[code] = _Comparison("", code, names - self.counters, may_change)
+        if is_clamp:
+            lines = range(call.lineno, (call.end_lineno or 0) + 1)
+            clamps_by_line.update({(self.file, line): code for line in lines})
         if is_clamp and "grad" in names:
             _gradient_clamps.add(code)
 
@@ -95,6 +107,11 @@ class Source:
 
 def gradient_clamps() -> int:
     return len(_gradient_clamps)
+
+
+def restored() -> str:
+    """The code that keeps a copy of the weights as training goes, for the script to load again."""
+    return " and ".join(sorted({f"`{code}`" for name in _loaded for code in _assigned[name]}))
 
 
 def note_run(place: str, outcome: Any, limit: int | None) -> None:

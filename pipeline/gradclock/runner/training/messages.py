@@ -88,8 +88,32 @@ class Clipping(NamedTuple):
         )
 
 
-class Stream(NamedTuple):
-    """Of random numbers that a dataset has drawn from."""
+class Bounds(NamedTuple):
+    """Of a loop's clamps, each in words."""
+
+    applied: frozenset[str] = frozenset()  # by its own code or by a library
+    idle: frozenset[tuple[str, str]] = frozenset()  # its own that no value has crossed, with code
+    written: frozenset[str] = frozenset()  # each one's code, as compiling or a worker hides it
+
+    @staticmethod
+    def of_ranks(each: Sequence["Bounds"]) -> "Bounds":
+        return Bounds(
+            frozenset(bound for bounds in each for bound in bounds.applied),
+            frozenset.intersection(*(bounds.idle for bounds in each)),
+            each[0].written,
+        )
+
+    def lone(self, other: "Bounds") -> str:
+        """An idle one that only one of the two has."""
+        for one, another in ((self, other), (other, self)):
+            for bound, code in sorted(one.idle):
+                if bound not in another.applied and code not in another.written:
+                    return f"only one side has {bound} in `{code}`"
+        return ""
+
+
+class RandomStream(NamedTuple):
+    """A generator that a dataset has drawn from, and where it began."""
 
     generator: str
     batches: int  # of its loader, which tells that from the script's others
@@ -99,26 +123,26 @@ class Stream(NamedTuple):
         return f"draws the same numbers from {self.generator} {where}"
 
 
-class Repeats(NamedTuple):
-    """How a loop's datasets would draw the same numbers again, outside the check."""
+class DatasetDraws(NamedTuple):
+    """The random numbers that a loop's datasets would draw outside the check."""
 
-    ways: frozenset[str] = frozenset()  # in words
-    streams: frozenset[Stream] = frozenset()
+    duplicates: frozenset[str] = frozenset()  # how they draw the same ones again, in words
+    streams: frozenset[RandomStream] = frozenset()
 
     @staticmethod
-    def of_ranks(each: Sequence["Repeats"]) -> "Repeats":
-        counts = Counter(stream for repeats in each for stream in repeats.streams)
+    def of_ranks(each: Sequence["DatasetDraws"]) -> "DatasetDraws":
+        counts = Counter(stream for draws in each for stream in draws.streams)
         ways = {s.repeating("on several ranks") for s, count in counts.items() if count > 1}
-        return Repeats(frozenset(ways.union(*(r.ways for r in each))), frozenset(counts))
+        return DatasetDraws(frozenset(ways.union(*(d.duplicates for d in each))), frozenset(counts))
 
-    def difference(self, original: "Repeats") -> str:
-        if only_ours := sorted(self.ways - original.ways):
+    def difference(self, original: "DatasetDraws") -> str:
+        if only_ours := sorted(self.duplicates - original.duplicates):
             return f"its dataset {only_ours[0]}, unlike the original's"
-        if only_theirs := sorted(original.ways - self.ways):
+        if only_theirs := sorted(original.duplicates - self.duplicates):
             return f"the original's dataset {only_theirs[0]}, unlike its own"
         return ""
 
-    def falls_otherwise(self, original: "Repeats") -> bool:
+    def falls_otherwise(self, original: "DatasetDraws") -> bool:
         """Whether, outside the check, the same seed would give the two other numbers."""
         return bool(self.streams and original.streams) and self.streams.isdisjoint(original.streams)
 
@@ -136,7 +160,9 @@ class Led(NamedTuple):
     is_blind: bool = False  # whether its steps use no gradient in a way that can be seen
     rounding: float = 0.0
     clipping: Clipping = Clipping()
-    repeats: Repeats = Repeats()
+    bounds: Bounds = Bounds()
+    restored: str = ""  # the code that keeps the weights which it loads again
+    dataset_draws: DatasetDraws = DatasetDraws()
 
     @staticmethod
     def of_ranks(each: Sequence["Led"]) -> "Led":
@@ -145,7 +171,8 @@ class Led(NamedTuple):
             stopped_at=max(led.stopped_at for led in each),
             is_blind=any(led.is_blind for led in each),
             clipping=Clipping.of_ranks([led.clipping for led in each]),
-            repeats=Repeats.of_ranks([led.repeats for led in each]),
+            bounds=Bounds.of_ranks([led.bounds for led in each]),
+            dataset_draws=DatasetDraws.of_ranks([led.dataset_draws for led in each]),
         )
 
 
@@ -174,7 +201,9 @@ class Followed:
     latent: str = ""  # a number that differs, and may show only in steps that did not run
     steps: int = 0
     clipping: Clipping = Clipping()
-    repeats: Repeats = Repeats()
+    bounds: Bounds = Bounds()
+    restored: str = ""  # the code that keeps the weights which it loads again
+    dataset_draws: DatasetDraws = DatasetDraws()
 
     @staticmethod
     def of_ranks(each: Sequence["Followed"]) -> "Followed":
@@ -194,7 +223,8 @@ class Followed:
             informative=min(followed.informative for followed in each),
             branches=never_taken([followed.branches for followed in each]),
             clipping=Clipping.of_ranks([followed.clipping for followed in each]),
-            repeats=Repeats.of_ranks([followed.repeats for followed in each]),
+            bounds=Bounds.of_ranks([followed.bounds for followed in each]),
+            dataset_draws=DatasetDraws.of_ranks([followed.dataset_draws for followed in each]),
             **{name: earliest(name) for name in _ON_ANY_RANK},
         )
 

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from gradclock import devices
 from gradclock.runner.loops.steps import Backward, Listener, Steps, held_by_any
 from gradclock.runner.training import batches, draws, limits, rewriting, settings
+from gradclock.runner.training.clamps import Clamps
 from gradclock.runner.training.clipping import Clips
 from gradclock.runner.training.loops import Loops, Skip
 from gradclock.runner.training.messages import Place, Strictness
@@ -104,10 +105,11 @@ class Recorder(Listener):
         if strictness < Strictness.WITHOUT_REWRITING:
             rewriting.follow_loops(self.stack)
         self.stack.enter_context(steps.watching())
-        self.notes_of_draws = batches.seed_by_batch(self.stack, seeds, self.draws.note_loader_draw)
+        self.batch_seeder = batches.BatchSeeder(self.stack, seeds, self.draws.note_loader_draw)
         self.stack.enter_context(gradient_reads(self._read))
         self.loops.watch_loaders(self.stack)
         self.clips = Clips(lambda name, limit: self.limits.setdefault(name, limit))
+        self.clamps = Clamps(lambda: self.count)
         self.readouts = Readouts(self.stack, self._is_in_plain_code)
 
     def _is_in_plain_code(self) -> bool:

@@ -19,7 +19,7 @@ import torch
 from numpy.random import get_state
 from torch.utils.data import get_worker_info
 
-from gradclock.runner.training.messages import Repeats, Stream
+from gradclock.runner.training.messages import DatasetDraws, RandomStream
 
 States = dict[str, int]  # a hash of each generator's
 
@@ -27,7 +27,6 @@ States = dict[str, int]  # a hash of each generator's
 class Start(NamedTuple):
     """Of a loader's workers."""
 
-    file: Path
     batches: int
     update: int
 
@@ -50,7 +49,7 @@ class _Worker:
 _worker = _Worker()
 
 
-def before_seeding(start: Start) -> None:
+def before_seeding(start: Start, file: Path) -> None:
     """In a worker: note the first state of each generator that its last batch drew from."""
     now, info = states(), get_worker_info()
     if not _worker.seeded:
@@ -58,8 +57,8 @@ def before_seeding(start: Start) -> None:
         return
     for name in [name for name in _worker.first if now[name] != _worker.seeded[name]]:
         assert info is not None
-        stream = Stream(name, start.batches, _worker.first.pop(name))
-        with start.file.open("a") as notes:
+        stream = RandomStream(name, start.batches, _worker.first.pop(name))
+        with file.open("a") as notes:
             notes.write(json.dumps([stream, start.update, info.id, info.num_workers]) + "\n")
 
 
@@ -72,22 +71,25 @@ class Notes:
 
     def __init__(self, stack: ExitStack) -> None:
         self.stack = stack
-        self.own: dict[str, Stream] = {}  # the first that it drew from itself, by generator
+        self.has_workers = False
+        self.own: dict[str, RandomStream] = {}  # the first that it drew from itself, by generator
 
     @cached_property
     def file(self) -> Path:
-        """Made late, as ranks that are forked must each have their own."""
+        """Made for the first worker, as ranks that are forked must each have their own."""
+        self.has_workers = True
         return Path(self.stack.enter_context(tempfile.NamedTemporaryFile()).name)
 
-    def read(self) -> Repeats:
-        ways, earlier = set[str](), defaultdict[Stream, set[tuple[int, int]]](set)
-        for line in self.file.read_text().split("\n")[:-1]:  # the last may be half written
+    def read(self) -> DatasetDraws:
+        ways, earlier = set[str](), defaultdict[RandomStream, set[tuple[int, int]]](set)
+        text = self.file.read_text() if self.has_workers else ""
+        for line in text.split("\n")[:-1]:  # the last may be half written
             fields, update, worker, workers = json.loads(line)
-            stream = Stream(*fields)
+            stream = RandomStream(*fields)
             for other_update, other_worker in earlier[stream]:
                 if other_update != update:
                     ways.add(stream.repeating("in each epoch"))
                 elif other_worker != worker:
                     ways.add(stream.repeating(f"in all {workers} workers"))
             earlier[stream].add((update, worker))
-        return Repeats(frozenset(ways), frozenset([*earlier, *self.own.values()]))
+        return DatasetDraws(frozenset(ways), frozenset([*earlier, *self.own.values()]))
