@@ -150,6 +150,23 @@ def test_threads_that_fight_for_cores_are_not_blamed_on_a_line(
     assert watcher.warnings == warnings
 
 
+def test_telling_the_phases_apart_is_no_lines_time(monkeypatch):
+    class Slow(list):
+        def append(self, phase):
+            clock.now += 1000
+            super().append(phase)
+
+    clock = SimpleNamespace(now=0, time_ns=lambda: clock.now)
+    monkeypatch.setattr(timeline, "time", clock)
+    traced = timeline.Timeline({}, timeline.Site("", 0, ""))
+    traced.phases = Slow()
+    traced.run(lambda: [number for number in range(50)])
+    traced.label_until_a_model("other")
+    traced.label("forward")
+    assert clock.now > 0
+    assert sum(traced.seconds().values()) == 0
+
+
 def test_a_line_is_charged_the_memory_of_its_backward():
     lines = {line["line"]: line for line in diagnose(waiting)["lines"]}
     assert lines[Waiting.forward.__code__.co_firstlineno + 2]["backward_bytes"] >= 4 * (9 + 3)

@@ -397,6 +397,39 @@ def test_later_code_may_undo_what_a_change_counts_on(later, conditional, monkeyp
     assert {name for name in names if found[name].condition} == conditional
 
 
+TWO_VIEWS = """
+rate = 0.0
+def view(x):
+    return model({})
+"""
+
+
+@pytest.mark.parametrize(
+    ("noisy", "later", "is_conditional"),
+    [
+        ("F.dropout(x, rate)", "rate = 0.3 if loss < -1e9 else 0.0", True),
+        ("x + torch.randn_like(x) if rate else x", "if loss < -1e9: rate = 0.3", True),
+        ("F.dropout(x, rate)", "print(rate)", False),
+        ("x + rate", "if loss < -1e9: rate = 0.3", False),
+    ],
+)
+def test_a_call_that_may_come_to_draw_noise_is_reused_only_on_a_condition(
+    noisy, later, is_conditional, monkeypatch
+):
+    body = f"first = view(x)\nloss = (first * view(x)).mean()\nloss.backward()\n{later}"
+    written(LOOP.format(setup=TWO_VIEWS.format(noisy), body=textwrap.indent(body, "    ")))
+    assert bool(proposed(monkeypatch)["reuse"].condition) == is_conditional
+
+
+def test_attention_is_fused_only_on_a_condition_if_a_hook_may_come(monkeypatch):
+    body = (
+        "q = model(x).view(2, -1, 16)\nweights = (q @ q.transpose(-2, -1) / 4).softmax(-1)\n"
+        "(weights @ q).mean().backward()\nif step < 0:\n    model.register_forward_hook(print)"
+    )
+    written(LOOP.format(setup="", body=textwrap.indent(body, "    ")))
+    assert "`register_forward_hook` at" in proposed(monkeypatch)["fused_attention"].condition
+
+
 WITH_A_FLAG = """
 import argparse, time
 

@@ -204,6 +204,7 @@ CALLBACK = "class Callback:\n    def __init__(self, patience): self.patience = p
 CLAMPED = "if step < 0: model.bias.grad.clamp_(max=1e9)"
 RECTIFIED = "(model.weight * 1e3 + 1).relu().sum().backward()"
 NORMALIZED = "unit = torch.nn.functional.normalize(model.weight)"
+IDLE = "shift = noisy and random.random()\n    if model.bias > 99: noisy = True"
 WEIGHT_CLAMP = "with torch.no_grad(): model.weight.clamp_(-9, 9)"
 NEVER = "if heat > 1: bad += 1; stop = {}"
 
@@ -228,6 +229,7 @@ NEVER = "if heat > 1: bad += 1; stop = {}"
         ("", CLAMPED, (".clamp_(max=1e9)", ""), "clamps on its gradients is 0, and not 1"),
         ("", WEIGHT_CLAMP, (".clamp_(-9, 9)", ".clamp_(-9)"), "only one side has the max of 9 in"),
         ("", "model.bias.clamp(max=20).exp().backward()", (".clamp(max=20)", ""), "the max of 20"),
+        ("noisy = False", IDLE, ("noisy and ", "False and "), "read `noisy` is 0, and not 1"),
         ("", "if heat > 1: pass", ("pass", "break"), "early exits from its loop is 1, and not 0"),
         (
             STOPPER,

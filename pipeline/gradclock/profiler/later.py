@@ -158,6 +158,18 @@ class Later(Upcoming):
 
         return str(next(filter(is_doubtful, (m for each in later for m in mentions(*each))), ""))
 
+    def may_reset(self, words: Container[str]) -> str:
+        """Whether the loop assigns to a plain setting, such as a rate, that has such a name."""
+        plain = {name for name, value in self.variables if isinstance(value, _IMMUTABLE)}
+
+        def is_doubtful(mention: Mention) -> bool:
+            if isinstance(mention.node.ctx, ast.Store):
+                return isinstance(mention.node, ast.Attribute) or mention.word in plain
+            return isinstance(mention.parent, ast.Subscript) and mention.is_changed
+
+        named = (each for each in self.mentions_in(self.loops) if each.word in words)
+        return str(next(filter(is_doubtful, named), ""))
+
     def may_freeze(self) -> str:
         """Whether it may change which weights are trained."""
         return str(next((m for m in self._mentions if m.word.startswith("requires_grad")), ""))

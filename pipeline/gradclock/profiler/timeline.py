@@ -205,7 +205,8 @@ class Timeline:
         self._mark()
 
     def label_until_a_model(self, phase: str) -> None:
-        """Or until the first line that makes an autograd node."""
+        """Or until the first line that makes an autograd node. `label` must follow."""
+        self._mark(ours=True)  # the search takes long after a loop in Python
         for index in range(len(self.phases), len(self.times) - 1):
             place = self.places[index]
             if (place and place[0].module) or self.numbers[index + 1] > self.numbers[index]:

@@ -31,6 +31,12 @@ def _catch(change: Change) -> str:
     return f"it changes the result: {change['difference'] or off or 'it rounds more coarsely'}"
 
 
+def _stance(change: Change) -> str:
+    """Of one that was timed and is no winner."""
+    low, high = change.interval or (1, 1)
+    return "Slower" if high < 0.99 else "Too small a gain" if low > 1 else "No clear gain"
+
+
 def _pasted(change: Change) -> str:
     comment = re.sub(r"\s+", " ", f"{change.name}, {change.where}")
     return f"# {comment}\n{change.code}"
@@ -108,8 +114,7 @@ def advise(view: View) -> Answer:
         if change in faster:
             lines.append(f"Left out, {change.name}: {_gain(change)}, but {why}.")
         elif change.speedup:
-            stance = "Slower" if max(change.interval or [1]) < 0.99 else "No clear gain"
-            lines.append(f"{stance}, {change.name}: {_gain(change)}.")
+            lines.append(f"{_stance(change)}, {change.name}: {_gain(change)}.")
         elif change.outcome.startswith(DROPPED):
             lines.append(f"Left out, {change.name}: {change.outcome}")
         else:

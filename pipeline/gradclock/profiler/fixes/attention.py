@@ -230,10 +230,9 @@ def _fused(source: Source, softmax: ast.stmt) -> Edits:
 class FusedAttention(Pattern):
     """Replace attention that is written out."""
 
-    counts_on_modules = True
-
     @classmethod
     def find(cls, seen: Observed) -> Iterator[Fix]:
         with suppress(Uneditable):
             if edits := [edit for found in _attending(seen) for edit in _fused(*found)]:
-                yield cls(name="fused_attention", edits=edits, saves=_share_of_matrices(seen))
+                saves, condition = _share_of_matrices(seen), seen.if_a_model_is_altered()
+                yield cls(name="fused_attention", edits=edits, saves=saves, condition=condition)

@@ -11,7 +11,7 @@ from gradclock.profiler.fixes.base import Edits, Fix, Pattern
 from gradclock.profiler.fixes.observed import Observed, Ran, outermost, seconds
 from gradclock.profiler.patches.bindings import source_of
 from gradclock.profiler.patches.source import LOOPS, Source, loads, names, stored, within
-from gradclock.profiler.upcoming import word_of
+from gradclock.profiler.upcoming import mentions, word_of
 
 _RANDOM = re.compile("rand|bernoulli|normal|uniform|multinomial|dropout|exponential")
 _STATEFUL = {"next", "print", "step", "backward", "zero_grad", "append", "pop", "sample", "read"}
@@ -146,13 +146,17 @@ def _loop_around(source: Source, call: ast.Call) -> ast.stmt | None:
     return loop if given and not any(_is_written_to(source, loop, n) for n in given) else None
 
 
+def _is_repeated(each: Ran) -> bool:
+    """Whether it is a simple statement that draws nothing, and whose step has done its work."""
+    forward = [op for op in each.ops if not op.backward]
+    draws = any(_RANDOM.search(op.name) for op in each.ops)
+    repeats = 3 * seconds(_again(forward, Again.STEP)) > seconds(forward)
+    return repeats and not (draws or hasattr(each.statement, "body"))
+
+
 def _merged(seen: Observed) -> Edits:
     done = set[ast.AST]()
-    for source, statement, ops in seen.ran:
-        forward = [op for op in ops if not op.backward]
-        repeats = 3 * seconds(_again(forward, Again.STEP)) > seconds(forward)
-        if hasattr(statement, "body") or not repeats or any(_RANDOM.search(op.name) for op in ops):
-            continue
+    for source, statement, _ in filter(_is_repeated, seen.ran):
         for call in within(statement, ast.Call):
             is_stateful = any(word_of(c.func) in _STATEFUL for c in within(call, ast.Call))
             if call in done or is_stateful or not source.is_sure_to_run(call):
@@ -185,6 +189,22 @@ def _shared(source: Source, first: ast.Call, second: ast.Call) -> Edits:
     yield from _named_before(source, statement, first, second)
 
 
+def _if_it_draws_later(seen: Observed) -> str:
+    """A condition, if what is repeated could draw noise, as dropout does once its rate is not 0."""
+    if not seen.later:
+        return ""
+    for source, statement, _ in filter(_is_repeated, seen.ran):
+        lines = range(statement.lineno, (statement.end_lineno or 0) + 1)
+        callees = {f for n in lines for f in seen.evidence.plain.callees.get((source.file, n), ())}
+        called = (seen.later.definitions.get(name, ()) for name in callees)
+        code = [statement, *(function for alike in called for function, _ in alike)]
+        named = (mention for each in code for mention in mentions(each, source.file))
+        words = {each.word for each in named if isinstance(each.node.ctx, ast.Load)}
+        if any(map(_RANDOM.search, words)) and (doubt := seen.later.may_reset(words)):
+            return f"the call never comes to draw random numbers, and {doubt}"
+    return ""
+
+
 class Reuse(Pattern):
     """Use a call's first result where the same call comes again, as in each round of a loop."""
 
@@ -192,7 +212,9 @@ class Reuse(Pattern):
 
     @classmethod
     def find(cls, seen: Observed) -> Iterator[Fix]:
-        return cls.each(seen, "reuse", ["repeated"], lambda clue: _merged(seen))
+        for fix in cls.each(seen, "reuse", ["repeated"], lambda clue: _merged(seen)):
+            fix.condition = fix.condition or _if_it_draws_later(seen)
+            yield fix
 
 
 def _loss_of(statement: ast.stmt) -> ast.expr | None:

@@ -114,7 +114,7 @@ def _with_threads(seen: Observed, count: int) -> Edits:
         if isinstance(call.args[0], ast.Constant):
             yield from source.wrap(call.args[0], str(count))
     if not calls:
-        yield from seen.at_the_start(f"$torch.set_num_threads({count})")
+        yield from seen.at_the_start(f"$torch.set_num_threads({count})  # measured to be faster")
 
 
 class Threads(Fix):

@@ -25,6 +25,8 @@ class _Code(NamedTuple):
 _branches: dict[tuple[str, bool], tuple[_Code, str]] = {}  # by test and outcome: its code and line
 _outcomes = Counter[tuple[str, bool]]()
 _definitions = defaultdict[str, set[_Code]](set)  # by name
+_sets: dict[tuple[str, bool], Counter[str]] = {}  # what each branch assigns to, and how often
+_stores, _reads = Counter[str](), Counter[str]()  # in all files. Only reads that may come again.
 
 
 def _name(node: ast.AST) -> str:
@@ -46,8 +48,21 @@ def _outside_loops(code: ast.AST) -> Iterator[ast.AST]:
             yield from _outside_loops(node)
 
 
+def _mentions(code: ast.AST, context: type[ast.expr_context]) -> list[ast.AST]:
+    return [n for n in ast.walk(code) if _name(n) and isinstance(getattr(n, "ctx", None), context)]
+
+
+def _note_uses(tree: ast.Module) -> None:
+    loops = [node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)]
+    functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    repeated = [*loops, *(each for each in functions if {*ast.walk(each)}.isdisjoint(loops))]
+    _reads.update(map(_name, {node for code in repeated for node in _mentions(code, ast.Load)}))
+    _stores.update(map(_name, _mentions(tree, ast.Store)))
+
+
 def note_definitions(tree: ast.Module) -> None:
     """A file's functions and classes, and what it assigns outside of loops."""
+    _note_uses(tree)
     for node in _outside_loops(tree):
         match node:
             case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
@@ -88,7 +103,9 @@ def note(place: str, file: str, test: ast.If, changed: set[str]) -> bool:
         if may_change and _called(code) - _TALKING and not isinstance(block[-1], ast.Raise):
             line = f"{shown(file)}:{block[0].lineno}"
             _branches[place, outcome] = _Code(ast.unparse(code), _names(code)), line
-    return any((place, outcome) in _branches for outcome in (True, False))
+        if may_change and (stored := _mentions(code, ast.Store)):
+            _sets[place, outcome] = Counter(map(_name, stored))
+    return any((place, side) in noted for noted in (_branches, _sets) for side in (True, False))
 
 
 def decide(place: str, value: object) -> object:
@@ -97,6 +114,17 @@ def decide(place: str, value: object) -> object:
         return value
     _outcomes[place, outcome := bool(value)] += 1
     return outcome
+
+
+def _was_missed(place: str, outcome: bool) -> bool:
+    return not _outcomes[place, outcome] and _outcomes[place, not outcome] > 1
+
+
+def idle_settings() -> dict[str, int]:
+    """How many places read each variable that, once it is set, only a missed branch changes."""
+    missed = sum((names for branch, names in _sets.items() if _was_missed(*branch)), Counter())
+    idle = (name for name, count in missed.items() if _stores[name] - count == 1)
+    return {f"the number of places that read `{name}`": _reads[name] for name in idle}
 
 
 def _digest(code: _Code) -> str:
@@ -114,6 +142,5 @@ def by_code(with_what_it_uses: bool) -> dict[str, str]:
     found: dict[str, str] = {}
     for (place, outcome), (code, line) in _branches.items():
         key = _digest(code) if with_what_it_uses else code.text
-        was_missed = not _outcomes[place, outcome] and _outcomes[place, not outcome] > 1
-        found[key] = line if was_missed else found.get(key, "")
+        found[key] = line if _was_missed(place, outcome) else found.get(key, "")
     return found

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from gradclock import devices
 from gradclock.runner.loops.steps import Backward, Listener, Steps, held_by_any
-from gradclock.runner.training import batches, draws, limits, rewriting, settings
+from gradclock.runner.training import batches, branches, draws, limits, rewriting, settings
 from gradclock.runner.training.clamps import Clamps
 from gradclock.runner.training.clipping import Clips
 from gradclock.runner.training.loops import Loops, Skip
@@ -224,7 +224,7 @@ class Recorder(Listener):
         self.state.refresh()
         update.schedules = [settings.of_scheduler(n, s) for s, n in self.state.schedulers.items()]
         update.library_limits = self.state.library_limits
-        update.thresholds = limits.unreached(self.state.first_values)
+        update.thresholds = limits.unreached(self.state.first_values) | branches.idle_settings()
         if not self.clips.called:
             update.thresholds["the number of clamps on its gradients"] = limits.gradient_clamps()
         update.thresholds["the number of early exits from its loop"] = self.loops.exits
