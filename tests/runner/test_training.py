@@ -205,6 +205,7 @@ CLAMPED = "if step < 0: model.bias.grad.clamp_(max=1e9)"
 RECTIFIED = "(model.weight * 1e3 + 1).relu().sum().backward()"
 NORMALIZED = "unit = torch.nn.functional.normalize(model.weight)"
 IDLE = "shift = noisy and random.random()\n    if model.bias > 99: noisy = True"
+RARELY = "with torch.no_grad(): step % 4 or "
 WEIGHT_CLAMP = "with torch.no_grad(): model.weight.clamp_(-9, 9)"
 NEVER = "if heat > 1: bad += 1; stop = {}"
 
@@ -228,6 +229,7 @@ NEVER = "if heat > 1: bad += 1; stop = {}"
         ("", "heat = heat; torch.tensor(heat).clamp(max=50)", ("50", "70"), "clamp(max=70)`, and"),
         ("", CLAMPED, (".clamp_(max=1e9)", ""), "clamps on its gradients is 0, and not 1"),
         ("", WEIGHT_CLAMP, (".clamp_(-9, 9)", ".clamp_(-9)"), "only one side has the max of 9 in"),
+        ("", WEIGHT_CLAMP, ("with torch.no_grad(): ", RARELY), "max of 9 in `model.weight.clamp_"),
         ("", "model.bias.clamp(max=20).exp().backward()", (".clamp(max=20)", ""), "the max of 20"),
         ("noisy = False", IDLE, ("noisy and ", "False and "), "read `noisy` is 0, and not 1"),
         ("", "if heat > 1: pass", ("pass", "break"), "early exits from its loop is 1, and not 0"),
@@ -258,8 +260,9 @@ def test_a_number_that_matters_late_does_not_pass(before, within, change, said, 
         ("if step % 10 == 0: picture = model.weight.detach().clamp(-9, 9)", "pass"),
         ("(model.weight * 1e3).clamp(min=-1).sum().backward()", RECTIFIED),
         ("unit = model.weight / model.weight.norm().clamp(min=1e-12)", NORMALIZED),
+        ("model.bias.clamp(-9, 9).backward()", "torch.nn.Hardtanh(-9, 9)(model.bias).backward()"),
     ],
-    ids=["for_a_picture", "acting", "now_in_a_library"],
+    ids=["for_a_picture", "acting", "now_in_a_library", "hardtanh"],
 )
 def test_a_clamp_that_hides_nothing_may_go(old, new, monkeypatch):
     monkeypatch.setattr(loops, "_CONFIRMING_SHARE", 0)
@@ -267,10 +270,41 @@ def test_a_clamp_that_hides_nothing_may_go(old, new, monkeypatch):
     assert (found["difference"], found["unchecked"]) == ("", "")
 
 
+BEST = """\
+import copy, torch
+model = torch.nn.Linear(4, 4)
+optimizer = torch.optim.Adam(model.parameters())
+for step in range(12):
+    model(torch.randn(4)).square().sum().backward()
+    optimizer.step(); optimizer.zero_grad()
+    if step < 6:
+        {}
+{}
+"""
+KEEPS, SAVES = "best = copy.deepcopy(model.state_dict())", "torch.save(best, 'best.pt')"
+ALIAS = "best = model.state_dict()"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "key"),
+    [
+        ((KEEPS, SAVES), (ALIAS, SAVES), "difference"),
+        (("best = copy.deepcopy(model)", SAVES), ("best = model", SAVES), "difference"),
+        ((f"{ALIAS}; {SAVES}", ""), (ALIAS, SAVES.replace(".pt", ".pth")), "unchecked"),
+        ((f"{ALIAS}; {SAVES}", ""), (KEEPS, SAVES.replace("(best", "([best, step]")), ""),
+    ],
+    ids=["alias", "whole_model", "saved_later", "copy_saved_later"],
+)
+def test_the_weights_that_are_saved_at_the_end_are_compared(old, new, key):
+    found = check(BEST.format(*old), BEST.format(*new))
+    for each in ("difference", "unchecked"):
+        assert "saves other weights in best.pt" in found[each] if each == key else not found[each]
+
+
 def test_a_slow_machine_does_not_hide_what_an_edit_restores_at_the_end(monkeypatch):
     edited = SHORT.replace("copy.deepcopy(", "(")
     monkeypatch.setitem(lockstep.PACES, Pace.FINISHING, (10, 1))
-    assert "loads again are `model.state_dict()`, and not" in check(SHORT, edited)["unchecked"]
+    assert "keeps for later are `model.state_dict()`, and not" in check(SHORT, edited)["unchecked"]
 
 
 def test_a_setting_that_no_counter_is_held_to_may_differ(monkeypatch):

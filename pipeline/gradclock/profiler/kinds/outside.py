@@ -44,7 +44,8 @@ def _calls(book: Ledger, site: Site) -> int:
 
 
 def _mostly_in(callee: str) -> str:
-    return f" Most of that is in `{callee}`." if callee and not callee.startswith(_IN_TORCH) else ""
+    is_telling = callee and not callee.startswith(_IN_TORCH) and "<locals>" not in callee
+    return f" Most of that is in `{callee}`." if is_telling else ""
 
 
 def _each_run(book: Ledger, site: Site, spots: list[Spot]) -> str:

@@ -153,7 +153,9 @@ class _Needless:
                 if count >= 1
                 else f"in {words.how_often(count)}"
             )
-            evidence = f"`{names[0]}` runs {often}, for {words.duration(seconds)} a step. "
+            evidence = (
+                f"`{names[0]}` joins the ranks {often}, for {words.duration(seconds)} a step. "
+            )
             if names == ["barrier"]:
                 evidence += "The exchange of gradients already keeps the ranks in step."
                 fix = "Remove it, unless a rank reads a file that another has just written."

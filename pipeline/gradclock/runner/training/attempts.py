@@ -218,7 +218,7 @@ class Attempt:
             )
         if trail.last.restored != led.restored and not led.has_ended:
             return (
-                f"the weights that it loads again are {trail.last.restored or 'none'}, and not "
+                f"the weights that it keeps for later are {trail.last.restored or 'none'}, and not "
                 f"{led.restored or 'none'}, and the script's end was not reached. Raise budget="
             )
         if trail.lost_at and not led.epochs:

@@ -125,6 +125,7 @@ class BatchSeeder:
         """A loader draws a seed for its workers, which is new each time and moves no later draw."""
         generator = loader.generator or torch.default_generator
         self.passes[batches] = _Pass(_mixed(self.seeds.of_torch(), generator.initial_seed()))
+        self.notes.keeps_workers |= loader.persistent_workers
         state = generator.get_state()
         generator.manual_seed(_mixed(state.numpy().tobytes(), self.seeds.updates()))
         try:

@@ -1,7 +1,8 @@
 """The bounds of a loop's clamps. One that no value reaches in the check leaves no other trace."""
 
+import re
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,11 +12,12 @@ import torch
 from torch import Tensor
 
 from gradclock.runner.training import limits
-from gradclock.runner.training.messages import Bounds
+from gradclock.runner.training.messages import Bounds, IdleBound
 from gradclock.torch_ext import private
 from gradclock.torch_ext.frames import PACKAGE
 
 _SIDES = {"clamp": ("min", "max"), "clamp_min": ("min",), "clamp_max": ("max",)}
+_LASTING = re.compile(r"_\(|\.(data|grad)\b")  # in a clamp's code
 _LEAST_SHARE = 0.25  # of the updates. A rarer clamp without a gradient serves a log or a picture.
 
 
@@ -47,7 +49,7 @@ class Clamps:
 
     def __init__(self, updates: Callable[[], int]) -> None:
         self.updates = updates
-        self.applied: set[str] = set()
+        self.applied = Counter[str]()
         self.own = defaultdict[tuple[str, str], _Bound](_Bound)  # by description and code
         self.libraries = [
             private.wrap_kernel(f"{name}{in_place}{overload}", partial(self._clamp, sides))
@@ -55,6 +57,8 @@ class Clamps:
             for in_place in ("", "_")
             for overload in ("", ".Tensor")
         ]
+        both = partial(self._clamp, _SIDES["clamp"])
+        self.libraries += [private.wrap_kernel(name, both) for name in ("hardtanh", "hardtanh_")]
 
     def _clamp(self, sides: tuple[str, ...], clamp: Any, tensor: Tensor, *bounds: Any) -> Tensor:
         if type(tensor) in (Tensor, torch.nn.Parameter) and tensor.numel() and not tensor.is_meta:
@@ -64,7 +68,7 @@ class Clamps:
         return clamp(tensor, *bounds)
 
     def _note(self, side: str, bound: Any, tensor: Tensor) -> None:
-        self.applied.add(described := _described(side, bound))
+        self.applied[described := _described(side, bound)] += tensor.numel()
         if not (code := _calling_code()) or len((own := self.own[described, code]).outcomes) > 1:
             return
         beyond = tensor < bound if side == "min" else tensor > bound
@@ -76,9 +80,9 @@ class Clamps:
     def seen(self) -> Bounds:
         least = max(2, _LEAST_SHARE * self.updates())
         idle = [
-            key
-            for key, own in self.own.items()
+            IdleBound(bound, code, bool(_LASTING.search(code)))
+            for (bound, code), own in self.own.items()
             if len(own.outcomes) == 1 and (own.has_gradient or len(own.updates) >= least)
         ]
         written = limits.clamps_by_line.values()
-        return Bounds(frozenset(self.applied), frozenset(idle), frozenset(written))
+        return Bounds(dict(self.applied), frozenset(idle), frozenset(written))

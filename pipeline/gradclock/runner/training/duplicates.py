@@ -71,7 +71,7 @@ class Notes:
 
     def __init__(self, stack: ExitStack) -> None:
         self.stack = stack
-        self.has_workers = False
+        self.has_workers = self.keeps_workers = False
         self.own: dict[str, RandomStream] = {}  # the first that it drew from itself, by generator
 
     @cached_property
@@ -92,4 +92,5 @@ class Notes:
                 elif other_worker != worker:
                     ways.add(stream.repeating(f"in all {workers} workers"))
             earlier[stream].add((update, worker))
-        return DatasetDraws(frozenset(ways), frozenset([*earlier, *self.own.values()]))
+        streams = frozenset([*earlier, *self.own.values()])
+        return DatasetDraws(frozenset(ways), streams, self.keeps_workers)

@@ -35,6 +35,7 @@ from gradclock.torch_ext.batch import is_writable
 _NUDGE = 8 * FLOAT32  # more than another kernel's rounding, so that a control errs more than it
 _SMALL = 1e-3  # of the whole gradient. A smaller tensor's error is measured against this.
 _LEAST_READOUT = 1e-3  # a smaller one may be a rounding error itself
+_SAVED_ALIKE = 1e-5  # relative
 _ROUNDING_STEPS = 2.5e4  # a change is measured against this many of its tensor's rounding steps
 
 
@@ -155,8 +156,16 @@ class Follower(Recorder):
                 self._compare_change(Part.WEIGHT, name, values_of(tensors[name]), values)
         self._compare_watched(ending.watched, optional=ending.watched)
         self._compare_counts(ending.counts)
+        self._compare_saves(ending)
         if self.is_control or edits.sources:  # a user's own edit may mean to change what it prints
             self._compare_outputs(ending)
+
+    def _compare_saves(self, ending: Ending) -> None:
+        tolerance = max(_SAVED_ALIKE, 3 * self.precision.rounding)
+        difference, is_sure = self.saves.difference(ending.saved, tolerance)
+        if difference and not (is_sure or self.found.difference):
+            self._doubt(f"{difference}, which saves at other times")
+        self._differ(difference)
 
     def _compare_outputs(self, ending: Ending) -> None:
         readouts = self.readouts.by_code()

@@ -35,7 +35,7 @@ class _Comparison:
 _comparisons: dict[str, _Comparison] = {}  # by its place in the code, or a bound by its code
 _gradient_clamps: set[str] = set()
 clamps_by_line: dict[tuple[str, int], str] = {}  # their code
-_loaded: set[str] = set()  # the variables that are given to `load_state_dict`
+_loaded: set[str] = set()  # the variables that are given to `load_state_dict`, or saved at the end
 _assigned = defaultdict[str, set[str]](set)  # the values of each variable that changes, as code
 
 
@@ -77,10 +77,13 @@ class Source:
                     self.may_change.add(name)
                 case ast.For(target=target) | ast.AugAssign(target=target, op=ast.Add()):
                     self.counters |= _stored(target)
+        loops = (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While))
+        in_loops = {node for loop in loops for node in ast.walk(loop)}
         for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
             if _names([call.func]) & _BOUNDS:
                 self._note_bound(call)
-            if "load_state_dict" in _names([call.func]):
+            called = _names([call.func])
+            if "load_state_dict" in called or ("save" in called and call not in in_loops):
                 _loaded.update(_names(call.args[:1]))
         for assignment in (node for node in ast.walk(tree) if isinstance(node, ast.Assign)):
             for name in _names(assignment.targets) & self.changed:
@@ -110,7 +113,7 @@ def gradient_clamps() -> int:
 
 
 def restored() -> str:
-    """The code that keeps a copy of the weights as training goes, for the script to load again."""
+    """The code that keeps a copy of the weights as training goes, to load or save them later."""
     return " and ".join(sorted({f"`{code}`" for name in _loaded for code in _assigned[name]}))
 
 

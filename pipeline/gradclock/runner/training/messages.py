@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from gradclock.errors import counted
 
+_AS_MANY = 0.9
+
 
 class Strictness(IntEnum):
     """How much the check may alter a script. The next is tried if a script cannot run so."""
@@ -88,27 +90,38 @@ class Clipping(NamedTuple):
         )
 
 
+class IdleBound(NamedTuple):
+    """One side of a clamp in the user's code, which no value has crossed."""
+
+    bound: str
+    code: str
+    is_lasting: bool  # whether it changes a weight or a gradient, so that each call counts
+
+
 class Bounds(NamedTuple):
     """Of a loop's clamps, each in words."""
 
-    applied: frozenset[str] = frozenset()  # by its own code or by a library
-    idle: frozenset[tuple[str, str]] = frozenset()  # its own that no value has crossed, with code
+    applied: Mapping[str, int] = {}  # to how many elements, by its own code or by a library
+    idle: frozenset[IdleBound] = frozenset()
     written: frozenset[str] = frozenset()  # each one's code, as compiling or a worker hides it
 
     @staticmethod
     def of_ranks(each: Sequence["Bounds"]) -> "Bounds":
         return Bounds(
-            frozenset(bound for bounds in each for bound in bounds.applied),
+            sum((Counter(bounds.applied) for bounds in each), Counter()),
             frozenset.intersection(*(bounds.idle for bounds in each)),
             each[0].written,
         )
 
     def lone(self, other: "Bounds") -> str:
-        """An idle one that only one of the two has."""
+        """An idle one that only one of the two has, or that the other applies less."""
         for one, another in ((self, other), (other, self)):
-            for bound, code in sorted(one.idle):
-                if bound not in another.applied and code not in another.written:
-                    return f"only one side has {bound} in `{code}`"
+            for bound, code, is_lasting in sorted(one.idle):
+                if not (elements := another.applied.get(bound, 0)):
+                    if code not in another.written:
+                        return f"only one side has {bound} in `{code}`"
+                elif is_lasting and elements < _AS_MANY * one.applied[bound]:
+                    return f"one side applies {bound} in `{code}` less often, or to fewer values"
         return ""
 
 
@@ -128,12 +141,14 @@ class DatasetDraws(NamedTuple):
 
     duplicates: frozenset[str] = frozenset()  # how they draw the same ones again, in words
     streams: frozenset[RandomStream] = frozenset()
+    keeps_workers: bool = False  # from epoch to epoch, so that a loader draws no new seed for them
 
     @staticmethod
     def of_ranks(each: Sequence["DatasetDraws"]) -> "DatasetDraws":
         counts = Counter(stream for draws in each for stream in draws.streams)
         ways = {s.repeating("on several ranks") for s, count in counts.items() if count > 1}
-        return DatasetDraws(frozenset(ways.union(*(d.duplicates for d in each))), frozenset(counts))
+        ways = ways.union(*(draws.duplicates for draws in each))
+        return DatasetDraws(frozenset(ways), frozenset(counts), each[0].keeps_workers)
 
     def difference(self, original: "DatasetDraws") -> str:
         if only_ours := sorted(self.duplicates - original.duplicates):
@@ -144,6 +159,8 @@ class DatasetDraws(NamedTuple):
 
     def falls_otherwise(self, original: "DatasetDraws") -> bool:
         """Whether, outside the check, the same seed would give the two other numbers."""
+        if self.keeps_workers != original.keeps_workers:
+            return True
         return bool(self.streams and original.streams) and self.streams.isdisjoint(original.streams)
 
 
@@ -161,7 +178,7 @@ class Led(NamedTuple):
     rounding: float = 0.0
     clipping: Clipping = Clipping()
     bounds: Bounds = Bounds()
-    restored: str = ""  # the code that keeps the weights which it loads again
+    restored: str = ""  # the code that keeps the weights which it loads or saves later
     dataset_draws: DatasetDraws = DatasetDraws()
 
     @staticmethod
@@ -202,7 +219,7 @@ class Followed:
     steps: int = 0
     clipping: Clipping = Clipping()
     bounds: Bounds = Bounds()
-    restored: str = ""  # the code that keeps the weights which it loads again
+    restored: str = ""  # the code that keeps the weights which it loads or saves later
     dataset_draws: DatasetDraws = DatasetDraws()
 
     @staticmethod

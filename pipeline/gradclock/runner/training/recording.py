@@ -18,6 +18,7 @@ from gradclock.runner.training.loops import Loops, Skip
 from gradclock.runner.training.messages import Place, Strictness
 from gradclock.runner.training.precision import Precision
 from gradclock.runner.training.readouts import Readouts
+from gradclock.runner.training.saves import Saved, Saves
 from gradclock.runner.training.seeds import Seeds
 from gradclock.runner.training.settings import Schedule, Settings
 from gradclock.runner.training.state import State, Values, values_of
@@ -75,6 +76,7 @@ class Ending(NamedTuple):
     weights: dict[str, Values]
     watched: dict[str, Values]
     counts: Settings
+    saved: dict[str, Saved]
     readouts: dict[str, Values]
     dropped: int  # the elements that went through dropout since the last update
 
@@ -110,6 +112,7 @@ class Recorder(Listener):
         self.loops.watch_loaders(self.stack)
         self.clips = Clips(lambda name, limit: self.limits.setdefault(name, limit))
         self.clamps = Clamps(lambda: self.count)
+        self.saves = Saves(self.stack, lambda: self.count)
         self.readouts = Readouts(self.stack, self._is_in_plain_code)
 
     def _is_in_plain_code(self) -> bool:
@@ -213,6 +216,7 @@ class Recorder(Listener):
                 self.count += 1
             if uses := [use for use in uses if id(use.tensor) not in self.used]:
                 self.used.update(id(use.tensor) for use in uses)
+                self.saves.shapes.update(use.tensor.shape for use in uses)
                 self.use(self._named(uses))
         finally:
             self._is_inside = False
