@@ -285,20 +285,42 @@ KEEPS, SAVES = "best = copy.deepcopy(model.state_dict())", "torch.save(best, 'be
 ALIAS = "best = model.state_dict()"
 
 
+AT_ONCE = f"{ALIAS}; {SAVES}"
+OTHER = "other values in best.pt"
+WRAPPED = "best = {'_orig_mod.' + key: t for key, t in model.state_dict().items()}"
+
+
 @pytest.mark.parametrize(
-    ("old", "new", "key"),
+    ("old", "new", "key", "said"),
     [
-        ((KEEPS, SAVES), (ALIAS, SAVES), "difference"),
-        (("best = copy.deepcopy(model)", SAVES), ("best = model", SAVES), "difference"),
-        ((f"{ALIAS}; {SAVES}", ""), (ALIAS, SAVES.replace(".pt", ".pth")), "unchecked"),
-        ((f"{ALIAS}; {SAVES}", ""), (KEEPS, SAVES.replace("(best", "([best, step]")), ""),
+        ((KEEPS, SAVES), (ALIAS, SAVES), "difference", OTHER),
+        (("best = copy.deepcopy(model)", SAVES), ("best = model", SAVES), "difference", OTHER),
+        ((AT_ONCE, ""), (ALIAS, SAVES.replace(".pt", ".pth")), "unchecked", OTHER),
+        ((AT_ONCE, ""), (KEEPS, SAVES.replace("(best", "([best, step]")), "", ""),
+        (
+            (AT_ONCE, ""),
+            (f"{ALIAS}; del best['bias']; {SAVES}", ""),
+            "difference",
+            "without `bias`",
+        ),
+        ((AT_ONCE, ""), (f"best = [2 * model.weight]; {SAVES}", ""), "difference", OTHER),
+        ((AT_ONCE, ""), (f"{ALIAS}; step or {SAVES}", ""), "unchecked", OTHER),
+        ((AT_ONCE, ""), (f"{WRAPPED}; {SAVES}", ""), "saves_otherwise", "have `_orig_mod.`"),
     ],
-    ids=["alias", "whole_model", "saved_later", "copy_saved_later"],
+    ids=["alias", "whole_model", "later", "copy_later", "part", "others", "seldom", "compiled"],
 )
-def test_the_weights_that_are_saved_at_the_end_are_compared(old, new, key):
+def test_the_weights_that_are_saved_are_compared(old, new, key, said):
     found = check(BEST.format(*old), BEST.format(*new))
-    for each in ("difference", "unchecked"):
-        assert "saves other weights in best.pt" in found[each] if each == key else not found[each]
+    for each in ("difference", "unchecked", "saves_otherwise"):
+        assert said in found[each] if each == key else not found[each]
+
+
+def test_a_clamp_in_compiled_code_may_not_go(monkeypatch):
+    monkeypatch.setattr(loops, "_CONFIRMING_SHARE", 0)
+    before = "bounded = torch.compile(lambda x: x.clamp(max=50).exp(), backend='eager')"
+    original = LATE.format(before=before, within="bounded(model.bias).backward()")
+    found = check(original, original.replace(".clamp(max=50)", ""))
+    assert "only one side has" in found["unchecked"]
 
 
 def test_a_slow_machine_does_not_hide_what_an_edit_restores_at_the_end(monkeypatch):

@@ -26,6 +26,7 @@ class TrainingMatch(TypedDict):
     all_steps: NotRequired[int]  # in the whole script, if the check came to its end
     draws_otherwise: NotRequired[bool]  # whether its layouts or workers move its random numbers
     missed_branch: NotRequired[str]  # the line of one that only this loop has, and that never ran
+    saves_otherwise: NotRequired[str]  # how a file that it saves differs, where that may be meant
     eased: str  # how and why the check was less strict than usual, if it was
 
 
@@ -47,7 +48,8 @@ def reach(like: TrainingMatch) -> str:
     """Words that follow "compared over"."""
     draws = _DRAWS_OTHERWISE if like.get("draws_otherwise") else ""
     missed = (line := like.get("missed_branch")) and f"The check never took its branch at {line}"
-    return ". ".join(filter(None, [_extent(like), missed, like["eased"].rstrip("."), draws]))
+    remarks = missed, like["eased"].rstrip("."), draws, like.get("saves_otherwise")
+    return ". ".join(filter(None, [_extent(like), *remarks]))
 
 
 def outcome(like: TrainingMatch) -> str:

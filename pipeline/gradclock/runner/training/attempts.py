@@ -258,6 +258,7 @@ class Attempt:
             draws_otherwise=trail.draws_otherwise
             or trail.last.dataset_draws.falls_otherwise(led.dataset_draws),
             missed_branch=verdict.missed_branch(original.branches, trail.last.branches),
+            saves_otherwise=trail.last.saves_otherwise,
             eased=f"{self.eased} {stopped}".strip(),
         )
 

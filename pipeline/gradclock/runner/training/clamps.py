@@ -76,13 +76,13 @@ class Clamps:
         own.updates.add(self.updates())
         own.has_gradient |= tensor.requires_grad
 
-    @property
-    def seen(self) -> Bounds:
+    def seen(self, may_miss_some: bool) -> Bounds:
         least = max(2, _LEAST_SHARE * self.updates())
         idle = [
             IdleBound(bound, code, bool(_LASTING.search(code)))
             for (bound, code), own in self.own.items()
             if len(own.outcomes) == 1 and (own.has_gradient or len(own.updates) >= least)
         ]
-        written = limits.clamps_by_line.values()
-        return Bounds(dict(self.applied), frozenset(idle), frozenset(written))
+        written = frozenset(limits.clamps_by_line.values())
+        unseen = written - {code for _, code in self.own} if may_miss_some else frozenset()
+        return Bounds(dict(self.applied), frozenset(idle), written, unseen)

@@ -26,6 +26,7 @@ from gradclock.runner.training.messages import (
 from gradclock.runner.training.pairing import pair
 from gradclock.runner.training.precision import FLOAT32
 from gradclock.runner.training.recording import Ending, Recorder, Update, Use, Weight, filled
+from gradclock.runner.training.saves import Bearing, Saved
 from gradclock.runner.training.scaling import Scaling
 from gradclock.runner.training.settings import Settings
 from gradclock.runner.training.state import SAMPLED, Values, norm, shaped_like, values_of
@@ -35,7 +36,7 @@ from gradclock.torch_ext.batch import is_writable
 _NUDGE = 8 * FLOAT32  # more than another kernel's rounding, so that a control errs more than it
 _SMALL = 1e-3  # of the whole gradient. A smaller tensor's error is measured against this.
 _LEAST_READOUT = 1e-3  # a smaller one may be a rounding error itself
-_SAVED_ALIKE = 1e-5  # relative
+_SAVED_ALIKE = 1e-4  # relative
 _ROUNDING_STEPS = 2.5e4  # a change is measured against this many of its tensor's rounding steps
 
 
@@ -156,16 +157,19 @@ class Follower(Recorder):
                 self._compare_change(Part.WEIGHT, name, values_of(tensors[name]), values)
         self._compare_watched(ending.watched, optional=ending.watched)
         self._compare_counts(ending.counts)
-        self._compare_saves(ending)
+        self._compare_saves(ending.saved, has_ended=True)
         if self.is_control or edits.sources:  # a user's own edit may mean to change what it prints
             self._compare_outputs(ending)
 
-    def _compare_saves(self, ending: Ending) -> None:
+    def _compare_saves(self, theirs: dict[str, Saved], has_ended: bool) -> None:
         tolerance = max(_SAVED_ALIKE, 3 * self.precision.rounding)
-        difference, is_sure = self.saves.difference(ending.saved, tolerance)
-        if difference and not (is_sure or self.found.difference):
-            self._doubt(f"{difference}, which saves at other times")
-        self._differ(difference)
+        for bearing, reason in self.saves.mismatches(theirs, tolerance, has_ended):
+            if bearing is Bearing.REMARK:
+                self.found.saves_otherwise = self.found.saves_otherwise or reason
+                continue
+            if bearing is Bearing.UNSURE and not self.found.difference:
+                self._doubt(reason)
+            self._differ(reason)
 
     def _compare_outputs(self, ending: Ending) -> None:
         readouts = self.readouts.by_code()
@@ -242,6 +246,7 @@ class Follower(Recorder):
                 self._doubt("one side draws a mask by hand, where the other calls torch's dropout")
         self.found.precision = _precision_change(update.precisions, theirs.precisions)
         self._compare_watched(theirs.watched, theirs.optional)
+        self._compare_saves(theirs.saved, has_ended=False)
         self._compare_loss(update.loss, theirs.loss)
         for function in update.clipped.keys() & theirs.clipped.keys():
             error = abs(update.clipped[function] - theirs.clipped[function])
@@ -345,10 +350,13 @@ class Follower(Recorder):
             self._fail(error)
         found = self.found
         self.found = Followed(
-            precision=found.precision, lone_scheduler=found.lone_scheduler, latent=found.latent
+            precision=found.precision,
+            lone_scheduler=found.lone_scheduler,
+            latent=found.latent,
+            saves_otherwise=found.saves_otherwise,
         )
         found.steps, found.clipping = len(self.steps.history), self.clips.seen
-        found.bounds, found.restored = self.clamps.seen, limits.restored()
+        found.bounds, found.restored = self.bounds, limits.restored()
         found.dataset_draws = self.batch_seeder.notes.read()
         found.branches = branches.by_code(with_what_it_uses=False)
         found.stops, found.latent = self.loops.stops, found.latent or self.other_threshold

@@ -127,7 +127,7 @@ class Leader(Recorder):
             is_blind=is_blind,
             rounding=self.precision.rounding,
             clipping=self.clips.seen,
-            bounds=self.clamps.seen,
+            bounds=self.bounds,
             restored=limits.restored(),
             dataset_draws=self.batch_seeder.notes.read(),
         )

@@ -103,7 +103,8 @@ class Bounds(NamedTuple):
 
     applied: Mapping[str, int] = {}  # to how many elements, by its own code or by a library
     idle: frozenset[IdleBound] = frozenset()
-    written: frozenset[str] = frozenset()  # each one's code, as compiling or a worker hides it
+    written: frozenset[str] = frozenset()  # each one's code in the user's files
+    unseen: frozenset[str] = frozenset()  # those that may have run in compiled code or in a worker
 
     @staticmethod
     def of_ranks(each: Sequence["Bounds"]) -> "Bounds":
@@ -111,6 +112,7 @@ class Bounds(NamedTuple):
             sum((Counter(bounds.applied) for bounds in each), Counter()),
             frozenset.intersection(*(bounds.idle for bounds in each)),
             each[0].written,
+            each[0].unseen,
         )
 
     def lone(self, other: "Bounds") -> str:
@@ -122,6 +124,8 @@ class Bounds(NamedTuple):
                         return f"only one side has {bound} in `{code}`"
                 elif is_lasting and elements < _AS_MANY * one.applied[bound]:
                     return f"one side applies {bound} in `{code}` less often, or to fewer values"
+            if gone := one.unseen - another.written:
+                return f"only one side has `{min(gone)}`"
         return ""
 
 
@@ -216,6 +220,7 @@ class Followed:
     precision: str = ""  # how its own differs from the leader's
     lone_scheduler: str = ""  # that only one side has, while no rate has changed
     latent: str = ""  # a number that differs, and may show only in steps that did not run
+    saves_otherwise: str = ""  # how a file differs, where that may be meant
     steps: int = 0
     clipping: Clipping = Clipping()
     bounds: Bounds = Bounds()
@@ -248,7 +253,7 @@ class Followed:
 
 _ON_ANY_RANK = (
     "difference", "doubt", "lost_at", "unsure_at", "draws_otherwise", "precision", "lone_scheduler",
-    "latent",
+    "latent", "saves_otherwise",
 )  # fmt: skip
 
 

@@ -15,7 +15,7 @@ from gradclock.runner.training import batches, branches, draws, limits, rewritin
 from gradclock.runner.training.clamps import Clamps
 from gradclock.runner.training.clipping import Clips
 from gradclock.runner.training.loops import Loops, Skip
-from gradclock.runner.training.messages import Place, Strictness
+from gradclock.runner.training.messages import Bounds, Place, Strictness
 from gradclock.runner.training.precision import Precision
 from gradclock.runner.training.readouts import Readouts
 from gradclock.runner.training.saves import Saved, Saves
@@ -57,6 +57,7 @@ class Update:
     rounding: float
     settings: Settings  # beside the optimizers', by their descriptions
     clipped: dict[str, float]  # the largest size that each of torch's clipping functions found
+    saved: dict[str, Saved]
     schedules: list[Schedule] = field(default_factory=list)
     library_limits: Settings = field(default_factory=dict)
     counts: Settings = field(default_factory=dict)  # of the counters that a skip has moved
@@ -122,6 +123,10 @@ class Recorder(Listener):
         world = self.steps.world
         rank = world.rank if world.size > 1 else -1
         return Place(self.count, step, epochs, self.loops.skipped, is_end, rank)
+
+    @property
+    def bounds(self) -> Bounds:
+        return self.clamps.seen(bool(private.compilations()) or self.batch_seeder.notes.has_workers)
 
     def _own(self, file: Path) -> Path:
         """Each rank follows the leader's rank of the same number."""
@@ -262,6 +267,7 @@ class Recorder(Listener):
             rounding=self.precision.rounding,
             settings=self.limits,
             clipped=self.clips.sizes,
+            saved=self.saves.latest,
             counts=self.loops.counts,
             skips_made=self.loops.carried_out,
         )
