@@ -21,7 +21,7 @@ from gradclock.runner.workers.requests import Failure
 
 _CHECK_SHARE = 0.06  # of the budget
 _CONFIRMING_SHARE = 0.6  # for running every step up to a difference that a skip may have caused
-_TO_THE_END = 5  # times the check's seconds
+_TO_THE_END = 5  # times the check's seconds, that an edit by hand gets for reaching the end
 BRIEF_UPDATES = 3
 _FACTORY_S = 2.0  # its steps are all alike, so a few of them and an epoch's end are enough
 
@@ -31,14 +31,14 @@ def check_seconds(sampling: Sampling, is_script: bool) -> float:
     return _CHECK_SHARE * sampling.budget if is_script else _FACTORY_S
 
 
-def _paces(job: Job, target: Target, is_brief: bool, is_users: bool) -> Paces:
+def _paces(job: Job, target: Target, is_brief: bool, is_by_hand: bool) -> Paces:
     """A user's edit is taken to the script's end even where a slow machine makes that late."""
     paces = dict(lockstep.PACES)
     if is_brief or not (target.is_script or job.plan.workloads[target.label].has_loader):
         return {Pace.EVERY_STEP: paces[Pace.EVERY_STEP]}
     share, most = paces.pop(Pace.FINISHING)
     if target.is_script:
-        paces[Pace.FINISHING] = share * (_TO_THE_END if is_users else 1), most
+        paces[Pace.FINISHING] = share * (_TO_THE_END if is_by_hand else 1), most
     return paces
 
 
@@ -50,15 +50,15 @@ def check(
     One that `is_brief` takes only the first steps. It serves to choose, and a whole one to prove.
     """
     sampling, cases = job.plan.settings.sampling, comparison.cases
-    is_users = not cases[-1].target.edit.names  # `tune` has many to check in its budget
+    is_by_hand = not cases[-1].target.edit.names  # and not one of `tune`'s many edits
     contest = lockstep.Lockstep(
         job.zygote,
         comparison,
         sampling,
-        _paces(job, cases[0].target, is_brief, is_users),
+        _paces(job, cases[0].target, is_brief, is_by_hand),
         check_seconds(sampling, cases[0].target.is_script),
         deadline,
-        most_s=_CONFIRMING_SHARE * sampling.budget * is_users,
+        most_s=_CONFIRMING_SHARE * sampling.budget * is_by_hand,
         room=job.room,
         least_updates=BRIEF_UPDATES if is_brief else LEAST_UPDATES,
     )

@@ -216,10 +216,11 @@ class Attempt:
             return (
                 f"{self._latent(copy)}, which may matter in steps that did not run. Raise budget="
             )
-        if trail.last.restored != led.restored and not led.has_ended:
+        ours, theirs = trail.last.kept_weights or "none", led.kept_weights or "none"
+        if ours != theirs and not led.has_ended:
             return (
-                f"the weights that it keeps for later are {trail.last.restored or 'none'}, and not "
-                f"{led.restored or 'none'}, and the script's end was not reached. Raise budget="
+                f"the weights that it keeps for later are {ours}, and not {theirs}, "
+                "and the script's end was not reached. Raise budget="
             )
         if trail.lost_at and not led.epochs:
             return "the two cannot skip ahead alike, so no epoch's end was reached"

@@ -52,7 +52,8 @@ def _mentions(code: ast.AST, context: type[ast.expr_context]) -> list[ast.AST]:
     return [n for n in ast.walk(code) if _name(n) and isinstance(getattr(n, "ctx", None), context)]
 
 
-def _note_uses(tree: ast.Module) -> None:
+def note_uses(tree: ast.Module) -> None:
+    """Count a file's assignments to each name, and its reads that may run again and again."""
     loops = [node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)]
     functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
     repeated = [*loops, *(each for each in functions if {*ast.walk(each)}.isdisjoint(loops))]
@@ -62,7 +63,6 @@ def _note_uses(tree: ast.Module) -> None:
 
 def note_definitions(tree: ast.Module) -> None:
     """A file's functions and classes, and what it assigns outside of loops."""
-    _note_uses(tree)
     for node in _outside_loops(tree):
         match node:
             case ast.FunctionDef(name=name) | ast.ClassDef(name=name):

@@ -26,7 +26,7 @@ from gradclock.runner.training.messages import (
 from gradclock.runner.training.pairing import pair
 from gradclock.runner.training.precision import FLOAT32
 from gradclock.runner.training.recording import Ending, Recorder, Update, Use, Weight, filled
-from gradclock.runner.training.saves import Bearing, Saved
+from gradclock.runner.training.saves import Saved, Severity
 from gradclock.runner.training.scaling import Scaling
 from gradclock.runner.training.settings import Settings
 from gradclock.runner.training.state import SAMPLED, Values, norm, shaped_like, values_of
@@ -163,11 +163,11 @@ class Follower(Recorder):
 
     def _compare_saves(self, theirs: dict[str, Saved], has_ended: bool) -> None:
         tolerance = max(_SAVED_ALIKE, 3 * self.precision.rounding)
-        for bearing, reason in self.saves.mismatches(theirs, tolerance, has_ended):
-            if bearing is Bearing.REMARK:
+        for severity, reason in self.saves.mismatches(theirs, tolerance, has_ended):
+            if severity is Severity.REMARK:
                 self.found.saves_otherwise = self.found.saves_otherwise or reason
                 continue
-            if bearing is Bearing.UNSURE and not self.found.difference:
+            if severity is Severity.UNSURE and not self.found.difference:
                 self._doubt(reason)
             self._differ(reason)
 
@@ -356,7 +356,7 @@ class Follower(Recorder):
             saves_otherwise=found.saves_otherwise,
         )
         found.steps, found.clipping = len(self.steps.history), self.clips.seen
-        found.bounds, found.restored = self.bounds, limits.restored()
+        found.bounds, found.kept_weights = self.bounds, limits.kept_weights()
         found.dataset_draws = self.batch_seeder.notes.read()
         found.branches = branches.by_code(with_what_it_uses=False)
         found.stops, found.latent = self.loops.stops, found.latent or self.other_threshold

@@ -128,6 +128,6 @@ class Leader(Recorder):
             rounding=self.precision.rounding,
             clipping=self.clips.seen,
             bounds=self.bounds,
-            restored=limits.restored(),
+            kept_weights=limits.kept_weights(),
             dataset_draws=self.batch_seeder.notes.read(),
         )

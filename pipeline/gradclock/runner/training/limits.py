@@ -77,11 +77,16 @@ class Source:
                     self.may_change.add(name)
                 case ast.For(target=target) | ast.AugAssign(target=target, op=ast.Add()):
                     self.counters |= _stored(target)
-        loops = (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While))
-        in_loops = {node for loop in loops for node in ast.walk(loop)}
-        for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
+        calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+        for call in calls:
             if _names([call.func]) & _BOUNDS:
                 self._note_bound(call)
+        self._note_kept_weights(tree, calls)
+
+    def _note_kept_weights(self, tree: ast.Module, calls: list[ast.Call]) -> None:
+        loops = (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While))
+        in_loops = {node for loop in loops for node in ast.walk(loop)}
+        for call in calls:
             called = _names([call.func])
             if "load_state_dict" in called or ("save" in called and call not in in_loops):
                 _loaded.update(_names(call.args[:1]))
@@ -112,7 +117,7 @@ def gradient_clamps() -> int:
     return len(_gradient_clamps)
 
 
-def restored() -> str:
+def kept_weights() -> str:
     """The code that keeps a copy of the weights as training goes, to load or save them later."""
     return " and ".join(sorted({f"`{code}`" for name in _loaded for code in _assigned[name]}))
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from gradclock.errors import counted
 
-_AS_MANY = 0.9
+_AS_MANY = 0.9  # of the elements that the other side clamps
 
 
 class Strictness(IntEnum):
@@ -182,7 +182,7 @@ class Led(NamedTuple):
     rounding: float = 0.0
     clipping: Clipping = Clipping()
     bounds: Bounds = Bounds()
-    restored: str = ""  # the code that keeps the weights which it loads or saves later
+    kept_weights: str = ""  # the code that keeps the weights which it loads or saves later
     dataset_draws: DatasetDraws = DatasetDraws()
 
     @staticmethod
@@ -224,7 +224,7 @@ class Followed:
     steps: int = 0
     clipping: Clipping = Clipping()
     bounds: Bounds = Bounds()
-    restored: str = ""  # the code that keeps the weights which it loads or saves later
+    kept_weights: str = ""  # the code that keeps the weights which it loads or saves later
     dataset_draws: DatasetDraws = DatasetDraws()
 
     @staticmethod

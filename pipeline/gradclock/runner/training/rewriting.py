@@ -97,6 +97,7 @@ def _may_precede_imports(statement: ast.stmt) -> bool:
 def _compiled(source: bytes, file: str, mode: str = "exec") -> CodeType:
     totals.note(written := ast.parse(source, file), file)
     branches.note_definitions(written)
+    branches.note_uses(written)
     tree = _Following(file, limits.Source(written, file)).visit(ast.parse(source, file))
     first = next(
         (i for i, s in enumerate(tree.body) if not _may_precede_imports(s)), len(tree.body)

@@ -19,8 +19,8 @@ _UNNAMED = "a checkpoint"  # as Lightning saves to memory first
 _COMPILED = "_orig_mod."
 
 
-class Bearing(Enum):
-    """Of a mismatch on the verdict."""
+class Severity(Enum):
+    """What a mismatch between two files does to the verdict."""
 
     DIFFERS = auto()
     UNSURE = auto()  # the edit may mean to save later weights
@@ -89,29 +89,29 @@ class Saves:
 
     def mismatches(
         self, original: Mapping[str, Saved], tolerance: float, has_ended: bool
-    ) -> Iterator[tuple[Bearing, str]]:
+    ) -> Iterator[tuple[Severity, str]]:
         """Until it `has_ended`, only among the files that both have just saved."""
         for name, ours in (self.files if has_ended else self.latest).items():
             is_last, other = ours.updates == self.updates(), f"it saves other values in {name}"
             if not (theirs := original.get(name)):
                 rivals = original.values() if has_ended and is_last else ()
                 if rivals and all(ours.differs(each, tolerance) for each in rivals):
-                    yield Bearing.UNSURE, f"{other} than the original does in any file"
+                    yield Severity.UNSURE, f"{other} than the original does in any file"
                 continue
             if ours.keys and ours.plain_keys < theirs.plain_keys:
                 missing = min(theirs.plain_keys - ours.plain_keys)
-                yield Bearing.DIFFERS, f"it saves {name} without `{missing}`"
+                yield Severity.DIFFERS, f"it saves {name} without `{missing}`"
             elif ours.keys != theirs.keys and ours.plain_keys == theirs.plain_keys:
                 yield (
-                    Bearing.REMARK,
+                    Severity.REMARK,
                     f"Only one side's keys in {name} have `{_COMPILED}`, so the other cannot "
                     "load it. `model.compile()` leaves the keys as they are",
                 )
             if not ours.differs(theirs, tolerance):
                 continue
             if ours.updates == theirs.updates and name != _UNNAMED:
-                yield Bearing.DIFFERS, f"{other} than the original does"
+                yield Severity.DIFFERS, f"{other} than the original does"
             elif is_last or "best" in name.lower():
-                yield Bearing.UNSURE, f"{other} than the original, which saves at other times"
+                yield Severity.UNSURE, f"{other} than the original, which saves at other times"
             else:
-                yield Bearing.REMARK, f"It saves at other times, so {name} holds other weights"
+                yield Severity.REMARK, f"It saves at other times, so {name} holds other weights"
