@@ -270,51 +270,6 @@ def test_a_clamp_that_hides_nothing_may_go(old, new, monkeypatch):
     assert (found["difference"], found["unchecked"]) == ("", "")
 
 
-BEST = """\
-import copy, torch
-model = torch.nn.Linear(4, 4)
-optimizer = torch.optim.Adam(model.parameters())
-for step in range(12):
-    model(torch.randn(4)).square().sum().backward()
-    optimizer.step(); optimizer.zero_grad()
-    if step < 6:
-        {}
-{}
-"""
-KEEPS, SAVES = "best = copy.deepcopy(model.state_dict())", "torch.save(best, 'best.pt')"
-ALIAS = "best = model.state_dict()"
-
-
-AT_ONCE = f"{ALIAS}; {SAVES}"
-OTHER = "other values in best.pt"
-WRAPPED = "best = {'_orig_mod.' + key: t for key, t in model.state_dict().items()}"
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "key", "said"),
-    [
-        ((KEEPS, SAVES), (ALIAS, SAVES), "difference", OTHER),
-        (("best = copy.deepcopy(model)", SAVES), ("best = model", SAVES), "difference", OTHER),
-        ((AT_ONCE, ""), (ALIAS, SAVES.replace(".pt", ".pth")), "unchecked", OTHER),
-        ((AT_ONCE, ""), (KEEPS, SAVES.replace("(best", "([best, step]")), "", ""),
-        (
-            (AT_ONCE, ""),
-            (f"{ALIAS}; del best['bias']; {SAVES}", ""),
-            "difference",
-            "without `bias`",
-        ),
-        ((AT_ONCE, ""), (f"best = [2 * model.weight]; {SAVES}", ""), "difference", OTHER),
-        ((AT_ONCE, ""), (f"{ALIAS}; step or {SAVES}", ""), "unchecked", OTHER),
-        ((AT_ONCE, ""), (f"{WRAPPED}; {SAVES}", ""), "saves_otherwise", "have `_orig_mod.`"),
-    ],
-    ids=["alias", "whole_model", "later", "copy_later", "part", "others", "seldom", "compiled"],
-)
-def test_the_weights_that_are_saved_are_compared(old, new, key, said):
-    found = check(BEST.format(*old), BEST.format(*new))
-    for each in ("difference", "unchecked", "saves_otherwise"):
-        assert said in found[each] if each == key else not found[each]
-
-
 def test_a_clamp_in_compiled_code_may_not_go(monkeypatch):
     monkeypatch.setattr(loops, "_CONFIRMING_SHARE", 0)
     before = "bounded = torch.compile(lambda x: x.clamp(max=50).exp(), backend='eager')"

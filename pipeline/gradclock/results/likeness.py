@@ -26,7 +26,7 @@ class TrainingMatch(TypedDict):
     all_steps: NotRequired[int]  # in the whole script, if the check came to its end
     draws_otherwise: NotRequired[bool]  # whether its layouts or workers move its random numbers
     missed_branch: NotRequired[str]  # the line of one that only this loop has, and that never ran
-    saves_otherwise: NotRequired[str]  # how a file that it saves differs, where that may be meant
+    saves_otherwise: NotRequired[str]  # how the files that it saves differ, where that may be meant
     eased: str  # how and why the check was less strict than usual, if it was
 
 

@@ -7,11 +7,13 @@ Python's file functions are redirected (`redirect`), and the kernel refuses what
 import multiprocessing.util
 import os
 import shlex
+import stat
 import sys
 import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from gradclock.errors import BadInput, unknown
 from gradclock.runner.sandbox import (
@@ -50,9 +52,13 @@ def _overlay(folder: Path) -> Overlay:
     return Overlay(folder, [folder.parent])
 
 
+def own_folder() -> Path:
+    return Path(os.environ[_FOLDER])
+
+
 def patch_python() -> None:
     """The part of the sandbox that each of the script's Python processes needs for itself."""
-    folder = Path(os.environ[_FOLDER])
+    folder = own_folder()
     tracking = f"sqlite:///{folder}/mlflow.db"
     variables.pin(_OFFLINE | {"MLFLOW_TRACKING_URI": tracking, "MLFLOW_REGISTRY_URI": tracking})
     libraries.install(libraries.trackers(tracking))
@@ -140,9 +146,30 @@ def protect(folder: Path, script: str, argv: Iterable[str]) -> None:
     patch_python()
 
 
+class Stamp(NamedTuple):
+    """What tells one version of a file from the next."""
+
+    changed: float
+    size: int
+    inode: int
+
+
+def written() -> dict[Path, Stamp]:
+    """The files that the script has made or changed, by their paths within `own_folder()`."""
+    found = {}
+    with redirect.for_real():
+        folders = list(os.walk(own_folder())) if _FOLDER in os.environ else []
+    for path in (Path(folder, name) for folder, _, names in folders for name in names):
+        with suppress(OSError):  # it may be gone again
+            if stat.S_ISREG((status := path.lstat()).st_mode):
+                stamp = Stamp(status.st_ctime, status.st_size, status.st_ino)
+                found[path.relative_to(own_folder())] = stamp
+    return found
+
+
 def require_nothing_refused() -> None:
     """Raise BadInput if the watcher stopped something, as the script may not have noticed."""
-    if _FOLDER in os.environ and (note := Path(os.environ[_FOLDER], "refused")).exists():
+    if _FOLDER in os.environ and (note := own_folder() / "refused").exists():
         raise BadInput(
             f"The script cannot be run safely here: {note.read_text()}, and was stopped. "
             + _NO_NAMESPACE

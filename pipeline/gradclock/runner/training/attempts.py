@@ -216,8 +216,8 @@ class Attempt:
             return (
                 f"{self._latent(copy)}, which may matter in steps that did not run. Raise budget="
             )
-        ours, theirs = trail.last.kept_weights or "none", led.kept_weights or "none"
-        if ours != theirs and not led.has_ended:
+        ours, theirs = trail.last.kept_weights.code, led.kept_weights.code
+        if ours != theirs and (led.stopped_at or not led.has_ended):
             return (
                 f"the weights that it keeps for later are {ours}, and not {theirs}, "
                 "and the script's end was not reached. Raise budget="

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from gradclock.errors import BadInput
 from gradclock.runner import edits
-from gradclock.runner.loops.steps import Ended, Steps
-from gradclock.runner.training import branches, limits, settings
+from gradclock.runner.loops.steps import Ended, Finished, Steps
+from gradclock.runner.training import branches, kept, settings
+from gradclock.runner.training.files import FileComparison, Severity
 from gradclock.runner.training.loops import Skip
 from gradclock.runner.training.messages import (
     Difference,
@@ -25,8 +26,15 @@ from gradclock.runner.training.messages import (
 )
 from gradclock.runner.training.pairing import pair
 from gradclock.runner.training.precision import FLOAT32
-from gradclock.runner.training.recording import Ending, Recorder, Update, Use, Weight, filled
-from gradclock.runner.training.saves import Saved, Severity
+from gradclock.runner.training.recording import (
+    Ending,
+    Recorder,
+    Stretch,
+    Update,
+    Use,
+    Weight,
+    filled,
+)
 from gradclock.runner.training.scaling import Scaling
 from gradclock.runner.training.settings import Settings
 from gradclock.runner.training.state import SAMPLED, Values, norm, shaped_like, values_of
@@ -69,7 +77,8 @@ class Follower(Recorder):
         self.began_alike: dict[str, bool] = {}  # for each counter that both sides have
         self.place = Place()
         self.largest_loss = self.whole = 0.0
-        self.scaling = Scaling()
+        self.scaling, self.files = Scaling(), FileComparison()
+        self.trained: set[str] = set()
 
     def _differ(self, reason: str) -> None:
         if reason and not self.found.difference:
@@ -157,16 +166,26 @@ class Follower(Recorder):
                 self._compare_change(Part.WEIGHT, name, values_of(tensors[name]), values)
         self._compare_watched(ending.watched, optional=ending.watched)
         self._compare_counts(ending.counts)
-        self._compare_saves(ending.saved, has_ended=True)
         if self.is_control or edits.sources:  # a user's own edit may mean to change what it prints
             self._compare_outputs(ending)
 
-    def _compare_saves(self, theirs: dict[str, Saved], has_ended: bool) -> None:
-        tolerance = max(_SAVED_ALIKE, 3 * self.precision.rounding)
-        for severity, reason in self.saves.mismatches(theirs, tolerance, has_ended):
-            if severity is Severity.REMARK:
-                self.found.saves_otherwise = self.found.saves_otherwise or reason
-                continue
+    def _note_moment(self) -> None:
+        tensors, trained = self.state.tensors.items(), self.trained
+        lasting = (t for name, t in tensors if name in trained or self.state.is_lasting(name))
+        self.files.moments.note(self.count + self.loops.skipped, lasting)
+
+    def _compare_files(self, stretch: Stretch) -> None:
+        """Both sides stand before the same update, or at their ends."""
+        if self.steps.ended:
+            self.saves.wait_for_writers()
+        self._note_moment()
+        alias = "" if stretch.kept_weights.alias else kept.weights().alias
+        if alias:
+            self._note_latent(f"`{alias}` is no copy of the weights")
+        self.files.alias, self.files.has_ended = alias, isinstance(self.steps.ended, Finished)
+        self.files.tolerance = max(_SAVED_ALIKE, 3 * self.precision.rounding)
+        if mismatch := self.files.compare(self.saves.changes(), stretch.files):
+            severity, reason = mismatch
             if severity is Severity.UNSURE and not self.found.difference:
                 self._doubt(reason)
             self._differ(reason)
@@ -235,6 +254,8 @@ class Follower(Recorder):
         self.whole = math.hypot(*(norm(weight.gradient) for weight in theirs.weights.values()))
         self.found.informative += math.isfinite(self.whole) and self.whole > 0
         self.look(update, uses, theirs.has_searched)
+        self.trained.update(self.state.name_of(use.tensor) or "" for use in uses)
+        self._note_moment()
         if theirs.has_searched:
             self._pair_state(theirs, uses)
         self._compare_settings(update, theirs)
@@ -246,7 +267,6 @@ class Follower(Recorder):
                 self._doubt("one side draws a mask by hand, where the other calls torch's dropout")
         self.found.precision = _precision_change(update.precisions, theirs.precisions)
         self._compare_watched(theirs.watched, theirs.optional)
-        self._compare_saves(theirs.saved, has_ended=False)
         self._compare_loss(update.loss, theirs.loss)
         for function in update.clipped.keys() & theirs.clipped.keys():
             error = abs(update.clipped[function] - theirs.clipped[function])
@@ -337,8 +357,9 @@ class Follower(Recorder):
     def follow(self, file: Path) -> Followed:
         """Go through the updates that the leader left in `file`."""
         with self._own(file).open("rb") as stream:
-            updates, self.ending = pickle.load(stream)
-        self.coming.extend(updates)
+            stretch: Stretch = pickle.load(stream)
+        self.ending = stretch.ending
+        self.coming.extend(stretch.updates)
         try:
             if not self.run() and self.coming:
                 self._differ("it updates no weight, where the original does")
@@ -348,15 +369,14 @@ class Follower(Recorder):
             if not self.loops.skipped:
                 raise
             self._fail(error)
+        self._compare_files(stretch)
         found = self.found
         self.found = Followed(
-            precision=found.precision,
-            lone_scheduler=found.lone_scheduler,
-            latent=found.latent,
-            saves_otherwise=found.saves_otherwise,
+            precision=found.precision, lone_scheduler=found.lone_scheduler, latent=found.latent
         )
+        found.saves_otherwise = self.files.remark
         found.steps, found.clipping = len(self.steps.history), self.clips.seen
-        found.bounds, found.kept_weights = self.bounds, limits.kept_weights()
+        found.bounds, found.kept_weights = self.bounds, kept.weights()
         found.dataset_draws = self.batch_seeder.notes.read()
         found.branches = branches.by_code(with_what_it_uses=False)
         found.stops, found.latent = self.loops.stops, found.latent or self.other_threshold

@@ -6,10 +6,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gradclock.runner.loops.steps import Ended, Steps, Stopped
-from gradclock.runner.training import limits, skipping
+from gradclock.runner.training import kept, skipping
 from gradclock.runner.training.loops import BETWEEN_SKIPS, Skip
 from gradclock.runner.training.messages import Led, Pace, Strictness
-from gradclock.runner.training.recording import Ending, Recorder, Update, Use, Weight, filled
+from gradclock.runner.training.recording import (
+    Ending,
+    Recorder,
+    Stretch,
+    Update,
+    Use,
+    Weight,
+    filled,
+)
 from gradclock.runner.training.state import SAMPLED, Values, shaped_like, values_of
 
 _MOST_BYTES = 128 << 20  # of one stretch of updates, unless a single one is larger
@@ -68,7 +76,7 @@ class Leader(Recorder):
         tensors = self.state.tensors
         weights = {name: values_of(tensors[name]) for name in self.trained & tensors.keys()}
         place = self._place(is_end=True)
-        outputs = self.saves.files, self.readouts.by_code(), self.draws.counts.elements
+        outputs = self.readouts.by_code(), self.draws.counts.elements
         return Ending(place, weights, self._watched(self.trained), self.loops.counts, *outputs)
 
     def begin_update(self, update: Update, uses: list[Use]) -> None:
@@ -110,12 +118,11 @@ class Leader(Recorder):
             is_blind = not self.run()
         except Ended:
             has_ended = True
+            self.saves.wait_for_writers()
+        ending = self._ending() if has_ended else None
+        stretch = Stretch(self.updates, ending, self.saves.changes(), kept.weights())
         with self._own(file).open("wb") as stream:
-            pickle.dump(
-                (self.updates, self._ending() if has_ended else None),
-                stream,
-                pickle.HIGHEST_PROTOCOL,
-            )
+            pickle.dump(stretch, stream, pickle.HIGHEST_PROTOCOL)
         return Led(
             updates=self.count,
             steps=len(self.steps.history),
@@ -128,6 +135,6 @@ class Leader(Recorder):
             rounding=self.precision.rounding,
             clipping=self.clips.seen,
             bounds=self.bounds,
-            kept_weights=limits.kept_weights(),
+            kept_weights=kept.weights(),
             dataset_draws=self.batch_seeder.notes.read(),
         )

@@ -35,11 +35,9 @@ class _Comparison:
 _comparisons: dict[str, _Comparison] = {}  # by its place in the code, or a bound by its code
 _gradient_clamps: set[str] = set()
 clamps_by_line: dict[tuple[str, int], str] = {}  # their code
-_loaded: set[str] = set()  # the variables that are given to `load_state_dict`, or saved at the end
-_assigned = defaultdict[str, set[str]](set)  # the values of each variable that changes, as code
 
 
-def _names(nodes: Iterable[ast.AST]) -> set[str]:
+def last_names(nodes: Iterable[ast.AST]) -> set[str]:
     """The last part of each, as `patience` is of `args.patience` and of `config["patience"]`."""
     names = set()
     for node in nodes:
@@ -53,7 +51,7 @@ def _names(nodes: Iterable[ast.AST]) -> set[str]:
 
 
 def _stored(code: ast.AST) -> set[str]:
-    return _names(n for n in ast.walk(code) if isinstance(getattr(n, "ctx", None), ast.Store))
+    return last_names(n for n in ast.walk(code) if isinstance(getattr(n, "ctx", None), ast.Store))
 
 
 class Source:
@@ -69,7 +67,7 @@ class Source:
                 self.changed |= _stored(node)
             elif isinstance(node, ast.FunctionDef) and node.name != "__init__":
                 kept = (part for part in ast.walk(node) if isinstance(part, ast.Attribute))
-                self.changed |= _names(part for part in kept if isinstance(part.ctx, ast.Store))
+                self.changed |= last_names(part for part in kept if isinstance(part.ctx, ast.Store))
                 if node.name != "main":
                     self.may_change |= _stored(node)
             match node:
@@ -77,26 +75,13 @@ class Source:
                     self.may_change.add(name)
                 case ast.For(target=target) | ast.AugAssign(target=target, op=ast.Add()):
                     self.counters |= _stored(target)
-        calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
-        for call in calls:
-            if _names([call.func]) & _BOUNDS:
+        for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
+            if last_names([call.func]) & _BOUNDS:
                 self._note_bound(call)
-        self._note_kept_weights(tree, calls)
-
-    def _note_kept_weights(self, tree: ast.Module, calls: list[ast.Call]) -> None:
-        loops = (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While))
-        in_loops = {node for loop in loops for node in ast.walk(loop)}
-        for call in calls:
-            called = _names([call.func])
-            if "load_state_dict" in called or ("save" in called and call not in in_loops):
-                _loaded.update(_names(call.args[:1]))
-        for assignment in (node for node in ast.walk(tree) if isinstance(node, ast.Assign)):
-            for name in _names(assignment.targets) & self.changed:
-                _assigned[name].add(ast.unparse(assignment.value))
 
     def _note_bound(self, call: ast.Call) -> None:
-        code, names = ast.unparse(call), _names(ast.walk(call))
-        is_clamp = bool(_names([call.func]) & _CLAMPS)
+        code, names = ast.unparse(call), last_names(ast.walk(call))
+        is_clamp = bool(last_names([call.func]) & _CLAMPS)
         may_change = is_clamp or bool(names & self.changed)
         _comparisons[code] = _Comparison("", code, names - self.counters, may_change)
         if is_clamp:
@@ -106,7 +91,7 @@ class Source:
             _gradient_clamps.add(code)
 
     def note(self, place: str, test: ast.Compare) -> None:
-        names = _names(ast.walk(test))
+        names = last_names(ast.walk(test))
         subject = "" if isinstance(test.left, ast.Constant) else ast.unparse(test.left)
         may_change = bool(names & self.changed)
         comparison = _Comparison(subject, ast.unparse(test), names - self.counters, may_change)
@@ -115,11 +100,6 @@ class Source:
 
 def gradient_clamps() -> int:
     return len(_gradient_clamps)
-
-
-def kept_weights() -> str:
-    """The code that keeps a copy of the weights as training goes, to load or save them later."""
-    return " and ".join(sorted({f"`{code}`" for name in _loaded for code in _assigned[name]}))
 
 
 def note_run(place: str, outcome: Any, limit: int | None) -> None:

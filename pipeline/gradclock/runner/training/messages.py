@@ -168,6 +168,13 @@ class DatasetDraws(NamedTuple):
         return bool(self.streams and original.streams) and self.streams.isdisjoint(original.streams)
 
 
+class KeptWeights(NamedTuple):
+    """How a script keeps the weights that it loads or saves later."""
+
+    code: str = ""
+    alias: str = ""  # a variable that only seems to hold a copy of them
+
+
 class Led(NamedTuple):
     """How far the leader has come."""
 
@@ -182,7 +189,7 @@ class Led(NamedTuple):
     rounding: float = 0.0
     clipping: Clipping = Clipping()
     bounds: Bounds = Bounds()
-    kept_weights: str = ""  # the code that keeps the weights which it loads or saves later
+    kept_weights: KeptWeights = KeptWeights()
     dataset_draws: DatasetDraws = DatasetDraws()
 
     @staticmethod
@@ -220,11 +227,11 @@ class Followed:
     precision: str = ""  # how its own differs from the leader's
     lone_scheduler: str = ""  # that only one side has, while no rate has changed
     latent: str = ""  # a number that differs, and may show only in steps that did not run
-    saves_otherwise: str = ""  # how a file differs, where that may be meant
+    saves_otherwise: str = ""  # how its files differ, where that may be meant
     steps: int = 0
     clipping: Clipping = Clipping()
     bounds: Bounds = Bounds()
-    kept_weights: str = ""  # the code that keeps the weights which it loads or saves later
+    kept_weights: KeptWeights = KeptWeights()
     dataset_draws: DatasetDraws = DatasetDraws()
 
     @staticmethod

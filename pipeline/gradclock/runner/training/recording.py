@@ -15,10 +15,10 @@ from gradclock.runner.training import batches, branches, draws, limits, rewritin
 from gradclock.runner.training.clamps import Clamps
 from gradclock.runner.training.clipping import Clips
 from gradclock.runner.training.loops import Loops, Skip
-from gradclock.runner.training.messages import Bounds, Place, Strictness
+from gradclock.runner.training.messages import Bounds, KeptWeights, Place, Strictness
 from gradclock.runner.training.precision import Precision
 from gradclock.runner.training.readouts import Readouts
-from gradclock.runner.training.saves import Saved, Saves
+from gradclock.runner.training.saves import Changes, Saves
 from gradclock.runner.training.seeds import Seeds
 from gradclock.runner.training.settings import Schedule, Settings
 from gradclock.runner.training.state import State, Values, values_of
@@ -57,7 +57,6 @@ class Update:
     rounding: float
     settings: Settings  # beside the optimizers', by their descriptions
     clipped: dict[str, float]  # the largest size that each of torch's clipping functions found
-    saved: dict[str, Saved]
     schedules: list[Schedule] = field(default_factory=list)
     library_limits: Settings = field(default_factory=dict)
     counts: Settings = field(default_factory=dict)  # of the counters that a skip has moved
@@ -77,9 +76,17 @@ class Ending(NamedTuple):
     weights: dict[str, Values]
     watched: dict[str, Values]
     counts: Settings
-    saved: dict[str, Saved]
     readouts: dict[str, Values]
     dropped: int  # the elements that went through dropout since the last update
+
+
+class Stretch(NamedTuple):
+    """What the leader did before it waited, and leaves for the followers."""
+
+    updates: list[Update]
+    ending: Ending | None
+    files: Changes
+    kept_weights: KeptWeights
 
 
 class Recorder(Listener):
@@ -113,7 +120,7 @@ class Recorder(Listener):
         self.loops.watch_loaders(self.stack)
         self.clips = Clips(lambda name, limit: self.limits.setdefault(name, limit))
         self.clamps = Clamps(lambda: self.count)
-        self.saves = Saves(self.stack, lambda: self.count)
+        self.saves = Saves(steps.world)
         self.readouts = Readouts(self.stack, self._is_in_plain_code)
 
     def _is_in_plain_code(self) -> bool:
@@ -217,11 +224,12 @@ class Recorder(Listener):
         try:
             if self.is_due and uses:
                 self.is_due, self.used = False, set()
+                if not self.count:
+                    self.saves.begin()
                 self.begin_update(self._update(), uses)
                 self.count += 1
             if uses := [use for use in uses if id(use.tensor) not in self.used]:
                 self.used.update(id(use.tensor) for use in uses)
-                self.saves.shapes.update(use.tensor.shape for use in uses)
                 self.use(self._named(uses))
         finally:
             self._is_inside = False
@@ -267,7 +275,6 @@ class Recorder(Listener):
             rounding=self.precision.rounding,
             settings=self.limits,
             clipped=self.clips.sizes,
-            saved=self.saves.latest,
             counts=self.loops.counts,
             skips_made=self.loops.carried_out,
         )

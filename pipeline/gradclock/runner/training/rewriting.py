@@ -8,7 +8,7 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType
 from typing import Any
 
-from gradclock.runner.training import branches, counters, limits, loops, totals
+from gradclock.runner.training import branches, counters, kept, limits, loops, totals
 from gradclock.torch_ext.frames import USER, rank
 from gradclock.torch_ext.patching import around, replaced
 
@@ -98,7 +98,9 @@ def _compiled(source: bytes, file: str, mode: str = "exec") -> CodeType:
     totals.note(written := ast.parse(source, file), file)
     branches.note_definitions(written)
     branches.note_uses(written)
-    tree = _Following(file, limits.Source(written, file)).visit(ast.parse(source, file))
+    noted = limits.Source(written, file)
+    kept.note(written, noted.changed)
+    tree = _Following(file, noted).visit(ast.parse(source, file))
     first = next(
         (i for i, s in enumerate(tree.body) if not _may_precede_imports(s)), len(tree.body)
     )

@@ -1,117 +1,103 @@
-"""The weights that a script saves. Two that train alike may still leave different files."""
+"""The tensors in the files that a script has written since it began to train."""
 
-import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
-from enum import Enum, auto
-from typing import Any, NamedTuple
+import shutil
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor
 
-from gradclock.runner.training.state import Values, has_values, norm, values_of
-from gradclock.torch_ext import batch
-from gradclock.torch_ext.patching import around
+from gradclock.runner import sandbox
+from gradclock.runner.ranks.world import World
+from gradclock.runner.training import checkpoints
+from gradclock.runner.training.checkpoints import Key
+from gradclock.runner.training.state import Values, has_values, values_of
 
 _SAMPLED = 64  # elements of each tensor
-_MOST_FILES = 8  # the latest
-_UNNAMED = "a checkpoint"  # as Lightning saves to memory first
-_COMPILED = "_orig_mod."
+_COARSE_S = 0.05  # a file that is younger may change again and keep its time
+_QUIET_S, _MOST_WAITS = 0.3, 30
 
 
-class Severity(Enum):
-    """What a mismatch between two files does to the verdict."""
+class Sample(NamedTuple):
+    """Of one tensor."""
 
-    DIFFERS = auto()
-    UNSURE = auto()  # the edit may mean to save later weights
-    REMARK = auto()
+    size: int
+    dtype: torch.dtype
+    values: Values
 
 
 class Saved(NamedTuple):
-    """What a file was last given."""
+    """What one file holds."""
 
-    updates: int  # that had been made
-    weights: list[tuple[object, Values]]  # each one's shape and type, and a sample
-    keys: frozenset[str]  # of its modules' state
-
-    def differs(self, other: "Saved", tolerance: float) -> bool:
-        """One may hold more than the other, such as the optimizer's state, and in any order."""
-        fewer, more = sorted((self.weights, other.weights), key=len)
-        for kind, values in fewer:
-            errors = [norm(values, theirs) for their_kind, theirs in more if their_kind == kind]
-            if errors and min(errors) > tolerance * norm(values):
-                return True
-        return False
-
-    @property
-    def plain_keys(self) -> set[str]:
-        return {key.replace(_COMPILED, "") for key in self.keys}
+    tensors: dict[Key, Sample]  # those of floats
+    parts: frozenset[str]  # such as a scheduler's state
 
 
-def _keys(saved: object) -> set[str]:
-    """Of each state dict within it."""
-    if not isinstance(saved, Mapping):
-        return set()
-    own = {str(key) for key, value in saved.items() if isinstance(value, torch.Tensor)}
-    is_state = any(key.endswith("weight") for key in own)
-    return own if is_state else set().union(*map(_keys, saved.values()))
+Files = dict[Path, Saved]
+Changes = dict[Path, Saved | None]  # None for a file that is gone, or holds no tensors
+
+
+def sample_of(tensor: Tensor) -> Sample:
+    values = np.nan_to_num(values_of(tensor, _SAMPLED), posinf=1e30, neginf=-1e30)
+    return Sample(tensor.numel(), tensor.dtype, values.astype(np.float64))
+
+
+def changed(files: Files, changes: Changes) -> Files:
+    return {path: saved for path, saved in (files | changes).items() if saved}
+
+
+def _read(folder: Path, path: Path) -> Saved | None:
+    """From a copy, as mapping a file that a thread then rewrites would crash this process."""
+    if not (load := checkpoints.loader_of(folder / path)):
+        return None
+    copy = Path(shutil.copy(folder / path, folder / "reading"))
+    try:
+        tensors, parts = checkpoints.contents(load, copy)
+        floats = {k: t for k, t in tensors.items() if t.is_floating_point() and has_values(t)}
+        return Saved({key: sample_of(t) for key, t in floats.items()}, parts) if floats else None
+    finally:
+        copy.unlink()
 
 
 class Saves:
-    """Its hook stays until `stack` closes. `updates` gives their count so far."""
+    """Ranks share their files, so the first reads for all."""
 
-    def __init__(self, stack: ExitStack, updates: Callable[[], int]) -> None:
-        self.updates = updates
-        self.shapes: set[torch.Size] = set()  # of the trained weights
-        self.files: dict[str, Saved] = {}  # by name, oldest first
-        stack.enter_context(around(torch, "save", self._save))
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self.stamps: dict[Path, sandbox.Stamp] | None = None  # of the files that are known
+        self.held: set[Path] = set()  # those with tensors
 
-    def _save(self, plain: Any, obj: Any, f: Any, *more: Any, **named: Any) -> Any:
-        path = f if isinstance(f, str | os.PathLike) else getattr(f, "name", _UNNAMED)
-        tensors = obj.parameters() if isinstance(obj, nn.Module) else batch.tensors(obj)
-        weights: list[tuple[object, Values]] = [
-            ((tuple(tensor.shape), str(tensor.dtype)), values_of(tensor, _SAMPLED))
-            for tensor in tensors
-            if tensor.dim() > 1 and tensor.shape in self.shapes and has_values(tensor)
-        ]
-        if weights:
-            name = os.path.basename(str(path))
-            others = [item for item in self.files.items() if item[0] != name]
-            self.files = dict(others[1 - _MOST_FILES :])
-            self.files[name] = Saved(self.updates(), weights, frozenset(_keys(obj)))
-        return plain(obj, f, *more, **named)
+    def _written(self) -> dict[Path, sandbox.Stamp]:
+        return {} if self.world.rank else sandbox.written()
 
-    @property
-    def latest(self) -> dict[str, Saved]:
-        """The named files that it has saved since its last update."""
-        named = (item for item in self.files.items() if item[0] != _UNNAMED)
-        return {name: saved for name, saved in named if saved.updates == self.updates()}
+    def begin(self) -> None:
+        """What is there so far is data."""
+        self.stamps = self._written()
 
-    def mismatches(
-        self, original: Mapping[str, Saved], tolerance: float, has_ended: bool
-    ) -> Iterator[tuple[Severity, str]]:
-        """Until it `has_ended`, only among the files that both have just saved."""
-        for name, ours in (self.files if has_ended else self.latest).items():
-            is_last, other = ours.updates == self.updates(), f"it saves other values in {name}"
-            if not (theirs := original.get(name)):
-                rivals = original.values() if has_ended and is_last else ()
-                if rivals and all(ours.differs(each, tolerance) for each in rivals):
-                    yield Severity.UNSURE, f"{other} than the original does in any file"
-                continue
-            if ours.keys and ours.plain_keys < theirs.plain_keys:
-                missing = min(theirs.plain_keys - ours.plain_keys)
-                yield Severity.DIFFERS, f"it saves {name} without `{missing}`"
-            elif ours.keys != theirs.keys and ours.plain_keys == theirs.plain_keys:
-                yield (
-                    Severity.REMARK,
-                    f"Only one side's keys in {name} have `{_COMPILED}`, so the other cannot "
-                    "load it. `model.compile()` leaves the keys as they are",
-                )
-            if not ours.differs(theirs, tolerance):
-                continue
-            if ours.updates == theirs.updates and name != _UNNAMED:
-                yield Severity.DIFFERS, f"{other} than the original does"
-            elif is_last or "best" in name.lower():
-                yield Severity.UNSURE, f"{other} than the original, which saves at other times"
-            else:
-                yield Severity.REMARK, f"It saves at other times, so {name} holds other weights"
+    def wait_for_writers(self) -> None:
+        """At the script's end, a thread or another rank may still be saving."""
+        has_thread = sum(not thread.daemon for thread in threading.enumerate()) > 1
+        for _ in range(_MOST_WAITS if has_thread or self.world.size > 1 else 0):
+            before = self._written()
+            time.sleep(_QUIET_S)
+            if self._written() == before:
+                return
+
+    def changes(self) -> Changes:
+        """Since it was last asked."""
+        if self.stamps is None:
+            return {}
+        written, now = self._written(), time.time()
+        found: Changes = dict.fromkeys(self.held - written.keys())
+        for path, stamp in written.items():
+            if stamp != self.stamps.get(path):
+                with suppress(OSError):  # as when a thread has just renamed it
+                    found[path] = _read(sandbox.own_folder(), path)
+                if now - stamp.changed > _COARSE_S:
+                    self.stamps[path] = stamp
+        self.held = (self.held - found.keys()) | {path for path, saved in found.items() if saved}
+        return found

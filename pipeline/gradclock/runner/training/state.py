@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from gradclock.runner.training import counters, limits
+from gradclock.runner.training import counters, kept, limits
 from gradclock.runner.training.variables import (
     EARLY_STOPPING,
     LibraryLimit,
@@ -97,7 +97,7 @@ class State:
 
     def find(self, trained: Iterable[Tensor]) -> None:
         """Search the user's variables. `trained` are the tensors that are being updated."""
-        found = search(user_scopes(self.models))
+        found = search(scopes := user_scopes(self.models))
         self.numbers = counters.among(found)
         if not self.searches:
             self.first_values = limits.as_typed(found)
@@ -110,6 +110,7 @@ class State:
         weights = weights or list(trained)
         sizes = {weight.numel() for weight in weights} | {sum(w.numel() for w in weights)}
         known = {t.data_ptr() for v, t in tensors if v.is_registered or t.requires_grad}
+        kept.note_aliases(scopes, tensors, known)
         groups: dict[object, dict[Variable, tuple[bool, bool]]] = defaultdict(dict)
         for variable, tensor in tensors:
             if variable.is_registered or (tensor.requires_grad and tensor.is_leaf):

@@ -1,0 +1,71 @@
+"""Reading the files that a script saves."""
+
+import os
+import pickle
+from argparse import Namespace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+from gradclock.runner.training import checkpoints
+
+pytestmark = pytest.mark.end_to_end  # as it rests on how torch pickles
+FILE = Path("saved.npz")  # its name says nothing
+
+
+def read():
+    tensors, _ = checkpoints.contents(checkpoints.loader_of(FILE), FILE)
+    return {".".join(key): tensor for key, tensor in tensors.items()}
+
+
+def as_arrays(model):
+    return {key: tensor.numpy() for key, tensor in model.state_dict().items()}
+
+
+WAYS = {
+    "state": lambda model: torch.save(model.state_dict(), FILE),
+    "model": lambda model: torch.save(model, FILE),
+    "old": lambda model: torch.save(model, FILE, _use_new_zipfile_serialization=False),
+    "script": lambda model: torch.jit.save(torch.jit.trace(model.eval(), torch.ones(2, 3)), FILE),
+    "safetensors": lambda model: save_file(model.state_dict(), FILE),
+    "pickle": lambda model: FILE.write_bytes(pickle.dumps(model)),
+    "arrays": lambda model: FILE.write_bytes(pickle.dumps(as_arrays(model), protocol=5)),
+    "torch_arrays": lambda model: torch.save(as_arrays(model), FILE),
+    "numpy": lambda model: np.savez(FILE, **as_arrays(model)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("way", WAYS)
+def test_each_format_gives_the_state_dict(way):
+    model = nn.Sequential(nn.Linear(3, 4), nn.Sequential(nn.BatchNorm1d(4)))
+    model[0].weight.note = "a tensor with attributes is pickled in another way"
+    if way != "script":
+        model.register_buffer("cache", torch.ones(2), persistent=False)
+    WAYS[way](model)
+    found = {key: t for key, t in read().items() if t.is_floating_point()}
+    wanted = {key: t for key, t in model.state_dict().items() if t.is_floating_point()}
+    torch.testing.assert_close(found, wanted)
+
+
+class Surprise:
+    def __reduce__(self):
+        return os.mkdir, ("made",)
+
+
+def test_no_code_that_a_file_names_is_run():
+    options = Namespace(surprise=Surprise(), scale=torch.ones(1))
+    options.itself = options
+    torch.save({"options": options, "sparse": torch.eye(2).to_sparse()}, FILE)
+    assert read()["options.scale"] == 1
+    assert not Path("made").exists()
+
+
+def test_a_file_that_is_half_written_holds_nothing():
+    torch.save(nn.Linear(3, 4).state_dict(), FILE)
+    FILE.write_bytes(FILE.read_bytes()[:500])
+    assert read() == {}

@@ -1,0 +1,141 @@
+"""The check that two scripts train alike, on the files that they leave."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import gradclock
+from gradclock.runner.jobs import loops
+from gradclock.runner.scheduler.repeats import Scheduler
+from gradclock.runner.training import lockstep
+from gradclock.runner.training.messages import Pace
+
+
+@pytest.fixture(autouse=True)
+def untimed(monkeypatch):
+    monkeypatch.setattr(Scheduler, "_one_part", lambda *_: [])
+
+
+def assert_said(original, edited, key, said):
+    Path("old.py").write_text(original)
+    Path("new.py").write_text(edited)
+    gradclock.compare("old.py", "new.py", out="out", tracking=False, report=False)
+    found = json.loads(Path("out/run.json").read_text())["check"]
+    for each in ("difference", "unchecked", "saves_otherwise"):
+        assert said in found[each] if each == key else not found[each]
+
+
+BEST = """\
+import copy, torch
+model = torch.nn.Linear(4, 4)
+optimizer = torch.optim.Adam(model.parameters())
+for step in range(12):
+    model(torch.randn(4)).square().sum().backward()
+    optimizer.step(); optimizer.zero_grad()
+    if step < 6:
+        {}
+{}
+"""
+KEEPS, SAVES = "best = copy.deepcopy(model.state_dict())", "torch.save(best, 'best.pt')"
+ALIAS = "best = model.state_dict()"
+
+AT_ONCE = f"{ALIAS}; {SAVES}"
+OTHER = "other values in best.pt"
+WRAPPED = "best = {'_orig_mod.' + key: t for key, t in model.state_dict().items()}"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "key", "said"),
+    [
+        ((KEEPS, SAVES), (ALIAS, SAVES), "difference", OTHER),
+        (("best = copy.deepcopy(model)", SAVES), ("best = model", SAVES), "difference", OTHER),
+        ((AT_ONCE, ""), (ALIAS, SAVES.replace(".pt", ".pth")), "unchecked", OTHER),
+        ((AT_ONCE, ""), (KEEPS, SAVES.replace("(best", "([best, step]")), "", ""),
+        (
+            (AT_ONCE, ""),
+            (f"{ALIAS}; del best['bias']; {SAVES}", ""),
+            "difference",
+            "without `bias`",
+        ),
+        ((AT_ONCE, ""), (f"best = [2 * model.weight]; {SAVES}", ""), "difference", OTHER),
+        ((AT_ONCE, ""), (f"{ALIAS}; step or {SAVES}", ""), "unchecked", OTHER),
+        ((AT_ONCE, ""), (f"{WRAPPED}; {SAVES}", ""), "saves_otherwise", "have `_orig_mod.`"),
+    ],
+    ids=["alias", "whole_model", "later", "copy_later", "part", "others", "seldom", "compiled"],
+)
+def test_the_weights_that_are_saved_are_compared(old, new, key, said):
+    assert_said(BEST.format(*old), BEST.format(*new), key, said)
+
+
+AVERAGED = """\
+import copy, os, threading, time, torch
+from safetensors.torch import save_file
+model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 1))
+average, adam = copy.deepcopy(model), torch.optim.Adam(model.parameters(), 0.01)
+def state(**parts):
+    return copy.deepcopy({name: part.state_dict() for name, part in parts.items()})
+for step in range(STEPS):
+    model(torch.randn(8, 4)).square().sum().backward()
+    adam.step(); adam.zero_grad()
+    for old, new in zip(average.parameters(), model.parameters()):
+        old.data.lerp_(new.data, 0.5)
+    WITHIN
+AFTER
+"""
+AT_5 = "if step == 5: "
+WHOLE = "state(model=model, average=average, adam=adam)"
+EACH_STEP = f"torch.save({WHOLE}, 'last.pt')"
+NUMBERED = f"torch.save({WHOLE}, f'{{step}}.pt')"
+IN_A_THREAD = f"threading.Timer(0.1, torch.save, ({WHOLE}, 'last.pt')).start()"
+TIMED = f"os.mkdir(folder := str(time.time())); torch.save({WHOLE}, folder + '/last.pt')"
+PARTLY = "best = {k: t if 'running' in k else t.clone() for k, t in model.state_dict().items()}"
+RENAMED = "torch.save(best, 'tmp'); os.replace('tmp', 'best.pt')"
+AS_SAFETENSORS = "save_file(best, 'best.pt')"
+HALVED = "best = {key: t.half() for key, t in best.items()}"
+NO_COPY = "`best` is no copy"
+
+
+def averaged(within, after="", steps=12):
+    return AVERAGED.replace("WITHIN", within).replace("AFTER", after).replace("STEPS", str(steps))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "key", "said"),
+    [
+        (AT_5 + AT_ONCE, (AT_5 + ALIAS, AS_SAFETENSORS), "difference", NO_COPY),
+        (AT_5 + AT_ONCE, (AT_5 + ALIAS, RENAMED), "difference", NO_COPY),
+        (AT_5 + AT_ONCE, (AT_5 + PARTLY, SAVES), "difference", NO_COPY),
+        (AT_5 + AT_ONCE, (AT_5 + KEEPS, f"{HALVED}; {SAVES}"), "saves_otherwise", "float16"),
+        (AT_5 + AT_ONCE, ("",), "saves_otherwise", "does not save best.pt"),
+        (EACH_STEP, (EACH_STEP.replace(", adam=adam", ""),), "saves_otherwise", "without `adam`"),
+        (EACH_STEP, (EACH_STEP.replace(", average=average", ""),), "unchecked", "`average`"),
+        (EACH_STEP, (EACH_STEP.replace("=average", "=model"),), "difference", "other values"),
+        (EACH_STEP, (f"step % 5 or {EACH_STEP}",), "saves_otherwise", "earlier weights"),
+        (NUMBERED, (f"step % 5 or {NUMBERED}",), "saves_otherwise", "does not save 11.pt"),
+        (EACH_STEP, ("", IN_A_THREAD), "", ""),
+        (AT_5 + TIMED, (AT_5 + TIMED.replace("=average", "=model"),), "difference", "last.pt"),
+    ],
+    ids=[
+        *("safetensors", "renamed", "buffers", "halved", "none", "no_optimizer", "no_average"),
+        *("wrong_average", "less_often", "fewer", "thread", "timed_folder"),
+    ],
+)
+def test_files_are_compared_as_they_are_left(old, new, key, said):
+    assert_said(averaged(old), averaged(*new), key, said)
+
+
+def test_files_are_found_without_a_mount_namespace(monkeypatch):
+    monkeypatch.setenv("GRADCLOCK_SANDBOX", "redirect")
+    assert_said(averaged(AT_5 + AT_ONCE), averaged(AT_5 + ALIAS, RENAMED), "difference", NO_COPY)
+
+
+@pytest.mark.parametrize(
+    ("kept", "key", "said"), [(ALIAS, "unchecked", NO_COPY), (KEEPS, "", "")], ids=["alias", "copy"]
+)
+def test_a_best_that_is_the_last_after_a_skip_proves_nothing(kept, key, said, monkeypatch):
+    monkeypatch.setattr(loops, "_CONFIRMING_SHARE", 0)
+    monkeypatch.setitem(lockstep.PACES, Pace.EVERY_STEP, (0.4, 16))
+    always = "if model.training: "
+    edited = averaged(always + kept, SAVES, steps=5000)
+    assert_said(averaged(always + AT_ONCE, steps=5000), edited, key, said)
