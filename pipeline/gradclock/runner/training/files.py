@@ -18,6 +18,7 @@ from gradclock.runner.training.state import Values
 _COMPILED = "_orig_mod."
 _OTHER_OUTPUT = 0.05  # relative, of a tensor that is no weight
 _MOST_REMARKS = 3
+_PARTICULARS = re.compile(r"`.*?`|\S*[\d.]\S+")  # keys, and the names of files
 _LATE = 0.9  # of all updates. A file that is saved again and again holds weights from after that.
 
 
@@ -84,7 +85,7 @@ class FileComparison:
         self.moments, self.tolerance = Moments(), 0.0
         self.has_ended = False  # until then, either may still save a file again
         self.alias = ""  # a variable that the edit saves later, and that is no copy of the weights
-        self.remarks: dict[str, str] = {}  # by their text without its keys and numbers
+        self.remarks: dict[str, str] = {}  # one of each kind
 
     def _moment(self, saved: Saved) -> int | None:
         return self.moments.of_all(saved.tensors.values(), self.tolerance)
@@ -190,7 +191,7 @@ class FileComparison:
         if found and found[0][0] is not Severity.REMARK:
             return found[0]
         for _, reason in found:
-            self.remarks.setdefault(re.sub(r"`.*?`|\d+", "", reason), reason)
+            self.remarks.setdefault(_PARTICULARS.sub("", reason), reason)
         return None
 
     @property
