@@ -206,6 +206,7 @@ RECTIFIED = "(model.weight * 1e3 + 1).relu().sum().backward()"
 NORMALIZED = "unit = torch.nn.functional.normalize(model.weight)"
 IDLE = "shift = noisy and random.random()\n    if model.bias > 99: noisy = True"
 RARELY = "with torch.no_grad(): step % 4 or "
+CAPPED = "CAP = torch.tensor(20.0); torch.min(model.bias, CAP).exp().backward()"
 WEIGHT_CLAMP = "with torch.no_grad(): model.weight.clamp_(-9, 9)"
 NEVER = "if heat > 1: bad += 1; stop = {}"
 
@@ -231,6 +232,7 @@ NEVER = "if heat > 1: bad += 1; stop = {}"
         ("", WEIGHT_CLAMP, (".clamp_(-9, 9)", ".clamp_(-9)"), "only one side has the max of 9 in"),
         ("", WEIGHT_CLAMP, ("with torch.no_grad(): ", RARELY), "max of 9 in `model.weight.clamp_"),
         ("", "model.bias.clamp(max=20).exp().backward()", (".clamp(max=20)", ""), "the max of 20"),
+        ("", CAPPED, ("torch.min(model.bias, CAP)", "model.bias"), "the max of 20"),
         ("noisy = False", IDLE, ("noisy and ", "False and "), "read `noisy` is 0, and not 1"),
         ("", "if heat > 1: pass", ("pass", "break"), "early exits from its loop is 1, and not 0"),
         (
@@ -261,8 +263,9 @@ def test_a_number_that_matters_late_does_not_pass(before, within, change, said, 
         ("(model.weight * 1e3).clamp(min=-1).sum().backward()", RECTIFIED),
         ("unit = model.weight / model.weight.norm().clamp(min=1e-12)", NORMALIZED),
         ("model.bias.clamp(-9, 9).backward()", "torch.nn.Hardtanh(-9, 9)(model.bias).backward()"),
+        (CAPPED, "model.bias.clamp(max=20).exp().backward()"),
     ],
-    ids=["for_a_picture", "acting", "now_in_a_library", "hardtanh"],
+    ids=["for_a_picture", "acting", "now_in_a_library", "hardtanh", "minimum"],
 )
 def test_a_clamp_that_hides_nothing_may_go(old, new, monkeypatch):
     monkeypatch.setattr(loops, "_CONFIRMING_SHARE", 0)

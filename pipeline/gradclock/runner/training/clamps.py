@@ -44,6 +44,16 @@ def _described(side: str, bound: Tensor | float) -> str:
     return f"the {side} of {float(bound):.6g}"
 
 
+def _is_plain(tensor: Tensor) -> bool:
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta and tensor.numel() > 0
+    )
+
+
+def _is_fixed(bound: Tensor) -> bool:
+    return bound.numel() == 1 and not bound.requires_grad
+
+
 class Clamps:
     """Wraps torch's kernels, for the rest of this process. `updates` gives their count so far."""
 
@@ -59,9 +69,19 @@ class Clamps:
         ]
         both = partial(self._clamp, _SIDES["clamp"])
         self.libraries += [private.wrap_kernel(name, both) for name in ("hardtanh", "hardtanh_")]
+        for name, side in (("minimum", "max"), ("maximum", "min")):
+            self.libraries.append(private.wrap_kernel(name, partial(self._extreme, side)))
+
+    def _extreme(self, side: str, extreme: Any, first: Tensor, second: Tensor) -> Tensor:
+        """The smaller or the larger of two is a clamp if one is a fixed number."""
+        for tensor, bound in ((first, second), (second, first)):
+            if _is_plain(tensor) and _is_plain(bound) and _is_fixed(bound):
+                self._note(side, bound, tensor)
+                break
+        return extreme(first, second)
 
     def _clamp(self, sides: tuple[str, ...], clamp: Any, tensor: Tensor, *bounds: Any) -> Tensor:
-        if type(tensor) in (Tensor, torch.nn.Parameter) and tensor.numel() and not tensor.is_meta:
+        if _is_plain(tensor):
             for side, bound in zip(sides, bounds, strict=False):
                 if bound is not None:
                     self._note(side, bound, tensor)

@@ -1,7 +1,7 @@
 """Comparing the files that two scripts save. Two that train alike may still leave other weights."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterator
 from enum import IntEnum, auto
 from itertools import takewhile
@@ -17,7 +17,7 @@ from gradclock.runner.training.state import Values
 
 _COMPILED = "_orig_mod."
 _OTHER_OUTPUT = 0.05  # relative, of a tensor that is no weight
-_MOST_REMARKS = 3
+_MOST_NAMED = 3  # remarks, or parts in one
 _PARTICULARS = re.compile(r"`.*?`|\S*[\d.]\S+")  # keys, and the names of files
 _LATE = 0.9  # of all updates. A file that is saved again and again holds weights from after that.
 
@@ -108,26 +108,34 @@ class FileComparison:
         elif own < other and self._is_routine(name, other):
             yield Severity.REMARK, f"It saves less often, so {name} holds earlier weights"
         else:
-            yield Severity.UNSURE, f"{reason}, from {'earlier' if own < other else 'later'} on"
+            when = "an earlier" if own < other else "a later"
+            yield Severity.UNSURE, f"{reason}, from {when} update"
 
     def _is_routine(self, name: str, moment: int) -> bool:
         """Whether the original saves this file as it goes, and does not choose its moment."""
         last = self.moments.of_all(self.moments.latest, self.tolerance) or 0
         return moment >= _LATE * last and "best" not in name.lower()
 
-    def _lacking(self, name: str, theirs: Saved, paired: set[Key]) -> Iterator[Mismatch]:
+    def _lacking(
+        self, name: str, ours: Saved, theirs: Saved, paired: set[Key]
+    ) -> Iterator[Mismatch]:
         """A tied weight needs to be there only once."""
-        holders = {key[:-1] for key in paired}
+        holders, sizes = {key[:-1] for key in paired}, Counter[str]()
         held = {theirs.tensors[key].values.tobytes() for key in paired}
         for key, sample in theirs.tensors.items():
             if key in paired or sample.values.tobytes() in held:
                 continue
             is_within = key[:-1] in holders
-            lacks = f"saves {name} without `{_name(key if is_within else key[:1])}`"
+            part = _name(key if is_within else key[:1])
+            sizes[part] += sample.size
             if self.moments.of(sample, self.tolerance):  # training has changed it
-                yield Severity.DIFFERS if is_within else Severity.UNSURE, f"it {lacks}"
-            else:
-                yield Severity.REMARK, f"It {lacks}"
+                severity = Severity.DIFFERS if is_within else Severity.UNSURE
+                yield severity, f"it saves {name} without `{part}`"
+        if 0 < len(ours.parts) < len(theirs.parts):
+            sizes.update(sorted(theirs.parts - ours.parts))
+        if largest := [f"`{part}`" for part, _ in sizes.most_common(_MOST_NAMED)]:
+            more = " and more" * (len(sizes) > _MOST_NAMED)
+            yield Severity.REMARK, f"It saves {name} without {', '.join(largest)}{more}"
 
     def _of_pair(self, name: str, ours: Saved, theirs: Saved) -> Iterator[Mismatch]:
         keys = _paired_keys(ours, theirs)
@@ -139,9 +147,7 @@ class FileComparison:
             far = (key for key in unlike if not _are_alike(*samples[key], _OTHER_OUTPUT))
             for where in (f"`{_name(key)}` in {name}" if key else name for key in far):
                 yield Severity.REMARK, f"It saves other values in {where}"
-        yield from self._lacking(name, theirs, set(samples))
-        if len(ours.parts) < len(theirs.parts) and ours.parts:
-            yield Severity.REMARK, f"It saves {name} without `{min(theirs.parts - ours.parts)}`"
+        yield from self._lacking(name, ours, theirs, set(samples))
         for own, other in keys.items():
             if remark := _other_form(name, own[-1:], other[-1:], *samples[other]):
                 yield Severity.REMARK, remark
@@ -196,7 +202,7 @@ class FileComparison:
 
     @property
     def remark(self) -> str:
-        return ". ".join(list(self.remarks.values())[:_MOST_REMARKS])
+        return ". ".join(list(self.remarks.values())[:_MOST_NAMED])
 
 
 def _other_form(name: str, own: Key, other: Key, ours: Sample, theirs: Sample) -> str:

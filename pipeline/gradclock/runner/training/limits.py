@@ -54,6 +54,15 @@ def _stored(code: ast.AST) -> set[str]:
     return last_names(n for n in ast.walk(code) if isinstance(getattr(n, "ctx", None), ast.Store))
 
 
+def _takes_an_extreme_of_two(call: ast.Call) -> bool:
+    match call:
+        case ast.Call(func=ast.Attribute(attr="minimum" | "maximum", value=holder)):
+            return ast.unparse(holder) not in ("np", "numpy")
+        case ast.Call(func=ast.Attribute(attr="min" | "max"), args=[_, other]):
+            return not isinstance(other, ast.Constant | ast.UnaryOp)  # or it is a dimension
+    return False
+
+
 class Source:
     """One of the user's files, before it is rewritten."""
 
@@ -84,7 +93,7 @@ class Source:
         is_clamp = bool(last_names([call.func]) & _CLAMPS)
         may_change = is_clamp or bool(names & self.changed)
         _comparisons[code] = _Comparison("", code, names - self.counters, may_change)
-        if is_clamp:
+        if is_clamp or _takes_an_extreme_of_two(call):
             lines = range(call.lineno, (call.end_lineno or 0) + 1)
             clamps_by_line.update({(self.file, line): code for line in lines})
         if is_clamp and "grad" in names:
