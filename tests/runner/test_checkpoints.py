@@ -18,8 +18,8 @@ FILE = Path("saved.npz")  # its name says nothing
 
 
 def read():
-    tensors, _ = checkpoints.contents(checkpoints.loader_of(FILE), FILE)
-    return {".".join(key): tensor for key, tensor in tensors.items()}
+    found = checkpoints.contents(checkpoints.loader_of(FILE), FILE)
+    return {".".join(key): tensor for key, tensor in found.items() if torch.is_tensor(tensor)}
 
 
 def as_arrays(model):

@@ -93,6 +93,10 @@ PARTLY = "best = {k: t if 'running' in k else t.clone() for k, t in model.state_
 RENAMED = "torch.save(best, 'tmp'); os.replace('tmp', 'best.pt')"
 AS_SAFETENSORS = "save_file(best, 'best.pt')"
 HALVED = "best = {key: t.half() for key, t in best.items()}"
+AT_11, AVERAGE = "if step == 11: ", "torch.save(average.state_dict(), 'average.pt')"
+ADAM = "torch.save(adam.state_dict(), 'adam.pt')"
+COUNTED = "torch.save({'model': model.state_dict(), 'step': step}, 'last.pt')"
+SHARDS = "for key, t in average.state_dict().items(): save_file({key: t}, key)"
 NO_COPY = "`best` is no copy"
 
 
@@ -115,10 +119,31 @@ def averaged(within, after="", steps=12):
         (NUMBERED, (f"step % 5 or {NUMBERED}",), "saves_otherwise", "does not save 11.pt"),
         (EACH_STEP, ("", IN_A_THREAD), "", ""),
         (AT_5 + TIMED, (AT_5 + TIMED.replace("=average", "=model"),), "difference", "last.pt"),
+        (
+            AT_11 + AVERAGE,
+            (AT_11 + AVERAGE.replace("(average", "(model"),),
+            "difference",
+            "another",
+        ),
+        (
+            AT_11 + AVERAGE,
+            ("", AVERAGE.replace("(average", "(average.half()")),
+            "saves_otherwise",
+            "float16",
+        ),
+        (
+            COUNTED,
+            (COUNTED.replace(": step", ": step + 1"),),
+            "saves_otherwise",
+            "values in `step`",
+        ),
+        (f"{AVERAGE}; {ADAM}", (AVERAGE,), "saves_otherwise", "does not save adam.pt"),
+        (AT_11 + AVERAGE, ("", SHARDS), "", ""),
     ],
     ids=[
         *("safetensors", "renamed", "buffers", "halved", "none", "no_optimizer", "no_average"),
-        *("wrong_average", "less_often", "fewer", "thread", "timed_folder"),
+        *("wrong_average", "less_often", "fewer", "thread", "timed_folder", "raw", "cast"),
+        *("count", "no_optimizer_file", "shards"),
     ],
 )
 def test_files_are_compared_as_they_are_left(old, new, key, said):
@@ -139,3 +164,31 @@ def test_a_best_that_is_the_last_after_a_skip_proves_nothing(kept, key, said, mo
     always = "if model.training: "
     edited = averaged(always + kept, SAVES, steps=5000)
     assert_said(averaged(always + AT_ONCE, steps=5000), edited, key, said)
+
+
+IMPROVING = """\
+import copy, torch
+model, x, least = torch.nn.Linear(4, 4), torch.randn(16, 4), 1e9
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for epoch in range(10):
+    for step in range(3):
+        model(x).square().mean().backward()
+        optimizer.step(); optimizer.zero_grad()
+    if (loss := model(x).square().mean().item()) < least:
+        least = loss
+        torch.save(model.state_dict(), "chosen.pt")
+model.load_state_dict(torch.load("chosen.pt"))
+"""
+
+
+@pytest.mark.parametrize(
+    ("change", "key", "said"),
+    [
+        (("least = loss", "pass"), "difference", "second run"),
+        (('model.load_state_dict(torch.load("chosen.pt"))', ""), "difference", "second run"),
+        (("least = loss", "least = min(least, loss)"), "", ""),
+    ],
+    ids=["always", "not_restored", "alike"],
+)
+def test_the_choice_of_the_best_is_compared_though_the_last_is_best(change, key, said):
+    assert_said(IMPROVING, IMPROVING.replace(*change), key, said)

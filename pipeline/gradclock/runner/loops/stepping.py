@@ -167,7 +167,7 @@ class Checking(_Loop):
             is_control = request.follows_as == Role.CONTROL
             self.recorder = Follower(self.steps, request.strictness, is_control)
         else:
-            self.recorder = Leader(self.steps, request.strictness)
+            self.recorder = Leader(self.steps, request.strictness, request.setback_at)
         self.on_models.append(self.recorder.note_model)
         self.roots = ExitStack()
         torch.autograd.set_multithreading_enabled(False)  # only this thread can be paused

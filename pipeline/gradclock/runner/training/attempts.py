@@ -36,7 +36,7 @@ class Attempt:
     ) -> None:
         self.room, self.company = room, len(copies)
         self.stops: set[int] = set()  # of the followers, where they are known beforehand
-        self.least_updates = LEAST_UPDATES
+        self.least_updates, self.setback_at = LEAST_UPDATES, 0
         self.copies, self.file, self.deadline, self.eased = copies, file, deadline, eased
         self.leader, *self.followers, self.control = copies
         self.rows = {copy.planned.id: copy.planned.row() for copy in copies}
@@ -63,7 +63,7 @@ class Attempt:
 
         def request(copy: Copy) -> BeginCheck:
             role = None if copy is self.leader else copy.slot.role
-            return BeginCheck(copy.planned, copy.sandbox, strictness, role)
+            return BeginCheck(copy.planned, copy.sandbox, strictness, role, self.setback_at)
 
         plain = [copy for copy in copies if not copy.planned.target.compiles]
         started = self.room.begin(plain, request, self.company)
@@ -167,10 +167,21 @@ class Attempt:
         rows = {copy: self._row(copy) for copy in self.followers}
         return {row.case: self._likeness(copy) for copy, row in rows.items() if row.ok}
 
+    def sure_mismatches(self) -> dict[int, TrainingMatch]:
+        """Of the followers with a difference that is neither a skip's doing nor the original's."""
+        return {
+            copy.planned.id: self._likeness(copy)
+            for copy, found in self.differences.items()
+            if found and not (self._may_be_a_skips(copy, found) or self._straying(found))
+        }
+
+    def _straying(self, found: Difference) -> Difference | None:
+        strays = verdict.straying(self.trails[self.control], self.led.rounding)
+        return strays if strays and strays.place.update <= found.place.update + CONFIRMING else None
+
     def _doubt(self, copy: Copy, found: Difference) -> str:
         """Why this difference would show nothing, even if no step had been skipped."""
-        strays = verdict.straying(self.trails[self.control], self.led.rounding)
-        if strays and strays.place.update <= found.place.update + CONFIRMING:
+        if strays := self._straying(found):
             return f"the original differs from itself: {strays}"
         doubt = self.trails[copy].doubt
         return doubt.reason if doubt and doubt.place <= found.place else ""
@@ -216,7 +227,7 @@ class Attempt:
             return (
                 f"{self._latent(copy)}, which may matter in steps that did not run. Raise budget="
             )
-        ours, theirs = trail.last.kept_weights.code, led.kept_weights.code
+        ours, theirs = trail.last.kept_weights.code or "none", led.kept_weights.code or "none"
         if ours != theirs and (led.stopped_at or not led.has_ended):
             return (
                 f"the weights that it keeps for later are {ours}, and not {theirs}, "

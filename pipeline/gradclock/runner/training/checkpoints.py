@@ -5,6 +5,7 @@ import pickle
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,7 +18,8 @@ from gradclock.torch_ext import private
 
 Key = tuple[str, ...]  # the way to a tensor. Its last part is its name in a state dict.
 _DEEPEST = 40  # containers within containers. Each level of a pickled model takes two.
-_LONGEST = 5000  # a longer list holds data
+_LONGEST = 20_000  # items that are read of one container
+_MOST_SETTINGS = 32  # the numbers in a longer one are data, such as a generator's state
 _OLD_TORCH = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)
 _PLAIN = {  # by package, what may be called to build containers and arrays
     "builtins": {"set"},
@@ -116,27 +118,27 @@ def _opened(value: Any) -> Any:
     return tensors | {f"{name}.{key}": t for name, state in inner for key, t in state.items()}
 
 
-def _tensors(value: Any, key: Key, seen: set[int]) -> Iterator[tuple[Key, Tensor]]:
+def _leaves(value: Any, key: Key, seen: set[int]) -> Iterator[tuple[Key, Tensor | float]]:
     if isinstance(value, np.ndarray) and value.dtype.kind == "f":
         value = torch.from_numpy(value)
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor | int | float):
         yield key, value
     elif id(value) not in seen and len(key) < _DEEPEST:
         seen.add(id(value))
         opened = _opened(value)
-        if isinstance(opened, list | tuple) and len(opened) <= _LONGEST:
+        if isinstance(opened, list | tuple):
             opened = dict(enumerate(opened))
-        for name, item in opened.items() if isinstance(opened, Mapping) else ():
-            yield from _tensors(item, (*key, str(name)), seen)
+        if isinstance(opened, Mapping):
+            has_settings = len(opened) <= _MOST_SETTINGS
+            for name, item in islice(opened.items(), _LONGEST):
+                if has_settings or not isinstance(item, int | float):
+                    yield from _leaves(item, (*key, str(name)), seen)
 
 
-def contents(load: Any, file: Path) -> tuple[dict[Key, Tensor], frozenset[str]]:
-    """Its tensors, and its other parts' names, such as a scheduler's. Nothing if it is damaged."""
+def contents(load: Any, file: Path) -> dict[Key, Tensor | float]:
+    """Its tensors and its numbers. Nothing if it is damaged."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            whole = load(file)
-            tensors = dict(_tensors(whole, (), set()))
+            return dict(_leaves(load(file), (), set()))
     except Exception:  # each library has its own, as for a file that a thread is still writing
-        return {}, frozenset()
-    parts = whole.items() if isinstance(whole, Mapping) else ()
-    return tensors, frozenset(str(name) for name, part in parts if isinstance(part, Mapping))
+        return {}

@@ -14,7 +14,8 @@ from gradclock.errors import BadInput
 from gradclock.runner import edits
 from gradclock.runner.loops.steps import Ended, Finished, Steps
 from gradclock.runner.training import branches, kept, settings
-from gradclock.runner.training.files import FileComparison, Severity
+from gradclock.runner.training.contents import Severity
+from gradclock.runner.training.files import FileComparison
 from gradclock.runner.training.loops import Skip
 from gradclock.runner.training.messages import (
     Difference,
@@ -33,7 +34,6 @@ from gradclock.runner.training.recording import (
     Update,
     Use,
     Weight,
-    filled,
 )
 from gradclock.runner.training.scaling import Scaling
 from gradclock.runner.training.settings import Settings
@@ -78,7 +78,6 @@ class Follower(Recorder):
         self.place = Place()
         self.largest_loss = self.whole = 0.0
         self.scaling, self.files = Scaling(), FileComparison()
-        self.trained: set[str] = set()
 
     def _differ(self, reason: str) -> None:
         if reason and not self.found.difference:
@@ -159,32 +158,47 @@ class Follower(Recorder):
                     self._doubt(f"its `{unpaired[0]}` cannot be paired with `{name}`")
             self.previous[Part.STATE, name] = ours, values
 
+    def _is_cast(self, tensor: Tensor, ours: Values, theirs: Values) -> bool:
+        """Whether it only has a coarser type than it was trained in, as for an export."""
+        rounding = torch.finfo(tensor.dtype).eps if tensor.is_floating_point() else 0
+        is_coarser = rounding > self.precision.rounding and len(ours) == len(theirs)
+        return is_coarser and norm(ours, theirs) <= rounding * norm(theirs)
+
     def _compare_ending(self, ending: Ending) -> None:
         self.place, tensors = ending.place, self._counterparts()
         for name, values in ending.weights.items():
-            if name in tensors and (Part.WEIGHT, name) in self.previous:
+            is_known = name in tensors and (Part.WEIGHT, name) in self.previous
+            if is_known and not self._is_cast(tensors[name], values_of(tensors[name]), values):
                 self._compare_change(Part.WEIGHT, name, values_of(tensors[name]), values)
-        self._compare_watched(ending.watched, optional=ending.watched)
+        watched = {
+            name: values
+            for name, values in ending.watched.items()
+            if name in tensors
+            if not self._is_cast(tensors[name], values_of(tensors[name], SAMPLED), values)
+        }
+        self._compare_watched(watched, optional=watched)
         self._compare_counts(ending.counts)
         if self.is_control or edits.sources:  # a user's own edit may mean to change what it prints
             self._compare_outputs(ending)
 
-    def _note_moment(self) -> None:
-        tensors, trained = self.state.tensors.items(), self.trained
-        lasting = (t for name, t in tensors if name in trained or self.state.is_lasting(name))
-        self.files.moments.note(self.count + self.loops.skipped, lasting)
+    def _note_moment(self, uses: list[Use]) -> None:
+        moments, is_lasting = self.files.moments, self.state.is_lasting
+        moments.trained.update(self.state.name_of(use.tensor) or "" for use in uses)
+        moments.tolerance = max(_SAVED_ALIKE, 3 * self.precision.rounding)
+        tensors = self.state.tensors.items()
+        lasting = {name: t for name, t in tensors if name in moments.trained or is_lasting(name)}
+        moments.note(self.count + self.loops.skipped, lasting)
 
     def _compare_files(self, stretch: Stretch) -> None:
         """Both sides stand before the same update, or at their ends."""
         if self.steps.ended:
             self.saves.wait_for_writers()
-        self._note_moment()
+        self._note_moment([])
         alias = "" if stretch.kept_weights.alias else kept.weights().alias
         if alias:
             self._note_latent(f"`{alias}` is no copy of the weights")
-        self.files.alias, self.files.has_ended = alias, isinstance(self.steps.ended, Finished)
-        self.files.tolerance = max(_SAVED_ALIKE, 3 * self.precision.rounding)
-        if mismatch := self.files.compare(self.saves.changes(), stretch.files):
+        has_ended = isinstance(self.steps.ended, Finished)
+        if mismatch := self.files.compare(self.saves.changes(), stretch.files, has_ended, alias):
             severity, reason = mismatch
             if severity is Severity.UNSURE and not self.found.difference:
                 self._doubt(reason)
@@ -254,8 +268,7 @@ class Follower(Recorder):
         self.whole = math.hypot(*(norm(weight.gradient) for weight in theirs.weights.values()))
         self.found.informative += math.isfinite(self.whole) and self.whole > 0
         self.look(update, uses, theirs.has_searched)
-        self.trained.update(self.state.name_of(use.tensor) or "" for use in uses)
-        self._note_moment()
+        self._note_moment(uses)
         if theirs.has_searched:
             self._pair_state(theirs, uses)
         self._compare_settings(update, theirs)
@@ -303,7 +316,7 @@ class Follower(Recorder):
         error = norm(unscaled, theirs.gradient)
         if (size := norm(theirs.gradient)) or error:  # two zeros show nothing
             self._measure(Part.GRADIENT, name, _relative(error, max(size, _SMALL * self.whole)))
-        values = filled(len(ours)) if theirs.starts_at_zero else theirs.values
+        values = theirs.values if theirs.replacement is None else theirs.replacement
         taken = self._nudged(name, values) if self.is_control else values
         tensor.data.copy_(shaped_like(tensor, taken))
         self.previous[Part.WEIGHT, name] = values_of(tensor), values

@@ -69,4 +69,4 @@ def note_aliases(
 
 def weights() -> KeptWeights:
     codes = sorted({f"`{code}`" for name in _given for code in _assigned[name]})
-    return KeptWeights(" and ".join(codes) or "none", min(_aliases, default=""))
+    return KeptWeights(" and ".join(codes), min(_aliases, default=""))

@@ -5,6 +5,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
+
 from gradclock.runner.loops.steps import Ended, Steps, Stopped
 from gradclock.runner.training import kept, skipping
 from gradclock.runner.training.loops import BETWEEN_SKIPS, Skip
@@ -16,7 +18,6 @@ from gradclock.runner.training.recording import (
     Update,
     Use,
     Weight,
-    filled,
 )
 from gradclock.runner.training.state import SAMPLED, Values, shaped_like, values_of
 
@@ -29,9 +30,18 @@ def _is_power_of_two(number: int) -> bool:
     return number & (number - 1) == 0
 
 
+def _filled(count: int) -> Values:
+    """Small values for a weight that starts at zero, which would hide the layers before it."""
+    generator = torch.Generator().manual_seed(count)
+    return values_of(torch.empty(count, device="cpu").uniform_(-0.02, 0.02, generator=generator))
+
+
 class Leader(Recorder):
-    def __init__(self, steps: Steps, strictness: Strictness) -> None:
+    """After `setback_at` updates, if that is not 0, each starts again from the first weights."""
+
+    def __init__(self, steps: Steps, strictness: Strictness, setback_at: int) -> None:
         super().__init__(steps, strictness)
+        self.setback_at, self.first_values = setback_at, dict[str, Values]()
         self.updates: list[Update] = []
         self.trained: set[str] = set()
         self.pace, self.end, self.most, self.nbytes = Pace.EVERY_STEP, 0.0, 0, 0
@@ -96,16 +106,25 @@ class Leader(Recorder):
         self.updates.append(update)
         self.nbytes += sum(values.nbytes for values in update.watched.values())
 
+    def _replacement(self, name: str, values: Values) -> Values | None:
+        is_zero = name not in self.trained and not values.any()
+        start = _filled(len(values)) if is_zero else values
+        if self.setback_at:
+            first = self.first_values.setdefault(name, start)
+            if self.loops.updates > self.setback_at and len(first) == len(values):
+                return first
+        return start if is_zero else None
+
     def use(self, uses: dict[str, Use]) -> None:
         for name, (tensor, gradient, scale, settings) in uses.items():
             values = values_of(tensor)
-            is_zero = name not in self.trained and not values.any()
+            replacement = self._replacement(name, values)
             self.trained.add(name)
             self.updates[-1].weights[name] = Weight(
-                values, values_of(gradient) / scale, settings, is_zero
+                values, values_of(gradient) / scale, settings, replacement
             )
-            if is_zero:
-                tensor.data.copy_(shaped_like(tensor, filled(len(values))))
+            if replacement is not None:
+                tensor.data.copy_(shaped_like(tensor, replacement))
             self.nbytes += 2 * values.nbytes
 
     def lead(self, file: Path, pace: Pace, seconds: float, most: int, stops: Sequence[int]) -> Led:
@@ -135,6 +154,7 @@ class Leader(Recorder):
             rounding=self.precision.rounding,
             clipping=self.clips.seen,
             bounds=self.bounds,
+            has_saved=self.saves.has_saved,
             kept_weights=kept.weights(),
             dataset_draws=self.batch_seeder.notes.read(),
         )

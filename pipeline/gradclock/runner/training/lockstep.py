@@ -1,6 +1,7 @@
 """Running the check that loops train alike: the original leads, and the others follow in turn."""
 
 import math
+import time
 from dataclasses import dataclass, field
 
 from gradclock.results.likeness import TrainingMatch
@@ -11,12 +12,15 @@ from gradclock.runner.scheduler.pool import TargetFailed, WorkerPool
 from gradclock.runner.scheduler.room import NoRoom, Room
 from gradclock.runner.scratch import scratch_folder
 from gradclock.runner.training.attempts import LEAST_UPDATES, Attempt, OneByOne, Paces
-from gradclock.runner.training.messages import Pace, Strictness
+from gradclock.runner.training.messages import Led, Pace, Strictness
 from gradclock.runner.workers.processes import Zygote
 from gradclock.runner.workers.requests import Slot
 
 # For each pace: the share of the time by which it ends, and the most updates that it takes.
 PACES = {Pace.EVERY_STEP: (0.4, 1100), Pace.SKIPPING: (0.75, 400), Pace.FINISHING: (1.0, 200)}
+_HURRIED = {Pace.EVERY_STEP: 16, Pace.SKIPPING: 100}  # updates, in a run with a setback
+_BEFORE_A_SETBACK = 0.6  # of all updates
+_SET_BACK = ". That is in a second run, in which later epochs were made worse than the best"
 _EASED = {
     Strictness.WITH_AUTOCAST: "Autocast stayed on, which can hide a difference of a few percent",
     Strictness.WITHOUT_REWRITING: "Autocast stayed on and its loops were not followed",
@@ -39,16 +43,36 @@ class Lockstep:
 
     def run(self) -> tuple[list[Row], dict[int, TrainingMatch]]:
         """A row for each case, and a likeness for each but the first."""
+        began = time.monotonic()
         attempt = self._attempt(self.paces, self.seconds)
+        has_time = time.monotonic() - began < self.most_s
         needed = attempt.updates_to_confirm()
         if needed and needed * attempt.update_s < self.most_s:
             second = self._attempt({Pace.EVERY_STEP: (1.0, needed)}, self.most_s)
             has_reached = second.led.has_ended or second.led.updates >= needed
             if has_reached or any(second.differences.values()):
                 attempt = second
-        return list(attempt.rows.values()), attempt.likeness()
+        found, led = attempt.likeness(), attempt.led
+        passes = any(not (like["difference"] or like["unchecked"]) for like in found.values())
+        if passes and has_time and led.has_ended and (led.has_saved or led.kept_weights.code):
+            for case, like in self._with_a_setback(led).items():
+                found[case]["difference"] = like["difference"] and like["difference"] + _SET_BACK
+                found[case]["unchecked"] = like["unchecked"] and like["unchecked"] + _SET_BACK
+        return list(attempt.rows.values()), found
 
-    def _attempt(self, paces: Paces, seconds: float) -> Attempt:
+    def _with_a_setback(self, led: Led) -> dict[int, TrainingMatch]:
+        """Where the last weights are the best, two scripts agree however they choose theirs."""
+        paces = {
+            pace: (share, _HURRIED.get(pace, most) if led.skipped else most)
+            for pace, (share, most) in self.paces.items()
+        }
+        setback_at = round(_BEFORE_A_SETBACK * (led.updates + led.skipped))
+        try:
+            return self._attempt(paces, self.seconds, setback_at).sure_mismatches()
+        except TargetFailed:  # it may insist on a good result
+            return {}
+
+    def _attempt(self, paces: Paces, seconds: float, setback_at: int = 0) -> Attempt:
         strictness, eased, cases = min(Strictness), "", self.comparison.cases
         slots = [*(Slot(planned, Role.CASE) for planned in cases), Slot(cases[0], Role.CONTROL)]
         stops: set[int] = set()
@@ -64,6 +88,7 @@ class Lockstep:
                     kind = Attempt if self.room.holds(len(copies)) else OneByOne
                     attempt = kind(copies, scratch / "updates", self.deadline, eased, self.room)
                     attempt.stops, attempt.least_updates = stops, self.least_updates
+                    attempt.setback_at = setback_at
                     attempt.run(strictness, paces, seconds)
                 if not (missed := attempt.missed_stops()):
                     return attempt

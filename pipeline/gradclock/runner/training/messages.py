@@ -189,6 +189,7 @@ class Led(NamedTuple):
     rounding: float = 0.0
     clipping: Clipping = Clipping()
     bounds: Bounds = Bounds()
+    has_saved: bool = False  # any tensor
     kept_weights: KeptWeights = KeptWeights()
     dataset_draws: DatasetDraws = DatasetDraws()
 

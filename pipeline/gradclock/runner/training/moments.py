@@ -1,7 +1,7 @@
-"""When in its training a model held the values that a file has."""
+"""Which of a script's tensors held the values that a file has, and when."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import torch
@@ -13,39 +13,60 @@ from gradclock.runner.training.state import Values
 _NOISE = 1e-6  # a smaller difference may be all rounding, as in a mean that should be 0
 
 
-def allowed(sample: Sample, tolerance: float) -> float:
+def _allowed(sample: Sample, tolerance: float) -> float:
     """The distance within which other values are the same as these."""
     relative = max(tolerance, torch.finfo(sample.dtype).eps)
     return relative * float(np.linalg.norm(sample.values)) + _NOISE
+
+
+def are_alike(ours: Sample, theirs: Sample, tolerance: float) -> bool:
+    if ours.size != theirs.size:
+        return False
+    most = max(_allowed(ours, tolerance), _allowed(theirs, tolerance))
+    return bool(np.linalg.norm(ours.values - theirs.values) <= most)
 
 
 class Moments:
     """A **moment** is the number of updates that had been made."""
 
     def __init__(self) -> None:
-        self.firsts = defaultdict[int, dict[bytes, int]](dict)  # by size, and by values
-        self.tables: dict[int, tuple[Values, Values]] = {}  # the same, as arrays
-        self.latest: list[Sample] = []
+        self.tolerance = 0.0  # relative
+        self.trained: set[str] = set()
+        self.latest: dict[str, Sample] = {}
+        self._firsts = defaultdict[int, dict[tuple[str, bytes], int]](dict)  # by size
+        self._tables: dict[int, tuple[Values, list[tuple[str, int]]]] = {}  # the same, to search
 
-    def note(self, moment: int, tensors: Iterable[Tensor]) -> None:
-        self.latest = [sample_of(tensor) for tensor in tensors if tensor.is_floating_point()]
-        for sample in self.latest:
-            self.firsts[sample.size].setdefault(sample.values.tobytes(), moment)
-        self.tables = {}
+    def note(self, moment: int, tensors: Mapping[str, Tensor]) -> None:
+        self.latest = {name: sample_of(t) for name, t in tensors.items() if t.is_floating_point()}
+        for name, sample in self.latest.items():
+            self._firsts[sample.size].setdefault((name, sample.values.tobytes()), moment)
+        self._tables = {}
 
-    def of(self, sample: Sample, tolerance: float) -> int | None:
-        """The first at which a tensor had these values, if any had."""
-        if not (firsts := self.firsts[sample.size]):
-            return None
-        if sample.size not in self.tables:
-            rows = np.frombuffer(b"".join(firsts)).reshape(len(firsts), -1)
-            self.tables[sample.size] = rows, np.array(list(firsts.values()))
-        (rows, moments), most = self.tables[sample.size], allowed(sample, tolerance)
-        likely = abs(rows[:, 0] - sample.values[0]) <= most  # a quick first cut
-        found = moments[likely][np.linalg.norm(rows[likely] - sample.values, axis=1) <= most]
-        return int(found[0]) if len(found) else None
+    def holders(self, sample: Sample) -> dict[str, int]:
+        """Each tensor that has had these values, with the first moment at which it did."""
+        if not (firsts := self._firsts[sample.size]):
+            return {}
+        if sample.size not in self._tables:
+            rows = np.frombuffer(b"".join(values for _, values in firsts)).reshape(len(firsts), -1)
+            self._tables[sample.size] = rows, [(name, at) for (name, _), at in firsts.items()]
+        (rows, labels), most = self._tables[sample.size], _allowed(sample, self.tolerance)
+        [likely] = np.nonzero(abs(rows[:, 0] - sample.values[0]) <= most)  # a quick first cut
+        found = likely[np.linalg.norm(rows[likely] - sample.values, axis=1) <= most]
+        return dict(labels[row] for row in reversed(found))
 
-    def of_all(self, samples: Iterable[Sample], tolerance: float) -> int | None:
+    def of(self, sample: Sample) -> int | None:
+        return min(self.holders(sample).values(), default=None)
+
+    def of_all(self, samples: Iterable[Sample]) -> int | None:
         """That of the newest."""
-        moments = (self.of(sample, tolerance) for sample in samples)
-        return max((moment for moment in moments if moment is not None), default=None)
+        return max((at for at in map(self.of, samples) if at is not None), default=None)
+
+    def are_of_two_tensors(self, ours: Sample, theirs: Sample) -> bool:
+        """As those of a weight and of its average are."""
+        own, other = (self.holders(each).keys() & self.latest.keys() for each in (ours, theirs))
+        return bool(own and other) and own.isdisjoint(other)
+
+    def is_made_up(self, ours: Sample, theirs: Sample) -> bool:
+        """Whether `theirs` are a trained weight's values, and no tensor ever had `ours`."""
+        is_trained = any(at and name in self.trained for name, at in self.holders(theirs).items())
+        return is_trained and not self.holders(ours)

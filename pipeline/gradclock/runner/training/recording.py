@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -42,7 +41,7 @@ class Weight(NamedTuple):
     values: Values
     gradient: Values
     settings: Settings
-    starts_at_zero: bool
+    replacement: Values | None  # that every side goes on from instead
 
 
 @dataclass
@@ -283,9 +282,3 @@ class Recorder(Listener):
         self.draws.count_anew()
         self.readouts.found.clear()
         return update
-
-
-def filled(count: int) -> Values:
-    """Small values for a weight that starts at zero, which would hide the layers before it."""
-    generator = torch.Generator().manual_seed(count)
-    return values_of(torch.empty(count, device="cpu").uniform_(-0.02, 0.02, generator=generator))

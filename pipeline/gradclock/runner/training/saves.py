@@ -34,11 +34,11 @@ class Saved(NamedTuple):
     """What one file holds."""
 
     tensors: dict[Key, Sample]  # those of floats
-    parts: frozenset[str]  # such as a scheduler's state
+    numbers: dict[Key, float]  # such as a scheduler's state
 
 
 Files = dict[Path, Saved]
-Changes = dict[Path, Saved | None]  # None for a file that is gone, or holds no tensors
+Changes = dict[Path, Saved | None]  # None for a file that is gone, or holds neither
 
 
 def sample_of(tensor: Tensor) -> Sample:
@@ -56,9 +56,12 @@ def _read(folder: Path, path: Path) -> Saved | None:
         return None
     copy = Path(shutil.copy(folder / path, folder / "reading"))
     try:
-        tensors, parts = checkpoints.contents(load, copy)
+        found = checkpoints.contents(load, copy)
+        tensors = {key: each for key, each in found.items() if isinstance(each, Tensor)}
         floats = {k: t for k, t in tensors.items() if t.is_floating_point() and has_values(t)}
-        return Saved({key: sample_of(t) for key, t in floats.items()}, parts) if floats else None
+        numbers = {key: each for key, each in found.items() if not isinstance(each, Tensor)}
+        saved = Saved({key: sample_of(tensor) for key, tensor in floats.items()}, numbers)
+        return saved if floats or numbers else None
     finally:
         copy.unlink()
 
@@ -69,7 +72,8 @@ class Saves:
     def __init__(self, world: World) -> None:
         self.world = world
         self.stamps: dict[Path, sandbox.Stamp] | None = None  # of the files that are known
-        self.held: set[Path] = set()  # those with tensors
+        self.held: set[Path] = set()  # those that could be read
+        self.has_saved = False
 
     def _written(self) -> dict[Path, sandbox.Stamp]:
         return {} if self.world.rank else sandbox.written()
@@ -100,4 +104,5 @@ class Saves:
                 if now - stamp.changed > _COARSE_S:
                     self.stamps[path] = stamp
         self.held = (self.held - found.keys()) | {path for path, saved in found.items() if saved}
+        self.has_saved |= any(saved and saved.tensors for saved in found.values())
         return found

@@ -156,6 +156,7 @@ class BeginCheck(BeginLoop):
 
     strictness: Strictness
     follows_as: Role | None
+    setback_at: int  # the update after which a leader undoes its training, or 0
 
 
 class Lead(Request[Led]):

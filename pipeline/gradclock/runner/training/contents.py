@@ -1,0 +1,137 @@
+"""Comparing what one of an edit's saved files holds with what the original's does."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import IntEnum, auto
+
+from gradclock.runner.training.checkpoints import Key
+from gradclock.runner.training.file_pairs import COMPILED, paired_keys, plain_name
+from gradclock.runner.training.moments import Moments, are_alike
+from gradclock.runner.training.saves import Saved
+
+MOST_NAMED = 3
+_OTHER_OUTPUT = 0.05  # relative, of what is no weight
+_LATE = 0.9  # of all updates. A file that is saved again and again holds weights from after that.
+
+
+class Severity(IntEnum):
+    """What a mismatch between two files does to the verdict."""
+
+    DIFFERS = auto()
+    UNSURE = auto()  # the edit may mean to save other weights
+    REMARK = auto()
+
+
+Mismatch = tuple[Severity, str]
+
+
+def listed(names: Sequence[str]) -> str:
+    more = len(names) - MOST_NAMED
+    return ", ".join(names[:MOST_NAMED]) + f" and {more} more" * (more > 0)
+
+
+def _are_near(ours: float, theirs: float) -> bool:
+    """Two whole numbers, such as counts of epochs, must be equal."""
+    tolerance = 0 if isinstance(ours, int) and isinstance(theirs, int) else _OTHER_OUTPUT
+    return math.isclose(ours, theirs, rel_tol=tolerance) or math.isnan(ours) and math.isnan(theirs)
+
+
+@dataclass
+class Contents:
+    name: str
+    ours: Saved
+    theirs: Saved
+    moments: Moments
+    has_ended: bool  # until then, either side may still save the file again
+    alias: str  # a variable that the edit saves later, and that is no copy of the weights
+
+    def __post_init__(self) -> None:
+        self.keys = paired_keys(self.ours, self.theirs)
+        self.samples = {
+            other: (self.ours.tensors[own], self.theirs.tensors[other])
+            for own, other in self.keys.items()
+        }
+
+    def mismatches(self) -> Iterator[Mismatch]:
+        tolerance = self.moments.tolerance
+        unlike = [key for key, both in self.samples.items() if not are_alike(*both, tolerance)]
+        if weights := list(filter(self._is_weight, unlike)):
+            yield from self._other_weights(weights)
+        elif self.has_ended:
+            yield from self._other_outputs(unlike)
+        yield from self._lacking()
+        for remark in filter(None, (self._other_form(*both) for both in self.keys.items())):
+            yield Severity.REMARK, remark
+
+    def _is_weight(self, key: Key) -> bool:
+        """Or a buffer, or an average. One that was merged or gathered has no moment."""
+        return plain_name(key).endswith("weight") or bool(self.moments.of(self.theirs.tensors[key]))
+
+    def _other_weights(self, keys: list[Key]) -> Iterator[Mismatch]:
+        moments, unlike = self.moments, [self.samples[key] for key in keys]
+        own, other = (moments.of_all(each.tensors.values()) for each in (self.ours, self.theirs))
+        reason = f"it saves other values in {self.name} than the original does"
+        if any(moments.are_of_two_tensors(*both) for both in unlike):
+            yield Severity.DIFFERS, f"{reason}, those of another model or layer"
+        elif other and (own in (None, other) or any(moments.is_made_up(*b) for b in unlike)):
+            yield Severity.DIFFERS, reason
+        elif not self.has_ended:
+            return
+        elif own is None or not other:
+            yield Severity.UNSURE, f"{reason}, perhaps as it saves at other times"
+        elif own > other and self.alias:
+            yield Severity.DIFFERS, f"{reason}, as `{self.alias}` is no copy of the weights"
+        elif own < other and self._is_routine(other):
+            yield Severity.REMARK, f"Its {self.name} holds earlier weights than the original's"
+        else:
+            when = "an earlier" if own < other else "a later"
+            yield Severity.UNSURE, f"{reason}, from {when} update"
+
+    def _is_routine(self, moment: int) -> bool:
+        """Whether the original saves this file as it goes, and does not choose its moment."""
+        last = self.moments.of_all(self.moments.latest.values()) or 0
+        return moment >= _LATE * last and "best" not in self.name.lower()
+
+    def _other_outputs(self, unlike: list[Key]) -> Iterator[Mismatch]:
+        """Beside the same weights: predictions, an optimizer's state, a count of epochs."""
+        ours, theirs = self.ours.numbers, self.theirs.numbers
+        keys = [key for key in unlike if not are_alike(*self.samples[key], _OTHER_OUTPUT)]
+        keys += [key for key in theirs if key in ours and not _are_near(ours[key], theirs[key])]
+        if keys:
+            names = listed([f"`{plain_name(key)}`" for key in keys if key])
+            yield Severity.REMARK, f"Its {self.name} has other values{names and ' in '}{names}"
+
+    def _lacking(self) -> Iterator[Mismatch]:
+        """A tied weight needs to be in its model's state only once."""
+        holders, sizes = {key[:-1] for key in self.samples}, Counter[str]()
+        held = {(key[:-1], theirs.values.tobytes()) for key, (_, theirs) in self.samples.items()}
+        for key, sample in self.theirs.tensors.items():
+            if key in self.ours.numbers or (key[:-1], sample.values.tobytes()) in held:
+                continue
+            is_within = key[:-1] in holders
+            part = plain_name(key if is_within else key[:1])
+            sizes[part] += sample.size
+            if self.moments.of(sample):  # training has changed it
+                severity = Severity.DIFFERS if is_within else Severity.UNSURE
+                yield severity, f"it saves {self.name} without `{part}`"
+        present = {part for key in (*self.ours.tensors, *self.ours.numbers) for part in key}
+        sizes.update(key[0] for key in self.theirs.numbers if key and key[0] not in present)
+        if parts := [f"`{part}`" for part, _ in sizes.most_common()]:
+            yield Severity.REMARK, f"It saves {self.name} without {listed(parts)}"
+
+    def _other_form(self, own: Key, other: Key) -> str:
+        """How the same tensor is stored otherwise, if it is."""
+        ours, theirs = self.samples[other]
+        names = plain_name(own[-1:]), plain_name(other[-1:])
+        if own[-1:] != other[-1:] and names[0] == names[1]:
+            return (
+                f"Only one side's keys in {self.name} have `{COMPILED}`, so the other cannot load "
+                "it. `model.compile()` leaves the keys as they are"
+            )
+        if names[0] != names[1] and all(name and not name.isdigit() for name in names):
+            return f"Its {self.name} has the key `{names[0]}` where the original's has `{names[1]}`"
+        if ours.dtype != theirs.dtype:
+            return f"Its {self.name} has {ours.dtype} where the original's has {theirs.dtype}"
+        return ""
