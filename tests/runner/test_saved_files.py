@@ -186,9 +186,10 @@ model.load_state_dict(torch.load("chosen.pt"))
     [
         (("least = loss", "pass"), "difference", "second run"),
         (('model.load_state_dict(torch.load("chosen.pt"))', ""), "difference", "second run"),
+        (("model.load_", "torch.nn.Linear(4, 4).load_"), "unchecked", "in a second model"),
         (("least = loss", "least = min(least, loss)"), "", ""),
     ],
-    ids=["always", "not_restored", "alike"],
+    ids=["always", "not_restored", "restored_elsewhere", "alike"],
 )
 def test_the_choice_of_the_best_is_compared_though_the_last_is_best(change, key, said):
     assert_said(IMPROVING, IMPROVING.replace(*change), key, said)

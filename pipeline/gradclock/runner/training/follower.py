@@ -15,6 +15,7 @@ from gradclock.runner import edits
 from gradclock.runner.loops.steps import Ended, Finished, Steps
 from gradclock.runner.training import branches, kept, settings
 from gradclock.runner.training.contents import Severity
+from gradclock.runner.training.exports import is_cast, is_in_a_spare
 from gradclock.runner.training.files import FileComparison
 from gradclock.runner.training.loops import Skip
 from gradclock.runner.training.messages import (
@@ -158,23 +159,20 @@ class Follower(Recorder):
                     self._doubt(f"its `{unpaired[0]}` cannot be paired with `{name}`")
             self.previous[Part.STATE, name] = ours, values
 
-    def _is_cast(self, tensor: Tensor, ours: Values, theirs: Values) -> bool:
-        """Whether it only has a coarser type than it was trained in, as for an export."""
-        rounding = torch.finfo(tensor.dtype).eps if tensor.is_floating_point() else 0
-        is_coarser = rounding > self.precision.rounding and len(ours) == len(theirs)
-        return is_coarser and norm(ours, theirs) <= rounding * norm(theirs)
-
     def _compare_ending(self, ending: Ending) -> None:
-        self.place, tensors = ending.place, self._counterparts()
+        self.place, tensors, rounding = ending.place, self._counterparts(), self.precision.rounding
+        moments = self.files.moments
+        spares = self.spares.samples(self.state, moments.trained), ending.spares
         for name, values in ending.weights.items():
             is_known = name in tensors and (Part.WEIGHT, name) in self.previous
-            if is_known and not self._is_cast(tensors[name], values_of(tensors[name]), values):
+            if is_known and not is_cast(tensors[name], values, None, rounding):
                 self._compare_change(Part.WEIGHT, name, values_of(tensors[name]), values)
+                if is_in_a_spare(tensors[name], values, *spares, moments.tolerance):
+                    self._doubt("one side ends with weights that the other has in a second model")
         watched = {
             name: values
             for name, values in ending.watched.items()
-            if name in tensors
-            if not self._is_cast(tensors[name], values_of(tensors[name], SAMPLED), values)
+            if name in tensors and not is_cast(tensors[name], values, SAMPLED, rounding)
         }
         self._compare_watched(watched, optional=watched)
         self._compare_counts(ending.counts)

@@ -86,7 +86,8 @@ class Leader(Recorder):
         tensors = self.state.tensors
         weights = {name: values_of(tensors[name]) for name in self.trained & tensors.keys()}
         place = self._place(is_end=True)
-        outputs = self.readouts.by_code(), self.draws.counts.elements
+        spares = self.spares.samples(self.state, self.trained)
+        outputs = spares, self.readouts.by_code(), self.draws.counts.elements
         return Ending(place, weights, self._watched(self.trained), self.loops.counts, *outputs)
 
     def begin_update(self, update: Update, uses: list[Use]) -> None:
