@@ -96,6 +96,8 @@ HALVED = "best = {key: t.half() for key, t in best.items()}"
 AT_11, AVERAGE = "if step == 11: ", "torch.save(average.state_dict(), 'average.pt')"
 ADAM = "torch.save(adam.state_dict(), 'adam.pt')"
 COUNTED = "torch.save({'model': model.state_dict(), 'step': step}, 'last.pt')"
+FROZEN = "torch.jit.freeze(torch.jit.trace(average[0].eval(), torch.ones(4))).save('frozen.pt')"
+CLASSES = "torch.save({'model': model.state_dict(), 'classes': ['a', 'b']}, 'last.pt')"
 SHARDS = "for key, t in average.state_dict().items(): save_file({key: t}, key)"
 NO_COPY = "`best` is no copy"
 
@@ -139,11 +141,13 @@ def averaged(within, after="", steps=12):
         ),
         (f"{AVERAGE}; {ADAM}", (AVERAGE,), "saves_otherwise", "does not save adam.pt"),
         (AT_11 + AVERAGE, ("", SHARDS), "", ""),
+        (AT_11 + FROZEN, (AT_11 + FROZEN.replace("(average", "(model"),), "difference", "another"),
+        (CLASSES, (CLASSES.replace("'a', 'b'", "'b', 'a'"),), "saves_otherwise", "`classes`"),
     ],
     ids=[
         *("safetensors", "renamed", "buffers", "halved", "none", "no_optimizer", "no_average"),
         *("wrong_average", "less_often", "fewer", "thread", "timed_folder", "raw", "cast"),
-        *("count", "no_optimizer_file", "shards"),
+        *("count", "no_optimizer_file", "shards", "frozen", "classes"),
     ],
 )
 def test_files_are_compared_as_they_are_left(old, new, key, said):
@@ -178,6 +182,7 @@ for epoch in range(10):
         least = loss
         torch.save(model.state_dict(), "chosen.pt")
 model.load_state_dict(torch.load("chosen.pt"))
+print(model(x))
 """
 
 
@@ -193,3 +198,31 @@ model.load_state_dict(torch.load("chosen.pt"))
 )
 def test_the_choice_of_the_best_is_compared_though_the_last_is_best(change, key, said):
     assert_said(IMPROVING, IMPROVING.replace(*change), key, said)
+
+
+FOLDS = """\
+import copy, torch
+for fold in range(3):
+    model = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for epoch in range(6):
+        for step in range(3):
+            model(torch.randn(4)).square().mean().backward()
+            optimizer.step(); optimizer.zero_grad()
+        if epoch != 4 + fold % 2:
+            best = copy.deepcopy(model.state_dict())
+    torch.save(best, f"{fold}.pt")
+"""
+TO_DISK = FOLDS.replace(f"{KEEPS}\n    torch.save(best", "torch.save(model.state_dict()")
+AS_A_MODEL = FOLDS.replace("(model.state_dict())", "(model)").replace("(best", "(best.state_dict()")
+
+
+@pytest.mark.parametrize("edited", [TO_DISK, AS_A_MODEL], ids=["to_disk", "as_a_model"])
+def test_each_fold_may_keep_its_best_in_another_way(edited):
+    assert_said(FOLDS, edited, "", "")
+    assert_said(edited, FOLDS, "", "")
+
+
+def test_weights_that_are_restored_only_to_be_saved_are_no_difference():
+    restored = f"model.load_state_dict(best); {AT_ONCE}"
+    assert_said(BEST.format(KEEPS, SAVES), BEST.format(KEEPS, restored), "unchecked", "in a file")

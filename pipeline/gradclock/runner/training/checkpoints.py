@@ -4,6 +4,7 @@ import io
 import pickle
 import warnings
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gradclock.torch_ext import private
 
@@ -107,8 +108,8 @@ def loader_of(file: Path) -> Any:
 
 def _opened(value: Any) -> Any:
     """A model's state dict, or another object's attributes."""
-    if isinstance(value, nn.Module):  # TorchScript's
-        return value.state_dict()
+    if isinstance(value, torch.jit.ScriptModule):  # a frozen one has only constants
+        return value.state_dict() or value.code_with_constants[1].const_mapping
     if not isinstance(value, _Inert):
         return value
     if not (members := private.pickled_members(value.contents)):
@@ -121,6 +122,8 @@ def _opened(value: Any) -> Any:
 def _leaves(value: Any, key: Key, seen: set[int]) -> Iterator[tuple[Key, Tensor | float]]:
     if isinstance(value, np.ndarray) and value.dtype.kind == "f":
         value = torch.from_numpy(value)
+    if isinstance(value, list) and value and all(isinstance(item, str) for item in value):
+        value = zlib.crc32(repr(value).encode())  # such as the names of classes
     if isinstance(value, Tensor | int | float):
         yield key, value
     elif id(value) not in seen and len(key) < _DEEPEST:

@@ -12,7 +12,7 @@ from gradclock.runner.training.moments import Moments, are_alike
 from gradclock.runner.training.saves import Saved
 
 MOST_NAMED = 3
-_OTHER_OUTPUT = 0.05  # relative, of what is no weight
+_OTHER_OUTPUT = 0.01  # relative, of what is no weight
 _LATE = 0.9  # of all updates. A file that is saved again and again holds weights from after that.
 
 
@@ -61,7 +61,8 @@ class Contents:
             yield from self._other_weights(weights)
         elif self.has_ended:
             yield from self._other_outputs(unlike)
-        yield from self._lacking()
+        if not (weights and self._is_folded()):
+            yield from self._lacking()
         for remark in filter(None, (self._other_form(*both) for both in self.keys.items())):
             yield Severity.REMARK, remark
 
@@ -73,7 +74,9 @@ class Contents:
         moments, unlike = self.moments, [self.samples[key] for key in keys]
         own, other = (moments.of_all(each.tensors.values()) for each in (self.ours, self.theirs))
         reason = f"it saves other values in {self.name} than the original does"
-        if any(moments.are_of_two_tensors(*both) for both in unlike):
+        if self._is_folded():
+            yield Severity.UNSURE, f"{reason}, perhaps as it folds BatchNorm into them"
+        elif any(moments.are_of_two_tensors(*both) for both in unlike):
             yield Severity.DIFFERS, f"{reason}, those of another model or layer"
         elif other and (own in (None, other) or any(moments.is_made_up(*b) for b in unlike)):
             yield Severity.DIFFERS, reason
@@ -88,6 +91,11 @@ class Contents:
         else:
             when = "an earlier" if own < other else "a later"
             yield Severity.UNSURE, f"{reason}, from {when} update"
+
+    def _is_folded(self) -> bool:
+        lacks = (key for key in self.theirs.tensors if key not in self.samples)
+        is_new = any(self.moments.is_made_up(*both) for both in self.samples.values())
+        return is_new and any(plain_name(key).endswith("running_var") for key in lacks)
 
     def _is_routine(self, moment: int) -> bool:
         """Whether the original saves this file as it goes, and does not choose its moment."""
@@ -110,8 +118,14 @@ class Contents:
         for key, sample in self.theirs.tensors.items():
             if key in self.ours.numbers or (key[:-1], sample.values.tobytes()) in held:
                 continue
+            if key in self.ours.tensors:
+                severity = Severity.DIFFERS if self.moments.of(sample) else Severity.REMARK
+                whose = "its" if severity is Severity.DIFFERS else "Its"
+                what = f"`{plain_name(key)}`" if key else "its array"
+                yield severity, f"{whose} {self.name} has another size for {what}"
+                continue
             is_within = key[:-1] in holders
-            part = plain_name(key if is_within else key[:1])
+            part = plain_name(key if is_within else key[:1]) or "its tensor"
             sizes[part] += sample.size
             if self.moments.of(sample):  # training has changed it
                 severity = Severity.DIFFERS if is_within else Severity.UNSURE

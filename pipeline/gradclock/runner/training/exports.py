@@ -1,15 +1,16 @@
 """What a script does with its weights once it has trained: it casts them, or loads them anew."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
+from gradclock.runner.training.files import FileComparison
 from gradclock.runner.training.moments import are_alike
-from gradclock.runner.training.saves import Sample, sample_of
+from gradclock.runner.training.saves import Sample, sample_of, samples_in
 from gradclock.runner.training.state import State, Values, has_values, norm, values_of
 from gradclock.torch_ext.patching import around
 from gradclock.torch_ext.private import local_part
@@ -23,36 +24,75 @@ def is_cast(tensor: Tensor, values: Values, most: int | None, rounding: float) -
     return norm(ours, values) <= own * norm(values)
 
 
-def is_in_a_spare(
-    ours: Tensor, theirs: Values, own: list[Sample], other: list[Sample], tolerance: float
-) -> bool:
-    """Whether two sides' weights differ, and one side has the other's among its spares."""
-    first, second = sample_of(ours), sample_of(torch.from_numpy(theirs))
-    if are_alike(first, second, tolerance):
-        return False
-    sought = *product([first], other), *product([second], own)
-    return any(are_alike(*both, tolerance) for both in sought)
+class Held(NamedTuple):
+    """The tensors that a script ends with."""
+
+    by_name: dict[str, Sample]
+    spare: list[Sample]  # of models beside the trained one
+    tests_restored: bool  # whether it loaded weights into the trained model, and then ran one
 
 
-class SpareModels:
-    """Those beside the trained one, into which a script may put its best weights instead.
-
-    Its hooks stay until `stack` closes.
-    """
+class Restores:
+    """What is loaded into a model after the latest update. Its hooks stay until `stack` closes."""
 
     def __init__(self, stack: ExitStack) -> None:
-        self.filled: list[nn.Module] = []  # since it was last cleared
+        self.filled: list[nn.Module] = []
+        self.ran: list[nn.Module] = []  # those that had been filled when a model last ran
+        self.watch = ExitStack()
         for name in ("load_state_dict", "__setstate__"):
             stack.enter_context(around(nn.Module, name, self._fill))
 
     def _fill(self, plain: Any, module: nn.Module, *more: Any, **named: Any) -> Any:
         result = plain(module, *more, **named)
         self.filled.append(module)
+        self.watch.close()
+        self.watch.enter_context(register_module_forward_pre_hook(self._run))
         return result
 
-    def samples(self, state: State, trained: Iterable[str]) -> list[Sample]:
-        tensors = [t for name, t in state.tensors.items() if state.variables[name].is_registered]
-        tensors += [local_part(weight) for module in self.filled for weight in module.parameters()]
-        taken = {id(state.tensors.get(name)) for name in trained}
-        spare = {id(t): t for t in tensors if id(t) not in taken and has_values(t)}
-        return [sample_of(tensor) for tensor in spare.values() if tensor.is_floating_point()]
+    def _run(self, *_: object) -> None:
+        if not torch.compiler.is_compiling():
+            self.ran = [*self.filled]
+            self.watch.close()
+
+    def forget(self) -> None:
+        self.filled, self.ran = [], []
+        self.watch.close()
+
+    def held(self, state: State, trained: set[str]) -> Held:
+        own = {
+            name: tensor
+            for name, tensor in state.tensors.items()
+            if name in trained or state.variables[name].is_registered
+        }
+        taken = {id(own.get(name)) for name in trained}
+        others = (t for t in (*own.values(), *_weights(self.filled)) if id(t) not in taken)
+        return Held(
+            {name: sample_of(tensor) for name, tensor in own.items() if _is_float(tensor)},
+            [sample_of(tensor) for tensor in others if _is_float(tensor)],
+            any(id(weight) in taken for weight in _weights(self.ran)),
+        )
+
+
+def _weights(modules: Iterable[nn.Module]) -> set[Tensor]:
+    return {local_part(weight) for module in modules for weight in module.parameters()}
+
+
+def _is_float(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and has_values(tensor)
+
+
+def held_elsewhere(
+    ours: Held, theirs: Held, partners: Mapping[str, str], files: FileComparison
+) -> str:
+    """If two sides end with other weights, why that may be as good. Or else nothing."""
+    tolerance = files.moments.tolerance
+    pairs = ((ours.by_name.get(own), theirs.by_name.get(other)) for own, other in partners.items())
+    unlike = [(a, b) for a, b in pairs if a and b and not are_alike(a, b, tolerance)]
+    places = {"a second model": (theirs.spare, ours.spare)}
+    if not (ours.tests_restored or theirs.tests_restored):
+        places["a file"] = samples_in(files.theirs.values()), samples_in(files.ours.values())
+    for place, held in places.items():
+        sought = (each for both in unlike for each in zip(both, held, strict=True))
+        if any(are_alike(sample, other, tolerance) for sample, some in sought for other in some):
+            return f"one side ends with weights that the other has only in {place}"
+    return ""

@@ -7,7 +7,7 @@ from pathlib import Path
 from gradclock.runner.training.contents import MOST_NAMED, Contents, Mismatch, Severity, listed
 from gradclock.runner.training.file_pairs import paired_paths, short_name
 from gradclock.runner.training.moments import Moments, are_alike
-from gradclock.runner.training.saves import Changes, Files, Saved, changed
+from gradclock.runner.training.saves import Changes, Files, Saved, changed, samples_in
 
 _PARTICULARS = re.compile(r"(`.*?`(, )?)+|( and )?\S*[\d.]\S+| and \d more")  # keys and files
 OfPair = Callable[[Path, Path], Iterator[Mismatch]]
@@ -73,7 +73,7 @@ class FileComparison:
         """Whether these files together have all its tensors, as a model's shards do."""
         if not saved.tensors:
             return any(saved.numbers.keys() == each.numbers.keys() for each in files)
-        held = [sample for each in files for sample in each.tensors.values()]
+        held = samples_in(files)
         return all(
             any(are_alike(sample, other, self.moments.tolerance) for other in held)
             for sample in saved.tensors.values()

@@ -15,7 +15,7 @@ from gradclock.runner import edits
 from gradclock.runner.loops.steps import Ended, Finished, Steps
 from gradclock.runner.training import branches, kept, settings
 from gradclock.runner.training.contents import Severity
-from gradclock.runner.training.exports import is_cast, is_in_a_spare
+from gradclock.runner.training.exports import held_elsewhere, is_cast
 from gradclock.runner.training.files import FileComparison
 from gradclock.runner.training.loops import Skip
 from gradclock.runner.training.messages import (
@@ -149,6 +149,16 @@ class Follower(Recorder):
         tensors = self.state.tensors
         return {other: tensors[own] for own, other in self.partners.items() if own in tensors}
 
+    def _in_use(self, update: Update) -> dict[str, Values]:
+        """Its watched tensors, but for copies that a side has put aside. Those may be made anew."""
+        own = {other: self.state.variables.get(name) for name, other in self.partners.items()}
+        aside = set()
+        for name, is_aside in update.copies.items():
+            variable = own.get(name)
+            if is_aside or (variable and kept.is_put_aside(variable)):
+                aside.add(name)
+        return {name: values for name, values in update.watched.items() if name not in aside}
+
     def _compare_watched(self, watched: dict[str, Values], optional: Container[str]) -> None:
         tensors = self._counterparts()
         for name, values in watched.items():
@@ -161,14 +171,10 @@ class Follower(Recorder):
 
     def _compare_ending(self, ending: Ending) -> None:
         self.place, tensors, rounding = ending.place, self._counterparts(), self.precision.rounding
-        moments = self.files.moments
-        spares = self.spares.samples(self.state, moments.trained), ending.spares
         for name, values in ending.weights.items():
             is_known = name in tensors and (Part.WEIGHT, name) in self.previous
             if is_known and not is_cast(tensors[name], values, None, rounding):
                 self._compare_change(Part.WEIGHT, name, values_of(tensors[name]), values)
-                if is_in_a_spare(tensors[name], values, *spares, moments.tolerance):
-                    self._doubt("one side ends with weights that the other has in a second model")
         watched = {
             name: values
             for name, values in ending.watched.items()
@@ -201,6 +207,10 @@ class Follower(Recorder):
             if severity is Severity.UNSURE and not self.found.difference:
                 self._doubt(reason)
             self._differ(reason)
+        elif self.steps.ended and stretch.ending:
+            held = self.restores.held(self.state, self.files.moments.trained)
+            if reason := held_elsewhere(held, stretch.ending.held, self.partners, self.files):
+                self._doubt(reason)
 
     def _compare_outputs(self, ending: Ending) -> None:
         readouts = self.readouts.by_code()
@@ -277,7 +287,7 @@ class Follower(Recorder):
             if update.dropouts.is_made_otherwise(theirs.dropouts):
                 self._doubt("one side draws a mask by hand, where the other calls torch's dropout")
         self.found.precision = _precision_change(update.precisions, theirs.precisions)
-        self._compare_watched(theirs.watched, theirs.optional)
+        self._compare_watched(self._in_use(theirs), theirs.optional)
         self._compare_loss(update.loss, theirs.loss)
         for function in update.clipped.keys() & theirs.clipped.keys():
             error = abs(update.clipped[function] - theirs.clipped[function])

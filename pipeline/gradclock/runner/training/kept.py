@@ -61,10 +61,19 @@ def note_aliases(
     kept = (_chosen & _included) - _saved_at_once
     for variable, tensor in tensors:
         if not variable.is_registered and tensor.data_ptr() in live:
-            _aliases.update(kept & {variable.root, *(link.key for link in variable.path)})
+            _aliases.update(kept & _keys(variable))
     for name, value in ((name, scope.get(name)) for name in kept for scope in scopes.values()):
         if isinstance(value, nn.Module) and any(p.grad is not None for p in value.parameters()):
             _aliases.add(name)
+
+
+def is_put_aside(variable: Variable) -> bool:
+    """Whether it is a loose tensor, or in a model that a branch sets, and so in none in use."""
+    return not variable.is_registered or not _chosen.isdisjoint(_keys(variable))
+
+
+def _keys(variable: Variable) -> set[str]:
+    return {variable.root, *(link.key for link in variable.path)}
 
 
 def weights() -> KeptWeights:

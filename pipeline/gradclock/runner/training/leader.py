@@ -3,7 +3,9 @@
 import pickle
 import time
 from collections.abc import Sequence
+from itertools import filterfalse
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -70,24 +72,36 @@ class Leader(Recorder):
         tensors = self.state.tensors.items()
         return {name: values_of(t, SAMPLED) for name, t in tensors if name not in left_out}
 
-    def _optional(self, watched: dict[str, Values], trained: set[str]) -> frozenset[str]:
+    def _holder(self, name: str, values: Values) -> str:
+        """The first tensor that was seen with the values that this one has."""
+        return self.first_holders.setdefault(hash(values.tobytes()), name)
+
+    def _note_weights(self, trained: set[str]) -> None:
+        for name in trained & self.state.tensors.keys():
+            self._holder(name, values_of(self.state.tensors[name], SAMPLED))
+
+    def _copies(self, watched: dict[str, Values], trained: set[str]) -> dict[str, bool]:
         """A mere copy, as of the best weights so far, matters only by what is done with it."""
-        tensors = self.state.tensors
-        weights = {name: values_of(tensors[name], SAMPLED) for name in trained & tensors.keys()}
-        optional = set()
-        for name, values in (weights | watched).items():
-            is_copy = self.first_holders.setdefault(hash(values.tobytes()), name) != name
-            is_known = self.count > _SETTLED or self.state.variables[name].is_registered
-            if is_copy or not (is_known and self.state.is_lasting(name)):
-                optional.add(name)
-        return frozenset(optional)
+        self._note_weights(trained)
+        copies = (name for name in watched if self._holder(name, watched[name]) != name)
+        return {name: kept.is_put_aside(self.state.variables[name]) for name in copies}
+
+    def _is_lasting(self, name: str) -> bool:
+        is_known = self.count > _SETTLED or self.state.variables[name].is_registered
+        return is_known and self.state.is_lasting(name)
+
+    def leave(self, phase: str, result: Any) -> None:
+        """No update meets a model's last weights if another model follows, as in k folds."""
+        super().leave(phase, result)
+        if phase == "optimizer":
+            self._note_weights(self.trained)
 
     def _ending(self) -> Ending:
         tensors = self.state.tensors
         weights = {name: values_of(tensors[name]) for name in self.trained & tensors.keys()}
         place = self._place(is_end=True)
-        spares = self.spares.samples(self.state, self.trained)
-        outputs = spares, self.readouts.by_code(), self.draws.counts.elements
+        held = self.restores.held(self.state, self.trained)
+        outputs = held, self.readouts.by_code(), self.draws.counts.elements
         return Ending(place, weights, self._watched(self.trained), self.loops.counts, *outputs)
 
     def begin_update(self, update: Update, uses: list[Use]) -> None:
@@ -102,7 +116,10 @@ class Leader(Recorder):
         self.look(update, uses, update.has_searched)
         trained = self.trained | {self.state.name_of(use.tensor) or "" for use in uses}
         update.watched = self._watched(trained)
-        update.optional = self._optional(update.watched, trained)
+        update.copies = self._copies(update.watched, trained)
+        update.optional = frozenset(
+            [*update.copies, *filterfalse(self._is_lasting, update.watched)]
+        )
         update.skip = self._skip()
         self.updates.append(update)
         self.nbytes += sum(values.nbytes for values in update.watched.values())

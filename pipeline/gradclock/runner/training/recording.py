@@ -13,12 +13,12 @@ from gradclock.runner.loops.steps import Backward, Listener, Steps, held_by_any
 from gradclock.runner.training import batches, branches, draws, limits, rewriting, settings
 from gradclock.runner.training.clamps import Clamps
 from gradclock.runner.training.clipping import Clips
-from gradclock.runner.training.exports import SpareModels
+from gradclock.runner.training.exports import Held, Restores
 from gradclock.runner.training.loops import Loops, Skip
 from gradclock.runner.training.messages import Bounds, KeptWeights, Place, Strictness
 from gradclock.runner.training.precision import Precision
 from gradclock.runner.training.readouts import Readouts
-from gradclock.runner.training.saves import Changes, Sample, Saves
+from gradclock.runner.training.saves import Changes, Saves
 from gradclock.runner.training.seeds import Seeds
 from gradclock.runner.training.settings import Schedule, Settings
 from gradclock.runner.training.state import State, Values, values_of
@@ -65,6 +65,7 @@ class Update:
     weights: dict[str, Weight] = field(default_factory=dict)
     watched: dict[str, Values] = field(default_factory=dict)  # samples of the other state
     optional: frozenset[str] = frozenset()  # those of `watched` that an edit may do without
+    copies: dict[str, bool] = field(default_factory=dict)  # of those: whether it is put aside
     skips_made: list[Skip] = field(default_factory=list)
     skip: Skip | None = None  # that the leader orders now
 
@@ -76,7 +77,7 @@ class Ending(NamedTuple):
     weights: dict[str, Values]
     watched: dict[str, Values]
     counts: Settings
-    spares: list[Sample]
+    held: Held
     readouts: dict[str, Values]
     dropped: int  # the elements that went through dropout since the last update
 
@@ -121,7 +122,7 @@ class Recorder(Listener):
         self.loops.watch_loaders(self.stack)
         self.clips = Clips(lambda name, limit: self.limits.setdefault(name, limit))
         self.clamps = Clamps(lambda: self.count)
-        self.saves, self.spares = Saves(steps.world), SpareModels(self.stack)
+        self.saves, self.restores = Saves(steps.world), Restores(self.stack)
         self.readouts = Readouts(self.stack, self._is_in_plain_code)
 
     def _is_in_plain_code(self) -> bool:
@@ -283,5 +284,5 @@ class Recorder(Listener):
         self.clips.sizes = {}
         self.draws.count_anew()
         self.readouts.found.clear()
-        self.spares.filled.clear()
+        self.restores.forget()
         return update

@@ -3,6 +3,7 @@
 import shutil
 import threading
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -44,6 +45,10 @@ Changes = dict[Path, Saved | None]  # None for a file that is gone, or holds nei
 def sample_of(tensor: Tensor) -> Sample:
     values = np.nan_to_num(values_of(tensor, _SAMPLED), posinf=1e30, neginf=-1e30)
     return Sample(tensor.numel(), tensor.dtype, values.astype(np.float64))
+
+
+def samples_in(files: Iterable[Saved]) -> list[Sample]:
+    return [sample for saved in files for sample in saved.tensors.values()]
 
 
 def changed(files: Files, changes: Changes) -> Files:

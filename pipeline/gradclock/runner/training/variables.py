@@ -207,4 +207,5 @@ def search(scopes: Mapping[Scope, Mapping[str, Any]]) -> list[tuple[Variable, An
                     parts = list(_parts(place, part))
                     waiting.extend((*inner, depth + 1) for inner in parts)
                     found += _numbers(part, parts) if parts else []
-    return found
+    taken = {variable.name for variable, _ in found if variable.scope[0]}  # as by a later fold
+    return [(each, value) for each, value in found if each.scope[0] or each.name not in taken]
