@@ -97,6 +97,8 @@ AT_11, AVERAGE = "if step == 11: ", "torch.save(average.state_dict(), 'average.p
 ADAM = "torch.save(adam.state_dict(), 'adam.pt')"
 COUNTED = "torch.save({'model': model.state_dict(), 'step': step}, 'last.pt')"
 FROZEN = "torch.jit.freeze(torch.jit.trace(average[0].eval(), torch.ones(4))).save('frozen.pt')"
+TRACED = "torch.jit.trace(model.eval(), torch.ones(2, 4)).save('traced.pt')"
+FOLDED = f"torch.jit.freeze({TRACED.replace('.save', ').save')}"
 CLASSES = "torch.save({'model': model.state_dict(), 'classes': ['a', 'b']}, 'last.pt')"
 SHARDS = "for key, t in average.state_dict().items(): save_file({key: t}, key)"
 NO_COPY = "`best` is no copy"
@@ -142,12 +144,13 @@ def averaged(within, after="", steps=12):
         (f"{AVERAGE}; {ADAM}", (AVERAGE,), "saves_otherwise", "does not save adam.pt"),
         (AT_11 + AVERAGE, ("", SHARDS), "", ""),
         (AT_11 + FROZEN, (AT_11 + FROZEN.replace("(average", "(model"),), "difference", "another"),
+        (AT_11 + TRACED, (AT_11 + FOLDED,), "unchecked", "folds BatchNorm"),
         (CLASSES, (CLASSES.replace("'a', 'b'", "'b', 'a'"),), "saves_otherwise", "`classes`"),
     ],
     ids=[
         *("safetensors", "renamed", "buffers", "halved", "none", "no_optimizer", "no_average"),
         *("wrong_average", "less_often", "fewer", "thread", "timed_folder", "raw", "cast"),
-        *("count", "no_optimizer_file", "shards", "frozen", "classes"),
+        *("count", "no_optimizer_file", "shards", "frozen", "folded", "classes"),
     ],
 )
 def test_files_are_compared_as_they_are_left(old, new, key, said):
@@ -221,6 +224,15 @@ AS_A_MODEL = FOLDS.replace("(model.state_dict())", "(model)").replace("(best", "
 def test_each_fold_may_keep_its_best_in_another_way(edited):
     assert_said(FOLDS, edited, "", "")
     assert_said(edited, FOLDS, "", "")
+
+
+def test_another_choice_of_copies_does_not_pass_before_the_end(monkeypatch):
+    monkeypatch.setattr(lockstep, "PACES", dict.fromkeys(Pace, (10, 8)))
+    original = averaged(f"if step < 3: {KEEPS}", SAVES, steps=5000)
+    original = original.replace("for step in range(5000):", "step = 0\nwhile (step := step + 1):")
+    assert_said(
+        original, original.replace("step < 3", "step % 2"), "unchecked", "other values in `"
+    )
 
 
 def test_weights_that_are_restored_only_to_be_saved_are_no_difference():

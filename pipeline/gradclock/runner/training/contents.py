@@ -94,7 +94,10 @@ class Contents:
 
     def _is_folded(self) -> bool:
         lacks = (key for key in self.theirs.tensors if key not in self.samples)
-        is_new = any(self.moments.is_made_up(*both) for both in self.samples.values())
+        holders = self.moments.holders
+        is_new = any(
+            holders(theirs) and not holders(ours) for ours, theirs in self.samples.values()
+        )
         return is_new and any(plain_name(key).endswith("running_var") for key in lacks)
 
     def _is_routine(self, moment: int) -> bool:

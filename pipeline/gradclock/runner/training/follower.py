@@ -45,7 +45,7 @@ from gradclock.torch_ext.batch import is_writable
 _NUDGE = 8 * FLOAT32  # more than another kernel's rounding, so that a control errs more than it
 _SMALL = 1e-3  # of the whole gradient. A smaller tensor's error is measured against this.
 _LEAST_READOUT = 1e-3  # a smaller one may be a rounding error itself
-_SAVED_ALIKE = 1e-4  # relative
+_SAVED_ALIKE, _OTHER_COPY = 1e-4, 1e-3  # relative
 _ROUNDING_STEPS = 2.5e4  # a change is measured against this many of its tensor's rounding steps
 
 
@@ -75,6 +75,7 @@ class Follower(Recorder):
         self.first_rates: dict[str, object] = {}
         self.rates_change = False
         self.other_threshold = ""  # it stops counting once a test has reached it
+        self.other_copy = ""  # the first that is put aside with other values
         self.began_alike: dict[str, bool] = {}  # for each counter that both sides have
         self.place = Place()
         self.largest_loss = self.whole = 0.0
@@ -149,15 +150,23 @@ class Follower(Recorder):
         tensors = self.state.tensors
         return {other: tensors[own] for own, other in self.partners.items() if own in tensors}
 
-    def _in_use(self, update: Update) -> dict[str, Values]:
-        """Its watched tensors, but for copies that a side has put aside. Those may be made anew."""
-        own = {other: self.state.variables.get(name) for name, other in self.partners.items()}
-        aside = set()
-        for name, is_aside in update.copies.items():
-            variable = own.get(name)
-            if is_aside or (variable and kept.is_put_aside(variable)):
-                aside.add(name)
-        return {name: values for name, values in update.watched.items() if name not in aside}
+    def _is_put_aside(self, update: Update, name: str, own: str) -> bool:
+        """Whether it is a copy that one side does not use yet, and so may make in another way."""
+        variable = self.state.variables.get(own)
+        is_ours_aside = bool(variable and kept.is_put_aside(variable))
+        return name in update.copies and (update.copies[name] or is_ours_aside)
+
+    def _compare_state(self, update: Update) -> None:
+        own_names = {other: own for own, other in self.partners.items()}
+        in_use, tensors = {}, self._counterparts()
+        for name, theirs in update.watched.items():
+            if not self._is_put_aside(update, name, own_names.get(name, "")):
+                in_use[name] = theirs
+            elif name in tensors and not self.other_copy:
+                ours = values_of(tensors[name], SAMPLED)
+                if len(ours) != len(theirs) or norm(ours, theirs) > _OTHER_COPY * norm(theirs):
+                    self.other_copy = name
+        self._compare_watched(in_use, update.optional)
 
     def _compare_watched(self, watched: dict[str, Values], optional: Container[str]) -> None:
         tensors = self._counterparts()
@@ -287,7 +296,7 @@ class Follower(Recorder):
             if update.dropouts.is_made_otherwise(theirs.dropouts):
                 self._doubt("one side draws a mask by hand, where the other calls torch's dropout")
         self.found.precision = _precision_change(update.precisions, theirs.precisions)
-        self._compare_watched(self._in_use(theirs), theirs.optional)
+        self._compare_state(theirs)
         self._compare_loss(update.loss, theirs.loss)
         for function in update.clipped.keys() & theirs.clipped.keys():
             error = abs(update.clipped[function] - theirs.clipped[function])
@@ -395,7 +404,7 @@ class Follower(Recorder):
         self.found = Followed(
             precision=found.precision, lone_scheduler=found.lone_scheduler, latent=found.latent
         )
-        found.saves_otherwise = self.files.remark
+        found.saves_otherwise, found.other_copy = self.files.remark, self.other_copy
         found.steps, found.clipping = len(self.steps.history), self.clips.seen
         found.bounds, found.kept_weights = self.bounds, kept.weights()
         found.dataset_draws = self.batch_seeder.notes.read()

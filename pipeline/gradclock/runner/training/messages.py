@@ -229,6 +229,7 @@ class Followed:
     lone_scheduler: str = ""  # that only one side has, while no rate has changed
     latent: str = ""  # a number that differs, and may show only in steps that did not run
     saves_otherwise: str = ""  # how its files differ, where that may be meant
+    other_copy: str = ""  # of weights, put aside with other values than the leader's
     steps: int = 0
     clipping: Clipping = Clipping()
     bounds: Bounds = Bounds()
@@ -261,7 +262,7 @@ class Followed:
 
 _ON_ANY_RANK = (
     "difference", "doubt", "lost_at", "unsure_at", "draws_otherwise", "precision", "lone_scheduler",
-    "latent", "saves_otherwise",
+    "latent", "saves_otherwise", "other_copy",
 )  # fmt: skip
 
 
