@@ -15,7 +15,7 @@ from gradclock.runner.scheduler.repeats import OUT_OF_BUDGET
 from gradclock.runner.scheduler.room import Room
 from gradclock.runner.scheduler.steps import first_row
 from gradclock.runner.training import verdict
-from gradclock.runner.training.messages import Difference, Followed, Led, Pace, Strictness
+from gradclock.runner.training.messages import Difference, Led, Pace, Strictness
 from gradclock.runner.training.verdict import CONFIRMING, Trail
 from gradclock.runner.workers.requests import BeginCheck, Failure, Follow, Lead
 
@@ -28,11 +28,14 @@ _OTHER_RANKS = "Its number of ranks is {}, and the original's is {}. That is a c
 Paces = Mapping[Pace, tuple[float, int]]
 
 
-def _keeps_otherwise(followed: Followed, led: Led) -> str:
+def _keeps_otherwise(trail: Trail, led: Led) -> str:
+    followed = trail.last
     ours, theirs = followed.kept_weights.code or "none", led.kept_weights.code or "none"
     if ours != theirs:
         return f"the weights that it keeps for later are {ours}, and not {theirs}"
-    return followed.other_copy and f"it keeps other values in `{followed.other_copy}`"
+    if followed.other_copy and not trail.lost_at:
+        return f"it keeps other values in `{followed.other_copy}`"
+    return ""
 
 
 class Attempt:
@@ -234,7 +237,7 @@ class Attempt:
             return (
                 f"{self._latent(copy)}, which may matter in steps that did not run. Raise budget="
             )
-        if (led.stopped_at or not led.has_ended) and (kept := _keeps_otherwise(trail.last, led)):
+        if (led.stopped_at or not led.has_ended) and (kept := _keeps_otherwise(trail, led)):
             return f"{kept}, and the script's end was not reached. Raise budget="
         if trail.lost_at and not led.epochs:
             return "the two cannot skip ahead alike, so no epoch's end was reached"

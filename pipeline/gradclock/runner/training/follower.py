@@ -3,59 +3,38 @@
 import math
 import pickle
 from collections import deque
-from collections.abc import Container
 from pathlib import Path
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from gradclock.errors import BadInput
 from gradclock.runner import edits
 from gradclock.runner.loops.steps import Ended, Finished, Steps
 from gradclock.runner.training import branches, kept, settings
 from gradclock.runner.training.contents import Severity
-from gradclock.runner.training.exports import held_elsewhere, is_cast
+from gradclock.runner.training.exports import held_elsewhere
 from gradclock.runner.training.files import FileComparison
 from gradclock.runner.training.loops import Skip
 from gradclock.runner.training.messages import (
-    Difference,
     Followed,
-    Measure,
     Part,
-    Place,
     Strictness,
 )
+from gradclock.runner.training.notes import Notes, relative
 from gradclock.runner.training.pairing import pair
 from gradclock.runner.training.precision import FLOAT32
-from gradclock.runner.training.recording import (
-    Ending,
-    Recorder,
-    Stretch,
-    Update,
-    Use,
-    Weight,
-)
+from gradclock.runner.training.recording import Ending, Recorder, Stretch, Update, Use, Weight
 from gradclock.runner.training.scaling import Scaling
 from gradclock.runner.training.settings import Settings
-from gradclock.runner.training.state import SAMPLED, Values, norm, shaped_like, values_of
+from gradclock.runner.training.state import Values, norm, shaped_like, values_of
+from gradclock.runner.training.tensors import TensorComparison
 from gradclock.torch_ext import private
 from gradclock.torch_ext.batch import is_writable
 
 _NUDGE = 8 * FLOAT32  # more than another kernel's rounding, so that a control errs more than it
 _SMALL = 1e-3  # of the whole gradient. A smaller tensor's error is measured against this.
 _LEAST_READOUT = 1e-3  # a smaller one may be a rounding error itself
-_SAVED_ALIKE, _OTHER_COPY = 1e-4, 1e-3  # relative
-_ROUNDING_STEPS = 2.5e4  # a change is measured against this many of its tensor's rounding steps
-
-
-def _relative(error: float, size: float) -> float:
-    """NaN if the leader's values are not finite, as nothing can be said then."""
-    if not math.isfinite(size):
-        return math.nan
-    if not math.isfinite(error):
-        return math.inf
-    return error / size if size else math.inf if error else 0.0
+_SAVED_ALIKE = 1e-4  # relative
 
 
 class Follower(Recorder):
@@ -67,45 +46,32 @@ class Follower(Recorder):
         self.coming: deque[Update] = deque()
         self.ending: Ending | None = None  # the leader's, once it has ended
         self.update: Update | None = None  # the leader's, for the update in progress
-        self.found = Followed()
-        self.partners: dict[str, str] = {}  # the leader's name for each of ours
-        self.previous: dict[tuple[Part, str], tuple[Values | None, Values]] = {}  # ours, theirs
+        self.notes = Notes()
+        self.tensors = TensorComparison(self.state, self.notes)
         self.unused: set[str] = set()  # the leader's weights that this update has not yet met
         self.nudges: dict[str, Values] = {}
         self.first_rates: dict[str, object] = {}
         self.rates_change = False
         self.other_threshold = ""  # it stops counting once a test has reached it
-        self.other_copy = ""  # the first that is put aside with other values
         self.began_alike: dict[str, bool] = {}  # for each counter that both sides have
-        self.place = Place()
         self.largest_loss = self.whole = 0.0
         self.scaling, self.files = Scaling(), FileComparison()
 
-    def _differ(self, reason: str) -> None:
-        if reason and not self.found.difference:
-            self.found.difference = Difference(self.place, reason)
-
-    def _doubt(self, reason: str) -> None:
-        self.found.doubt = self.found.doubt or Difference(self.place, reason)
-
-    def _measure(self, part: Part, name: str, error: float, is_absent: bool = False) -> None:
-        self.found.measures.append(Measure(self.place, part, name, error, is_absent))
-
     def _compare_settings(self, ours: Update, theirs: Update) -> None:
         """A scheduler that only one side has is vouched for once the rates have changed alike."""
-        self._differ(settings.difference(ours.settings, theirs.settings))
+        self.notes.differ(settings.difference(ours.settings, theirs.settings))
         difference, alone = settings.compare_schedules(ours.schedules, theirs.schedules)
-        self._differ(difference)
+        self.notes.differ(difference)
         for name, weight in theirs.weights.items():
             rate = weight.settings.get("lr")
             self.rates_change |= self.first_rates.setdefault(name, rate) != rate
-        self.found.lone_scheduler = "" if self.rates_change else alone
+        self.notes.found.lone_scheduler = "" if self.rates_change else alone
         self.other_threshold = settings.difference(ours.thresholds, theirs.thresholds)
         self._note_latent(settings.difference(ours.library_limits, theirs.library_limits))
         self._note_latent(settings.other_metric(ours.schedules, theirs.schedules))
 
     def _note_latent(self, reason: str) -> None:
-        self.found.latent = self.found.latent or reason
+        self.notes.found.latent = self.notes.found.latent or reason
 
     def _compare_counts(self, theirs: Settings) -> None:
         """Two counters that differ from the first only share their name."""
@@ -114,82 +80,9 @@ class Follower(Recorder):
             if self.began_alike.setdefault(name, not difference):
                 self._note_latent(difference)
 
-    def _compare_change(self, part: Part, name: str, ours: Values | None, theirs: Values) -> None:
-        """Compare what each side did to a tensor since it was last seen."""
-        own_before, before = self.previous[part, name]
-        if len(before) != len(theirs):  # it grows, as a cache does
-            return
-        change = theirs - before
-        if ours is None or own_before is None or not len(ours) == len(own_before) == len(theirs):
-            if ours is None and np.nan_to_num(change).any():
-                self._measure(part, name, 1.0, is_absent=True)
-            return
-        assert self.update is not None
-        size = norm(change) + _ROUNDING_STEPS * self.update.rounding * norm(theirs)
-        self._measure(part, name, _relative(norm(ours - own_before, change), size))
-
-    def _pair_state(self, update: Update, uses: list[Use]) -> None:
-        """The trained tensors go first, as an average of them starts with the same values."""
-        trained = {self.state.name_of(use.tensor) for use in uses}
-        weights = {
-            name: values_of(torch.from_numpy(weight.values), SAMPLED)
-            for name, weight in update.weights.items()
-        }
-        for names, theirs in ((trained, weights), (self.state.tensors, update.watched | weights)):
-            taken = set(self.partners.values())
-            ours = {
-                name: values_of(tensor, SAMPLED)
-                for name, tensor in self.state.tensors.items()
-                if name in names and name not in self.partners
-            }
-            free = {name: values for name, values in theirs.items() if name not in taken}
-            self.partners |= pair(ours, free, by_order=False)
-
-    def _counterparts(self) -> dict[str, Tensor]:
-        """Our tensors, under the leader's names."""
-        tensors = self.state.tensors
-        return {other: tensors[own] for own, other in self.partners.items() if own in tensors}
-
-    def _is_put_aside(self, update: Update, name: str, own: str) -> bool:
-        """Whether it is a copy that one side does not use yet, and so may make in another way."""
-        variable = self.state.variables.get(own)
-        is_ours_aside = bool(variable and kept.is_put_aside(variable))
-        return name in update.copies and (update.copies[name] or is_ours_aside)
-
-    def _compare_state(self, update: Update) -> None:
-        own_names = {other: own for own, other in self.partners.items()}
-        in_use, tensors = {}, self._counterparts()
-        for name, theirs in update.watched.items():
-            if not self._is_put_aside(update, name, own_names.get(name, "")):
-                in_use[name] = theirs
-            elif name in tensors and not self.other_copy:
-                ours = values_of(tensors[name], SAMPLED)
-                if len(ours) != len(theirs) or norm(ours, theirs) > _OTHER_COPY * norm(theirs):
-                    self.other_copy = name
-        self._compare_watched(in_use, update.optional)
-
-    def _compare_watched(self, watched: dict[str, Values], optional: Container[str]) -> None:
-        tensors = self._counterparts()
-        for name, values in watched.items():
-            ours = values_of(tensors[name], SAMPLED) if name in tensors else None
-            if (Part.STATE, name) in self.previous and (ours is not None or name not in optional):
-                self._compare_change(Part.STATE, name, ours, values)
-                if ours is None and (unpaired := sorted(self.state.near - self.partners.keys())):
-                    self._doubt(f"its `{unpaired[0]}` cannot be paired with `{name}`")
-            self.previous[Part.STATE, name] = ours, values
-
     def _compare_ending(self, ending: Ending) -> None:
-        self.place, tensors, rounding = ending.place, self._counterparts(), self.precision.rounding
-        for name, values in ending.weights.items():
-            is_known = name in tensors and (Part.WEIGHT, name) in self.previous
-            if is_known and not is_cast(tensors[name], values, None, rounding):
-                self._compare_change(Part.WEIGHT, name, values_of(tensors[name]), values)
-        watched = {
-            name: values
-            for name, values in ending.watched.items()
-            if name in tensors and not is_cast(tensors[name], values, SAMPLED, rounding)
-        }
-        self._compare_watched(watched, optional=watched)
+        self.notes.place = ending.place
+        self.tensors.compare_ending(ending, self.precision.rounding)
         self._compare_counts(ending.counts)
         if self.is_control or edits.sources:  # a user's own edit may mean to change what it prints
             self._compare_outputs(ending)
@@ -213,22 +106,24 @@ class Follower(Recorder):
         has_ended = isinstance(self.steps.ended, Finished)
         if mismatch := self.files.compare(self.saves.changes(), stretch.files, has_ended, alias):
             severity, reason = mismatch
-            if severity is Severity.UNSURE and not self.found.difference:
-                self._doubt(reason)
-            self._differ(reason)
+            if severity is Severity.UNSURE and not self.notes.found.difference:
+                self.notes.doubt(reason)
+            self.notes.differ(reason)
         elif self.steps.ended and stretch.ending:
             held = self.restores.held(self.state, self.files.moments.trained)
-            if reason := held_elsewhere(held, stretch.ending.held, self.partners, self.files):
-                self._doubt(reason)
+            if reason := held_elsewhere(
+                held, stretch.ending.held, self.tensors.partners, self.files
+            ):
+                self.notes.doubt(reason)
 
     def _compare_outputs(self, ending: Ending) -> None:
         readouts = self.readouts.by_code()
         for code in readouts.keys() & ending.readouts.keys():
             ours, theirs = readouts[code], ending.readouts[code]
             error = norm(ours, theirs) if len(ours) == len(theirs) else math.inf
-            self._measure(Part.READOUT, code, _relative(error, norm(theirs) + _LEAST_READOUT))
+            self.notes.measure(Part.READOUT, code, relative(error, norm(theirs) + _LEAST_READOUT))
         if self.draws.counts.elements < ending.dropped and not private.compilations():
-            self._differ("it draws fewer masks for dropout than the original does")
+            self.notes.differ("it draws fewer masks for dropout than the original does")
 
     def _compare_loss(self, ours: float, theirs: float) -> None:
         """A GradScaler multiplies it by a power of two."""
@@ -237,76 +132,78 @@ class Follower(Recorder):
         if math.isfinite(theirs):
             self.largest_loss = max(self.largest_loss, abs(theirs))
         size = max(abs(theirs), self.largest_loss / 100)
-        self._measure(Part.LOSS, "", _relative(abs(ours - theirs), size))
+        self.notes.measure(Part.LOSS, "", relative(abs(ours - theirs), size))
 
     def _skip(self, theirs: Skip) -> None:
         loop = self.loops.to_skip(theirs.is_outer)
         is_lost = not loop or loop.is_endless != theirs.is_endless
         if self.steps.world.on_any(is_lost) or not loop:
-            self.found.lost_at = self.found.lost_at or self.count
+            self.notes.found.lost_at = self.notes.found.lost_at or self.count
             return
         if theirs.is_trial:
-            self.found.trial_at = self.count
+            self.notes.found.trial_at = self.count
         count = theirs.count if theirs.taken is None else theirs.taken + theirs.reached_end
         ours = self.loops.order(loop, count, theirs.is_outer, is_timed=theirs.taken is None)
         if not ours.is_surely_like(theirs):
-            self.found.unsure_at = self.found.unsure_at or self.count
+            self.notes.found.unsure_at = self.notes.found.unsure_at or self.count
 
     def _compare_skip(self, ours: Skip, theirs: Skip) -> None:
         if (ours.taken, ours.reached_end) == (theirs.taken, theirs.reached_end):
             return
         if ours.nesting != theirs.nesting or not (ours.reached_end or theirs.reached_end):
-            self.found.lost_at = self.found.lost_at or self.count
+            self.notes.found.lost_at = self.notes.found.lost_at or self.count
         else:
             is_longer = (ours.taken or 0) >= (theirs.taken or 0)
             what = "epochs" if ours.is_outer else "steps"
-            self._differ(f"its loop has {'more' if is_longer else 'fewer'} {what} to go")
+            self.notes.differ(f"its loop has {'more' if is_longer else 'fewer'} {what} to go")
 
     def _end_update(self) -> None:
         for name in sorted(self.unused) if self.update else ():
             assert self.update is not None
             size = norm(self.update.weights[name].gradient)
-            error = _relative(size, max(size, _SMALL * self.whole))
-            self._measure(Part.GRADIENT, name, error, is_absent=True)
+            error = relative(size, max(size, _SMALL * self.whole))
+            self.notes.measure(Part.GRADIENT, name, error, is_absent=True)
         if self.scaling.elements:
-            self._measure(Part.SCALE, "", self.scaling.end())
+            self.notes.measure(Part.SCALE, "", self.scaling.end())
         self.unused = set()
 
     def begin_update(self, update: Update, uses: list[Use]) -> None:
         self._end_update()
         while not self.coming:
             if self.ending:
-                self._differ("it goes on training after the original has ended")
+                self.notes.differ("it goes on training after the original has ended")
             self.wait()
         self.update = theirs = self.coming.popleft()
-        self.place, self.unused = theirs.place, set(theirs.weights)
+        self.notes.place, self.unused = theirs.place, set(theirs.weights)
         for skips in zip(update.skips_made, theirs.skips_made, strict=False):
             self._compare_skip(*skips)
         self.whole = math.hypot(*(norm(weight.gradient) for weight in theirs.weights.values()))
-        self.found.informative += math.isfinite(self.whole) and self.whole > 0
+        self.notes.found.informative += math.isfinite(self.whole) and self.whole > 0
         self.look(update, uses, theirs.has_searched)
         self._note_moment(uses)
         if theirs.has_searched:
-            self._pair_state(theirs, uses)
+            self.tensors.pair_state(theirs, uses)
         self._compare_settings(update, theirs)
         self._compare_counts(theirs.counts)
         if update.dropouts and theirs.dropouts:
-            self._differ(update.dropouts.difference(theirs.dropouts))
-            self.found.draws_otherwise |= update.dropouts.falls_otherwise(theirs.dropouts)
+            self.notes.differ(update.dropouts.difference(theirs.dropouts))
+            self.notes.found.draws_otherwise |= update.dropouts.falls_otherwise(theirs.dropouts)
             if update.dropouts.is_made_otherwise(theirs.dropouts):
-                self._doubt("one side draws a mask by hand, where the other calls torch's dropout")
-        self.found.precision = _precision_change(update.precisions, theirs.precisions)
-        self._compare_state(theirs)
+                self.notes.doubt(
+                    "one side draws a mask by hand, where the other calls torch's dropout"
+                )
+        self.notes.found.precision = _precision_change(update.precisions, theirs.precisions)
+        self.tensors.compare_state(theirs)
         self._compare_loss(update.loss, theirs.loss)
         for function in update.clipped.keys() & theirs.clipped.keys():
             error = abs(update.clipped[function] - theirs.clipped[function])
-            self._measure(Part.CLIPPED, function, _relative(error, theirs.clipped[function]))
+            self.notes.measure(Part.CLIPPED, function, relative(error, theirs.clipped[function]))
         if update.batch is not None and theirs.batch is not None:
             is_sized = len(update.batch) == len(theirs.batch)
             error = (
-                _relative(norm(update.batch, theirs.batch), norm(theirs.batch)) if is_sized else 0
+                relative(norm(update.batch, theirs.batch), norm(theirs.batch)) if is_sized else 0
             )
-            self._measure(Part.BATCH, "", error)
+            self.notes.measure(Part.BATCH, "", error)
         if theirs.skip:
             self._skip(theirs.skip)
 
@@ -321,22 +218,22 @@ class Follower(Recorder):
         """Compare one weight and its gradient with the leader's, and then take the leader's."""
         tensor, gradient, ours = use.tensor, use.gradient, values_of(use.tensor)
         if use.settings.get("optimizer") == theirs.settings.get("optimizer"):
-            self._differ(settings.difference(use.settings, theirs.settings, f"`{name}`"))
-        if (Part.WEIGHT, name) in self.previous:
-            self._compare_change(Part.WEIGHT, name, ours, theirs.values)
+            self.notes.differ(settings.difference(use.settings, theirs.settings, f"`{name}`"))
+        if (Part.WEIGHT, name) in self.tensors.previous:
+            self.tensors.compare_change(Part.WEIGHT, name, ours, theirs.values)
         else:
-            self._measure(
-                Part.START, name, _relative(norm(ours, theirs.values), norm(theirs.values))
+            self.notes.measure(
+                Part.START, name, relative(norm(ours, theirs.values), norm(theirs.values))
             )
         unscaled = values_of(gradient) / use.scale
         self.scaling.add(unscaled, theirs.gradient)
         error = norm(unscaled, theirs.gradient)
         if (size := norm(theirs.gradient)) or error:  # two zeros show nothing
-            self._measure(Part.GRADIENT, name, _relative(error, max(size, _SMALL * self.whole)))
+            self.notes.measure(Part.GRADIENT, name, relative(error, max(size, _SMALL * self.whole)))
         values = theirs.values if theirs.replacement is None else theirs.replacement
         taken = self._nudged(name, values) if self.is_control else values
         tensor.data.copy_(shaped_like(tensor, taken))
-        self.previous[Part.WEIGHT, name] = values_of(tensor), values
+        self.tensors.previous[Part.WEIGHT, name] = values_of(tensor), values
         replayed = shaped_like(gradient, theirs.gradient * use.scale)
         if gradient.is_sparse:
             gradient.data = replayed.sparse_mask(gradient.coalesce())
@@ -346,43 +243,54 @@ class Follower(Recorder):
     def use(self, uses: dict[str, Use]) -> None:
         assert self.update is not None
         weights = self.update.weights
-        if new := [name for name in uses if self.partners.get(name) not in weights]:
-            taken = {self.partners.get(name) for name in uses} | weights.keys() - self.unused
+        if new := [name for name in uses if self.tensors.partners.get(name) not in weights]:
+            taken = {
+                self.tensors.partners.get(name) for name in uses
+            } | weights.keys() - self.unused
             free = {name: weight.values for name, weight in weights.items() if name not in taken}
-            ours = {name: values_of(uses[name].tensor) for name in new if name not in self.partners}
-            self.partners |= pair(ours, free)
+            ours = {
+                name: values_of(uses[name].tensor)
+                for name in new
+                if name not in self.tensors.partners
+            }
+            self.tensors.partners |= pair(ours, free)
         unpaired = []
         for own, use in uses.items():
-            name, size = self.partners.get(own), use.tensor.numel() * (1 + use.tensor.is_complex())
+            name, size = (
+                self.tensors.partners.get(own),
+                use.tensor.numel() * (1 + use.tensor.is_complex()),
+            )
             if name in weights and len(weights[name].values) == size:
                 self.unused.discard(name)
                 self._follow(name, use, weights[name])
             elif norm(values_of(use.gradient)) / use.scale > 1e-6 * self.whole:
                 unpaired.append(own)
         if unpaired:
-            self._differ(f"it trains `{unpaired[0]}`, which this update of the original does not")
-            lacking = sorted(self.unused - set(self.partners.values()))
+            self.notes.differ(
+                f"it trains `{unpaired[0]}`, which this update of the original does not"
+            )
+            lacking = sorted(self.unused - set(self.tensors.partners.values()))
             own_size = sum(uses[own].tensor.numel() for own in unpaired)
             if own_size == sum(len(weights[name].values) for name in lacking):  # fused, or split
-                self._doubt(f"its `{unpaired[0]}` cannot be paired with `{lacking[0]}`")
+                self.notes.doubt(f"its `{unpaired[0]}` cannot be paired with `{lacking[0]}`")
 
     def _end(self) -> None:
         self._end_update()
         if self.coming:
-            self.place = self.coming[0].place
+            self.notes.place = self.coming[0].place
         if not self.count:
-            self._differ("it updates no weight, where the original does")
+            self.notes.differ("it updates no weight, where the original does")
         elif self.coming or not self.ending:
-            self._differ("it has ended, and the original goes on training")
+            self.notes.differ("it has ended, and the original goes on training")
         else:
             self._compare_ending(self.ending)
 
     def _fail(self, error: BadInput) -> None:
         """The script may count on the steps that were skipped."""
         self._end_update()
-        self.place = self.coming[0].place if self.coming else self.place
-        self.found.unsure_at = self.found.unsure_at or self.place.update
-        self._differ(f"it fails with {str(error).splitlines()[-1]}")
+        self.notes.place = self.coming[0].place if self.coming else self.notes.place
+        self.notes.found.unsure_at = self.notes.found.unsure_at or self.notes.place.update
+        self.notes.differ(f"it fails with {str(error).splitlines()[-1]}")
 
     def follow(self, file: Path) -> Followed:
         """Go through the updates that the leader left in `file`."""
@@ -392,7 +300,7 @@ class Follower(Recorder):
         self.coming.extend(stretch.updates)
         try:
             if not self.run() and self.coming:
-                self._differ("it updates no weight, where the original does")
+                self.notes.differ("it updates no weight, where the original does")
         except Ended:
             self._end()
         except BadInput as error:
@@ -400,11 +308,11 @@ class Follower(Recorder):
                 raise
             self._fail(error)
         self._compare_files(stretch)
-        found = self.found
-        self.found = Followed(
+        found = self.notes.found
+        self.notes.found = Followed(
             precision=found.precision, lone_scheduler=found.lone_scheduler, latent=found.latent
         )
-        found.saves_otherwise, found.other_copy = self.files.remark, self.other_copy
+        found.saves_otherwise, found.other_copy = self.files.remark, self.tensors.other_copy
         found.steps, found.clipping = len(self.steps.history), self.clips.seen
         found.bounds, found.kept_weights = self.bounds, kept.weights()
         found.dataset_draws = self.batch_seeder.notes.read()

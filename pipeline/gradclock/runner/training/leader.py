@@ -13,14 +13,7 @@ from gradclock.runner.loops.steps import Ended, Steps, Stopped
 from gradclock.runner.training import kept, skipping
 from gradclock.runner.training.loops import BETWEEN_SKIPS, Skip
 from gradclock.runner.training.messages import Led, Pace, Strictness
-from gradclock.runner.training.recording import (
-    Ending,
-    Recorder,
-    Stretch,
-    Update,
-    Use,
-    Weight,
-)
+from gradclock.runner.training.recording import Ending, Recorder, Stretch, Update, Use, Weight
 from gradclock.runner.training.state import SAMPLED, Values, shaped_like, values_of
 
 _MOST_BYTES = 128 << 20  # of one stretch of updates, unless a single one is larger
