@@ -176,12 +176,13 @@ def test_a_best_that_is_the_last_after_a_skip_proves_nothing(kept, key, said, mo
 IMPROVING = """\
 import copy, torch
 model, x, least = torch.nn.Linear(4, 4), torch.randn(16, 4), 1e9
+margin = 0
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 for epoch in range(10):
     for step in range(3):
         model(x).square().mean().backward()
         optimizer.step(); optimizer.zero_grad()
-    if (loss := model(x).square().mean().item()) < least:
+    if (loss := model(x).square().mean().item()) < least - margin:
         least = loss
         torch.save(model.state_dict(), "chosen.pt")
 model.load_state_dict(torch.load("chosen.pt"))
@@ -195,9 +196,15 @@ print(model(x))
         (("least = loss", "pass"), "difference", "second run"),
         (('model.load_state_dict(torch.load("chosen.pt"))', ""), "difference", "second run"),
         (("model.load_", "torch.nn.Linear(4, 4).load_"), "unchecked", "in a second model"),
+        (
+            ("model(x).square().mean().item", "model(x[:4]).square().mean().item"),
+            "unchecked",
+            "`least` is",
+        ),
+        (("margin = 0", "margin = 1e-9"), "unchecked", "`margin` is 1e-09, and not 0"),
         (("least = loss", "least = min(least, loss)"), "", ""),
     ],
-    ids=["always", "not_restored", "restored_elsewhere", "alike"],
+    ids=["always", "not_restored", "restored_elsewhere", "other_score", "margin", "alike"],
 )
 def test_the_choice_of_the_best_is_compared_though_the_last_is_best(change, key, said):
     assert_said(IMPROVING, IMPROVING.replace(*change), key, said)
@@ -233,6 +240,27 @@ def test_another_choice_of_copies_does_not_pass_before_the_end(monkeypatch):
     assert_said(
         original, original.replace("step < 3", "step % 2"), "unchecked", "other values in `"
     )
+
+
+IN_A_DICT = """\
+import torch
+def main():
+    model = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    average = {key: t.clone() for key, t in model.state_dict().items()}
+    for step in range(12):
+        model(torch.randn(4)).square().mean().backward()
+        optimizer.step(); optimizer.zero_grad()
+        for key, t in model.state_dict().items():
+            average[key] = average[key].lerp(t, 0.1)
+    model.load_state_dict(average)
+    print(model(torch.ones(4)))
+main()
+"""
+
+
+def test_an_average_may_be_updated_in_place():
+    assert_said(IN_A_DICT, IN_A_DICT.replace("= average[key].lerp", ".lerp_"), "", "")
 
 
 def test_weights_that_are_restored_only_to_be_saved_are_no_difference():

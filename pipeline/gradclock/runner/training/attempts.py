@@ -239,6 +239,9 @@ class Attempt:
             )
         if (led.stopped_at or not led.has_ended) and (kept := _keeps_otherwise(trail, led)):
             return f"{kept}, and the script's end was not reached. Raise budget="
+        is_repeatable = not (trail.lost_at or self.trails[self.control].last.other_choice)
+        if trail.last.other_choice and is_repeatable and led.keeps_weights:
+            return f"{trail.last.other_choice}, so it may choose other weights as its best"
         if trail.lost_at and not led.epochs:
             return "the two cannot skip ahead alike, so no epoch's end was reached"
         return ""

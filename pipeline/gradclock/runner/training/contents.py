@@ -1,6 +1,7 @@
 """Comparing what one of an edit's saved files holds with what the original's does."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from gradclock.runner.training.moments import Moments, are_alike
 from gradclock.runner.training.saves import Saved
 
 MOST_NAMED = 3
+_SCORE = re.compile("best.*(score|loss|acc|metric)", re.IGNORECASE)
+_LONGEST_KEY = 60  # characters that are shown
 _OTHER_OUTPUT = 0.01  # relative, of what is no weight
 _LATE = 0.9  # of all updates. A file that is saved again and again holds weights from after that.
 
@@ -110,8 +113,11 @@ class Contents:
         ours, theirs = self.ours.numbers, self.theirs.numbers
         keys = [key for key in unlike if not are_alike(*self.samples[key], _OTHER_OUTPUT)]
         keys += [key for key in theirs if key in ours and not _are_near(ours[key], theirs[key])]
+        if scores := [key for key in keys if _SCORE.search("".join(key[-1:]))]:
+            what = f"its {self.name} has another `{scores[0][-1]}`"
+            yield Severity.UNSURE, f"{what}, so it may choose other weights as its best"
         if keys:
-            names = listed([f"`{plain_name(key)}`" for key in keys if key])
+            names = listed([f"`{plain_name(key)[-_LONGEST_KEY:]}`" for key in keys if key])
             yield Severity.REMARK, f"Its {self.name} has other values{names and ' in '}{names}"
 
     def _lacking(self) -> Iterator[Mismatch]:

@@ -53,6 +53,7 @@ class Follower(Recorder):
         self.first_rates: dict[str, object] = {}
         self.rates_change = False
         self.other_threshold = ""  # it stops counting once a test has reached it
+        self.other_choice = ""
         self.began_alike: dict[str, bool] = {}  # for each counter that both sides have
         self.largest_loss = self.whole = 0.0
         self.scaling, self.files = Scaling(), FileComparison()
@@ -68,6 +69,7 @@ class Follower(Recorder):
         self.notes.found.lone_scheduler = "" if self.rates_change else alone
         self.other_threshold = settings.difference(ours.thresholds, theirs.thresholds)
         self._note_latent(settings.difference(ours.library_limits, theirs.library_limits))
+        self.other_choice = self.other_choice or kept.other_choice(ours.choosers, theirs.choosers)
         self._note_latent(settings.other_metric(ours.schedules, theirs.schedules))
 
     def _note_latent(self, reason: str) -> None:
@@ -276,6 +278,8 @@ class Follower(Recorder):
 
     def _end(self) -> None:
         self._end_update()
+        self._note_moment([])
+        self.state.refresh_at_the_end()
         if self.coming:
             self.notes.place = self.coming[0].place
         if not self.count:
@@ -313,6 +317,7 @@ class Follower(Recorder):
             precision=found.precision, lone_scheduler=found.lone_scheduler, latent=found.latent
         )
         found.saves_otherwise, found.other_copy = self.files.remark, self.tensors.other_copy
+        found.other_choice = self.other_choice
         found.steps, found.clipping = len(self.steps.history), self.clips.seen
         found.bounds, found.kept_weights = self.bounds, kept.weights()
         found.dataset_draws = self.batch_seeder.notes.read()

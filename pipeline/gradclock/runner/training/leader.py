@@ -90,6 +90,7 @@ class Leader(Recorder):
             self._note_weights(self.trained)
 
     def _ending(self) -> Ending:
+        self.state.refresh_at_the_end()
         tensors = self.state.tensors
         weights = {name: values_of(tensors[name]) for name in self.trained & tensors.keys()}
         place = self._place(is_end=True)
@@ -148,8 +149,9 @@ class Leader(Recorder):
             is_blind = not self.run()
         except Ended:
             has_ended = True
-            self.saves.wait_for_writers()
         ending = self._ending() if has_ended else None
+        if has_ended:
+            self.saves.wait_for_writers()
         stretch = Stretch(self.updates, ending, self.saves.changes(), kept.weights())
         with self._own(file).open("wb") as stream:
             pickle.dump(stretch, stream, pickle.HIGHEST_PROTOCOL)

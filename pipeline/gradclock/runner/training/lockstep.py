@@ -54,7 +54,7 @@ class Lockstep:
                 attempt = second
         found, led = attempt.likeness(), attempt.led
         passes = any(not (like["difference"] or like["unchecked"]) for like in found.values())
-        if passes and has_time and led.has_ended and (led.has_saved or led.kept_weights.code):
+        if passes and has_time and led.has_ended and led.keeps_weights:
             for case, like in self._with_a_setback(led).items():
                 found[case]["difference"] = like["difference"] and like["difference"] + _SET_BACK
                 found[case]["unchecked"] = like["unchecked"] and like["unchecked"] + _SET_BACK

@@ -193,6 +193,10 @@ class Led(NamedTuple):
     kept_weights: KeptWeights = KeptWeights()
     dataset_draws: DatasetDraws = DatasetDraws()
 
+    @property
+    def keeps_weights(self) -> bool:
+        return self.has_saved or bool(self.kept_weights.code)
+
     @staticmethod
     def of_ranks(each: Sequence["Led"]) -> "Led":
         return each[0]._replace(
@@ -230,6 +234,7 @@ class Followed:
     latent: str = ""  # a number that differs, and may show only in steps that did not run
     saves_otherwise: str = ""  # how its files differ, where that may be meant
     other_copy: str = ""  # of weights, put aside with other values than the leader's
+    other_choice: str = ""  # a score or a margin that differs, and chooses the best weights
     steps: int = 0
     clipping: Clipping = Clipping()
     bounds: Bounds = Bounds()
@@ -262,7 +267,7 @@ class Followed:
 
 _ON_ANY_RANK = (
     "difference", "doubt", "lost_at", "unsure_at", "draws_otherwise", "precision", "lone_scheduler",
-    "latent", "saves_otherwise", "other_copy",
+    "latent", "saves_otherwise", "other_copy", "other_choice",
 )  # fmt: skip
 
 

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from gradclock import devices
 from gradclock.runner.loops.steps import Backward, Listener, Steps, held_by_any
-from gradclock.runner.training import batches, branches, draws, limits, rewriting, settings
+from gradclock.runner.training import batches, branches, draws, kept, limits, rewriting, settings
 from gradclock.runner.training.clamps import Clamps
 from gradclock.runner.training.clipping import Clips
 from gradclock.runner.training.exports import Held, Restores
@@ -61,6 +61,7 @@ class Update:
     library_limits: Settings = field(default_factory=dict)
     counts: Settings = field(default_factory=dict)  # of the counters that a skip has moved
     thresholds: dict[str, object] = field(default_factory=dict)  # that no test has reached so far
+    choosers: dict[str, float] = field(default_factory=dict)  # of the best weights
     has_searched: bool = False
     weights: dict[str, Weight] = field(default_factory=dict)
     watched: dict[str, Values] = field(default_factory=dict)  # samples of the other state
@@ -243,6 +244,7 @@ class Recorder(Listener):
         self.state.refresh()
         update.schedules = [settings.of_scheduler(n, s) for s, n in self.state.schedulers.items()]
         update.library_limits = self.state.library_limits
+        update.choosers = kept.choosers(self.state.numbers)
         update.thresholds = limits.unreached(self.state.first_values) | branches.idle_settings()
         if not self.clips.called:
             update.thresholds["the number of clamps on its gradients"] = limits.gradient_clamps()

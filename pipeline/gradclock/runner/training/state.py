@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +16,7 @@ from gradclock.runner.training.variables import (
     LibraryLimit,
     Variable,
     search,
+    user_frames,
     user_scopes,
 )
 from gradclock.torch_ext import private
@@ -91,6 +93,7 @@ class State:
         self.library_limits: dict[str, object] = {}
         self.tensors: dict[str, Tensor] = {}
         self._names: dict[int, str] = {}
+        self._frames: list[FrameType] = []  # they keep their variables once they have returned
 
     def note_model(self, number: int, model: nn.Module) -> None:
         self.models[f"model{number + 1}" if number else "model"] = model
@@ -139,10 +142,18 @@ class State:
                 self.near.add(name)
             self.variables[name] = variable
 
-    def refresh(self) -> None:
-        scopes = user_scopes(self.models)
+    def _look_up(self) -> dict[str, Tensor]:
+        scopes = user_scopes(self.models, self._frames)
         found = ((name, variable.value(scopes)) for name, variable in self.variables.items())
-        self.tensors = dict(_with_values(found))
+        return dict(_with_values(found))
+
+    def refresh_at_the_end(self) -> None:
+        """A variable may have been given a new tensor since the last update."""
+        self.tensors, self._frames = self.tensors | self._look_up(), []
+
+    def refresh(self) -> None:
+        self._frames = list(user_frames())
+        self.tensors = self._look_up()
         self._names = {id(tensor): name for name, tensor in reversed(self.tensors.items())}
 
     def name_of(self, tensor: Tensor) -> str | None:

@@ -4,7 +4,7 @@ import ctypes
 import sys
 from argparse import Namespace
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from inspect import signature
 from operator import setitem
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -75,7 +75,7 @@ class Variable(NamedTuple):
             (setattr if self.path[-1].is_attribute else setitem)(holder, self.path[-1].key, value)
             return
         code, is_global = self.scope
-        frame = next(frame for frame in _user_frames() if frame.f_code is code)
+        frame = next(frame for frame in user_frames() if frame.f_code is code)
         (frame.f_globals if is_global else frame.f_locals)[self.root] = value
         if sys.version_info < (3, 13) and not is_global:  # until then, f_locals is only a copy
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
@@ -88,7 +88,7 @@ class LibraryLimit(NamedTuple):
     value: object
 
 
-def _user_frames() -> Iterator[FrameType]:
+def user_frames() -> Iterator[FrameType]:
     """Innermost first."""
     frame: FrameType | None = sys._getframe(1)
     while frame:
@@ -97,10 +97,15 @@ def _user_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def user_scopes(models: Mapping[str, nn.Module]) -> dict[Scope, Mapping[str, Any]]:
-    """The variables of the user's running code, outermost first, and then these `models`."""
+def user_scopes(
+    models: Mapping[str, nn.Module], frames: Sequence[FrameType] = ()
+) -> dict[Scope, Mapping[str, Any]]:
+    """The variables of the user's code, outermost first, and then these `models`.
+
+    Without `frames`, it is the code that is running.
+    """
     scopes: dict[Scope, Mapping[str, Any]] = {}
-    for frame in reversed(list(_user_frames())):
+    for frame in reversed(frames or list(user_frames())):
         scopes[frame.f_code, True], scopes[frame.f_code, False] = frame.f_globals, frame.f_locals
     scopes[None, False] = models
     return scopes
