@@ -263,6 +263,29 @@ def test_an_average_may_be_updated_in_place():
     assert_said(IN_A_DICT, IN_A_DICT.replace("= average[key].lerp", ".lerp_"), "", "")
 
 
+LATE_AVERAGE = """\
+import torch
+from torch.optim.swa_utils import AveragedModel
+model = torch.nn.Linear(4, 4)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+average = AveragedModel(model)
+for step in range(14):
+    model(torch.randn(4)).square().mean().backward()
+    optimizer.step(); optimizer.zero_grad()
+    if step >= 9:
+        average.update_parameters(model)
+"""
+
+
+def test_an_average_may_be_made_when_it_is_first_needed():
+    made = "average = AveragedModel(model)"
+    late = LATE_AVERAGE.replace(f"{made}\n", "").replace(
+        "    if", f"    if step == 9: {made}\n    if"
+    )
+    assert_said(LATE_AVERAGE, late, "", "")
+    assert_said(LATE_AVERAGE, late.replace(">= 9", "> 9"), "difference", "`average.")
+
+
 def test_weights_that_are_restored_only_to_be_saved_are_no_difference():
     restored = f"model.load_state_dict(best); {AT_ONCE}"
     assert_said(BEST.format(KEEPS, SAVES), BEST.format(KEEPS, restored), "unchecked", "in a file")

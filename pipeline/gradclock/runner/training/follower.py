@@ -181,9 +181,10 @@ class Follower(Recorder):
             self._compare_skip(*skips)
         self.whole = math.hypot(*(norm(weight.gradient) for weight in theirs.weights.values()))
         self.notes.found.informative += math.isfinite(self.whole) and self.whole > 0
-        self.look(update, uses, theirs.has_searched)
+        searches = self.tensors.should_search(theirs) or theirs.has_searched
+        self.look(update, uses, searches)
         self._note_moment(uses)
-        if theirs.has_searched:
+        if searches:
             self.tensors.pair_state(theirs, uses)
         self._compare_settings(update, theirs)
         self._compare_counts(theirs.counts)

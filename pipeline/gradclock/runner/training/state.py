@@ -25,6 +25,7 @@ Key = TypeVar("Key")
 Values = NDArray[Any]  # a tensor's elements in their logical order, whatever its layout
 SAMPLED = 4096  # elements of a tensor that is watched and not trained
 _LEAST_COSINE = 0.9  # between a weight and what may be its average
+_LEAST_ELEMENTS = 4  # fewer are aligned by chance
 _EARLY = 4  # searches. After them, weight decay may have aligned a momentum with its weight.
 _NEAR = 0.2  # of a weight's size. What stays this near is surely its average, or else its copy.
 
@@ -64,6 +65,11 @@ def _with_values(found: Iterable[tuple[Key, object]]) -> list[tuple[Key, Tensor]
     return [(key, tensor) for key, tensor in tensors if has_values(tensor)]
 
 
+def is_aligned(own: Values, other: Values) -> bool:
+    is_sized = len(own) == len(other) >= _LEAST_ELEMENTS
+    return is_sized and bool((own * other).sum() > _LEAST_COSINE * norm(own) * norm(other))
+
+
 def _likeness(tensor: Tensor, weights: list[Tensor]) -> tuple[bool, bool]:
     """Whether it points the way of a weight, or of all laid end to end, and whether it is near."""
     others = [weight for weight in weights if weight.numel() == tensor.numel()]
@@ -71,9 +77,9 @@ def _likeness(tensor: Tensor, weights: list[Tensor]) -> tuple[bool, bool]:
         others.append(torch.cat([weight.detach().reshape(-1).cpu() for weight in weights]))
     own = values_of(tensor, SAMPLED)
     samples = [values_of(other, SAMPLED) for other in others]
-    samples = [other for other in samples if len(other) == len(own) >= 4]
+    samples = [other for other in samples if len(other) == len(own) >= _LEAST_ELEMENTS]
     return (
-        any((own * other).sum() > _LEAST_COSINE * norm(own) * norm(other) for other in samples),
+        any(is_aligned(own, other) for other in samples),
         any(norm(own, other) < _NEAR * norm(other) for other in samples),
     )
 
@@ -130,11 +136,11 @@ class State:
     def _note_averages(self, group: dict[Variable, tuple[bool, bool]]) -> None:
         """One tensor may be like a weight by chance, so most of those in its container must be."""
         is_early = self.searches <= _EARLY or all(v.name not in self.variables for v in group)
-        alike = [is_near or (is_aligned and is_early) for is_aligned, is_near in group.values()]
+        alike = [is_near or (aligned and is_early) for aligned, is_near in group.values()]
         are_averages = 2 * sum(alike) >= len(group)
-        for variable, (is_aligned, is_near) in group.items():
+        for variable, (aligned, is_near) in group.items():
             name = variable.name
-            if is_aligned and are_averages:
+            if aligned and are_averages:
                 self.unwatched.discard(name)
             elif name not in self.variables:
                 self.unwatched.add(name)

@@ -12,7 +12,7 @@ from gradclock.runner.training.messages import Part
 from gradclock.runner.training.notes import Notes, relative
 from gradclock.runner.training.pairing import pair
 from gradclock.runner.training.recording import Ending, Update, Use
-from gradclock.runner.training.state import SAMPLED, State, Values, norm, values_of
+from gradclock.runner.training.state import SAMPLED, State, Values, is_aligned, norm, values_of
 
 _OTHER_COPY = 1e-3  # relative
 _ROUNDING_STEPS = 2.5e4  # a change is measured against this many of its tensor's rounding steps
@@ -23,6 +23,7 @@ class TensorComparison:
 
     def __init__(self, state: State, notes: Notes) -> None:
         self.state, self.notes = state, notes
+        self.sought: set[str] = set()  # the leader's tensors for which we have searched anew
         self.rounding = 0.0  # the leader's, at its latest update
         self.partners: dict[str, str] = {}  # the leader's name for each of ours
         self.previous: dict[tuple[Part, str], tuple[Values | None, Values]] = {}  # ours, theirs
@@ -40,6 +41,27 @@ class TensorComparison:
             return
         size = norm(change) + _ROUNDING_STEPS * self.rounding * norm(theirs)
         self.notes.measure(part, name, relative(norm(ours - own_before, change), size))
+
+    def _has_changed(self, name: str, theirs: Values) -> bool:
+        _, before = self.previous.get((Part.STATE, name), (None, theirs))
+        return not np.array_equal(before, theirs, equal_nan=True)
+
+    def should_search(self, update: Update) -> bool:
+        """Whether the leader has changed a tensor whose partner may be too new to be known."""
+        unpaired = update.watched.keys() - self.partners.values() - update.optional - self.sought
+        missed = {name for name in unpaired if self._has_changed(name, update.watched[name])}
+        self.sought |= missed
+        return bool(missed)
+
+    def _stand_in(self, theirs: Values) -> str:
+        """An unpaired tensor of ours that may be that average in another form, such as a sum."""
+        unpaired = sorted(self.state.tensors.keys() - self.partners.keys())
+        for name in unpaired:
+            if name in self.state.near or is_aligned(
+                values_of(self.state.tensors[name], SAMPLED), theirs
+            ):
+                return name
+        return ""
 
     def pair_state(self, update: Update, uses: list[Use]) -> None:
         """The trained tensors go first, as an average of them starts with the same values."""
@@ -88,8 +110,9 @@ class TensorComparison:
             ours = values_of(tensors[name], SAMPLED) if name in tensors else None
             if (Part.STATE, name) in self.previous and (ours is not None or name not in optional):
                 self.compare_change(Part.STATE, name, ours, values)
-                if ours is None and (unpaired := sorted(self.state.near - self.partners.keys())):
-                    self.notes.doubt(f"its `{unpaired[0]}` cannot be paired with `{name}`")
+                is_missed = ours is None and self._has_changed(name, values)
+                if is_missed and (own := self._stand_in(values)):
+                    self.notes.doubt(f"its `{own}` cannot be paired with `{name}`")
             self.previous[Part.STATE, name] = ours, values
 
     def compare_ending(self, ending: Ending, rounding: float) -> None:
