@@ -2,6 +2,7 @@ import gc
 import math
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -49,6 +50,17 @@ def short_check(monkeypatch):
 
     most = {Pace.EVERY_STEP: 16, Pace.SKIPPING: 48, Pace.FINISHING: 24}
     monkeypatch.setattr(lockstep, "PACES", {pace: (10, most[pace]) for pace in Pace})
+
+
+@pytest.fixture
+def no_other_modules(monkeypatch):
+    """For tests that read a script's code, as every test's module would count as the user's."""
+    from gradclock.torch_ext.frames import USER, rank
+
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and file.endswith(".py") and rank(file) == USER:
+            monkeypatch.delitem(sys.modules, name)
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,7 @@ import pytest
 
 from gradclock.profiler.later import Later
 
+pytestmark = pytest.mark.usefixtures("no_other_modules")
 SCRIPT = """\
 import torch
 scale, rows = 1, torch.ones(4, 2)

@@ -6,6 +6,7 @@ import pytest
 
 from gradclock.profiler.ranks.uses import is_only_logged
 
+pytestmark = pytest.mark.usefixtures("no_other_modules")
 LOOP = """\
 total, losses = 0, []
 for x in loader:
