@@ -71,6 +71,7 @@ def test_the_weights_that_are_saved_are_compared(old, new, key, said):
 AVERAGED = """\
 import copy, os, threading, time, torch
 from safetensors.torch import save_file
+from torch.nn.utils import fuse_linear_bn_eval
 model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 1))
 average, adam = copy.deepcopy(model), torch.optim.Adam(model.parameters(), 0.01)
 def state(**parts):
@@ -98,7 +99,10 @@ ADAM = "torch.save(adam.state_dict(), 'adam.pt')"
 COUNTED = "torch.save({'model': model.state_dict(), 'step': step}, 'last.pt')"
 FROZEN = "torch.jit.freeze(torch.jit.trace(average[0].eval(), torch.ones(4))).save('frozen.pt')"
 TRACED = "torch.jit.trace(model.eval(), torch.ones(2, 4)).save('traced.pt')"
-FOLDED = f"torch.jit.freeze({TRACED.replace('.save', ').save')}"
+FOLDED = "model.eval(); model[0], model[1] = fuse_linear_bn_eval(*model[:2]), torch.nn.Identity()"
+DISTRIBUTED = "from torch.distributed.checkpoint import save; "
+DISTRIBUTED += "save(average.state_dict(), checkpoint_id='c')"
+RAW = "average[0].weight.data.numpy().tofile('weights')"
 CLASSES = "torch.save({'model': model.state_dict(), 'classes': ['a', 'b']}, 'last.pt')"
 SHARDS = "for key, t in average.state_dict().items(): save_file({key: t}, key)"
 NO_COPY = "`best` is no copy"
@@ -144,13 +148,18 @@ def averaged(within, after="", steps=12):
         (f"{AVERAGE}; {ADAM}", (AVERAGE,), "saves_otherwise", "does not save adam.pt"),
         (AT_11 + AVERAGE, ("", SHARDS), "", ""),
         (AT_11 + FROZEN, (AT_11 + FROZEN.replace("(average", "(model"),), "difference", "another"),
-        (AT_11 + TRACED, (AT_11 + FOLDED,), "unchecked", "folds BatchNorm"),
+        (AT_11 + AT_ONCE, ("", f"{FOLDED}; {AT_ONCE}"), "unchecked", "folds BatchNorm"),
+        (AT_11 + TRACED, ("", TRACED.replace(".eval()", "")), "unchecked", "aten::batch_norm"),
+        (AT_11 + DISTRIBUTED, ("", DISTRIBUTED.replace("(average", "(model")), "difference", "c/"),
+        (AT_11 + RAW, ("", RAW.replace("average", "model")), "saves_otherwise", "cannot read"),
+        (AT_11 + RAW, ("", RAW), "", ""),
         (CLASSES, (CLASSES.replace("'a', 'b'", "'b', 'a'"),), "saves_otherwise", "`classes`"),
     ],
     ids=[
         *("safetensors", "renamed", "buffers", "halved", "none", "no_optimizer", "no_average"),
         *("wrong_average", "less_often", "fewer", "thread", "timed_folder", "raw", "cast"),
-        *("count", "no_optimizer_file", "shards", "frozen", "folded", "classes"),
+        *("count", "no_optimizer_file", "shards", "frozen", "folded", "in_training"),
+        *("distributed", "unread", "unread_alike", "classes"),
     ],
 )
 def test_files_are_compared_as_they_are_left(old, new, key, said):
@@ -202,9 +211,18 @@ print(model(x))
             "`least` is",
         ),
         (("margin = 0", "margin = 1e-9"), "unchecked", "`margin` is 1e-09, and not 0"),
+        (("- margin", "- 1e-9"), "unchecked", "best score is 1e-09, and not 0"),
         (("least = loss", "least = min(least, loss)"), "", ""),
     ],
-    ids=["always", "not_restored", "restored_elsewhere", "other_score", "margin", "alike"],
+    ids=[
+        "always",
+        "not_restored",
+        "restored_elsewhere",
+        "other_score",
+        "margin",
+        "literal",
+        "alike",
+    ],
 )
 def test_the_choice_of_the_best_is_compared_though_the_last_is_best(change, key, said):
     assert_said(IMPROVING, IMPROVING.replace(*change), key, said)

@@ -166,6 +166,13 @@ def test_what_comes_late_or_cannot_be_told(changes, key, said, monkeypatch):
     assert said in check(SHORT, edited)[key]
 
 
+def test_a_difference_just_after_the_trial_skip_is_not_put_down_to_it(monkeypatch):
+    monkeypatch.setitem(lockstep.PACES, Pace.EVERY_STEP, (0.4, 16))
+    original = "calls = iter(range(10**9))\n" + SHORT
+    edited = original.replace("(x, 0.1)", "(x, 0.1) * 2 ** [18].count(next(calls))")
+    assert "in step 19, the gradient" in check(original, edited)["difference"]
+
+
 REPLAY = """\
 import collections, random, torch
 model = torch.nn.Linear(4, 1)

@@ -205,13 +205,18 @@ class Attempt:
         last = self.trails[copy].last
         return "" if is_moot else last.latent or last.bounds.lone(self.led.bounds)
 
+    def after_trial(self) -> list[Difference]:
+        """The differences that were put down to the trial skip."""
+        return [found for copy in self.followers if (found := self.trails[copy].after_trial)]
+
     def updates_to_confirm(self) -> int:
         """How many would settle what the skips have left in doubt, or 0."""
-        needed = [
-            found.place.update + found.place.skipped
+        doubtful = [
+            found
             for copy, found in self.differences.items()
             if found and self._may_be_a_skips(copy, found) and not self._doubt(copy, found)
         ]
+        needed = [f.place.update + f.place.skipped for f in (*doubtful, *self.after_trial())]
         if self.led.skipped and any(map(self._latent, self.followers)):
             needed.append(self.led.updates + self.led.skipped)
         return max(needed) + CONFIRMING if needed else 0

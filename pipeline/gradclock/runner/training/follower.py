@@ -10,10 +10,7 @@ import numpy as np
 from gradclock.errors import BadInput
 from gradclock.runner import edits
 from gradclock.runner.loops.steps import Ended, Finished, Steps
-from gradclock.runner.training import branches, kept, settings
-from gradclock.runner.training.contents import Severity
-from gradclock.runner.training.exports import held_elsewhere
-from gradclock.runner.training.files import FileComparison
+from gradclock.runner.training import branches, kept, scores, settings
 from gradclock.runner.training.loops import Skip
 from gradclock.runner.training.messages import (
     Followed,
@@ -24,6 +21,9 @@ from gradclock.runner.training.notes import Notes, relative
 from gradclock.runner.training.pairing import pair
 from gradclock.runner.training.precision import FLOAT32
 from gradclock.runner.training.recording import Ending, Recorder, Stretch, Update, Use, Weight
+from gradclock.runner.training.saved.contents import Severity
+from gradclock.runner.training.saved.files import FileComparison
+from gradclock.runner.training.saved.restores import held_elsewhere
 from gradclock.runner.training.scaling import Scaling
 from gradclock.runner.training.settings import Settings
 from gradclock.runner.training.state import Values, norm, shaped_like, values_of
@@ -69,7 +69,7 @@ class Follower(Recorder):
         self.notes.found.lone_scheduler = "" if self.rates_change else alone
         self.other_threshold = settings.difference(ours.thresholds, theirs.thresholds)
         self._note_latent(settings.difference(ours.library_limits, theirs.library_limits))
-        self.other_choice = self.other_choice or kept.other_choice(ours.choosers, theirs.choosers)
+        self.other_choice = self.other_choice or scores.difference(ours.scores, theirs.scores)
         self._note_latent(settings.other_metric(ours.schedules, theirs.schedules))
 
     def _note_latent(self, reason: str) -> None:
@@ -89,19 +89,19 @@ class Follower(Recorder):
         if self.is_control or edits.sources:  # a user's own edit may mean to change what it prints
             self._compare_outputs(ending)
 
-    def _note_moment(self, uses: list[Use]) -> None:
-        moments, is_lasting = self.files.moments, self.state.is_lasting
-        moments.trained.update(self.state.name_of(use.tensor) or "" for use in uses)
-        moments.tolerance = max(_SAVED_ALIKE, 3 * self.precision.rounding)
+    def _note_history(self, uses: list[Use]) -> None:
+        history, is_lasting = self.files.history, self.state.is_lasting
+        history.trained.update(self.state.name_of(use.tensor) or "" for use in uses)
+        history.tolerance = max(_SAVED_ALIKE, 3 * self.precision.rounding)
         tensors = self.state.tensors.items()
-        lasting = {name: t for name, t in tensors if name in moments.trained or is_lasting(name)}
-        moments.note(self.count + self.loops.skipped, lasting)
+        lasting = {name: t for name, t in tensors if name in history.trained or is_lasting(name)}
+        history.note(self.count + self.loops.skipped, lasting)
 
     def _compare_files(self, stretch: Stretch) -> None:
         """Both sides stand before the same update, or at their ends."""
         if self.steps.ended:
             self.saves.wait_for_writers()
-        self._note_moment([])
+        self._note_history([])
         alias = "" if stretch.kept_weights.alias else kept.weights().alias
         if alias:
             self._note_latent(f"`{alias}` is no copy of the weights")
@@ -112,11 +112,12 @@ class Follower(Recorder):
                 self.notes.doubt(reason)
             self.notes.differ(reason)
         elif self.steps.ended and stretch.ending:
-            held = self.restores.held(self.state, self.files.moments.trained)
+            held = self.restores.held(self.state, self.files.history.trained)
             if reason := held_elsewhere(
                 held, stretch.ending.held, self.tensors.partners, self.files
             ):
                 self.notes.doubt(reason)
+            self.files.compare_unread(self.saves.digests(), stretch.ending.unread)
 
     def _compare_outputs(self, ending: Ending) -> None:
         readouts = self.readouts.by_code()
@@ -183,7 +184,7 @@ class Follower(Recorder):
         self.notes.found.informative += math.isfinite(self.whole) and self.whole > 0
         searches = self.tensors.should_search(theirs) or theirs.has_searched
         self.look(update, uses, searches)
-        self._note_moment(uses)
+        self._note_history(uses)
         if searches:
             self.tensors.pair_state(theirs, uses)
         self._compare_settings(update, theirs)
@@ -279,7 +280,7 @@ class Follower(Recorder):
 
     def _end(self) -> None:
         self._end_update()
-        self._note_moment([])
+        self._note_history([])
         self.state.refresh_at_the_end()
         if self.coming:
             self.notes.place = self.coming[0].place

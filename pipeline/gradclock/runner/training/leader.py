@@ -95,7 +95,8 @@ class Leader(Recorder):
         weights = {name: values_of(tensors[name]) for name in self.trained & tensors.keys()}
         place = self._place(is_end=True)
         held = self.restores.held(self.state, self.trained)
-        outputs = held, self.readouts.by_code(), self.draws.counts.elements
+        unread = self.saves.digests(least_bytes=sum(map(len, weights.values())))
+        outputs = held, self.readouts.by_code(), self.draws.counts.elements, unread
         return Ending(place, weights, self._watched(self.trained), self.loops.counts, *outputs)
 
     def begin_update(self, update: Update, uses: list[Use]) -> None:
@@ -149,10 +150,9 @@ class Leader(Recorder):
             is_blind = not self.run()
         except Ended:
             has_ended = True
-        ending = self._ending() if has_ended else None
-        if has_ended:
             self.saves.wait_for_writers()
-        stretch = Stretch(self.updates, ending, self.saves.changes(), kept.weights())
+        files, kept_weights = self.saves.changes(), kept.weights()
+        stretch = Stretch(self.updates, self._ending() if has_ended else None, files, kept_weights)
         with self._own(file).open("wb") as stream:
             pickle.dump(stretch, stream, pickle.HIGHEST_PROTOCOL)
         return Led(
@@ -168,6 +168,6 @@ class Leader(Recorder):
             clipping=self.clips.seen,
             bounds=self.bounds,
             has_saved=self.saves.has_saved,
-            kept_weights=kept.weights(),
+            kept_weights=kept_weights,
             dataset_draws=self.batch_seeder.notes.read(),
         )

@@ -50,8 +50,10 @@ def last_names(nodes: Iterable[ast.AST]) -> set[str]:
     return names
 
 
-def _stored(code: ast.AST) -> set[str]:
-    return last_names(n for n in ast.walk(code) if isinstance(getattr(n, "ctx", None), ast.Store))
+def stored_names(*code: ast.AST) -> set[str]:
+    """The last names of all that it assigns to."""
+    parts = (part for each in code for part in ast.walk(each))
+    return last_names(part for part in parts if isinstance(getattr(part, "ctx", None), ast.Store))
 
 
 def _takes_an_extreme_of_two(call: ast.Call) -> bool:
@@ -73,17 +75,17 @@ class Source:
         self.may_change: set[str] = set()  # also: local variables, and objects whose methods run
         for node in ast.walk(tree):
             if isinstance(node, ast.For | ast.While | ast.AugAssign):
-                self.changed |= _stored(node)
+                self.changed |= stored_names(node)
             elif isinstance(node, ast.FunctionDef) and node.name != "__init__":
                 kept = (part for part in ast.walk(node) if isinstance(part, ast.Attribute))
                 self.changed |= last_names(part for part in kept if isinstance(part.ctx, ast.Store))
                 if node.name != "main":
-                    self.may_change |= _stored(node)
+                    self.may_change |= stored_names(node)
             match node:
                 case ast.Call(func=ast.Attribute(value=ast.Name(id=name))):
                     self.may_change.add(name)
                 case ast.For(target=target) | ast.AugAssign(target=target, op=ast.Add()):
-                    self.counters |= _stored(target)
+                    self.counters |= stored_names(target)
         for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
             if last_names([call.func]) & _BOUNDS:
                 self._note_bound(call)
@@ -147,6 +149,6 @@ def unreached(first_values: Mapping[Variable, float]) -> dict[str, object]:
     for shape, codes in written.items():
         found[f"its `{shape}`"] = " and ".join(sorted(codes))
     for variable, value in first_values.items():
-        if (variable.path[-1].key if variable.path else variable.root) in names:
+        if variable.last_name in names:
             found[f"`{variable.name}`"] = value
     return found

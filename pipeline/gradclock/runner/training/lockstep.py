@@ -49,8 +49,8 @@ class Lockstep:
         needed = attempt.updates_to_confirm()
         if needed and needed * attempt.update_s < self.most_s:
             second = self._attempt({Pace.EVERY_STEP: (1.0, needed)}, self.most_s)
-            has_reached = second.led.has_ended or second.led.updates >= needed
-            if has_reached or any(second.differences.values()):
+            has_reached = second.led.updates >= needed and not attempt.after_trial()
+            if has_reached or second.led.has_ended or any(second.differences.values()):
                 attempt = second
         found, led = attempt.likeness(), attempt.led
         passes = any(not (like["difference"] or like["unchecked"]) for like in found.values())

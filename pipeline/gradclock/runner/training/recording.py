@@ -10,15 +10,15 @@ from torch.optim import Optimizer
 
 from gradclock import devices
 from gradclock.runner.loops.steps import Backward, Listener, Steps, held_by_any
-from gradclock.runner.training import batches, branches, draws, kept, limits, rewriting, settings
+from gradclock.runner.training import batches, branches, draws, limits, rewriting, scores, settings
 from gradclock.runner.training.clamps import Clamps
 from gradclock.runner.training.clipping import Clips
-from gradclock.runner.training.exports import Held, Restores
 from gradclock.runner.training.loops import Loops, Skip
 from gradclock.runner.training.messages import Bounds, KeptWeights, Place, Strictness
 from gradclock.runner.training.precision import Precision
 from gradclock.runner.training.readouts import Readouts
-from gradclock.runner.training.saves import Changes, Saves
+from gradclock.runner.training.saved.restores import FinalTensors, Restores
+from gradclock.runner.training.saved.saves import Changes, Saves
 from gradclock.runner.training.seeds import Seeds
 from gradclock.runner.training.settings import Schedule, Settings
 from gradclock.runner.training.state import State, Values, values_of
@@ -61,7 +61,7 @@ class Update:
     library_limits: Settings = field(default_factory=dict)
     counts: Settings = field(default_factory=dict)  # of the counters that a skip has moved
     thresholds: dict[str, object] = field(default_factory=dict)  # that no test has reached so far
-    choosers: dict[str, float] = field(default_factory=dict)  # of the best weights
+    scores: dict[str, float] = field(default_factory=dict)  # that choose the best weights
     has_searched: bool = False
     weights: dict[str, Weight] = field(default_factory=dict)
     watched: dict[str, Values] = field(default_factory=dict)  # samples of the other state
@@ -78,9 +78,10 @@ class Ending(NamedTuple):
     weights: dict[str, Values]
     watched: dict[str, Values]
     counts: Settings
-    held: Held
+    held: FinalTensors
     readouts: dict[str, Values]
     dropped: int  # the elements that went through dropout since the last update
+    unread: dict[Path, bytes]  # the digests of the files that could not be read
 
 
 class Stretch(NamedTuple):
@@ -244,7 +245,7 @@ class Recorder(Listener):
         self.state.refresh()
         update.schedules = [settings.of_scheduler(n, s) for s, n in self.state.schedulers.items()]
         update.library_limits = self.state.library_limits
-        update.choosers = kept.choosers(self.state.numbers)
+        update.scores = scores.values(self.state.numbers)
         update.thresholds = limits.unreached(self.state.first_values) | branches.idle_settings()
         if not self.clips.called:
             update.thresholds["the number of clamps on its gradients"] = limits.gradient_clamps()

@@ -8,7 +8,7 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType
 from typing import Any
 
-from gradclock.runner.training import branches, counters, kept, limits, loops, totals
+from gradclock.runner.training import branches, counters, kept, limits, loops, scores, totals
 from gradclock.torch_ext.frames import USER, rank
 from gradclock.torch_ext.patching import around, replaced
 
@@ -100,6 +100,7 @@ def _compiled(source: bytes, file: str, mode: str = "exec") -> CodeType:
     branches.note_uses(written)
     noted = limits.Source(written, file)
     kept.note(written, noted.changed)
+    scores.note(written)
     tree = _Following(file, noted).visit(ast.parse(source, file))
     first = next(
         (i for i, s in enumerate(tree.body) if not _may_precede_imports(s)), len(tree.body)

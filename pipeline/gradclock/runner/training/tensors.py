@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from gradclock.runner.training import kept
-from gradclock.runner.training.exports import is_cast
 from gradclock.runner.training.messages import Part
 from gradclock.runner.training.notes import Notes, relative
 from gradclock.runner.training.pairing import pair
 from gradclock.runner.training.recording import Ending, Update, Use
+from gradclock.runner.training.saved.restores import is_cast
 from gradclock.runner.training.state import SAMPLED, State, Values, is_aligned, norm, values_of
 
 _OTHER_COPY = 1e-3  # relative

@@ -55,6 +55,10 @@ class Variable(NamedTuple):
     def name(self) -> str:
         return self.root + "".join(link.text() for link in self.path)
 
+    @property
+    def last_name(self) -> Any:
+        return self.path[-1].key if self.path else self.root
+
     def then(self, key: Any, is_attribute: bool, is_registered: bool = False) -> "Variable":
         path = (*self.path, _Link(key, is_attribute))
         return Variable(self.scope, self.root, path, is_registered)
@@ -159,7 +163,7 @@ def _numbers(holder: Any, parts: list[tuple[Variable, Any]]) -> list[tuple[Varia
         if type(item) is int and item >= _LEAST_CAPACITY and item in lengths:
             found.append((place, LibraryLimit(f"the {key} of its {type(holder).__name__}", item)))
         elif type(item) is int and is_attribute and "patience" in key:
-            made = _as_made(holder, {part.path[-1].key: value for part, value in parts})
+            made = _as_made(holder, {part.last_name: value for part, value in parts})
             found.append((place, LibraryLimit(EARLY_STOPPING, made)))
     return found
 

@@ -38,6 +38,7 @@ class Trail:
         self.last = Followed()
         self.difference: Difference | None = None
         self.doubt: Difference | None = None
+        self.after_trial: Difference | None = None  # that was put down to the trial skip
         self.lost_at = self.unsure_at = self.trial_at = self.informative = 0
         self.draws_otherwise = False
 
@@ -160,7 +161,7 @@ def difference(trail: Trail, control: Trail, rounding: float) -> Difference | No
     found = [trail.difference, _described(first, trail) if first else None]
     earliest = min(filter(None, found), key=lambda each: each.place, default=None)
     if earliest and trail.trial_at and 0 < earliest.place.update - trail.trial_at <= _AFTER_TRIAL:
-        trail.lost_at = trail.trial_at
+        trail.lost_at, trail.after_trial = trail.trial_at, earliest
     return None if earliest and 0 < trail.lost_at <= earliest.place.update else earliest
 
 

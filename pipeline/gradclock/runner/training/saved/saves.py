@@ -1,6 +1,7 @@
 """The tensors in the files that a script has written since it began to train."""
 
-import shutil
+import hashlib
+import re
 import threading
 import time
 from collections.abc import Iterable
@@ -14,12 +15,14 @@ from torch import Tensor
 
 from gradclock.runner import sandbox
 from gradclock.runner.ranks.world import World
-from gradclock.runner.training import checkpoints
-from gradclock.runner.training.checkpoints import Key
+from gradclock.runner.training.saved import checkpoints
+from gradclock.runner.training.saved.checkpoints import Key
 from gradclock.runner.training.state import Values, has_values, values_of
 
 _SAMPLED = 64  # elements of each tensor
 _COARSE_S = 0.05  # a file that is younger may change again and keep its time
+_NO_MODEL = re.compile(r"tfevents|\.(log|png|jpe?g|gif|mp4|svg|pdf|pyc)$")
+_READ_WITH_ANOTHER = ".distcp", ".onnx.data"
 _QUIET_S, _MOST_WAITS = 0.3, 30
 
 
@@ -36,6 +39,7 @@ class Saved(NamedTuple):
 
     tensors: dict[Key, Sample]  # those of floats
     numbers: dict[Key, float]  # such as a scheduler's state
+    operators: list[str]  # of an exported graph
 
 
 Files = dict[Path, Saved]
@@ -55,20 +59,16 @@ def changed(files: Files, changes: Changes) -> Files:
     return {path: saved for path, saved in (files | changes).items() if saved}
 
 
+def can_be_sampled(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and has_values(tensor)
+
+
 def _read(folder: Path, path: Path) -> Saved | None:
-    """From a copy, as mapping a file that a thread then rewrites would crash this process."""
-    if not (load := checkpoints.loader_of(folder / path)):
-        return None
-    copy = Path(shutil.copy(folder / path, folder / "reading"))
-    try:
-        found = checkpoints.contents(load, copy)
-        tensors = {key: each for key, each in found.items() if isinstance(each, Tensor)}
-        floats = {k: t for k, t in tensors.items() if t.is_floating_point() and has_values(t)}
-        numbers = {key: each for key, each in found.items() if not isinstance(each, Tensor)}
-        saved = Saved({key: sample_of(tensor) for key, tensor in floats.items()}, numbers)
-        return saved if floats or numbers else None
-    finally:
-        copy.unlink()
+    found, operators = checkpoints.read(folder / path, folder / "reading")
+    tensors = {key: each for key, each in found.items() if isinstance(each, Tensor)}
+    samples = {key: sample_of(tensor) for key, tensor in tensors.items() if can_be_sampled(tensor)}
+    numbers = {key: each for key, each in found.items() if not isinstance(each, Tensor)}
+    return Saved(samples, numbers, operators) if samples or numbers else None
 
 
 class Saves:
@@ -78,6 +78,7 @@ class Saves:
         self.world = world
         self.stamps: dict[Path, sandbox.Stamp] | None = None  # of the files that are known
         self.held: set[Path] = set()  # those that could be read
+        self.unread: set[Path] = set()
         self.has_saved = False
 
     def _written(self) -> dict[Path, sandbox.Stamp]:
@@ -104,10 +105,22 @@ class Saves:
         found: Changes = dict.fromkeys(self.held - written.keys())
         for path, stamp in written.items():
             if stamp != self.stamps.get(path):
-                with suppress(OSError):  # as when a thread has just renamed it
-                    found[path] = _read(sandbox.own_folder(), path)
+                found[path] = _read(sandbox.own_folder(), path)
                 if now - stamp.changed > _COARSE_S:
                     self.stamps[path] = stamp
         self.held = (self.held - found.keys()) | {path for path, saved in found.items() if saved}
         self.has_saved |= any(saved and saved.tensors for saved in found.values())
+        self.unread = ((self.unread | found.keys()) & written.keys()) - self.held
+        return found
+
+    def digests(self, least_bytes: int = 0) -> dict[Path, bytes]:
+        """Of the files that could not be read, and that may hold a model."""
+        found = {}
+        for path in self.unread:
+            if _NO_MODEL.search(path.name) or path.name.endswith(_READ_WITH_ANOTHER):
+                continue
+            file = sandbox.own_folder() / path
+            with suppress(OSError), file.open("rb") as stream:  # a thread may have removed it
+                if file.stat().st_size >= least_bytes:
+                    found[path] = hashlib.file_digest(stream, "sha256").digest()
         return found

@@ -1,13 +1,19 @@
 """Comparing the files that two scripts save. Two that train alike may still leave other weights."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from gradclock.runner.training.contents import MOST_NAMED, Contents, Mismatch, Severity, listed
-from gradclock.runner.training.file_pairs import paired_paths, short_name
-from gradclock.runner.training.moments import Moments, are_alike
-from gradclock.runner.training.saves import Changes, Files, Saved, changed, samples_in
+from gradclock.runner.training.saved.contents import (
+    MOST_NAMED,
+    Contents,
+    Mismatch,
+    Severity,
+    listed,
+)
+from gradclock.runner.training.saved.file_pairs import paired_paths, short_name
+from gradclock.runner.training.saved.history import History, are_alike
+from gradclock.runner.training.saved.saves import Changes, Files, Saved, changed, samples_in
 
 _PARTICULARS = re.compile(r"(`.*?`(, )?)+|( and )?\S*[\d.]\S+| and \d more")  # keys and files
 OfPair = Callable[[Path, Path], Iterator[Mismatch]]
@@ -19,7 +25,7 @@ class FileComparison:
     def __init__(self) -> None:
         self.ours: Files = {}
         self.theirs: Files = {}
-        self.moments = Moments()
+        self.history = History()
         self.remarks: dict[str, str] = {}  # one of each kind
 
     @property
@@ -33,7 +39,7 @@ class FileComparison:
 
         def of_pair(own: Path, other: Path) -> Iterator[Mismatch]:
             sides = short_name(own, self.ours), self.ours[own], self.theirs[other]
-            return Contents(*sides, self.moments, has_ended, alias).mismatches()
+            return Contents(*sides, self.history, has_ended, alias).mismatches()
 
         self.ours, self.theirs = changed(self.ours, ours), changed(self.theirs, theirs)
         pairs, found = paired_paths(self.ours, self.theirs), list[Mismatch]()
@@ -48,17 +54,26 @@ class FileComparison:
             self.remarks.setdefault(_PARTICULARS.sub("", reason), reason)
         return None
 
+    def compare_unread(self, ours: Mapping[Path, bytes], theirs: Mapping[Path, bytes]) -> None:
+        """Other bytes prove nothing, as a file may hold the time."""
+        others = (path for path in sorted(theirs) if theirs[path] not in ours.values())
+        if names := [short_name(path, theirs) for path in others]:
+            self.remarks["unread"] = (
+                f"The check cannot read the original's {listed(names)}, and the edit leaves other "
+                "bytes there, or none"
+            )
+
     def _unpaired(self, pairs: dict[Path, Path], of_pair: OfPair, alias: str) -> Iterator[Mismatch]:
-        """Two may be the same file under two names: those of one moment, or else the latest."""
+        """Two may be the same file under two names: those of one update, or else the latest."""
         ours = {path: saved for path, saved in self.ours.items() if path not in pairs}
-        theirs = {path: self.theirs[path] for path in self.theirs.keys() - pairs.values()}
-        lost = [path for path in sorted(theirs) if not self._is_in(theirs[path], ours.values())]
-        own, other = self._by_moment(ours), self._by_moment(theirs)
-        by_moment = {moment: path for path, moment in own.items()}
-        guesses = {path: by_moment[other[path]] for path in lost if other.get(path) in by_moment}
+        theirs = {path: self.theirs[path] for path in sorted(self.theirs.keys() - pairs.values())}
+        lost = self._not_in(theirs, ours)
+        own, other = self._by_update(ours), self._by_update(theirs)
+        by_update = {update: path for path, update in own.items()}
+        guesses = {path: by_update[other[path]] for path in lost if other.get(path) in by_update}
         missing = [path for path in other if path in lost and path not in guesses]
-        new = [path for path in own if not self._is_in(ours[path], theirs.values())]
-        is_thinned = len(new) < len(missing) and max(other.values()) in by_moment
+        new = self._not_in({path: ours[path] for path in own}, theirs)
+        is_thinned = len(new) < len(missing) and max(other.values()) in by_update
         if new and missing and not is_thinned:
             guesses[missing.pop()] = new[-1]
         for rival, path in guesses.items():
@@ -69,17 +84,22 @@ class FileComparison:
         if names := [short_name(path, self.theirs) for path in ordered]:
             yield Severity.REMARK, f"It does not save {listed(names)}"
 
-    def _is_in(self, saved: Saved, files: Iterable[Saved]) -> bool:
-        """Whether these files together have all its tensors, as a model's shards do."""
-        if not saved.tensors:
-            return any(saved.numbers.keys() == each.numbers.keys() for each in files)
-        held = samples_in(files)
-        return all(
-            any(are_alike(sample, other, self.moments.tolerance) for other in held)
-            for sample in saved.tensors.values()
-        )
+    def _not_in(self, files: Files, others: Files) -> list[Path]:
+        """Those that have a tensor which all the others lack. These may be a model's shards."""
+        held, tolerance = samples_in(others.values()), self.history.tolerance
 
-    def _by_moment(self, files: Files) -> dict[Path, int]:
+        def is_in(saved: Saved) -> bool:
+            if not saved.tensors:
+                return any(saved.numbers.keys() == each.numbers.keys() for each in others.values())
+            has_graph = any(saved.operators == each.operators for each in others.values())
+            return (has_graph or not saved.operators) and all(
+                any(are_alike(sample, other, tolerance) for other in held)
+                for sample in saved.tensors.values()
+            )
+
+        return [path for path, saved in files.items() if not is_in(saved)]
+
+    def _by_update(self, files: Files) -> dict[Path, int]:
         """Those that hold weights, earliest first."""
-        found = ((self.moments.of_all(each.tensors.values()), path) for path, each in files.items())
+        found = ((self.history.latest_update(each.tensors), path) for path, each in files.items())
         return {path: at for at, path in sorted((at, path) for at, path in found if at)}

@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
+from itertools import zip_longest
 
-from gradclock.runner.training.checkpoints import Key
-from gradclock.runner.training.file_pairs import COMPILED, paired_keys, plain_name
-from gradclock.runner.training.moments import Moments, are_alike
-from gradclock.runner.training.saves import Saved
+from gradclock.runner.training.saved.checkpoints import Key
+from gradclock.runner.training.saved.file_pairs import COMPILED, paired_keys, plain_name
+from gradclock.runner.training.saved.history import History, are_alike
+from gradclock.runner.training.saved.saves import Saved
 
 MOST_NAMED = 3
 _SCORE = re.compile("best.*(score|loss|acc|metric)", re.IGNORECASE)
@@ -41,12 +42,21 @@ def _are_near(ours: float, theirs: float) -> bool:
     return math.isclose(ours, theirs, rel_tol=tolerance) or math.isnan(ours) and math.isnan(theirs)
 
 
+def _other_operators(ours: list[str], theirs: list[str]) -> str:
+    """The first difference between two graphs."""
+    if ours and theirs:
+        for own, other in zip_longest(ours, theirs, fillvalue="nothing"):
+            if own != other:
+                return f"has `{own}` where the original's has `{other}`"
+    return ""
+
+
 @dataclass
 class Contents:
     name: str
     ours: Saved
     theirs: Saved
-    moments: Moments
+    history: History
     has_ended: bool  # until then, either side may still save the file again
     alias: str  # a variable that the edit saves later, and that is no copy of the weights
 
@@ -58,30 +68,34 @@ class Contents:
         }
 
     def mismatches(self) -> Iterator[Mismatch]:
-        tolerance = self.moments.tolerance
+        if difference := _other_operators(self.ours.operators, self.theirs.operators):
+            yield Severity.UNSURE, f"its {self.name} {difference}, so it may give other outputs"
+            return
+        tolerance = self.history.tolerance
         unlike = [key for key, both in self.samples.items() if not are_alike(*both, tolerance)]
         if weights := list(filter(self._is_weight, unlike)):
             yield from self._other_weights(weights)
         elif self.has_ended:
             yield from self._other_outputs(unlike)
-        if not (weights and self._is_folded()):
+        if not (weights and self._may_be_folded()):
             yield from self._lacking()
         for remark in filter(None, (self._other_form(*both) for both in self.keys.items())):
             yield Severity.REMARK, remark
 
     def _is_weight(self, key: Key) -> bool:
-        """Or a buffer, or an average. One that was merged or gathered has no moment."""
-        return plain_name(key).endswith("weight") or bool(self.moments.of(self.theirs.tensors[key]))
+        """Or a buffer, or an average. No tensor has held one that was merged or gathered."""
+        is_known = bool(self.theirs.operators) or plain_name(key).endswith("weight")
+        return is_known or bool(self.history.update_of(self.theirs.tensors[key]))
 
     def _other_weights(self, keys: list[Key]) -> Iterator[Mismatch]:
-        moments, unlike = self.moments, [self.samples[key] for key in keys]
-        own, other = (moments.of_all(each.tensors.values()) for each in (self.ours, self.theirs))
+        history, unlike = self.history, [self.samples[key] for key in keys]
+        own, other = (history.latest_update(side.tensors) for side in (self.ours, self.theirs))
         reason = f"it saves other values in {self.name} than the original does"
-        if self._is_folded():
-            yield Severity.UNSURE, f"{reason}, perhaps as it folds BatchNorm into them"
-        elif any(moments.are_of_two_tensors(*both) for both in unlike):
+        if any(history.are_of_two_tensors(*both) for both in unlike):
             yield Severity.DIFFERS, f"{reason}, those of another model or layer"
-        elif other and (own in (None, other) or any(moments.is_made_up(*b) for b in unlike)):
+        elif self._may_be_folded():
+            yield Severity.UNSURE, f"{reason}, perhaps as it folds BatchNorm into them"
+        elif other and (own in (None, other) or any(history.is_made_up(*b) for b in unlike)):
             yield Severity.DIFFERS, reason
         elif not self.has_ended:
             return
@@ -95,18 +109,14 @@ class Contents:
             when = "an earlier" if own < other else "a later"
             yield Severity.UNSURE, f"{reason}, from {when} update"
 
-    def _is_folded(self) -> bool:
-        lacks = (key for key in self.theirs.tensors if key not in self.samples)
-        holders = self.moments.holders
-        is_new = any(
-            holders(theirs) and not holders(ours) for ours, theirs in self.samples.values()
-        )
-        return is_new and any(plain_name(key).endswith("running_var") for key in lacks)
+    def _may_be_folded(self) -> bool:
+        lacks = self.theirs.tensors.keys() - self.samples.keys()
+        return any(plain_name(key).endswith("running_var") for key in lacks)
 
-    def _is_routine(self, moment: int) -> bool:
-        """Whether the original saves this file as it goes, and does not choose its moment."""
-        last = self.moments.of_all(self.moments.latest.values()) or 0
-        return moment >= _LATE * last and "best" not in self.name.lower()
+    def _is_routine(self, update: int) -> bool:
+        """Whether the original saves this file as it goes, and does not choose when."""
+        last = self.history.latest_update(self.history.latest) or 0
+        return update >= _LATE * last and "best" not in self.name.lower()
 
     def _other_outputs(self, unlike: list[Key]) -> Iterator[Mismatch]:
         """Beside the same weights: predictions, an optimizer's state, a count of epochs."""
@@ -128,7 +138,7 @@ class Contents:
             if key in self.ours.numbers or (key[:-1], sample.values.tobytes()) in held:
                 continue
             if key in self.ours.tensors:
-                severity = Severity.DIFFERS if self.moments.of(sample) else Severity.REMARK
+                severity = Severity.DIFFERS if self.history.update_of(sample) else Severity.REMARK
                 whose = "its" if severity is Severity.DIFFERS else "Its"
                 what = f"`{plain_name(key)}`" if key else "its array"
                 yield severity, f"{whose} {self.name} has another size for {what}"
@@ -136,7 +146,7 @@ class Contents:
             is_within = key[:-1] in holders
             part = plain_name(key if is_within else key[:1]) or "its tensor"
             sizes[part] += sample.size
-            if self.moments.of(sample):  # training has changed it
+            if self.history.update_of(sample):  # training has changed it
                 severity = Severity.DIFFERS if is_within else Severity.UNSURE
                 yield severity, f"it saves {self.name} without `{part}`"
         present = {part for key in (*self.ours.tensors, *self.ours.numbers) for part in key}

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from gradclock.runner.training.files import FileComparison
-from gradclock.runner.training.moments import are_alike
-from gradclock.runner.training.saves import Sample, sample_of, samples_in
-from gradclock.runner.training.state import State, Values, has_values, norm, values_of
+from gradclock.runner.training.saved.files import FileComparison
+from gradclock.runner.training.saved.history import are_alike
+from gradclock.runner.training.saved.saves import Sample, can_be_sampled, sample_of, samples_in
+from gradclock.runner.training.state import State, Values, norm, values_of
 from gradclock.torch_ext.patching import around
 from gradclock.torch_ext.private import local_part
 
@@ -24,11 +24,11 @@ def is_cast(tensor: Tensor, values: Values, most: int | None, rounding: float) -
     return norm(ours, values) <= own * norm(values)
 
 
-class Held(NamedTuple):
+class FinalTensors(NamedTuple):
     """The tensors that a script ends with."""
 
     by_name: dict[str, Sample]
-    spare: list[Sample]  # of models beside the trained one
+    of_other_models: list[Sample]
     tests_restored: bool  # whether it loaded weights into the trained model, and then ran one
 
 
@@ -58,7 +58,7 @@ class Restores:
         self.filled, self.ran = [], []
         self.watch.close()
 
-    def held(self, state: State, trained: set[str]) -> Held:
+    def held(self, state: State, trained: set[str]) -> FinalTensors:
         own = {
             name: tensor
             for name, tensor in state.tensors.items()
@@ -66,9 +66,9 @@ class Restores:
         }
         taken = {id(own.get(name)) for name in trained}
         others = (t for t in (*own.values(), *_weights(self.filled)) if id(t) not in taken)
-        return Held(
-            {name: sample_of(tensor) for name, tensor in own.items() if _is_float(tensor)},
-            [sample_of(tensor) for tensor in others if _is_float(tensor)],
+        return FinalTensors(
+            {name: sample_of(tensor) for name, tensor in own.items() if can_be_sampled(tensor)},
+            [sample_of(tensor) for tensor in others if can_be_sampled(tensor)],
             any(id(weight) in taken for weight in _weights(self.ran)),
         )
 
@@ -77,18 +77,14 @@ def _weights(modules: Iterable[nn.Module]) -> set[Tensor]:
     return {local_part(weight) for module in modules for weight in module.parameters()}
 
 
-def _is_float(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and has_values(tensor)
-
-
 def held_elsewhere(
-    ours: Held, theirs: Held, partners: Mapping[str, str], files: FileComparison
+    ours: FinalTensors, theirs: FinalTensors, partners: Mapping[str, str], files: FileComparison
 ) -> str:
     """If two sides end with other weights, why that may be as good. Or else nothing."""
-    tolerance = files.moments.tolerance
+    tolerance = files.history.tolerance
     pairs = ((ours.by_name.get(own), theirs.by_name.get(other)) for own, other in partners.items())
     unlike = [(a, b) for a, b in pairs if a and b and not are_alike(a, b, tolerance)]
-    places = {"a second model": (theirs.spare, ours.spare)}
+    places = {"a second model": (theirs.of_other_models, ours.of_other_models)}
     if not (ours.tests_restored or theirs.tests_restored):
         places["a file"] = samples_in(files.theirs.values()), samples_in(files.ours.values())
     for place, held in places.items():

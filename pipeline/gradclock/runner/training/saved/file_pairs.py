@@ -5,9 +5,9 @@ from collections.abc import Collection
 from itertools import takewhile
 from pathlib import Path
 
-from gradclock.runner.training.checkpoints import Key
 from gradclock.runner.training.pairing import pair
-from gradclock.runner.training.saves import Saved
+from gradclock.runner.training.saved.checkpoints import Key
+from gradclock.runner.training.saved.saves import Saved
 from gradclock.runner.training.state import Values
 
 COMPILED = "_orig_mod."
@@ -43,7 +43,8 @@ def short_name(path: Path, others: Collection[Path]) -> str:
         return len(list(takewhile(lambda both: both[0] == both[1], parts)))
 
     namesakes = (other for other in others if other.name == path.name and other != path)
-    return "/".join(path.parts[-1 - max(map(shared, namesakes), default=0) :])
+    least = path.name.startswith(".")  # a distributed checkpoint goes by its folder
+    return "/".join(path.parts[-1 - max([least, *map(shared, namesakes)]) :])
 
 
 def paired_paths(ours: Collection[Path], theirs: Collection[Path]) -> dict[Path, Path]:

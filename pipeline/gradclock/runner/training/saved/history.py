@@ -1,13 +1,14 @@
 """Which of a script's tensors held the values that a file has, and when."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gradclock.runner.training.saves import Sample, sample_of
+from gradclock.runner.training.saved.saves import Sample, sample_of
 from gradclock.runner.training.state import Values
 
 _NOISE = 1e-6  # a smaller difference may be all rounding, as in a mean that should be 0
@@ -26,8 +27,8 @@ def are_alike(ours: Sample, theirs: Sample, tolerance: float) -> bool:
     return bool(np.linalg.norm(ours.values - theirs.values) <= most)
 
 
-class Moments:
-    """A **moment** is the number of updates that had been made."""
+class History:
+    """Of the tensors' values. A time in it is the number of updates that had been made."""
 
     def __init__(self) -> None:
         self.tolerance = 0.0  # relative
@@ -36,14 +37,14 @@ class Moments:
         self._firsts = defaultdict[int, dict[tuple[str, bytes], int]](dict)  # by size
         self._tables: dict[int, tuple[Values, list[tuple[str, int]]]] = {}  # the same, to search
 
-    def note(self, moment: int, tensors: Mapping[str, Tensor]) -> None:
+    def note(self, update: int, tensors: Mapping[str, Tensor]) -> None:
         self.latest = {name: sample_of(t) for name, t in tensors.items() if t.is_floating_point()}
         for name, sample in self.latest.items():
-            self._firsts[sample.size].setdefault((name, sample.values.tobytes()), moment)
+            self._firsts[sample.size].setdefault((name, sample.values.tobytes()), update)
         self._tables = {}
 
     def holders(self, sample: Sample) -> dict[str, int]:
-        """Each tensor that has had these values, with the first moment at which it did."""
+        """Each tensor that has had these values, with the first update at which it did."""
         if not (firsts := self._firsts[sample.size]):
             return {}
         if sample.size not in self._tables:
@@ -54,12 +55,12 @@ class Moments:
         found = likely[np.linalg.norm(rows[likely] - sample.values, axis=1) <= most]
         return dict(labels[row] for row in reversed(found))
 
-    def of(self, sample: Sample) -> int | None:
+    def update_of(self, sample: Sample) -> int | None:
         return min(self.holders(sample).values(), default=None)
 
-    def of_all(self, samples: Iterable[Sample]) -> int | None:
-        """That of the newest."""
-        return max((at for at in map(self.of, samples) if at is not None), default=None)
+    def latest_update(self, samples: Mapping[Any, Sample]) -> int | None:
+        updates = map(self.update_of, samples.values())
+        return max((at for at in updates if at is not None), default=None)
 
     def are_of_two_tensors(self, ours: Sample, theirs: Sample) -> bool:
         """As those of a weight and of its average are."""

@@ -1,20 +1,23 @@
-"""Reading the tensors in a file that a script has saved, without running any code that it names."""
+"""Reading a file that a script has saved. The objects in a plain pickle are not built."""
 
 import io
 import pickle
+import re
+import shutil
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gradclock.runner.training.saved import graphs
 from gradclock.torch_ext import private
 
 Key = tuple[str, ...]  # the way to a tensor. Its last part is its name in a state dict.
@@ -22,6 +25,8 @@ _DEEPEST = 40  # containers within containers. Each level of a pickled model tak
 _LONGEST = 20_000  # items that are read of one container
 _MOST_SETTINGS = 32  # the numbers in a longer one are data, such as a generator's state
 _OLD_TORCH = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)
+_SAFETENSORS = re.compile(rb"....\0\0\0\0{", re.DOTALL)  # the header's length, and its JSON
+_ONNX = re.compile(rb"\x08.\x12", re.DOTALL)  # its version, and the name of what made it
 _PLAIN = {  # by package, what may be called to build containers and arrays
     "builtins": {"set"},
     "__builtin__": {"set"},
@@ -29,6 +34,11 @@ _PLAIN = {  # by package, what may be called to build containers and arrays
     "numpy": {"ndarray", "dtype", "_reconstruct", "_frombuffer"},
     "_codecs": {"encode"},
 }
+
+
+class Checkpoint(NamedTuple):
+    values: dict[Key, Tensor | float]
+    operators: list[str]  # of an exported graph
 
 
 class _Inert:
@@ -77,11 +87,33 @@ def _load_torch(file: Path | io.BytesIO, mmap: bool = False) -> Any:
 
 def _load_zip(file: Path) -> Any:
     with zipfile.ZipFile(file) as archive:
-        is_numpys = archive.namelist()[0].endswith(".npy")
-    if not is_numpys:
-        return _load_torch(file, mmap=True)
-    with np.load(file) as arrays:
-        return dict(arrays)
+        names = archive.namelist()
+    if names[0].endswith(".npy"):
+        with np.load(file) as arrays:
+            return dict(arrays)
+    if any(name.endswith("/archive_format") for name in names):
+        return graphs.load_program(file)
+    loaded = _load_torch(file, mmap=True)
+    return graphs.of_script(loaded) if isinstance(loaded, torch.jit.ScriptModule) else loaded
+
+
+def _load_hdf5(file: Path) -> Any:
+    import h5py
+
+    def arrays(item: Any) -> Any:
+        if isinstance(item, h5py.Group):
+            return {name: arrays(inner) for name, inner in item.items()}
+        return item[...]
+
+    with h5py.File(file) as root:
+        return arrays(root)
+
+
+def _load_distributed(folder: Path, copy: Path) -> Any:
+    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+    dcp_to_torch_save(folder, copy)
+    return _load_torch(copy, mmap=True)
 
 
 def _load_pickle(file: Path) -> Any:
@@ -95,21 +127,31 @@ def _load_safetensors(file: Path) -> Any:
     return load_file(file)
 
 
-def loader_of(file: Path) -> Any:
-    """Going by its first bytes. None for a file that holds no tensors that we can read."""
+def _load(file: Path, copy: Path) -> Any:
+    """Going by its first bytes. ONNX and a distributed checkpoint need the files beside it."""
     with file.open("rb") as stream:
         start = stream.read(len(_OLD_TORCH))
-    if start[4:9] == b"\0\0\0\0{":  # the header's length, and its JSON
-        return _load_safetensors
-    loaders = {b"PK": _load_zip, _OLD_TORCH: _load_torch, b"\x93NUMPY": np.load}
-    loaders[pickle.PROTO] = _load_pickle
-    return next((load for magic, load in loaders.items() if start.startswith(magic)), None)
+    if file.name == ".metadata":
+        return _load_distributed(file.parent, copy)
+    if _SAFETENSORS.match(start):
+        return _load_safetensors(shutil.copyfile(file, copy))
+    if _ONNX.match(start):
+        return graphs.load_onnx(file)
+    loaders: dict[bytes, Callable[[Path], Any]] = {
+        b"PK": _load_zip,
+        _OLD_TORCH: _load_torch,
+        b"\x93NUMPY": np.load,
+        b"\x89HDF": _load_hdf5,
+        pickle.PROTO: _load_pickle,
+    }
+    for magic, load in loaders.items():
+        if start.startswith(magic):
+            return load(shutil.copyfile(file, copy))
+    return None
 
 
 def _opened(value: Any) -> Any:
     """A model's state dict, or another object's attributes."""
-    if isinstance(value, torch.jit.ScriptModule):  # a frozen one has only constants
-        return value.state_dict() or value.code_with_constants[1].const_mapping
     if not isinstance(value, _Inert):
         return value
     if not (members := private.pickled_members(value.contents)):
@@ -138,10 +180,17 @@ def _leaves(value: Any, key: Key, seen: set[int]) -> Iterator[tuple[Key, Tensor 
                     yield from _leaves(item, (*key, str(name)), seen)
 
 
-def contents(load: Any, file: Path) -> dict[Key, Tensor | float]:
-    """Its tensors and its numbers. Nothing if it is damaged."""
+def read(file: Path, copy: Path) -> Checkpoint:
+    """Its tensors and its numbers. Nothing if it is damaged, or of another format.
+
+    They are mapped from `copy`, as a thread that rewrote a mapped file would crash this process.
+    """
     try:
         with warnings.catch_warnings(action="ignore"):
-            return dict(_leaves(load(file), (), set()))
+            loaded = _load(file, copy)
+            values, operators = loaded if isinstance(loaded, graphs.Graph) else (loaded, [])
+            return Checkpoint(dict(_leaves(values, (), set())), operators)
     except Exception:  # each library has its own, as for a file that a thread is still writing
-        return {}
+        return Checkpoint({}, [])
+    finally:
+        copy.unlink(missing_ok=True)

@@ -1,0 +1,54 @@
+"""The scores and margins by which a script chooses its best weights."""
+
+import ast
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+from gradclock.runner.training import counters
+from gradclock.runner.training.limits import last_names, stored_names
+from gradclock.runner.training.variables import Variable
+
+_OTHER_SCORE = 5e-3  # relative. Rounding can flip one sample of an accuracy.
+_UNSET = 1e5  # a larger score only stands for infinity
+_names: set[str] = set()  # a best score so far, and all else that is read in a test of it
+_margins: set[float] = set()  # that are written out in such a test
+
+
+def note(tree: ast.Module) -> None:
+    """As in `if loss < best - delta: best = loss`, and in `best = min(best, loss)`."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.If(test=test, body=body):
+                tests = (part for part in ast.walk(test) if isinstance(part, ast.Compare))
+                parts = [part for each in tests for part in ast.walk(each)]
+                _note_best(parts, (each for each in body if isinstance(each, ast.Assign)))
+            case ast.Assign(value=ast.Call(func=ast.Name(id="min" | "max"), args=given)):
+                _note_best(given, [node])
+
+
+def _note_best(test: Sequence[ast.AST], assignments: Iterable[ast.Assign]) -> None:
+    """One thing that the test reads must be set to another."""
+    read, constants = last_names(test), [p.value for p in test if isinstance(p, ast.Constant)]
+    for each in assignments:
+        targets = stored_names(*each.targets) & read
+        sources = last_names(ast.walk(each.value)) & read
+        if targets and sources - targets:
+            _names.update(read - (sources - targets))
+            _margins.update(value for value in constants if isinstance(value, float))
+
+
+def values(numbers: Iterable[Variable]) -> dict[str, float]:
+    """By description."""
+    chosen = counters.read(number for number in numbers if number.last_name in _names)
+    found = {f"`{variable.name}`": value for variable, value in chosen.items()}
+    return found | {"the margin in its test of the best score": math.fsum(_margins)}
+
+
+def difference(ours: Mapping[str, float], theirs: Mapping[str, float]) -> str:
+    """Two sides that go by other scores may choose alike in the check, and not in a real run."""
+    for name in sorted(ours.keys() & theirs.keys()):
+        own, other = ours[name], theirs[name]
+        is_set = max(abs(own), abs(other)) < _UNSET and float in (type(own), type(other))
+        if is_set and not math.isclose(own, other, rel_tol=_OTHER_SCORE):
+            return f"{name} is {own:.4g}, and not {other:.4g}"
+    return ""
