@@ -89,6 +89,21 @@ def test_a_graphs_operators_show_its_mode_and_its_layers_but_not_its_names(way):
     assert operators(model(1)) != plain
 
 
+class Threshold(nn.Module):
+    def __init__(self, least):
+        super().__init__()
+        self.least = least
+
+    def forward(self, x):
+        return x.relu_() > self.least
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_scripted_models_attributes_are_among_its_operators():
+    GRAPHS["script"](Threshold(0.9))
+    assert checkpoints.read(FILE, Path("copy")).operators == ["aten::relu(_)", "aten::gt(_, 0.9)"]
+
+
 class Surprise:
     def __reduce__(self):
         return os.mkdir, ("made",)

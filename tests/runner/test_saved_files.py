@@ -105,6 +105,10 @@ DISTRIBUTED += "save(average.state_dict(), checkpoint_id='c')"
 RAW = "average[0].weight.data.numpy().tofile('weights')"
 CLASSES = "torch.save({'model': model.state_dict(), 'classes': ['a', 'b']}, 'last.pt')"
 SHARDS = "for key, t in average.state_dict().items(): save_file({key: t}, key)"
+INT8 = "save_file({'q': (100 * average[0].weight).to(torch.int8)}, 'q.pt')"
+LINKED = f"{NUMBERED}; step == 3 and os.symlink('3.pt', 'chosen.pt')"
+WHOLE_MODEL = "torch.save(model.eval(), 'whole.pt')"
+ONCE = f"if step == 10: {KEEPS}", "torch.save(best, 'chosen.pt')"
 NO_COPY = "`best` is no copy"
 
 
@@ -153,13 +157,22 @@ def averaged(within, after="", steps=12):
         (AT_11 + DISTRIBUTED, ("", DISTRIBUTED.replace("(average", "(model")), "difference", "c/"),
         (AT_11 + RAW, ("", RAW.replace("average", "model")), "saves_otherwise", "cannot read"),
         (AT_11 + RAW, ("", RAW), "", ""),
+        (AT_11 + INT8, ("", INT8.replace("100", "400")), "unchecked", "other values in q.pt"),
+        (LINKED, (LINKED.replace("'3.pt'", "'2.pt'"),), "unchecked", "chosen.pt"),
+        (
+            AT_11 + WHOLE_MODEL,
+            ("", WHOLE_MODEL.replace(".eval()", "")),
+            "saves_otherwise",
+            "`training`",
+        ),
+        (f"{AT_11}{KEEPS}; {ONCE[1]}", ONCE, "unchecked", "an earlier update"),
         (CLASSES, (CLASSES.replace("'a', 'b'", "'b', 'a'"),), "saves_otherwise", "`classes`"),
     ],
     ids=[
         *("safetensors", "renamed", "buffers", "halved", "none", "no_optimizer", "no_average"),
         *("wrong_average", "less_often", "fewer", "thread", "timed_folder", "raw", "cast"),
         *("count", "no_optimizer_file", "shards", "frozen", "folded", "in_training"),
-        *("distributed", "unread", "unread_alike", "classes"),
+        *("distributed", "unread", "unread_alike", "int8", "link", "mode", "once", "classes"),
     ],
 )
 def test_files_are_compared_as_they_are_left(old, new, key, said):
@@ -212,6 +225,7 @@ print(model(x))
         ),
         (("margin = 0", "margin = 1e-9"), "unchecked", "`margin` is 1e-09, and not 0"),
         (("- margin", "- 1e-9"), "unchecked", "best score is 1e-09, and not 0"),
+        (("torch.save", "if epoch < 99: torch.save"), "unchecked", "further tests"),
         (("least = loss", "least = min(least, loss)"), "", ""),
     ],
     ids=[
@@ -221,6 +235,7 @@ print(model(x))
         "other_score",
         "margin",
         "literal",
+        "further_test",
         "alike",
     ],
 )
@@ -302,6 +317,25 @@ def test_an_average_may_be_made_when_it_is_first_needed():
     )
     assert_said(LATE_AVERAGE, late, "", "")
     assert_said(LATE_AVERAGE, late.replace(">= 9", "> 9"), "difference", "`average.")
+
+
+SUMMED = LATE_AVERAGE.replace("AveragedModel(model)", "[0, 0]").replace(
+    "average.update_parameters(model)",
+    "average = [total + weight.detach() for total, weight in zip(average, model.parameters())]",
+)
+
+
+@pytest.mark.parametrize(("count", "key"), [(5, "unchecked"), (6, "difference")])
+def test_an_average_that_differs_on_the_way_is_judged_at_the_end(count, key):
+    original = LATE_AVERAGE + "torch.save(average.module.state_dict(), 'mean.pt')"
+    mean = f"dict(weight=average[0] / {count}, bias=average[1] / {count})"
+    edited = SUMMED + f"torch.save({mean}, 'mean.pt')"
+    assert_said(original, edited, key, "`average.")
+
+
+def test_batch_norms_count_of_batches_is_no_difference():
+    edited = averaged("model[1].num_batches_tracked.zero_()")
+    assert_said(averaged(""), edited, "", "")
 
 
 def test_weights_that_are_restored_only_to_be_saved_are_no_difference():

@@ -173,6 +173,29 @@ def test_a_difference_just_after_the_trial_skip_is_not_put_down_to_it(monkeypatc
     assert "in step 19, the gradient" in check(original, edited)["difference"]
 
 
+ONE_LONG_PASS = """\
+import torch
+model = torch.nn.Linear(4, 4)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+batches, step = iter(torch.utils.data.DataLoader(torch.randn(9000, 4), 2)), 0
+while step < 3000:
+    model(next(batches)).square().mean().backward()
+    optimizer.step(); optimizer.zero_grad()
+    step += 1
+    if step % 200 == 0:
+        print(step)
+"""
+
+
+@pytest.mark.parametrize("skipping", [4, 5])
+def test_a_loop_and_a_pass_that_spans_its_rounds_skip_no_further_than_its_end(
+    skipping, monkeypatch
+):
+    monkeypatch.setitem(lockstep.PACES, Pace.EVERY_STEP, (0.4, 16))
+    monkeypatch.setitem(lockstep.PACES, Pace.SKIPPING, (10, skipping))
+    assert check(ONE_LONG_PASS, ONE_LONG_PASS + "pass")["all_steps"] == 3000
+
+
 REPLAY = """\
 import collections, random, torch
 model = torch.nn.Linear(4, 1)
@@ -291,7 +314,7 @@ def test_a_clamp_in_compiled_code_may_not_go(monkeypatch):
 def test_a_slow_machine_does_not_hide_what_an_edit_restores_at_the_end(monkeypatch):
     edited = SHORT.replace("copy.deepcopy(", "(")
     monkeypatch.setitem(lockstep.PACES, Pace.FINISHING, (10, 1))
-    assert "keeps for later are `model.state_dict()`, and not" in check(SHORT, edited)["unchecked"]
+    assert "keeps `model.state_dict()` for later, where" in check(SHORT, edited)["unchecked"]
 
 
 def test_a_setting_that_no_counter_is_held_to_may_differ(monkeypatch):

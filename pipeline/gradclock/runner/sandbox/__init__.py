@@ -7,7 +7,6 @@ Python's file functions are redirected (`redirect`), and the kernel refuses what
 import multiprocessing.util
 import os
 import shlex
-import stat
 import sys
 import tempfile
 from collections.abc import Iterable
@@ -161,7 +160,8 @@ def written() -> dict[Path, Stamp]:
         folders = list(os.walk(own_folder())) if _FOLDER in os.environ else []
     for path in (Path(folder, name) for folder, _, names in folders for name in names):
         with suppress(OSError):  # it may be gone again
-            if stat.S_ISREG((status := path.lstat()).st_mode):
+            if path.parent != own_folder() and path.is_file():  # those at the top are ours
+                status = path.lstat()
                 stamp = Stamp(status.st_ctime, status.st_size, status.st_ino)
                 found[path.relative_to(own_folder())] = stamp
     return found

@@ -30,9 +30,9 @@ Paces = Mapping[Pace, tuple[float, int]]
 
 def _keeps_otherwise(trail: Trail, led: Led) -> str:
     followed = trail.last
-    ours, theirs = followed.kept_weights.code or "none", led.kept_weights.code or "none"
+    ours, theirs = followed.kept_weights.code or "nothing", led.kept_weights.code or "nothing"
     if ours != theirs:
-        return f"the weights that it keeps for later are {ours}, and not {theirs}"
+        return f"it keeps {ours} for later, where the original keeps {theirs}"
     if followed.other_copy and not trail.lost_at:
         return f"it keeps other values in `{followed.other_copy}`"
     return ""
@@ -103,7 +103,8 @@ class Attempt:
     def _is_open(self, copy: Copy) -> bool:
         """Whether more updates could change what is known of a follower."""
         trail = self.trails[copy]
-        return self._row(copy).ok and not trail.lost_at and not self.differences.get(copy)
+        may_be_alike = bool(trail.only_state) or not self.differences.get(copy)
+        return self._row(copy).ok and not trail.lost_at and may_be_alike
 
     def _lead(self, file: Path, pace: Pace, most: int, stops: tuple[int, ...]) -> Led:
         try:
@@ -227,6 +228,8 @@ class Attempt:
             return doubt
         if found and self._may_be_a_skips(copy, found):
             return f"they differ only after a skip, which may be the cause: {found}. Raise budget="
+        if found and trail.has_caught_up:
+            return f"{found}. The two end with the same values, but may have read others before"
         if found:
             return ""
         if self.led.is_blind:

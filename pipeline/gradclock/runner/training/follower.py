@@ -23,7 +23,7 @@ from gradclock.runner.training.precision import FLOAT32
 from gradclock.runner.training.recording import Ending, Recorder, Stretch, Update, Use, Weight
 from gradclock.runner.training.saved.contents import Severity
 from gradclock.runner.training.saved.files import FileComparison
-from gradclock.runner.training.saved.restores import held_elsewhere
+from gradclock.runner.training.saved.restores import held_elsewhere, not_ended_with
 from gradclock.runner.training.scaling import Scaling
 from gradclock.runner.training.settings import Settings
 from gradclock.runner.training.state import Values, norm, shaped_like, values_of
@@ -113,10 +113,10 @@ class Follower(Recorder):
             self.notes.differ(reason)
         elif self.steps.ended and stretch.ending:
             held = self.restores.held(self.state, self.files.history.trained)
-            if reason := held_elsewhere(
-                held, stretch.ending.held, self.tensors.partners, self.files
-            ):
+            ends = held, stretch.ending.held, self.tensors.partners, self.files
+            if reason := held_elsewhere(*ends):
                 self.notes.doubt(reason)
+            self.notes.found.not_ended_with = not_ended_with(*ends)
             self.files.compare_unread(self.saves.digests(), stretch.ending.unread)
 
     def _compare_outputs(self, ending: Ending) -> None:

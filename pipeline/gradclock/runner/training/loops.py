@@ -174,11 +174,18 @@ class Loops:
         consumers = {loop.consumer for loop in own}
         return [loop for loop in own if loop not in consumers]
 
+    def _has_pace(self, outer: Loop, inner: Loop) -> bool:
+        """Whether its latest rounds were whole. A skip in a pass that spans them breaks one."""
+        if len(outer.marks) < 2:
+            return False
+        spans_rounds = inner.updates > self.updates - outer.marks[-1].updates + 1
+        return not spans_rounds or inner.in_a_row >= BETWEEN_SKIPS
+
     def to_skip(self, is_outer: bool) -> Loop | None:
         """The outermost loop, or else the newest within it that has run for some rounds."""
         active = self._active()
         if is_outer:
-            ready = [loop for loop in active[:-1][:1] if len(loop.marks) > 1]
+            ready = [loop for loop in active[:-1][:1] if self._has_pace(loop, active[1])]
         else:
             ready = [loop for loop in active[1:] or active if loop.in_a_row >= BETWEEN_SKIPS]
         return next((loop for loop in reversed(ready) if not (loop.skip or loop.is_at_end)), None)
@@ -219,6 +226,8 @@ class Loops:
         self.carried_out.append(skip)
         if skip.is_outer:
             counters.forget_tests()
+            for each in self.running:
+                each.in_a_row = 0
 
     def _is_late(self, deadline: float, taken: int) -> bool:
         """Ranks must skip alike, and ask each other only now and then."""

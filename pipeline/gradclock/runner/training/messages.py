@@ -235,6 +235,7 @@ class Followed:
     saves_otherwise: str = ""  # how its files differ, where that may be meant
     other_copy: str = ""  # of weights, put aside with other values than the leader's
     other_choice: str = ""  # a score or a margin that differs, and chooses the best weights
+    not_ended_with: frozenset[str] | None = None  # of the leader's tensors, once both have ended
     steps: int = 0
     clipping: Clipping = Clipping()
     bounds: Bounds = Bounds()
@@ -252,8 +253,10 @@ class Followed:
         measures = (m for followed in each for m in followed.measures if not math.isnan(m.error))
         by_error = sorted(measures, key=lambda measure: measure.error)
         worst = {(m.place.update, m.part, m.name): m for m in by_error}
+        ends = [f.not_ended_with for f in each if f.not_ended_with is not None]
         return replace(
             each[0],
+            not_ended_with=frozenset().union(*ends) if len(ends) == len(each) else None,
             measures=sorted(worst.values()),
             stops=tuple({stop for followed in each for stop in followed.stops}),
             informative=min(followed.informative for followed in each),

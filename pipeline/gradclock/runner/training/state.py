@@ -28,6 +28,7 @@ _LEAST_COSINE = 0.9  # between a weight and what may be its average
 _LEAST_ELEMENTS = 4  # fewer are aligned by chance
 _EARLY = 4  # searches. After them, weight decay may have aligned a momentum with its weight.
 _NEAR = 0.2  # of a weight's size. What stays this near is surely its average, or else its copy.
+_COUNT = "num_batches_tracked"  # where BatchNorm uses it, it shows in the statistics
 
 
 def values_of(tensor: Tensor, most: int | None = None) -> Values:
@@ -124,7 +125,8 @@ class State:
         for variable, tensor in tensors:
             if variable.is_registered or (tensor.requires_grad and tensor.is_leaf):
                 self.variables[variable.name] = variable
-                if not variable.path:  # perhaps an input, as for a gradient penalty
+                is_input = not variable.path  # perhaps, as for a gradient penalty
+                if is_input or variable.last_name == _COUNT:
                     self.unwatched.add(variable.name)
             elif tensor.numel() in sizes and tensor.data_ptr() not in known:
                 holder = variable.root, variable.path[:-1]

@@ -39,6 +39,7 @@ class Trail:
         self.difference: Difference | None = None
         self.doubt: Difference | None = None
         self.after_trial: Difference | None = None  # that was put down to the trial skip
+        self.only_state: set[str] = set()  # the buffers and averages that differ, if no more does
         self.lost_at = self.unsure_at = self.trial_at = self.informative = 0
         self.draws_otherwise = False
 
@@ -56,6 +57,12 @@ class Trail:
     def error(self, key: Key, update: int) -> float:
         measure = self.measures.get(key, {}).get(update)
         return measure.error if measure else 0.0
+
+    @property
+    def has_caught_up(self) -> bool:
+        """Whether it differed only in buffers and averages, and ends with the same ones."""
+        lacking = self.last.not_ended_with
+        return bool(self.only_state) and lacking is not None and self.only_state.isdisjoint(lacking)
 
     def gradient_errors(self) -> dict[int, list[float]]:
         errors = defaultdict(list)
@@ -156,7 +163,9 @@ def difference(trail: Trail, control: Trail, rounding: float) -> Difference | No
     One that the trial skip caused is none, and marks the trail as lost.
     """
     strays = straying(control, rounding)
-    failures = _failures(trail, control, strays.place.update if strays else math.inf, rounding)
+    failures = [*_failures(trail, control, strays.place.update if strays else math.inf, rounding)]
+    has_more = trail.difference or any(measure.part != Part.STATE for measure in failures)
+    trail.only_state = set() if has_more else {measure.name for measure in failures}
     first = min(failures, key=_precedence, default=None)
     found = [trail.difference, _described(first, trail) if first else None]
     earliest = min(filter(None, found), key=lambda each: each.place, default=None)

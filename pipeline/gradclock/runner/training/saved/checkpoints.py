@@ -162,7 +162,7 @@ def _opened(value: Any) -> Any:
 
 
 def _leaves(value: Any, key: Key, seen: set[int]) -> Iterator[tuple[Key, Tensor | float]]:
-    if isinstance(value, np.ndarray) and value.dtype.kind == "f":
+    if isinstance(value, np.ndarray) and (value.dtype.kind == "f" or value.dtype == np.int8):
         value = torch.from_numpy(value)
     if isinstance(value, list) and value and all(isinstance(item, str) for item in value):
         value = zlib.crc32(repr(value).encode())  # such as the names of classes
@@ -171,6 +171,9 @@ def _leaves(value: Any, key: Key, seen: set[int]) -> Iterator[tuple[Key, Tensor 
     elif id(value) not in seen and len(key) < _DEEPEST:
         seen.add(id(value))
         opened = _opened(value)
+        if isinstance(value, _Inert) and private.pickled_members(value.contents):
+            settings = value.contents.items()  # of a whole model, such as its mode
+            yield from (((*key, k), v) for k, v in settings if isinstance(v, int | float))
         if isinstance(opened, list | tuple):
             opened = dict(enumerate(opened))
         if isinstance(opened, Mapping):

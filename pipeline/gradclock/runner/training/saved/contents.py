@@ -58,6 +58,7 @@ class Contents:
     theirs: Saved
     history: History
     has_ended: bool  # until then, either side may still save the file again
+    was_saved_before: bool  # by the original, before the stretch in which it ended
     alias: str  # a variable that the edit saves later, and that is no copy of the weights
 
     def __post_init__(self) -> None:
@@ -84,8 +85,9 @@ class Contents:
 
     def _is_weight(self, key: Key) -> bool:
         """Or a buffer, or an average. No tensor has held one that was merged or gathered."""
-        is_known = bool(self.theirs.operators) or plain_name(key).endswith("weight")
-        return is_known or bool(self.history.update_of(self.theirs.tensors[key]))
+        sample, is_named = self.theirs.tensors[key], plain_name(key).endswith("weight")
+        is_exported = bool(self.theirs.operators) or not sample.dtype.is_floating_point
+        return is_named or is_exported or bool(self.history.update_of(sample))
 
     def _other_weights(self, keys: list[Key]) -> Iterator[Mismatch]:
         history, unlike = self.history, [self.samples[key] for key in keys]
@@ -100,7 +102,7 @@ class Contents:
         elif not self.has_ended:
             return
         elif own is None or not other:
-            yield Severity.UNSURE, f"{reason}, perhaps as it saves at other times"
+            yield Severity.UNSURE, f"{reason}, and the check cannot tell from which update"
         elif own > other and self.alias:
             yield Severity.DIFFERS, f"{reason}, as `{self.alias}` is no copy of the weights"
         elif own < other and self._is_routine(other):
@@ -116,7 +118,7 @@ class Contents:
     def _is_routine(self, update: int) -> bool:
         """Whether the original saves this file as it goes, and does not choose when."""
         last = self.history.latest_update(self.history.latest) or 0
-        return update >= _LATE * last and "best" not in self.name.lower()
+        return self.was_saved_before and update >= _LATE * last and "best" not in self.name.lower()
 
     def _other_outputs(self, unlike: list[Key]) -> Iterator[Mismatch]:
         """Beside the same weights: predictions, an optimizer's state, a count of epochs."""
@@ -138,8 +140,9 @@ class Contents:
             if key in self.ours.numbers or (key[:-1], sample.values.tobytes()) in held:
                 continue
             if key in self.ours.tensors:
-                severity = Severity.DIFFERS if self.history.update_of(sample) else Severity.REMARK
-                whose = "its" if severity is Severity.DIFFERS else "Its"
+                severity = Severity.UNSURE if self._is_weight(key) else Severity.REMARK
+                severity = Severity.DIFFERS if self.history.update_of(sample) else severity
+                whose = "Its" if severity is Severity.REMARK else "its"
                 what = f"`{plain_name(key)}`" if key else "its array"
                 yield severity, f"{whose} {self.name} has another size for {what}"
                 continue

@@ -39,8 +39,9 @@ class FileComparison:
 
         def of_pair(own: Path, other: Path) -> Iterator[Mismatch]:
             sides = short_name(own, self.ours), self.ours[own], self.theirs[other]
-            return Contents(*sides, self.history, has_ended, alias).mismatches()
+            return Contents(*sides, self.history, has_ended, other in before, alias).mismatches()
 
+        before = self.theirs
         self.ours, self.theirs = changed(self.ours, ours), changed(self.theirs, theirs)
         pairs, found = paired_paths(self.ours, self.theirs), list[Mismatch]()
         for own, other in pairs.items():

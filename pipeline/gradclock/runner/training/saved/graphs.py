@@ -1,5 +1,6 @@
 """Reading an exported model: TorchScript, a program of `torch.export`, or ONNX."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +28,8 @@ def _text(value: Any) -> str:
 
 
 def _call(name: str, arguments: Iterable[Any]) -> str:
+    """An operator in place gives the same result."""
+    name = re.sub(r"(?<!_)_(?=\.|$)", "", name)
     return f"{name}({', '.join(map(_text, arguments))})"
 
 
@@ -38,21 +41,22 @@ def _script_nodes(block: Any) -> Iterator[Any]:
 
 
 def of_script(module: torch.jit.ScriptModule) -> Graph:
-    """A frozen one has its weights as constants. One that was not traced reads its mode."""
-    tensors, operators = module.state_dict(), []
-    graph = getattr(module, "inlined_graph", None)  # one without a `forward` has none
-    for node in _script_nodes(graph) if graph else ():
+    """A frozen one has its weights as constants. One that was not traced reads its attributes."""
+    tensors, operators = module.state_dict(), list[str]()
+    if not (graph := getattr(module, "inlined_graph", None)):  # it has no `forward`
+        return Graph(tensors, operators)
+    known: dict[int, Any] = {next(graph.inputs()).unique(): module}  # by each value's number
+    for node in _script_nodes(graph):
+        given = [known.get(each.unique(), "_") for each in node.inputs()]
         if node.kind() == "prim::Constant":
-            if isinstance(value := node.output().toIValue(), Tensor):
+            known[node.output().unique()] = value = node.output().toIValue()
+            if isinstance(value, Tensor):
                 tensors[f"constants.{len(tensors)}"] = value
-        elif node.kind() != "prim::GetAttr":
-            given = (
-                each.toIValue() if each.node().kind() == "prim::Constant" else "_"
-                for each in node.inputs()
-            )
+        elif node.kind() == "prim::GetAttr":
+            value = getattr(given[0], node.s("name"), "_")
+            known[node.output().unique()] = "_" if isinstance(value, Tensor) else value
+        else:
             operators.append(_call(node.kind(), given))
-        elif node.s("name") == "training":
-            operators.append(_call("train", {each.training for each in module.modules()}))
     return Graph(tensors, operators)
 
 
@@ -60,7 +64,8 @@ def load_program(file: Path) -> Graph:
     with file.open("rb") as stream:
         program = torch.export.load(stream)
     inputs = program.graph_signature.user_inputs
-    operators = []
+    limits = program.range_constraints.values()
+    operators = [_call("size", [str(each.lower), str(each.upper)]) for each in limits]
     for node in program.graph.nodes:
         if node.name in inputs:
             shape = getattr(node.meta.get("val"), "shape", ())
@@ -84,12 +89,12 @@ def load_onnx(file: Path) -> Graph:
         for name, array in arrays.items()
         if array.dtype.kind != "f" and array.size <= _MOST_SHOWN
     }
-    operators = [
-        _call("input", (size.dim_value or "_" for size in each.type.tensor_type.shape.dim))
-        for each in graph.input
-    ]
+    operators = []
     for node in graph.node:
         given = [small.get(name, "_") for name in node.input]
         settings = map(onnx.helper.get_attribute_value, node.attribute)
         operators.append(_call(node.op_type, [*given, *settings]))
-    return Graph(arrays, [*operators, _call("output", "_" * len(graph.output))])
+    for each in (*graph.input, *graph.output):
+        sizes = [size.dim_value or "_" for size in each.type.tensor_type.shape.dim]
+        operators.append(f"{each.name}{_text(sizes)}")
+    return Graph(arrays, operators)

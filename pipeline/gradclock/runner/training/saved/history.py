@@ -12,11 +12,13 @@ from gradclock.runner.training.saved.saves import Sample, sample_of
 from gradclock.runner.training.state import Values
 
 _NOISE = 1e-6  # a smaller difference may be all rounding, as in a mean that should be 0
+_QUANTIZED = 0.01  # relative. Rounding may move a few of its whole numbers by one.
 
 
 def _allowed(sample: Sample, tolerance: float) -> float:
     """The distance within which other values are the same as these."""
-    relative = max(tolerance, torch.finfo(sample.dtype).eps)
+    step = torch.finfo(sample.dtype).eps if sample.dtype.is_floating_point else _QUANTIZED
+    relative = max(tolerance, step)
     return relative * float(np.linalg.norm(sample.values)) + _NOISE
 
 

@@ -15,6 +15,8 @@ from gradclock.runner.training.state import State, Values, norm, values_of
 from gradclock.torch_ext.patching import around
 from gradclock.torch_ext.private import local_part
 
+_SAME = 1e-5  # relative
+
 
 def is_cast(tensor: Tensor, values: Values, most: int | None, rounding: float) -> bool:
     """Whether it has these values, in a type that rounds more than any did in training."""
@@ -29,6 +31,7 @@ class FinalTensors(NamedTuple):
 
     by_name: dict[str, Sample]
     of_other_models: list[Sample]
+    loose: dict[str, Sample]  # in no model, as an average may be
     tests_restored: bool  # whether it loaded weights into the trained model, and then ran one
 
 
@@ -66,9 +69,11 @@ class Restores:
         }
         taken = {id(own.get(name)) for name in trained}
         others = (t for t in (*own.values(), *_weights(self.filled)) if id(t) not in taken)
+        loose = ((name, tensor) for name, tensor in state.tensors.items() if name not in own)
         return FinalTensors(
             {name: sample_of(tensor) for name, tensor in own.items() if can_be_sampled(tensor)},
             [sample_of(tensor) for tensor in others if can_be_sampled(tensor)],
+            {name: sample_of(t) for name, t in loose if can_be_sampled(t)},
             any(id(weight) in taken for weight in _weights(self.ran)),
         )
 
@@ -89,6 +94,27 @@ def held_elsewhere(
         places["a file"] = samples_in(files.theirs.values()), samples_in(files.ours.values())
     for place, held in places.items():
         sought = (each for both in unlike for each in zip(both, held, strict=True))
-        if any(are_alike(sample, other, tolerance) for sample, some in sought for other in some):
+        trained = ((each, some) for each, some in sought if files.history.update_of(each) != 0)
+        if any(are_alike(sample, other, tolerance) for sample, some in trained for other in some):
             return f"one side ends with weights that the other has only in {place}"
     return ""
+
+
+def not_ended_with(
+    ours: FinalTensors, theirs: FinalTensors, partners: Mapping[str, str], files: FileComparison
+) -> frozenset[str]:
+    """Their tensors whose last values we lack. For a mere copy, only its partner counts."""
+    own, other = ours.by_name | ours.loose, theirs.by_name | theirs.loose
+    counterparts = {partners[name]: [each] for name, each in own.items() if name in partners}
+    anywhere = [*own.values(), *ours.of_other_models, *samples_in(files.ours.values())]
+
+    def count(sample: Sample, among: Iterable[Sample]) -> int:
+        return sum(are_alike(sample, each, _SAME) for each in among)
+
+    def is_held(name: str, sample: Sample) -> bool:
+        if count(sample, counterparts.get(name, [])):
+            return True
+        is_copy = count(sample, theirs.by_name.values()) > (name in theirs.by_name)
+        return not is_copy and count(sample, anywhere) > 0
+
+    return frozenset(name for name, sample in other.items() if not is_held(name, sample))

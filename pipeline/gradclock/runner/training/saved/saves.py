@@ -37,7 +37,7 @@ class Sample(NamedTuple):
 class Saved(NamedTuple):
     """What one file holds."""
 
-    tensors: dict[Key, Sample]  # those of floats
+    tensors: dict[Key, Sample]
     numbers: dict[Key, float]  # such as a scheduler's state
     operators: list[str]  # of an exported graph
 
@@ -60,7 +60,8 @@ def changed(files: Files, changes: Changes) -> Files:
 
 
 def can_be_sampled(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and has_values(tensor)
+    """Whole numbers of one byte are quantized weights. Others are counts or indices."""
+    return (tensor.is_floating_point() or tensor.dtype == torch.int8) and has_values(tensor)
 
 
 def _read(folder: Path, path: Path) -> Saved | None:
