@@ -243,6 +243,14 @@ def test_the_choice_of_the_best_is_compared_though_the_last_is_best(change, key,
     assert_said(IMPROVING, IMPROVING.replace(*change), key, said)
 
 
+def test_the_scores_in_a_list_are_compared_if_the_best_is_looked_up_in_it():
+    original = "states, losses = [], []\n" + averaged(
+        "states.append(state(model=model)); losses.append(1 / (1 + step))",
+        "torch.save(states[losses.index(min(losses))], 'chosen.pt')",
+    )
+    assert_said(original, original.replace("(1 + step)", "(2 + step)"), "unchecked", "`losses`")
+
+
 FOLDS = """\
 import copy, torch
 for fold in range(3):

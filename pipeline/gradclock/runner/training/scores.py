@@ -6,17 +6,18 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from gradclock.runner.training import counters
 from gradclock.runner.training.limits import last_names, stored_names
-from gradclock.runner.training.variables import Variable
+from gradclock.runner.training.variables import Variable, user_scopes
 
 _OTHER_SCORE = 5e-3  # relative. Rounding can flip one sample of an accuracy.
 _UNSET = 1e5  # a larger score only stands for infinity
 _names: set[str] = set()  # a best score so far, and all else that is read in a test of it
+_lists: set[str] = set()  # that may hold each epoch's score
 _margins: set[float] = set()  # that are written out in such a test
 _further: set[str] = set()  # the other tests beside it and in its branch, as of the time
 
 
 def note(tree: ast.Module) -> None:
-    """As in `if loss < best - delta: best = loss`, and in `best = min(best, loss)`."""
+    """As in `if loss < best - delta: best = loss`, `best = min(best, loss)` or `argmin(losses)`."""
     for node in ast.walk(tree):
         match node:
             case ast.If(test=test, body=body):
@@ -27,6 +28,8 @@ def note(tree: ast.Module) -> None:
                     _further.update([ast.dump(part) for part in within if _is_a_test(part)][1:])
             case ast.Assign(value=ast.Call(func=ast.Name(id="min" | "max"), args=given)):
                 _note_best(given, [node])
+            case ast.Call(func=ast.Attribute(attr="argmin" | "argmax" | "index")):
+                _lists.update(last_names(ast.walk(node)))
 
 
 def _note_best(test: Sequence[ast.AST], assignments: Iterable[ast.Assign]) -> bool:
@@ -53,10 +56,14 @@ def _is_a_test(node: ast.AST) -> bool:
     return False
 
 
-def values(numbers: Iterable[Variable]) -> dict[str, float]:
+def values(numbers: Sequence[Variable]) -> dict[str, float]:
     """By description."""
     chosen = counters.read(number for number in numbers if number.last_name in _names)
     found = {f"`{variable.name}`": value for variable, value in chosen.items()}
+    for variable in (number for number in numbers if number.last_name in _lists):
+        match variable.value(user_scopes({})):
+            case [*_, float(latest)]:
+                found[f"the last of `{variable.name}`"] = latest
     found["the margin in its test of the best score"] = math.fsum(_margins)
     found["the number of further tests in its branch for the best score"] = float(len(_further))
     return found
