@@ -187,13 +187,21 @@ while step < 3000:
 """
 
 
-@pytest.mark.parametrize("skipping", [4, 5])
-def test_a_loop_and_a_pass_that_spans_its_rounds_skip_no_further_than_its_end(
-    skipping, monkeypatch
-):
+PASS_AFTER_PASS = ONE_LONG_PASS.replace(
+    "batches, step = iter(torch.utils.data.DataLoader(torch.randn(9000, 4), 2)), 0",
+    """def endless():
+    while True:
+        for batch in torch.utils.data.DataLoader(torch.randn(100, 4), 2):
+            yield batch
+batches, step = endless(), 0""",
+)
+
+
+@pytest.mark.parametrize("script", [ONE_LONG_PASS, PASS_AFTER_PASS], ids=["one", "many"])
+def test_a_loop_and_a_pass_that_spans_its_rounds_skip_no_further_than_its_end(script, monkeypatch):
     monkeypatch.setitem(lockstep.PACES, Pace.EVERY_STEP, (0.4, 16))
-    monkeypatch.setitem(lockstep.PACES, Pace.SKIPPING, (10, skipping))
-    assert check(ONE_LONG_PASS, ONE_LONG_PASS + "pass")["all_steps"] == 3000
+    monkeypatch.setitem(lockstep.PACES, Pace.SKIPPING, (10, 5))
+    assert check(script, script + "pass")["all_steps"] == 3000
 
 
 REPLAY = """\

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import islice, repeat
+from itertools import islice, pairwise, repeat
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
@@ -79,6 +79,16 @@ class Loop:
         self.skip: Skip | None = None
         self.is_at_end = self.is_endless = False
         self.passes_batches_on = False  # of a loader, perhaps after fetching ahead
+
+    @property
+    def has_pace(self) -> bool:
+        """Whether its latest rounds tell how many updates the next will hold.
+
+        A loop of single steps loses that when the loader that it draws from has just skipped.
+        """
+        pairs = pairwise(self.marks)
+        rates = {(b.updates - a.updates) / (b.position - a.position) for a, b in pairs}
+        return len(rates) == 1 or min(rates, default=0) >= BETWEEN_SKIPS
 
     def note_update(self, mark: Mark) -> None:
         self.updates += 1
@@ -174,18 +184,11 @@ class Loops:
         consumers = {loop.consumer for loop in own}
         return [loop for loop in own if loop not in consumers]
 
-    def _has_pace(self, outer: Loop, inner: Loop) -> bool:
-        """Whether its latest rounds were whole. A skip in a pass that spans them breaks one."""
-        if len(outer.marks) < 2:
-            return False
-        spans_rounds = inner.updates > self.updates - outer.marks[-1].updates + 1
-        return not spans_rounds or inner.in_a_row >= BETWEEN_SKIPS
-
     def to_skip(self, is_outer: bool) -> Loop | None:
         """The outermost loop, or else the newest within it that has run for some rounds."""
         active = self._active()
         if is_outer:
-            ready = [loop for loop in active[:-1][:1] if self._has_pace(loop, active[1])]
+            ready = [loop for loop in active[:-1][:1] if loop.has_pace]
         else:
             ready = [loop for loop in active[1:] or active if loop.in_a_row >= BETWEEN_SKIPS]
         return next((loop for loop in reversed(ready) if not (loop.skip or loop.is_at_end)), None)

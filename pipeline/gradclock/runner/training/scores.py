@@ -63,7 +63,7 @@ def values(numbers: Sequence[Variable]) -> dict[str, float]:
     for variable in (number for number in numbers if number.last_name in _lists):
         match variable.value(user_scopes({})):
             case [*_, float(latest)]:
-                found[f"the last of `{variable.name}`"] = latest
+                found[f"the last of `{variable.name}`"] = float(latest)
     found["the margin in its test of the best score"] = math.fsum(_margins)
     found["the number of further tests in its branch for the best score"] = float(len(_further))
     return found

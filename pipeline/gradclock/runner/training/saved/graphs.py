@@ -24,7 +24,7 @@ def _text(value: Any) -> str:
         return f"[{', '.join(map(_text, value))}]"
     if isinstance(value, float):
         return f"{value:.3g}"
-    return str(value) if isinstance(value, int | str | torch.dtype | None) else "_"
+    return str(value) if isinstance(value, int | str | bytes | torch.dtype | None) else "_"
 
 
 def _call(name: str, arguments: Iterable[Any]) -> str:
@@ -96,5 +96,6 @@ def load_onnx(file: Path) -> Graph:
         operators.append(_call(node.op_type, [*given, *settings]))
     for each in (*graph.input, *graph.output):
         sizes = [size.dim_value or "_" for size in each.type.tensor_type.shape.dim]
-        operators.append(f"{each.name}{_text(sizes)}")
+        name = each.name if each.name.isidentifier() else "_"  # or the exporter made it up
+        operators.append(f"{name}{_text(sizes)}")
     return Graph(arrays, operators)
