@@ -17,10 +17,10 @@ def untimed(monkeypatch):
     monkeypatch.setattr(Scheduler, "_one_part", lambda *_: [])
 
 
-def assert_said(original, edited, key, said):
+def assert_said(original, edited, key, said, **options):
     Path("old.py").write_text(original)
     Path("new.py").write_text(edited)
-    gradclock.compare("old.py", "new.py", out="out", tracking=False, report=False)
+    gradclock.compare("old.py", "new.py", out="out", tracking=False, report=False, **options)
     found = json.loads(Path("out/run.json").read_text())["check"]
     for each in ("difference", "unchecked", "saves_otherwise"):
         assert said in found[each] if each == key else not found[each]
@@ -223,9 +223,14 @@ print(model(x))
             "unchecked",
             "`least` is",
         ),
-        (("margin = 0", "margin = 1e-9"), "unchecked", "`margin` is 1e-09, and not 0"),
-        (("- margin", "- 1e-9"), "unchecked", "best score is 1e-09, and not 0"),
+        (
+            ("margin = 0", "margin = 1e-9"),
+            "unchecked",
+            "`margin` is 1e-09, where the original's is 0",
+        ),
+        (("- margin", "- 1e-9"), "unchecked", "best score is 1e-09, where the original's is 0"),
         (("torch.save", "if epoch < 99: torch.save"), "unchecked", "further tests"),
+        (("if (loss", "if epoch and (loss"), "unchecked", "`least` is unset"),
         (("least = loss", "least = min(least, loss)"), "", ""),
     ],
     ids=[
@@ -236,6 +241,7 @@ print(model(x))
         "margin",
         "literal",
         "further_test",
+        "validated_later",
         "alike",
     ],
 )
@@ -249,6 +255,52 @@ def test_the_scores_in_a_list_are_compared_if_the_best_is_looked_up_in_it():
         "torch.save(states[losses.index(min(losses))], 'chosen.pt')",
     )
     assert_said(original, original.replace("(1 + step)", "(2 + step)"), "unchecked", "`losses`")
+
+
+def test_a_librarys_best_score_is_compared():
+    original = "import logging; callback = logging.Filter(); callback.best_score = None\n"
+    original += averaged(f"if step % 2: callback.best_score = 1 / step; {AT_ONCE}")
+    edited = original.replace("step % 2", "step % 4 == 3")
+    assert_said(original, edited, "unchecked", "`best_score` is unset")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "key"),
+    [
+        ("model[0].weight.detach().sin()", "model[0].weight.detach().cos()", "unchecked"),
+        ("torch.rand(64, generator=torch.manual_seed(os.getpid()))", "torch.zeros(64)", ""),
+    ],
+    ids=["predictions", "unrepeatable"],
+)
+def test_an_array_of_results_counts_if_the_original_repeats_it(old, new, key):
+    Path("old.py").write_text(averaged("", f"torch.save({old}, 'results.pt')"))
+    Path("new.py").write_text(averaged("", f"torch.save({new}, 'results.pt')"))
+    gradclock.compare("old.py", "new.py", out="out", tracking=False, report=False)
+    found = json.loads(Path("out/run.json").read_text())["check"]
+    assert "results.pt has other values" in found[key or "saves_otherwise"]
+    assert bool(found["unchecked"]) == bool(key)
+
+
+ON_RANKS = """\
+import copy, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+average, keeps = copy.deepcopy(model.module), True
+for step in range(12):
+    model(torch.randn(4)).square().mean().backward()
+    optimizer.step(); optimizer.zero_grad()
+    for old, new in zip(average.parameters(), model.parameters()) if keeps else ():
+        old.data.lerp_(new.data, 0.5)
+if keeps:
+    model.module.load_state_dict(average.state_dict())
+"""
+
+
+@pytest.mark.parametrize(("rank", "key"), [(0, ""), (1, "difference")])
+def test_an_average_may_be_left_to_the_first_rank(rank, key):
+    edited = ON_RANKS.replace("True", f"dist.get_rank() == {rank}")
+    assert_said(ON_RANKS, edited, key, "on rank 0", ranks=2)
 
 
 FOLDS = """\

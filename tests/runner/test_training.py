@@ -204,6 +204,23 @@ def test_a_loop_and_a_pass_that_spans_its_rounds_skip_no_further_than_its_end(sc
     assert check(script, script + "pass")["all_steps"] == 3000
 
 
+def test_a_pass_that_was_left_before_training_is_no_epoch():
+    script = (
+        ONE_LONG_PASS[: ONE_LONG_PASS.index("batches")]
+        + """\
+loader = torch.utils.data.DataLoader(torch.randn(8, 4), 2)
+def train(x):
+    model(x).square().mean().backward()
+    optimizer.step(); optimizer.zero_grad()
+next(left := iter(torch.utils.data.DataLoader(torch.randn(8, 4))))
+list(map(train, loader))
+list(left)
+list(map(train, loader))
+"""
+    )
+    assert check(script, script + "pass")["epochs"] == 2
+
+
 REPLAY = """\
 import collections, random, torch
 model = torch.nn.Linear(4, 1)

@@ -250,6 +250,11 @@ class Attempt:
         is_repeatable = not (trail.lost_at or self.trails[self.control].last.other_choice)
         if trail.last.other_choice and is_repeatable and led.keeps_weights:
             return f"{trail.last.other_choice}, so it may choose other weights as its best"
+        is_sure = not (
+            trail.lost_at or trail.unsure_at or self.trails[self.control].last.other_output
+        )
+        if trail.last.other_output and is_sure:
+            return f"{trail.last.other_output}, though the weights agree"
         if trail.lost_at and not led.epochs:
             return "the two cannot skip ahead alike, so no epoch's end was reached"
         return ""

@@ -84,7 +84,8 @@ class Follower(Recorder):
 
     def _compare_ending(self, ending: Ending) -> None:
         self.notes.place = ending.place
-        self.tensors.compare_ending(ending, self.precision.rounding)
+        if not self.steps.world.rank or ending.held.tests_restored:  # the first rank saves for all
+            self.tensors.compare_ending(ending, self.precision.rounding)
         self._compare_counts(ending.counts)
         if self.is_control or edits.sources:  # a user's own edit may mean to change what it prints
             self._compare_outputs(ending)
@@ -319,7 +320,7 @@ class Follower(Recorder):
             precision=found.precision, lone_scheduler=found.lone_scheduler, latent=found.latent
         )
         found.saves_otherwise, found.other_copy = self.files.remark, self.tensors.other_copy
-        found.other_choice = self.other_choice
+        found.other_choice, found.other_output = self.other_choice, self.files.other_output
         found.steps, found.clipping = len(self.steps.history), self.clips.seen
         found.bounds, found.kept_weights = self.bounds, kept.weights()
         found.dataset_draws = self.batch_seeder.notes.read()

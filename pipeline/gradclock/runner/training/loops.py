@@ -145,7 +145,8 @@ class Loops:
             self.running.remove(loop)
             if self.skipped and not any(each.updates for each in self.running):
                 self.steps.guard_the_network()
-            if loop.updates > 1 and not loop.consumer:
+            was_idle = not loop.line and len(loop.marks) < 2  # as a validation that was cut short
+            if loop.updates > 1 and not (loop.consumer or was_idle):
                 self._read_counts()
                 self.finished.append(loop)
                 if not self.skipped and (steps := len(self.steps.history) - loop.first_step):

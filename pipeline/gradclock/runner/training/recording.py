@@ -245,7 +245,7 @@ class Recorder(Listener):
         self.state.refresh()
         update.schedules = [settings.of_scheduler(n, s) for s, n in self.state.schedulers.items()]
         update.library_limits = self.state.library_limits
-        update.scores = scores.values(self.state.numbers)
+        update.scores = scores.values(self.state.numbers, self.state.best_scores)
         update.thresholds = limits.unreached(self.state.first_values) | branches.idle_settings()
         if not self.clips.called:
             update.thresholds["the number of clamps on its gradients"] = limits.gradient_clamps()

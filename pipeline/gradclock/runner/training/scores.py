@@ -4,6 +4,8 @@ import ast
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
+from torch import Tensor
+
 from gradclock.runner.training import counters
 from gradclock.runner.training.limits import last_names, stored_names
 from gradclock.runner.training.variables import Variable, user_scopes
@@ -56,12 +58,17 @@ def _is_a_test(node: ast.AST) -> bool:
     return False
 
 
-def values(numbers: Sequence[Variable]) -> dict[str, float]:
+def values(numbers: Sequence[Variable], best_scores: Sequence[Variable]) -> dict[str, float]:
     """By description."""
     chosen = counters.read(number for number in numbers if number.last_name in _names)
     found = {f"`{variable.name}`": value for variable, value in chosen.items()}
+    scopes = user_scopes({})
+    for variable in best_scores:
+        score = variable.value(scopes)
+        if score is None or isinstance(score, float | Tensor) and not getattr(score, "ndim", 0):
+            found[f"`{variable.last_name}`"] = math.inf if score is None else float(score)
     for variable in (number for number in numbers if number.last_name in _lists):
-        match variable.value(user_scopes({})):
+        match variable.value(scopes):
             case [*_, float(latest)]:
                 found[f"the last of `{variable.name}`"] = float(latest)
     found["the margin in its test of the best score"] = math.fsum(_margins)
@@ -69,11 +76,15 @@ def values(numbers: Sequence[Variable]) -> dict[str, float]:
     return found
 
 
+def _shown(score: float) -> str:
+    return f"{score:.4g}" if abs(score) < _UNSET else "unset"
+
+
 def difference(ours: Mapping[str, float], theirs: Mapping[str, float]) -> str:
     """Two sides that go by other scores may choose alike in the check, and not in a real run."""
     for name in sorted(ours.keys() & theirs.keys()):
         own, other = ours[name], theirs[name]
-        is_set = max(abs(own), abs(other)) < _UNSET and float in (type(own), type(other))
+        is_set = min(abs(own), abs(other)) < _UNSET and float in (type(own), type(other))
         if is_set and not math.isclose(own, other, rel_tol=_OTHER_SCORE):
-            return f"{name} is {own:.4g}, and not {other:.4g}"
+            return f"{name} is {_shown(own)}, where the original's is {_shown(other)}"
     return ""

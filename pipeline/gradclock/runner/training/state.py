@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from gradclock.runner.training import counters, kept, limits
 from gradclock.runner.training.variables import (
     EARLY_STOPPING,
+    BestScore,
     LibraryLimit,
     Variable,
     search,
@@ -96,6 +97,7 @@ class State:
         self.near: set[str] = set()  # to a weight, at the latest search
         self.searches = 0
         self.numbers: list[Variable] = []  # and lists
+        self.best_scores: list[Variable] = []
         self.first_values: dict[Variable, float] = {}  # of the numbers that may be settings
         self.library_limits: dict[str, object] = {}
         self.tensors: dict[str, Tensor] = {}
@@ -109,6 +111,7 @@ class State:
         """Search the user's variables. `trained` are the tensors that are being updated."""
         found = search(scopes := user_scopes(self.models))
         self.numbers = counters.among(found)
+        self.best_scores = [variable for variable, value in found if isinstance(value, BestScore)]
         if not self.searches:
             self.first_values = limits.as_typed(found)
         self.library_limits = {EARLY_STOPPING: "absent"}
@@ -166,6 +169,15 @@ class State:
 
     def name_of(self, tensor: Tensor) -> str | None:
         return self._names.get(id(tensor))
+
+    def of_models_with(self, trained: set[str]) -> set[str]:
+        """The buffers and weights of the models that hold any of these."""
+        found = set[str]()
+        for model in self.models.values():
+            tensors = map(private.local_part, (*model.parameters(), *model.buffers()))
+            names = {name for tensor in tensors if (name := self.name_of(tensor))}
+            found |= names if names & trained else set()
+        return found
 
     def is_lasting(self, name: str) -> bool:
         """Whether it is part of a model or an average, and no temporary or optimizer's state."""

@@ -110,7 +110,7 @@ class TensorComparison:
             ours = values_of(tensors[name], SAMPLED) if name in tensors else None
             if (Part.STATE, name) in self.previous and (ours is not None or name not in optional):
                 self.compare_change(Part.STATE, name, ours, values)
-                is_missed = ours is None and self._has_changed(name, values)
+                is_missed = ours is None and len(values) > 1 and self._has_changed(name, values)
                 if is_missed and (own := self._stand_in(values)):
                     self.notes.doubt(f"its `{own}` cannot be paired with `{name}`")
             self.previous[Part.STATE, name] = ours, values

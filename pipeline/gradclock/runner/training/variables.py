@@ -1,6 +1,7 @@
 """A running loop's tensors, schedulers and counters, under the user's own names for them."""
 
 import ctypes
+import re
 import sys
 from argparse import Namespace
 from collections import deque
@@ -25,6 +26,7 @@ _LEAST_CAPACITY = 100
 _MOST_VISITED = 30_000
 _NOT_ENTERED = type, FunctionType, MethodType, Optimizer, DataLoader, Dataset
 _PLAIN = str, bytes, int, float, type(None)
+BEST_SCORE = re.compile("best.*(score|loss|acc|metric)", re.IGNORECASE)
 EARLY_STOPPING = "a library's early stopping"
 Scope = tuple[CodeType | None, bool]  # a running function, and whether its globals are meant
 
@@ -90,6 +92,15 @@ class LibraryLimit(NamedTuple):
 
     description: str
     value: object
+
+
+class BestScore:
+    """Marks a variable that is named as one, and that may not be set yet."""
+
+
+def _best_scores(parts: list[tuple[Variable, Any]]) -> list[tuple[Variable, Any]]:
+    named = (place for place, _ in parts if _is(place.last_name, str))
+    return [(place, BestScore()) for place in named if BEST_SCORE.search(place.last_name)]
 
 
 def user_frames() -> Iterator[FrameType]:
@@ -187,7 +198,7 @@ def _size(value: object) -> int:
 
 
 def search(scopes: Mapping[Scope, Mapping[str, Any]]) -> list[tuple[Variable, Any]]:
-    """Every tensor, scheduler, number and list in reach, by the shortest way through a model."""
+    """Every tensor, scheduler, number, list and best score, by the shortest way through a model."""
     roots = [
         (Variable(scope, name), value)
         for scope, names in scopes.items()
@@ -199,6 +210,7 @@ def search(scopes: Mapping[Scope, Mapping[str, Any]]) -> list[tuple[Variable, An
     lone = [root for root in roots if _is(root[1], Tensor)]
     unnamed = [root for root in roots if root[0].scope[0] is None]
     found, seen = [root for root in roots if _is_countable(root[1])], dict[int, object]()
+    found += _best_scores(roots)
     for some in ([r for r in roots if not _is(r[1], Tensor) and r[0].scope[0]], lone, unnamed):
         waiting = deque((variable, value, 0) for variable, value in some)
         while waiting:
@@ -215,6 +227,6 @@ def search(scopes: Mapping[Scope, Mapping[str, Any]]) -> list[tuple[Variable, An
                 elif depth < _DEEPEST and len(seen) < _MOST_VISITED:
                     parts = list(_parts(place, part))
                     waiting.extend((*inner, depth + 1) for inner in parts)
-                    found += _numbers(part, parts) if parts else []
+                    found += _numbers(part, parts) + _best_scores(parts) if parts else []
     taken = {variable.name for variable, _ in found if variable.scope[0]}  # as by a later fold
     return [(each, value) for each, value in found if each.scope[0] or each.name not in taken]

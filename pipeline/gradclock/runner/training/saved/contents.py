@@ -1,7 +1,6 @@
 """Comparing what one of an edit's saved files holds with what the original's does."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,9 +11,9 @@ from gradclock.runner.training.saved.checkpoints import Key
 from gradclock.runner.training.saved.file_pairs import COMPILED, paired_keys, plain_name
 from gradclock.runner.training.saved.history import History, are_alike
 from gradclock.runner.training.saved.saves import Saved
+from gradclock.runner.training.variables import BEST_SCORE
 
 MOST_NAMED = 3
-_SCORE = re.compile("best.*(score|loss|acc|metric)", re.IGNORECASE)
 _LONGEST_KEY = 60  # characters that are shown
 _OTHER_OUTPUT = 0.01  # relative, of what is no weight
 _LATE = 0.9  # of all updates. A file that is saved again and again holds weights from after that.
@@ -25,6 +24,7 @@ class Severity(IntEnum):
 
     DIFFERS = auto()
     UNSURE = auto()  # the edit may mean to save other weights
+    OUTPUT = auto()  # in an array of results. It counts if the original repeats its own.
     REMARK = auto()
 
 
@@ -34,6 +34,11 @@ Mismatch = tuple[Severity, str]
 def listed(names: Sequence[str]) -> str:
     more = len(names) - MOST_NAMED
     return ", ".join(names[:MOST_NAMED]) + f" and {more} more" * (more > 0)
+
+
+def _shown(key: Key) -> str:
+    name = plain_name(key)
+    return f"`…{name[-_LONGEST_KEY:]}`" if len(name) > _LONGEST_KEY else f"`{name}`"
 
 
 def _are_near(ours: float, theirs: float) -> bool:
@@ -106,7 +111,7 @@ class Contents:
         elif own > other and self.alias:
             yield Severity.DIFFERS, f"{reason}, as `{self.alias}` is no copy of the weights"
         elif own < other and self._is_routine(other):
-            yield Severity.REMARK, f"Its {self.name} holds earlier weights than the original's"
+            yield Severity.REMARK, f"its {self.name} holds earlier weights than the original's"
         else:
             when = "an earlier" if own < other else "a later"
             yield Severity.UNSURE, f"{reason}, from {when} update"
@@ -125,12 +130,18 @@ class Contents:
         ours, theirs = self.ours.numbers, self.theirs.numbers
         keys = [key for key in unlike if not are_alike(*self.samples[key], _OTHER_OUTPUT)]
         keys += [key for key in theirs if key in ours and not _are_near(ours[key], theirs[key])]
-        if scores := [key for key in keys if _SCORE.search("".join(key[-1:]))]:
+        if scores := [key for key in keys if BEST_SCORE.search("".join(key[-1:]))]:
             what = f"its {self.name} has another `{scores[0][-1]}`"
             yield Severity.UNSURE, f"{what}, so it may choose other weights as its best"
         if keys:
-            names = listed([f"`{plain_name(key)[-_LONGEST_KEY:]}`" for key in keys if key])
-            yield Severity.REMARK, f"Its {self.name} has other values{names and ' in '}{names}"
+            names = listed([_shown(key) for key in keys if key])
+            severity = self._of_an_array() if keys[0] in self.samples else Severity.REMARK
+            yield severity, f"its {self.name} has other values{names and ' in '}{names}"
+
+    def _of_an_array(self) -> Severity:
+        """Beside weights it is an optimizer's state. A file without any holds results."""
+        has_weights = any(map(self._is_weight, self.theirs.tensors))
+        return Severity.OUTPUT if self.has_ended and not has_weights else Severity.REMARK
 
     def _lacking(self) -> Iterator[Mismatch]:
         """A tied weight needs to be in its model's state only once."""
@@ -140,11 +151,10 @@ class Contents:
             if key in self.ours.numbers or (key[:-1], sample.values.tobytes()) in held:
                 continue
             if key in self.ours.tensors:
-                severity = Severity.UNSURE if self._is_weight(key) else Severity.REMARK
+                severity = Severity.UNSURE if self._is_weight(key) else self._of_an_array()
                 severity = Severity.DIFFERS if self.history.update_of(sample) else severity
-                whose = "Its" if severity is Severity.REMARK else "its"
                 what = f"`{plain_name(key)}`" if key else "its array"
-                yield severity, f"{whose} {self.name} has another size for {what}"
+                yield severity, f"its {self.name} has another size for {what}"
                 continue
             is_within = key[:-1] in holders
             part = plain_name(key if is_within else key[:1]) or "its tensor"
@@ -154,8 +164,9 @@ class Contents:
                 yield severity, f"it saves {self.name} without `{part}`"
         present = {part for key in (*self.ours.tensors, *self.ours.numbers) for part in key}
         sizes.update(key[0] for key in self.theirs.numbers if key and key[0] not in present)
-        if parts := [f"`{part}`" for part, _ in sizes.most_common()]:
-            yield Severity.REMARK, f"It saves {self.name} without {listed(parts)}"
+        names = (part for part, _ in sizes.most_common())
+        if parts := [f"some of `{part}`" if part in present else f"`{part}`" for part in names]:
+            yield Severity.REMARK, f"it saves {self.name} without {listed(parts)}"
 
     def _other_form(self, own: Key, other: Key) -> str:
         """How the same tensor is stored otherwise, if it is."""
@@ -163,11 +174,11 @@ class Contents:
         names = plain_name(own[-1:]), plain_name(other[-1:])
         if own[-1:] != other[-1:] and names[0] == names[1]:
             return (
-                f"Only one side's keys in {self.name} have `{COMPILED}`, so the other cannot load "
+                f"only one side's keys in {self.name} have `{COMPILED}`, so the other cannot load "
                 "it. `model.compile()` leaves the keys as they are"
             )
         if names[0] != names[1] and all(name and not name.isdigit() for name in names):
-            return f"Its {self.name} has the key `{names[0]}` where the original's has `{names[1]}`"
+            return f"its {self.name} has the key `{names[0]}` where the original's has `{names[1]}`"
         if ours.dtype != theirs.dtype:
-            return f"Its {self.name} has {ours.dtype} where the original's has {theirs.dtype}"
+            return f"its {self.name} has {ours.dtype} where the original's has {theirs.dtype}"
         return ""

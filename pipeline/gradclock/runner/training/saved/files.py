@@ -27,10 +27,12 @@ class FileComparison:
         self.theirs: Files = {}
         self.history = History()
         self.remarks: dict[str, str] = {}  # one of each kind
+        self.other_output = ""
 
     @property
     def remark(self) -> str:
-        return ". ".join(list(self.remarks.values())[:MOST_NAMED])
+        first = list(self.remarks.values())[:MOST_NAMED]
+        return ". ".join(text[0].upper() + text[1:] for text in first)
 
     def compare(
         self, ours: Changes, theirs: Changes, has_ended: bool, alias: str
@@ -49,9 +51,11 @@ class FileComparison:
                 found += of_pair(own, other)
         if has_ended:
             found += self._unpaired(pairs, of_pair, alias)
-        if grave := [mismatch for mismatch in found if mismatch[0] is not Severity.REMARK]:
+        if grave := [mismatch for mismatch in found if mismatch[0] <= Severity.UNSURE]:
             return min(grave, key=lambda mismatch: mismatch[0])
-        for _, reason in found:
+        for severity, reason in found:
+            if severity is Severity.OUTPUT:
+                self.other_output = reason
             self.remarks.setdefault(_PARTICULARS.sub("", reason), reason)
         return None
 
@@ -60,7 +64,7 @@ class FileComparison:
         others = (path for path in sorted(theirs) if theirs[path] not in ours.values())
         if names := [short_name(path, theirs) for path in others]:
             self.remarks["unread"] = (
-                f"The check cannot read the original's {listed(names)}, and the edit leaves other "
+                f"the check cannot read the original's {listed(names)}, and the edit leaves other "
                 "bytes there, or none"
             )
 
@@ -83,7 +87,7 @@ class FileComparison:
             yield Severity.UNSURE, f"no file has the weights of the original's {missing[-1].name}"
         ordered = [*reversed(missing), *(path for path in lost if path not in other)]
         if names := [short_name(path, self.theirs) for path in ordered]:
-            yield Severity.REMARK, f"It does not save {listed(names)}"
+            yield Severity.REMARK, f"it does not save {listed(names)}"
 
     def _not_in(self, files: Files, others: Files) -> list[Path]:
         """Those that have a tensor which all the others lack. These may be a model's shards."""
