@@ -303,6 +303,25 @@ def test_an_average_may_be_left_to_the_first_rank(rank, key):
     assert_said(ON_RANKS, edited, key, "on rank 0", ranks=2)
 
 
+@pytest.mark.parametrize("tested", ["average", "model.module"])
+def test_a_rank_that_runs_the_average_must_have_kept_it(tested):
+    original = ON_RANKS + f"{tested}(torch.ones(4))"
+    edited = original.replace("True", "dist.get_rank() == 0")
+    assert_said(original, edited, "difference", "on rank 1", ranks=2)
+
+
+def test_a_loss_may_be_logged_less_often():
+    original = averaged("", "torch.save(torch.ones(12), 'losses.pt')")
+    assert_said(original, original.replace("ones(12)", "ones(3)"), "saves_otherwise", "size")
+
+
+def test_statistics_that_change_after_the_best_was_loaded_are_a_difference():
+    tested = "model.load_state_dict(best); model.eval()(torch.randn(8, 4))"
+    original = averaged(AT_5 + AT_ONCE, tested)
+    edited = original.replace(".eval()", "")
+    assert_said(original, edited, "difference", "running_")
+
+
 FOLDS = """\
 import copy, torch
 for fold in range(3):

@@ -11,9 +11,11 @@ from gradclock.errors import BadInput
 from gradclock.runner import edits
 from gradclock.runner.loops.steps import Ended, Finished, Steps
 from gradclock.runner.training import branches, kept, scores, settings
+from gradclock.runner.training.calls import Calls
 from gradclock.runner.training.loops import Skip
 from gradclock.runner.training.messages import (
     Followed,
+    Measure,
     Part,
     Strictness,
 )
@@ -57,6 +59,7 @@ class Follower(Recorder):
         self.began_alike: dict[str, bool] = {}  # for each counter that both sides have
         self.largest_loss = self.whole = 0.0
         self.scaling, self.files = Scaling(), FileComparison()
+        self.calls, self.held_back = Calls(), list[Measure]()  # on ranks beside the first
 
     def _compare_settings(self, ours: Update, theirs: Update) -> None:
         """A scheduler that only one side has is vouched for once the rates have changed alike."""
@@ -84,7 +87,7 @@ class Follower(Recorder):
 
     def _compare_ending(self, ending: Ending) -> None:
         self.notes.place = ending.place
-        if not self.steps.world.rank or ending.held.tests_restored:  # the first rank saves for all
+        if not (self.steps.world.rank and ending.held.only_loads):  # the first rank saves for all
             self.tensors.compare_ending(ending, self.precision.rounding)
         self._compare_counts(ending.counts)
         if self.is_control or edits.sources:  # a user's own edit may mean to change what it prints
@@ -177,6 +180,8 @@ class Follower(Recorder):
             if self.ending:
                 self.notes.differ("it goes on training after the original has ended")
             self.wait()
+        if self.steps.world.rank and not self.count:
+            self.calls.watch(self.stack)
         self.update = theirs = self.coming.popleft()
         self.notes.place, self.unused = theirs.place, set(theirs.weights)
         for skips in zip(update.skips_made, theirs.skips_made, strict=False):
@@ -299,6 +304,15 @@ class Follower(Recorder):
         self.notes.found.unsure_at = self.notes.found.unsure_at or self.notes.place.update
         self.notes.differ(f"it fails with {str(error).splitlines()[-1]}")
 
+    def _in_use(self, measures: list[Measure]) -> list[Measure]:
+        """Those of a model or an average are held back until this rank has called it."""
+        names = {self.tensors.partners.get(own) for own in self.state.names_in(self.calls.modules)}
+        waiting, self.held_back, used = [*self.held_back, *measures], [], list[Measure]()
+        for measure in waiting:
+            is_used = measure.part != Part.STATE or measure.name in names
+            (used if is_used else self.held_back).append(measure)
+        return used
+
     def follow(self, file: Path) -> Followed:
         """Go through the updates that the leader left in `file`."""
         with self._own(file).open("rb") as stream:
@@ -316,6 +330,8 @@ class Follower(Recorder):
             self._fail(error)
         self._compare_files(stretch)
         found = self.notes.found
+        if self.steps.world.rank:
+            found.measures = self._in_use(found.measures)
         self.notes.found = Followed(
             precision=found.precision, lone_scheduler=found.lone_scheduler, latent=found.latent
         )

@@ -60,11 +60,8 @@ class Leader(Recorder):
             skip.count, skip.is_trial, self.has_tried = _TRIAL, True, True
         return skip
 
-    def _watched(self, trained: set[str]) -> dict[str, Values]:
-        """An edit may leave averages and copies to the first rank."""
-        left_out = trained | self.state.unwatched
-        if self.steps.world.rank:
-            left_out |= self.state.tensors.keys() - self.state.of_models_with(trained)
+    def _watched(self, left_out: set[str]) -> dict[str, Values]:
+        left_out = left_out | self.state.unwatched
         tensors = self.state.tensors.items()
         return {name: values_of(t, SAMPLED) for name, t in tensors if name not in left_out}
 

@@ -170,14 +170,10 @@ class State:
     def name_of(self, tensor: Tensor) -> str | None:
         return self._names.get(id(tensor))
 
-    def of_models_with(self, trained: set[str]) -> set[str]:
-        """The buffers and weights of the models that hold any of these."""
-        found = set[str]()
-        for model in self.models.values():
-            tensors = map(private.local_part, (*model.parameters(), *model.buffers()))
-            names = {name for tensor in tensors if (name := self.name_of(tensor))}
-            found |= names if names & trained else set()
-        return found
+    def names_in(self, models: Iterable[nn.Module]) -> set[str]:
+        """Of their weights and buffers."""
+        tensors = {t for model in models for t in (*model.parameters(), *model.buffers())}
+        return set(filter(None, (self.name_of(private.local_part(t)) for t in tensors)))
 
     def is_lasting(self, name: str) -> bool:
         """Whether it is part of a model or an average, and no temporary or optimizer's state."""

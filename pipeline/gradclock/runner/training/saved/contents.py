@@ -1,6 +1,7 @@
 """Comparing what one of an edit's saved files holds with what the original's does."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from gradclock.runner.training.saved.saves import Saved
 from gradclock.runner.training.variables import BEST_SCORE
 
 MOST_NAMED = 3
+_LOG = re.compile("loss|curve|hist|metric|log(?!it)", re.IGNORECASE)  # in a file's name
 _LONGEST_KEY = 60  # characters that are shown
 _OTHER_OUTPUT = 0.01  # relative, of what is no weight
 _LATE = 0.9  # of all updates. A file that is saved again and again holds weights from after that.
@@ -139,9 +141,10 @@ class Contents:
             yield severity, f"its {self.name} has other values{names and ' in '}{names}"
 
     def _of_an_array(self) -> Severity:
-        """Beside weights it is an optimizer's state. A file without any holds results."""
+        """Beside weights it is an optimizer's state. A file without any holds results, or a log."""
         has_weights = any(map(self._is_weight, self.theirs.tensors))
-        return Severity.OUTPUT if self.has_ended and not has_weights else Severity.REMARK
+        is_result = self.has_ended and not (has_weights or _LOG.search(self.name))
+        return Severity.OUTPUT if is_result else Severity.REMARK
 
     def _lacking(self) -> Iterator[Mismatch]:
         """A tied weight needs to be in its model's state only once."""

@@ -33,6 +33,7 @@ class FinalTensors(NamedTuple):
     of_other_models: list[Sample]
     loose: dict[str, Sample]  # in no model, as an average may be
     tests_restored: bool  # whether it loaded weights into the trained model, and then ran one
+    only_loads: bool  # whether it loaded weights, and then ran no model
 
 
 class Restores:
@@ -75,6 +76,7 @@ class Restores:
             [sample_of(tensor) for tensor in others if can_be_sampled(tensor)],
             {name: sample_of(t) for name, t in loose if can_be_sampled(t)},
             any(id(weight) in taken for weight in _weights(self.ran)),
+            bool(self.filled) and not self.ran,
         )
 
 
@@ -103,9 +105,13 @@ def held_elsewhere(
 def not_ended_with(
     ours: FinalTensors, theirs: FinalTensors, partners: Mapping[str, str], files: FileComparison
 ) -> frozenset[str]:
-    """Their tensors whose last values we lack. For a mere copy, only its partner counts."""
+    """Their tensors whose last values we lack. For a mere copy, only its partner counts.
+
+    So it is if the partner is in a model, which the script may use.
+    """
     own, other = ours.by_name | ours.loose, theirs.by_name | theirs.loose
     counterparts = {partners[name]: [each] for name, each in own.items() if name in partners}
+    in_models = {partners.get(name) for name in ours.by_name}
     anywhere = [*own.values(), *ours.of_other_models, *samples_in(files.ours.values())]
 
     def count(sample: Sample, among: Iterable[Sample]) -> int:
@@ -114,6 +120,8 @@ def not_ended_with(
     def is_held(name: str, sample: Sample) -> bool:
         if count(sample, counterparts.get(name, [])):
             return True
+        if name in in_models:
+            return False
         is_copy = count(sample, theirs.by_name.values()) > (name in theirs.by_name)
         return not is_copy and count(sample, anywhere) > 0
 

@@ -1,0 +1,20 @@
+"""The modules that a rank calls. An edit may leave one that it never calls to the first rank."""
+
+from contextlib import ExitStack
+from weakref import WeakSet
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+
+class Calls:
+    def __init__(self) -> None:
+        self.modules = WeakSet[nn.Module]()
+
+    def watch(self, stack: ExitStack) -> None:
+        stack.enter_context(register_module_forward_pre_hook(self._note))
+
+    def _note(self, module: nn.Module, _: object) -> None:
+        if not torch.compiler.is_compiling():
+            self.modules.add(module)
