@@ -310,6 +310,14 @@ def test_a_rank_that_runs_the_average_must_have_kept_it(tested):
     assert_said(original, edited, "difference", "on rank 1", ranks=2)
 
 
+def test_a_rank_that_evaluates_may_use_its_average_in_another_model():
+    original = (
+        ON_RANKS[: ON_RANKS.rindex("if keeps")] + "copy.deepcopy(average).eval()(torch.ones(4))"
+    )
+    edited = original.replace("True", "dist.get_rank() == 0")
+    assert_said(original, edited, "unchecked", "rank 1 does not keep `average.", ranks=2)
+
+
 def test_a_loss_may_be_logged_less_often():
     original = averaged("", "torch.save(torch.ones(12), 'losses.pt')")
     assert_said(original, original.replace("ones(12)", "ones(3)"), "saves_otherwise", "size")

@@ -255,6 +255,8 @@ class Attempt:
         )
         if trail.last.other_output and is_sure:
             return f"{trail.last.other_output}, though the weights agree"
+        if trail.last.stale and not trail.lost_at:
+            return f"{trail.last.stale}, and may use it to evaluate a model"
         if trail.lost_at and not led.epochs:
             return "the two cannot skip ahead alike, so no epoch's end was reached"
         return ""

@@ -36,6 +36,7 @@ from gradclock.torch_ext.batch import is_writable
 _NUDGE = 8 * FLOAT32  # more than another kernel's rounding, so that a control errs more than it
 _SMALL = 1e-3  # of the whole gradient. A smaller tensor's error is measured against this.
 _LEAST_READOUT = 1e-3  # a smaller one may be a rounding error itself
+_STALE = 0.01  # of a tensor's change
 _SAVED_ALIKE = 1e-4  # relative
 
 
@@ -87,7 +88,8 @@ class Follower(Recorder):
 
     def _compare_ending(self, ending: Ending) -> None:
         self.notes.place = ending.place
-        if not (self.steps.world.rank and ending.held.only_loads):  # the first rank saves for all
+        is_used = self.calls.has_any_since_update and not ending.held.only_loads
+        if is_used or not self.steps.world.rank:  # the first rank saves for all
             self.tensors.compare_ending(ending, self.precision.rounding)
         self._compare_counts(ending.counts)
         if self.is_control or edits.sources:  # a user's own edit may mean to change what it prints
@@ -182,6 +184,7 @@ class Follower(Recorder):
             self.wait()
         if self.steps.world.rank and not self.count:
             self.calls.watch(self.stack)
+        self.calls.has_any_since_update = False
         self.update = theirs = self.coming.popleft()
         self.notes.place, self.unused = theirs.place, set(theirs.weights)
         for skips in zip(update.skips_made, theirs.skips_made, strict=False):
@@ -313,6 +316,13 @@ class Follower(Recorder):
             (used if is_used else self.held_back).append(measure)
         return used
 
+    def _stale(self) -> str:
+        """One that is held back and far off, if this rank may have used it in another model."""
+        names = (measure.name for measure in self.held_back if measure.error > _STALE)
+        if self.calls.has_evaluated and (name := next(names, "")):
+            return f"rank {self.steps.world.rank} does not keep `{name}` as the original's does"
+        return ""
+
     def follow(self, file: Path) -> Followed:
         """Go through the updates that the leader left in `file`."""
         with self._own(file).open("rb") as stream:
@@ -332,6 +342,7 @@ class Follower(Recorder):
         found = self.notes.found
         if self.steps.world.rank:
             found.measures = self._in_use(found.measures)
+            found.stale = self._stale()
         self.notes.found = Followed(
             precision=found.precision, lone_scheduler=found.lone_scheduler, latent=found.latent
         )

@@ -236,6 +236,7 @@ class Followed:
     other_copy: str = ""  # of weights, put aside with other values than the leader's
     other_choice: str = ""  # a score or a margin that differs, and chooses the best weights
     other_output: str = ""  # a saved array that differs, such as of predictions
+    stale: str = ""  # an average or a copy that only the first rank keeps up
     not_ended_with: frozenset[str] | None = None  # of the leader's tensors, once both have ended
     steps: int = 0
     clipping: Clipping = Clipping()
@@ -271,7 +272,7 @@ class Followed:
 
 _ON_ANY_RANK = (
     "difference", "doubt", "lost_at", "unsure_at", "draws_otherwise", "precision", "lone_scheduler",
-    "latent", "saves_otherwise", "other_copy",
+    "latent", "saves_otherwise", "other_copy", "stale",
 )  # fmt: skip
 
 
