@@ -318,6 +318,16 @@ def test_a_rank_that_evaluates_may_use_its_average_in_another_model():
     assert_said(original, edited, "unchecked", "rank 1 does not keep `average.", ranks=2)
 
 
+def test_compiled_code_does_not_hide_that_a_rank_runs_its_model():
+    original = ON_RANKS + "model.module.compile(backend='eager'); model.module(torch.ones(4))"
+    edited = original.replace("\nif keeps:", "\nif dist.get_rank() == 0:")
+    Path("old.py").write_text(original)
+    Path("new.py").write_text(edited)
+    gradclock.compare("old.py", "new.py", out="out", tracking=False, report=False, ranks=2)
+    found = json.loads(Path("out/run.json").read_text())["check"]
+    assert found["difference"] or found["unchecked"]
+
+
 def test_a_loss_may_be_logged_less_often():
     original = averaged("", "torch.save(torch.ones(12), 'losses.pt')")
     assert_said(original, original.replace("ones(12)", "ones(3)"), "saves_otherwise", "size")

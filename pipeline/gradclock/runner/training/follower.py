@@ -89,7 +89,8 @@ class Follower(Recorder):
     def _compare_ending(self, ending: Ending) -> None:
         self.notes.place = ending.place
         is_used = self.calls.has_any_since_update and not ending.held.only_loads
-        if is_used or not self.steps.world.rank:  # the first rank saves for all
+        may_be_used = is_used or private.compilations()  # compiled code hides its calls
+        if may_be_used or not self.steps.world.rank:  # the first rank saves for all
             self.tensors.compare_ending(ending, self.precision.rounding)
         self._compare_counts(ending.counts)
         if self.is_control or edits.sources:  # a user's own edit may mean to change what it prints
@@ -319,7 +320,7 @@ class Follower(Recorder):
     def _stale(self) -> str:
         """One that is held back and far off, if this rank may have used it in another model."""
         names = (measure.name for measure in self.held_back if measure.error > _STALE)
-        if self.calls.has_evaluated and (name := next(names, "")):
+        if (self.calls.has_evaluated or private.compilations()) and (name := next(names, "")):
             return f"rank {self.steps.world.rank} does not keep `{name}` as the original's does"
         return ""
 
