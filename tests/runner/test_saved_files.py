@@ -155,18 +155,18 @@ def averaged(within, after="", steps=12):
         (AT_11 + AT_ONCE, ("", f"{FOLDED}; {AT_ONCE}"), "unchecked", "folds BatchNorm"),
         (AT_11 + TRACED, ("", TRACED.replace(".eval()", "")), "unchecked", "aten::batch_norm"),
         (AT_11 + DISTRIBUTED, ("", DISTRIBUTED.replace("(average", "(model")), "difference", "c/"),
-        (AT_11 + RAW, ("", RAW.replace("average", "model")), "saves_otherwise", "cannot read"),
+        (AT_11 + RAW, ("", RAW.replace("average", "model")), "unchecked", "not known"),
         (AT_11 + RAW, ("", RAW), "", ""),
         (AT_11 + INT8, ("", INT8.replace("100", "400")), "unchecked", "other values in q.pt"),
         (LINKED, (LINKED.replace("'3.pt'", "'2.pt'"),), "unchecked", "chosen.pt"),
         (
             AT_11 + WHOLE_MODEL,
             ("", WHOLE_MODEL.replace(".eval()", "")),
-            "saves_otherwise",
+            "unchecked",
             "`training`",
         ),
         (f"{AT_11}{KEEPS}; {ONCE[1]}", ONCE, "unchecked", "an earlier update"),
-        (CLASSES, (CLASSES.replace("'a', 'b'", "'b', 'a'"),), "saves_otherwise", "`classes`"),
+        (CLASSES, (CLASSES.replace("'a', 'b'", "'b', 'a'"),), "unchecked", "`classes`"),
     ],
     ids=[
         *("safetensors", "renamed", "buffers", "halved", "none", "no_optimizer", "no_average"),
@@ -279,6 +279,13 @@ def test_an_array_of_results_counts_if_the_original_repeats_it(old, new, key):
     found = json.loads(Path("out/run.json").read_text())["check"]
     assert "results.pt has other values" in found[key or "saves_otherwise"]
     assert bool(found["unchecked"]) == bool(key)
+
+
+@pytest.mark.parametrize(("saved", "key"), [("average", ""), ("model", "unchecked")])
+def test_a_text_may_hold_the_time_beside_its_weights(saved, key):
+    dump = "print(time.perf_counter() % 1e-3, NAME[0].weight.tolist(), file=open('w.txt', 'w'))"
+    original, edited = (averaged("", dump.replace("NAME", name)) for name in ("average", saved))
+    assert_said(original, edited, key, "w.txt")
 
 
 ON_RANKS = """\

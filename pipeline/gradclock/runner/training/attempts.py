@@ -250,11 +250,8 @@ class Attempt:
         is_repeatable = not (trail.lost_at or self.trails[self.control].last.other_choice)
         if trail.last.other_choice and is_repeatable and led.keeps_weights:
             return f"{trail.last.other_choice}, so it may choose other weights as its best"
-        is_sure = not (
-            trail.lost_at or trail.unsure_at or self.trails[self.control].last.other_output
-        )
-        if trail.last.other_output and is_sure:
-            return f"{trail.last.other_output}, though the weights agree"
+        if other_file := verdict.other_file(trail, self.trails[self.control]):
+            return other_file
         if trail.last.stale and not trail.lost_at:
             return f"{trail.last.stale}, and may use it to evaluate a model"
         if trail.lost_at and not led.epochs:
@@ -294,7 +291,7 @@ class Attempt:
             draws_otherwise=trail.draws_otherwise
             or trail.last.dataset_draws.falls_otherwise(led.dataset_draws),
             missed_branch=verdict.missed_branch(original.branches, trail.last.branches),
-            saves_otherwise=trail.last.saves_otherwise,
+            saves_otherwise="" if unchecked else trail.last.saves_otherwise,
             eased=f"{self.eased} {stopped}".strip(),
         )
 

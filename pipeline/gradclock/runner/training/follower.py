@@ -124,7 +124,8 @@ class Follower(Recorder):
             if reason := held_elsewhere(*ends):
                 self.notes.doubt(reason)
             self.notes.found.not_ended_with = not_ended_with(*ends)
-            self.files.compare_unread(self.saves.digests(), stretch.ending.unread)
+            unread = self.saves.unread(), stretch.ending.unread
+            self.notes.found.unread_off = self.files.compare_unread(*unread)
 
     def _compare_outputs(self, ending: Ending) -> None:
         readouts = self.readouts.by_code()
@@ -348,7 +349,7 @@ class Follower(Recorder):
             precision=found.precision, lone_scheduler=found.lone_scheduler, latent=found.latent
         )
         found.saves_otherwise, found.other_copy = self.files.remark, self.tensors.other_copy
-        found.other_choice, found.other_output = self.other_choice, self.files.other_output
+        found.other_choice, found.other_outputs = self.other_choice, self.files.other_outputs
         found.steps, found.clipping = len(self.steps.history), self.clips.seen
         found.bounds, found.kept_weights = self.bounds, kept.weights()
         found.dataset_draws = self.batch_seeder.notes.read()

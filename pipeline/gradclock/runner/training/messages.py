@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from gradclock.errors import counted
@@ -235,7 +236,10 @@ class Followed:
     saves_otherwise: str = ""  # how its files differ, where that may be meant
     other_copy: str = ""  # of weights, put aside with other values than the leader's
     other_choice: str = ""  # a score or a margin that differs, and chooses the best weights
-    other_output: str = ""  # a saved array that differs, such as of predictions
+    other_outputs: dict[Path, str] = field(default_factory=dict)  # how a file's results differ
+    unread_off: dict[str, float] = field(
+        default_factory=dict
+    )  # shares, for files of no known format
     stale: str = ""  # an average or a copy that only the first rank keeps up
     not_ended_with: frozenset[str] | None = None  # of the leader's tensors, once both have ended
     steps: int = 0

@@ -27,6 +27,7 @@ _LIMITS = {
 _LOSS = 1e-5  # a flip does not move the loss, so beside such a loss one update is enough
 _STRAYED = 1e-2  # a control's loss is not this far off by rounding
 _OTHER_BATCH = 1e-3
+_MOST_TIMES = 0.75  # of the numbers in a text. A file in which more differ by themselves is no log.
 Key = tuple[Part, str]
 
 
@@ -172,6 +173,19 @@ def difference(trail: Trail, control: Trail, rounding: float) -> Difference | No
     if earliest and trail.trial_at and 0 < earliest.place.update - trail.trial_at <= _AFTER_TRIAL:
         trail.lost_at, trail.after_trial = trail.trial_at, earliest
     return None if earliest and 0 < trail.lost_at <= earliest.place.update else earliest
+
+
+def other_file(trail: Trail, control: Trail) -> str:
+    """How a saved file differs beyond its known weights, where the control repeats it."""
+    if trail.lost_at:
+        return ""
+    for name, share in trail.last.unread_off.items():
+        if share > min(_MOST_TIMES, _SPREAD * control.last.unread_off.get(name, 0)):
+            return f"it has other values than the original's {name}, whose format is not known"
+    for path, reason in () if trail.unsure_at else trail.last.other_outputs.items():
+        if path not in control.last.other_outputs:
+            return f"{reason}, though the weights agree"
+    return ""
 
 
 def lone_clipping(ours: Clipping, theirs: Clipping) -> tuple[str, bool]:

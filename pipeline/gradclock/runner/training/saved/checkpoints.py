@@ -6,7 +6,6 @@ import re
 import shutil
 import warnings
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
@@ -37,7 +36,7 @@ _PLAIN = {  # by package, what may be called to build containers and arrays
 
 
 class Checkpoint(NamedTuple):
-    values: dict[Key, Tensor | float]
+    values: dict[Key, Tensor | float | str]
     operators: list[str]  # of an exported graph
 
 
@@ -88,13 +87,17 @@ def _load_torch(file: Path | io.BytesIO, mmap: bool = False) -> Any:
 def _load_zip(file: Path) -> Any:
     with zipfile.ZipFile(file) as archive:
         names = archive.namelist()
+        extras = {Path(n).name: [hex(archive.getinfo(n).CRC)] for n in names if "/extra/" in n}
     if names[0].endswith(".npy"):
         with np.load(file) as arrays:
             return dict(arrays)
     if any(name.endswith("/archive_format") for name in names):
         return graphs.load_program(file)
     loaded = _load_torch(file, mmap=True)
-    return graphs.of_script(loaded) if isinstance(loaded, torch.jit.ScriptModule) else loaded
+    if not isinstance(loaded, torch.jit.ScriptModule):
+        return loaded
+    tensors, operators = graphs.of_script(loaded)
+    return graphs.Graph({**tensors, **extras}, operators)
 
 
 def _load_hdf5(file: Path) -> Any:
@@ -161,12 +164,20 @@ def _opened(value: Any) -> Any:
     return tensors | {f"{name}.{key}": t for name, state in inner for key, t in state.items()}
 
 
-def _leaves(value: Any, key: Key, seen: set[int]) -> Iterator[tuple[Key, Tensor | float]]:
+def _is_a_row(value: Any) -> bool:
+    """As `tolist()` gives."""
+    is_long = isinstance(value, list) and len(value) > _MOST_SETTINGS
+    return is_long and all(isinstance(item, float) for item in value)
+
+
+def _leaves(value: Any, key: Key, seen: set[int]) -> Iterator[tuple[Key, Tensor | float | str]]:
     if isinstance(value, np.ndarray) and (value.dtype.kind == "f" or value.dtype == np.int8):
         value = torch.from_numpy(value)
     if isinstance(value, list) and value and all(isinstance(item, str) for item in value):
-        value = zlib.crc32(repr(value).encode())  # such as the names of classes
-    if isinstance(value, Tensor | int | float):
+        yield key, repr(value)  # such as the names of classes
+    elif _is_a_row(value):
+        yield key, torch.tensor(value, dtype=torch.float64)
+    elif isinstance(value, Tensor | int | float):
         yield key, value
     elif id(value) not in seen and len(key) < _DEEPEST:
         seen.add(id(value))

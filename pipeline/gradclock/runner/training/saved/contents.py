@@ -15,7 +15,11 @@ from gradclock.runner.training.saved.saves import Saved
 from gradclock.runner.training.variables import BEST_SCORE
 
 MOST_NAMED = 3
-_LOG = re.compile("loss|curve|hist|metric|log(?!it)", re.IGNORECASE)  # in a file's name
+_RECORD = re.compile(
+    "loss|curve|hist|metric|accuracy|elapsed|seconds|runtime|timestamp|log(?!i[st]|reg)"
+    "|(?<![a-z])(time|acc|lr)s?(?![a-z])",
+    re.IGNORECASE,
+)
 _LONGEST_KEY = 60  # characters that are shown
 _OTHER_OUTPUT = 0.01  # relative, of what is no weight
 _LATE = 0.9  # of all updates. A file that is saved again and again holds weights from after that.
@@ -26,7 +30,7 @@ class Severity(IntEnum):
 
     DIFFERS = auto()
     UNSURE = auto()  # the edit may mean to save other weights
-    OUTPUT = auto()  # in an array of results. It counts if the original repeats its own.
+    OUTPUT = auto()  # in what is no weight. It counts if the original repeats its own.
     REMARK = auto()
 
 
@@ -38,13 +42,20 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(names[:MOST_NAMED]) + f" and {more} more" * (more > 0)
 
 
+def is_a_record(name: str) -> bool:
+    """Whether a file or a key is named as a log of how training went, which no model reads."""
+    return bool(_RECORD.search(name))
+
+
 def _shown(key: Key) -> str:
     name = plain_name(key)
     return f"`…{name[-_LONGEST_KEY:]}`" if len(name) > _LONGEST_KEY else f"`{name}`"
 
 
-def _are_near(ours: float, theirs: float) -> bool:
+def _are_near(ours: float | str, theirs: float | str) -> bool:
     """Two whole numbers, such as counts of epochs, must be equal."""
+    if isinstance(ours, str) or isinstance(theirs, str):
+        return ours == theirs
     tolerance = 0 if isinstance(ours, int) and isinstance(theirs, int) else _OTHER_OUTPUT
     return math.isclose(ours, theirs, rel_tol=tolerance) or math.isnan(ours) and math.isnan(theirs)
 
@@ -128,22 +139,24 @@ class Contents:
         return self.was_saved_before and update >= _LATE * last and "best" not in self.name.lower()
 
     def _other_outputs(self, unlike: list[Key]) -> Iterator[Mismatch]:
-        """Beside the same weights: predictions, an optimizer's state, a count of epochs."""
+        """Beside the same weights: predictions, the inputs' statistics, a count of epochs."""
         ours, theirs = self.ours.numbers, self.theirs.numbers
         keys = [key for key in unlike if not are_alike(*self.samples[key], _OTHER_OUTPUT)]
         keys += [key for key in theirs if key in ours and not _are_near(ours[key], theirs[key])]
         if scores := [key for key in keys if BEST_SCORE.search("".join(key[-1:]))]:
             what = f"its {self.name} has another `{scores[0][-1]}`"
             yield Severity.UNSURE, f"{what}, so it may choose other weights as its best"
-        if keys:
-            names = listed([_shown(key) for key in keys if key])
-            severity = self._of_an_array() if keys[0] in self.samples else Severity.REMARK
-            yield severity, f"its {self.name} has other values{names and ' in '}{names}"
+        for severity in (Severity.OUTPUT, Severity.REMARK):
+            if some := [key for key in keys if self._of_no_weight(key) is severity]:
+                names = listed([_shown(key) for key in some if key])
+                yield severity, f"its {self.name} has other values{names and ' in '}{names}"
 
-    def _of_an_array(self) -> Severity:
-        """Beside weights it is an optimizer's state. A file without any holds results, or a log."""
+    def _of_no_weight(self, key: Key) -> Severity:
+        """Results and statistics count, as does a model's mode. Logs and other counts do not."""
         has_weights = any(map(self._is_weight, self.theirs.tensors))
-        is_result = self.has_ended and not (has_weights or _LOG.search(self.name))
+        is_logged = is_a_record(plain_name(key)) or (is_a_record(self.name) and not has_weights)
+        is_count = isinstance(self.theirs.numbers.get(key), int) and key[-1:] != ("training",)
+        is_result = self.has_ended and not (is_logged or is_count)
         return Severity.OUTPUT if is_result else Severity.REMARK
 
     def _lacking(self) -> Iterator[Mismatch]:
@@ -154,7 +167,7 @@ class Contents:
             if key in self.ours.numbers or (key[:-1], sample.values.tobytes()) in held:
                 continue
             if key in self.ours.tensors:
-                severity = Severity.UNSURE if self._is_weight(key) else self._of_an_array()
+                severity = Severity.UNSURE if self._is_weight(key) else self._of_no_weight(key)
                 severity = Severity.DIFFERS if self.history.update_of(sample) else severity
                 what = f"`{plain_name(key)}`" if key else "its array"
                 yield severity, f"its {self.name} has another size for {what}"

@@ -14,6 +14,7 @@ from gradclock.runner.training.saved.contents import (
 from gradclock.runner.training.saved.file_pairs import paired_paths, short_name
 from gradclock.runner.training.saved.history import History, are_alike
 from gradclock.runner.training.saved.saves import Changes, Files, Saved, changed, samples_in
+from gradclock.runner.training.saved.unread import Numbers, shares_off
 
 _PARTICULARS = re.compile(r"(`.*?`(, )?)+|( and )?\S*[\d.]\S+| and \d more")  # keys and files
 OfPair = Callable[[Path, Path], Iterator[Mismatch]]
@@ -27,7 +28,7 @@ class FileComparison:
         self.theirs: Files = {}
         self.history = History()
         self.remarks: dict[str, str] = {}  # one of each kind
-        self.other_output = ""
+        self.other_outputs: dict[Path, str] = {}  # by the original's file
 
     @property
     def remark(self) -> str:
@@ -41,7 +42,11 @@ class FileComparison:
 
         def of_pair(own: Path, other: Path) -> Iterator[Mismatch]:
             sides = short_name(own, self.ours), self.ours[own], self.theirs[other]
-            return Contents(*sides, self.history, has_ended, other in before, alias).mismatches()
+            contents = Contents(*sides, self.history, has_ended, other in before, alias)
+            for severity, reason in contents.mismatches():
+                if severity is Severity.OUTPUT:
+                    self.other_outputs.setdefault(other, reason)
+                yield severity, reason
 
         before = self.theirs
         self.ours, self.theirs = changed(self.ours, ours), changed(self.theirs, theirs)
@@ -53,20 +58,21 @@ class FileComparison:
             found += self._unpaired(pairs, of_pair, alias)
         if grave := [mismatch for mismatch in found if mismatch[0] <= Severity.UNSURE]:
             return min(grave, key=lambda mismatch: mismatch[0])
-        for severity, reason in found:
-            if severity is Severity.OUTPUT:
-                self.other_output = reason
+        for _, reason in found:
             self.remarks.setdefault(_PARTICULARS.sub("", reason), reason)
         return None
 
-    def compare_unread(self, ours: Mapping[Path, bytes], theirs: Mapping[Path, bytes]) -> None:
-        """Other bytes prove nothing, as a file may hold the time."""
-        others = (path for path in sorted(theirs) if theirs[path] not in ours.values())
-        if names := [short_name(path, theirs) for path in others]:
-            self.remarks["unread"] = (
-                f"the check cannot read the original's {listed(names)}, and the edit leaves other "
-                "bytes there, or none"
-            )
+    def compare_unread(
+        self, ours: Mapping[Path, Path], theirs: Mapping[Path, Numbers]
+    ) -> dict[str, float]:
+        """Returns the share of its numbers that are off, for each file of an unknown format."""
+        shares = shares_off(ours, theirs, self.history.tolerance)
+        lost = sorted({short_name(path, theirs) for path in theirs} - shares.keys())
+        if len(paired_paths(self.ours, self.theirs)) < len(self.ours):  # they may be in a new file
+            return shares | dict.fromkeys(lost, 1.0)
+        if lost:
+            self.remarks["unread"] = f"it does not save {listed(lost)}"
+        return shares
 
     def _unpaired(self, pairs: dict[Path, Path], of_pair: OfPair, alias: str) -> Iterator[Mismatch]:
         """Two may be the same file under two names: those of one update, or else the latest."""

@@ -1,11 +1,11 @@
 """The tensors in the files that a script has written since it began to train."""
 
-import hashlib
 import re
+import shutil
 import threading
 import time
+from collections import ChainMap
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,13 +15,13 @@ from torch import Tensor
 
 from gradclock.runner import sandbox
 from gradclock.runner.ranks.world import World
-from gradclock.runner.training.saved import checkpoints
+from gradclock.runner.training.saved import archives, checkpoints
 from gradclock.runner.training.saved.checkpoints import Key
 from gradclock.runner.training.state import Values, has_values, values_of
 
 _SAMPLED = 64  # elements of each tensor
 _COARSE_S = 0.05  # a file that is younger may change again and keep its time
-_NO_MODEL = re.compile(r"tfevents|\.(log|png|jpe?g|gif|mp4|svg|pdf|pyc)$")
+_NO_MODEL = re.compile(r"tfevents|\.(log|wandb|db|png|jpe?g|gif|svg|pdf|html|mp4|avi|wav|pyc?)$")
 _READ_WITH_ANOTHER = ".distcp", ".onnx.data"
 _QUIET_S, _MOST_WAITS = 0.3, 30
 
@@ -38,7 +38,7 @@ class Saved(NamedTuple):
     """What one file holds."""
 
     tensors: dict[Key, Sample]
-    numbers: dict[Key, float]  # such as a scheduler's state
+    numbers: dict[Key, float | str]  # such as a scheduler's state, and lists of names as texts
     operators: list[str]  # of an exported graph
 
 
@@ -64,12 +64,36 @@ def can_be_sampled(tensor: Tensor) -> bool:
     return (tensor.is_floating_point() or tensor.dtype == torch.int8) and has_values(tensor)
 
 
-def _read(folder: Path, path: Path) -> Saved | None:
-    found, operators = checkpoints.read(folder / path, folder / "reading")
+def _read(file: Path) -> Saved | None:
+    found, operators = checkpoints.read(file, sandbox.own_folder() / "reading")
     tensors = {key: each for key, each in found.items() if isinstance(each, Tensor)}
     samples = {key: sample_of(tensor) for key, tensor in tensors.items() if can_be_sampled(tensor)}
-    numbers = {key: each for key, each in found.items() if not isinstance(each, Tensor)}
-    return Saved(samples, numbers, operators) if samples or numbers else None
+    plain = {key: each for key, each in found.items() if not isinstance(each, Tensor)}
+    return Saved(samples, plain, operators) if samples or plain else None
+
+
+def _unpacked(path: Path, archive: Path) -> dict[Path, Path]:
+    """Where each member now lies, by a path such as `model.zip:policy.pth`."""
+    found = {}
+    try:
+        for name, stream in archives.members(archive):
+            member = path.with_name(f"{path.name}:{name.replace('/', ':')}")
+            found[member] = sandbox.own_folder() / f"member-{hash(member)}"
+            with found[member].open("wb") as copy:
+                shutil.copyfileobj(stream, copy)
+    except Exception:  # each format has its own, as for a file that a thread is still writing
+        return {}
+    return found
+
+
+def _contents(path: Path, file: Path) -> dict[Path, Saved | Path]:
+    """Of a file, or of each one in an archive: what it holds, or else where it lies."""
+    if saved := _read(file):
+        return {path: saved}
+    if _NO_MODEL.search(path.name) or path.name.endswith(_READ_WITH_ANOTHER):
+        return {}
+    members = [_contents(*member) for member in _unpacked(path, file).items()]
+    return dict(ChainMap(*members)) if members else {path: file}
 
 
 class Saves:
@@ -78,8 +102,7 @@ class Saves:
     def __init__(self, world: World) -> None:
         self.world = world
         self.stamps: dict[Path, sandbox.Stamp] | None = None  # of the files that are known
-        self.held: set[Path] = set()  # those that could be read
-        self.unread: set[Path] = set()
+        self.contents: dict[Path, dict[Path, Saved | Path]] = {}  # of those written since
         self.has_saved = False
 
     def _written(self) -> dict[Path, sandbox.Stamp]:
@@ -103,25 +126,18 @@ class Saves:
         if self.stamps is None:
             return {}
         written, now = self._written(), time.time()
-        found: Changes = dict.fromkeys(self.held - written.keys())
-        for path, stamp in written.items():
-            if stamp != self.stamps.get(path):
-                found[path] = _read(sandbox.own_folder(), path)
-                if now - stamp.changed > _COARSE_S:
-                    self.stamps[path] = stamp
-        self.held = (self.held - found.keys()) | {path for path, saved in found.items() if saved}
+        new = [path for path, stamp in written.items() if stamp != self.stamps.get(path)]
+        outdated = {*new, *self.contents.keys() - written.keys()}
+        found: Changes = {inner: None for path in outdated for inner in self.contents.pop(path, ())}
+        for path in new:
+            self.contents[path] = _contents(path, sandbox.own_folder() / path)
+            found |= {p: each for p, each in self.contents[path].items() if isinstance(each, Saved)}
+            if now - written[path].changed > _COARSE_S:
+                self.stamps[path] = written[path]
         self.has_saved |= any(saved and saved.tensors for saved in found.values())
-        self.unread = ((self.unread | found.keys()) & written.keys()) - self.held
         return found
 
-    def digests(self, least_bytes: int = 0) -> dict[Path, bytes]:
-        """Of the files that could not be read, and that may hold a model."""
-        found = {}
-        for path in self.unread:
-            if _NO_MODEL.search(path.name) or path.name.endswith(_READ_WITH_ANOTHER):
-                continue
-            file = sandbox.own_folder() / path
-            with suppress(OSError), file.open("rb") as stream:  # a thread may have removed it
-                if file.stat().st_size >= least_bytes:
-                    found[path] = hashlib.file_digest(stream, "sha256").digest()
-        return found
+    def unread(self) -> dict[Path, Path]:
+        """Where the files of unknown formats lie, the latest last."""
+        parts = (part for contents in self.contents.values() for part in contents.items())
+        return {path: file for path, file in parts if isinstance(file, Path)}

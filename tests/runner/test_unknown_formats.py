@@ -1,0 +1,155 @@
+"""Weights that a script leaves in an archive, or in a format that the check does not know."""
+
+import base64
+import gzip
+import io
+import json
+import lzma
+import pickle
+import tarfile
+import zipfile
+import zlib
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from gradclock.runner import sandbox
+from gradclock.runner.training import verdict
+from gradclock.runner.training.messages import Followed
+from gradclock.runner.training.saved.files import FileComparison
+from gradclock.runner.training.saved.saves import Saves
+from gradclock.runner.training.saved.unread import numbers_of
+
+WEIGHT = 0.05 * torch.randn(40, 50, generator=torch.Generator().manual_seed(0))
+ONE_ROW_WRONG = torch.cat([WEIGHT[:-1], 1.02 * WEIGHT[-1:]])
+
+
+def as_torch(weight):
+    torch.save({"weight": weight}, stream := io.BytesIO())
+    return stream.getvalue()
+
+
+def as_json(weight):
+    return json.dumps({"weight": weight.tolist()}).encode()
+
+
+def as_raw(weight):
+    return weight.numpy().tobytes()
+
+
+def zipped(contents):
+    with zipfile.ZipFile(stream := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("notes.txt", "version 2")
+        archive.writestr("../inner/policy", contents)
+    return stream.getvalue()
+
+
+def tarred(contents):
+    with tarfile.open(fileobj=(stream := io.BytesIO()), mode="w:gz") as archive:
+        entry = tarfile.TarInfo("policy")
+        entry.size = len(contents)
+        archive.addfile(entry, io.BytesIO(contents))
+    return stream.getvalue()
+
+
+@pytest.fixture
+def said(monkeypatch, tmp_path):
+    """What the check says of the edit's files. Each side is its files' contents by name."""
+
+    def left(side, files):
+        (folder := tmp_path / side / "upper").mkdir(parents=True, exist_ok=True)
+        monkeypatch.setenv(sandbox._FOLDER, str(folder.parent))
+        monkeypatch.setattr(sandbox, "own_folder", lambda: folder.parent)
+        saves = Saves(SimpleNamespace(rank=0))
+        saves.begin()
+        for name, contents in files.items():
+            (folder / name).write_bytes(contents)
+        return saves.changes(), saves.unread()
+
+    def judge(original, edited, control=None):
+        (theirs, unread), trails = left("original", original), []
+        for side, files in (("edited", edited), ("control", control or original)):
+            (ours, own), comparison = left(side, files), FileComparison()
+            comparison.history.tolerance = 1e-4
+            if mismatch := comparison.compare(ours, theirs, True, ""):
+                return mismatch[1]
+            shares = comparison.compare_unread(own, numbers_of(unread, 100))
+            trails.append(verdict.Trail())
+            trails[-1].extend(Followed(unread_off=shares, other_outputs=comparison.other_outputs))
+        return verdict.other_file(*trails)
+
+    return judge
+
+
+FORMATS = {
+    "json": as_json,
+    "csv": lambda w: "\n".join(",".join(f"{x:.8e}" for x in row) for row in w.tolist()).encode(),
+    "whole_numbers": lambda w: str((w * 500).round().int().tolist()).encode(),
+    "raw": lambda w: b"head" + as_raw(w),
+    "half": lambda w: as_raw(w.half()),
+    "lists": lambda w: pickle.dumps({"weight": w.tolist()}),
+    "zip": lambda w: zipped(as_torch(w)),
+    "json_in_zip": lambda w: zipped(as_json(w)),
+    "tar": lambda w: tarred(as_torch(w)),
+    "gzip": lambda w: gzip.compress(as_torch(w)),
+    "xz": lambda w: lzma.compress(as_raw(w)),
+}
+
+
+@pytest.mark.parametrize("write", FORMATS.values(), ids=FORMATS)
+@pytest.mark.parametrize("is_right", [True, False])
+def test_wrong_weights_show_and_rounding_does_not(said, write, is_right):
+    weights = WEIGHT, WEIGHT * (1 + 1e-7) if is_right else ONE_ROW_WRONG, WEIGHT * (1 + 1e-6)
+    assert ("model" in said(*({"model": write(each)} for each in weights))) != is_right
+
+
+@pytest.mark.parametrize("encode", [zlib.compress, base64.b64encode])
+@pytest.mark.parametrize("is_right", [True, False])
+def test_a_file_that_the_control_cannot_repeat_must_be_the_same(said, encode, is_right):
+    weights = WEIGHT, WEIGHT if is_right else ONE_ROW_WRONG, WEIGHT * (1 + 1e-6)
+    assert bool(said(*({"model": encode(as_raw(each))} for each in weights))) != is_right
+
+
+@pytest.mark.parametrize("edited", [{"2.json": as_json(-WEIGHT)}, {"1.pt": as_torch(-WEIGHT)}])
+def test_another_name_hides_nothing(said, edited):
+    assert "1.json" in said({"1.json": as_json(WEIGHT)}, edited)
+
+
+def log(name, seconds, every=1):
+    rows = (f"{step},{1 / step},{step * seconds}" for step in range(1, 100, every))
+    return {name: "\n".join(rows).encode()}
+
+
+def test_a_log_may_hold_other_times(said):
+    assert not said(*(log("progress.csv", seconds) for seconds in (0.3, 0.1, 0.31)))
+
+
+def test_a_log_may_be_shorter(said):
+    assert not said(log("train_log.csv", 0.3), log("train_log.csv", 0.3, every=5))
+
+
+@pytest.mark.parametrize(
+    ("key", "old", "new", "counts"),
+    [
+        ("mean", torch.ones(3), torch.zeros(3), True),
+        ("threshold", 0.5, 0.4, True),
+        ("classes", ["a", "b"], ["b", "a"], True),
+        ("epoch_time", 2.0, 1.0, False),
+        ("num_workers", 0, 4, False),
+    ],
+)
+def test_what_lies_beside_the_weights(said, key, old, new, counts):
+    sides = ({"model": pickle.dumps({"weight": WEIGHT, key: each})} for each in (old, new))
+    assert (key in said(*sides)) == counts
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchscripts_extra_files_are_compared(said):
+    def export(labels):
+        traced.save("traced", _extra_files={"labels.json": labels})
+        return {"model": Path("traced").read_bytes()}
+
+    traced = torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2))
+    assert "labels.json" in said(export("a b"), export("b a"))
