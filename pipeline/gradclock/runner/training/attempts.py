@@ -128,7 +128,7 @@ class Attempt:
 
     def _judge(self, copy: Copy, led: Led) -> None:
         trail = self.trails[copy]
-        self.differences[copy] = verdict.difference(trail, self.trails[self.control], led.rounding)
+        self.differences[copy] = verdict.judge(trail, self.trails[self.control], led.rounding)
         if not trail.lost_at:
             self.reached[copy] = led
         elif trail.lost_at == trail.trial_at:
@@ -252,8 +252,10 @@ class Attempt:
             return f"{trail.last.other_choice}, so it may choose other weights as its best"
         if other_file := verdict.other_file(trail, self.trails[self.control]):
             return other_file
-        if trail.last.stale and not trail.lost_at:
-            return f"{trail.last.stale}, and may use it to evaluate a model"
+        if trail.last.outdated and not trail.lost_at:
+            return (
+                f"{trail.last.outdated} as the original's does, and may use it to evaluate a model"
+            )
         if trail.lost_at and not led.epochs:
             return "the two cannot skip ahead alike, so no epoch's end was reached"
         return ""

@@ -11,21 +11,20 @@ from gradclock.errors import BadInput
 from gradclock.runner import edits
 from gradclock.runner.loops.steps import Ended, Finished, Steps
 from gradclock.runner.training import branches, kept, scores, settings
-from gradclock.runner.training.calls import Calls
 from gradclock.runner.training.loops import Skip
 from gradclock.runner.training.messages import (
     Followed,
-    Measure,
     Part,
     Strictness,
 )
 from gradclock.runner.training.notes import Notes, relative
+from gradclock.runner.training.other_ranks import OtherRank
 from gradclock.runner.training.pairing import pair
 from gradclock.runner.training.precision import FLOAT32
 from gradclock.runner.training.recording import Ending, Recorder, Stretch, Update, Use, Weight
 from gradclock.runner.training.saved.contents import Severity
 from gradclock.runner.training.saved.files import FileComparison
-from gradclock.runner.training.saved.restores import held_elsewhere, not_ended_with
+from gradclock.runner.training.saved.restores import held_elsewhere, missing_at_end
 from gradclock.runner.training.scaling import Scaling
 from gradclock.runner.training.settings import Settings
 from gradclock.runner.training.state import Values, norm, shaped_like, values_of
@@ -36,7 +35,6 @@ from gradclock.torch_ext.batch import is_writable
 _NUDGE = 8 * FLOAT32  # more than another kernel's rounding, so that a control errs more than it
 _SMALL = 1e-3  # of the whole gradient. A smaller tensor's error is measured against this.
 _LEAST_READOUT = 1e-3  # a smaller one may be a rounding error itself
-_STALE = 0.01  # of a tensor's change
 _SAVED_ALIKE = 1e-4  # relative
 
 
@@ -60,7 +58,7 @@ class Follower(Recorder):
         self.began_alike: dict[str, bool] = {}  # for each counter that both sides have
         self.largest_loss = self.whole = 0.0
         self.scaling, self.files = Scaling(), FileComparison()
-        self.calls, self.held_back = Calls(), list[Measure]()  # on ranks beside the first
+        self.other_rank: OtherRank | None = None  # from its first update, when its rank is known
 
     def _compare_settings(self, ours: Update, theirs: Update) -> None:
         """A scheduler that only one side has is vouched for once the rates have changed alike."""
@@ -88,9 +86,8 @@ class Follower(Recorder):
 
     def _compare_ending(self, ending: Ending) -> None:
         self.notes.place = ending.place
-        is_used = self.calls.has_any_since_update and not ending.held.only_loads
-        may_be_used = is_used or private.compilations()  # compiled code hides its calls
-        if may_be_used or not self.steps.world.rank:  # the first rank saves for all
+        rank = self.other_rank
+        if not rank or rank.may_use_last_weights(ending.held.loads_after_last_call):
             self.tensors.compare_ending(ending, self.precision.rounding)
         self._compare_counts(ending.counts)
         if self.is_control or edits.sources:  # a user's own edit may mean to change what it prints
@@ -123,7 +120,7 @@ class Follower(Recorder):
             ends = held, stretch.ending.held, self.tensors.partners, self.files
             if reason := held_elsewhere(*ends):
                 self.notes.doubt(reason)
-            self.notes.found.not_ended_with = not_ended_with(*ends)
+            self.notes.found.missing_at_end = missing_at_end(*ends)
             unread = self.saves.unread(), stretch.ending.unread
             self.notes.found.unread_off = self.files.compare_unread(*unread)
 
@@ -184,9 +181,10 @@ class Follower(Recorder):
             if self.ending:
                 self.notes.differ("it goes on training after the original has ended")
             self.wait()
-        if self.steps.world.rank and not self.count:
-            self.calls.watch(self.stack)
-        self.calls.has_any_since_update = False
+        if self.other_rank:
+            self.other_rank.has_called_since_update = False
+        elif self.steps.world.rank:
+            self.other_rank = OtherRank(self.state, self.tensors.partners, self.stack)
         self.update = theirs = self.coming.popleft()
         self.notes.place, self.unused = theirs.place, set(theirs.weights)
         for skips in zip(update.skips_made, theirs.skips_made, strict=False):
@@ -309,22 +307,6 @@ class Follower(Recorder):
         self.notes.found.unsure_at = self.notes.found.unsure_at or self.notes.place.update
         self.notes.differ(f"it fails with {str(error).splitlines()[-1]}")
 
-    def _in_use(self, measures: list[Measure]) -> list[Measure]:
-        """Those of a model or an average are held back until this rank has called it."""
-        names = {self.tensors.partners.get(own) for own in self.state.names_in(self.calls.modules)}
-        waiting, self.held_back, used = [*self.held_back, *measures], [], list[Measure]()
-        for measure in waiting:
-            is_used = measure.part != Part.STATE or measure.name in names
-            (used if is_used else self.held_back).append(measure)
-        return used
-
-    def _stale(self) -> str:
-        """One that is held back and far off, if this rank may have used it in another model."""
-        names = (measure.name for measure in self.held_back if measure.error > _STALE)
-        if (self.calls.has_evaluated or private.compilations()) and (name := next(names, "")):
-            return f"rank {self.steps.world.rank} does not keep `{name}` as the original's does"
-        return ""
-
     def follow(self, file: Path) -> Followed:
         """Go through the updates that the leader left in `file`."""
         with self._own(file).open("rb") as stream:
@@ -342,9 +324,10 @@ class Follower(Recorder):
             self._fail(error)
         self._compare_files(stretch)
         found = self.notes.found
-        if self.steps.world.rank:
-            found.measures = self._in_use(found.measures)
-            found.stale = self._stale()
+        if self.other_rank:
+            found.measures = self.other_rank.in_use(found.measures)
+            if name := self.other_rank.outdated():
+                found.outdated = f"rank {self.steps.world.rank} does not keep `{name}`"
         self.notes.found = Followed(
             precision=found.precision, lone_scheduler=found.lone_scheduler, latent=found.latent
         )

@@ -81,7 +81,7 @@ class Loop:
         self.passes_batches_on = False  # of a loader, perhaps after fetching ahead
 
     @property
-    def has_pace(self) -> bool:
+    def is_predictable(self) -> bool:
         """Whether its latest rounds tell how many updates the next will hold.
 
         A loop of single steps loses that when the loader that it draws from has just skipped.
@@ -189,7 +189,7 @@ class Loops:
         """The outermost loop, or else the newest within it that has run for some rounds."""
         active = self._active()
         if is_outer:
-            ready = [loop for loop in active[:-1][:1] if loop.has_pace]
+            ready = [loop for loop in active[:-1][:1] if loop.is_predictable]
         else:
             ready = [loop for loop in active[1:] or active if loop.in_a_row >= BETWEEN_SKIPS]
         return next((loop for loop in reversed(ready) if not (loop.skip or loop.is_at_end)), None)

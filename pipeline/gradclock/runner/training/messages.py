@@ -240,8 +240,8 @@ class Followed:
     unread_off: dict[str, float] = field(
         default_factory=dict
     )  # shares, for files of no known format
-    stale: str = ""  # an average or a copy that only the first rank keeps up
-    not_ended_with: frozenset[str] | None = None  # of the leader's tensors, once both have ended
+    outdated: str = ""  # an average or a copy that only the first rank keeps up
+    missing_at_end: frozenset[str] | None = None  # of the leader's tensors, once both have ended
     steps: int = 0
     clipping: Clipping = Clipping()
     bounds: Bounds = Bounds()
@@ -259,10 +259,10 @@ class Followed:
         measures = (m for followed in each for m in followed.measures if not math.isnan(m.error))
         by_error = sorted(measures, key=lambda measure: measure.error)
         worst = {(m.place.update, m.part, m.name): m for m in by_error}
-        ends = [f.not_ended_with for f in each if f.not_ended_with is not None]
+        ends = [f.missing_at_end for f in each if f.missing_at_end is not None]
         return replace(
             each[0],
-            not_ended_with=frozenset().union(*ends) if len(ends) == len(each) else None,
+            missing_at_end=frozenset().union(*ends) if len(ends) == len(each) else None,
             measures=sorted(worst.values()),
             stops=tuple({stop for followed in each for stop in followed.stops}),
             informative=min(followed.informative for followed in each),
@@ -276,7 +276,7 @@ class Followed:
 
 _ON_ANY_RANK = (
     "difference", "doubt", "lost_at", "unsure_at", "draws_otherwise", "precision", "lone_scheduler",
-    "latent", "saves_otherwise", "other_copy", "stale",
+    "latent", "saves_otherwise", "other_copy", "outdated",
 )  # fmt: skip
 
 

@@ -62,7 +62,7 @@ class Trail:
     @property
     def has_caught_up(self) -> bool:
         """Whether it differed only in buffers and averages, and ends with the same ones."""
-        lacking = self.last.not_ended_with
+        lacking = self.last.missing_at_end
         return bool(self.only_state) and lacking is not None and self.only_state.isdisjoint(lacking)
 
     def gradient_errors(self) -> dict[int, list[float]]:
@@ -158,10 +158,11 @@ def _precedence(measure: Measure) -> tuple[int, bool, Part, float]:
     return measure.place.update, not has_no_gradient, measure.part, -measure.error
 
 
-def difference(trail: Trail, control: Trail, rounding: float) -> Difference | None:
+def judge(trail: Trail, control: Trail, rounding: float) -> Difference | None:
     """The follower's first difference from the leader. `rounding` is the coarsest type's.
 
-    One that the trial skip caused is none, and marks the trail as lost.
+    It also notes on the trail whether only buffers and averages differ. A difference that the
+    trial skip caused is none, and marks the trail as lost.
     """
     strays = straying(control, rounding)
     failures = [*_failures(trail, control, strays.place.update if strays else math.inf, rounding)]

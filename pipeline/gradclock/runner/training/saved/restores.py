@@ -33,7 +33,7 @@ class FinalTensors(NamedTuple):
     of_other_models: list[Sample]
     loose: dict[str, Sample]  # in no model, as an average may be
     tests_restored: bool  # whether it loaded weights into the trained model, and then ran one
-    only_loads: bool  # whether it loaded weights, and then ran no model
+    loads_after_last_call: bool  # whether it loaded weights, and ran no model after that
 
 
 class Restores:
@@ -102,12 +102,13 @@ def held_elsewhere(
     return ""
 
 
-def not_ended_with(
+def missing_at_end(
     ours: FinalTensors, theirs: FinalTensors, partners: Mapping[str, str], files: FileComparison
 ) -> frozenset[str]:
-    """Their tensors whose last values we lack. For a mere copy, only its partner counts.
+    """The names of the original's tensors whose last values the edit lacks.
 
-    So it is if the partner is in a model, which the script may use.
+    The edit may have them anywhere, even in a file. They must be in the tensor's own partner if
+    that is part of a model, which may be run, or if the original has the same values twice.
     """
     own, other = ours.by_name | ours.loose, theirs.by_name | theirs.loose
     counterparts = {partners[name]: [each] for name, each in own.items() if name in partners}
