@@ -155,7 +155,7 @@ def averaged(within, after="", steps=12):
         (AT_11 + AT_ONCE, ("", f"{FOLDED}; {AT_ONCE}"), "unchecked", "folds BatchNorm"),
         (AT_11 + TRACED, ("", TRACED.replace(".eval()", "")), "unchecked", "aten::batch_norm"),
         (AT_11 + DISTRIBUTED, ("", DISTRIBUTED.replace("(average", "(model")), "difference", "c/"),
-        (AT_11 + RAW, ("", RAW.replace("average", "model")), "unchecked", "not known"),
+        (AT_11 + RAW, ("", RAW.replace("average", "model")), "unchecked", "numbers in weights"),
         (AT_11 + RAW, ("", RAW), "", ""),
         (AT_11 + INT8, ("", INT8.replace("100", "400")), "unchecked", "other values in q.pt"),
         (LINKED, (LINKED.replace("'3.pt'", "'2.pt'"),), "unchecked", "chosen.pt"),
@@ -304,35 +304,28 @@ if keeps:
 """
 
 
-@pytest.mark.parametrize(("rank", "key"), [(0, ""), (1, "difference")])
-def test_an_average_may_be_left_to_the_first_rank(rank, key):
-    edited = ON_RANKS.replace("True", f"dist.get_rank() == {rank}")
-    assert_said(ON_RANKS, edited, key, "on rank 0", ranks=2)
+@pytest.mark.parametrize(
+    ("rank", "within", "key", "said"),
+    [
+        (0, "", "unchecked", "only rank 0 has `average."),
+        (1, "", "difference", "on rank 0"),
+        (0, "; average(torch.ones(4))", "difference", "on rank 1"),
+    ],
+)
+def test_an_average_that_one_rank_keeps(rank, within, key, said):
+    original = ON_RANKS.replace("zero_grad()", f"zero_grad(){within}")
+    edited = original.replace("True", f"dist.get_rank() == {rank}")
+    assert_said(original, edited, key, said, ranks=2)
 
 
-@pytest.mark.parametrize("tested", ["average", "model.module"])
-def test_a_rank_that_runs_the_average_must_have_kept_it(tested):
-    original = ON_RANKS + f"{tested}(torch.ones(4))"
-    edited = original.replace("True", "dist.get_rank() == 0")
-    assert_said(original, edited, "difference", "on rank 1", ranks=2)
+def test_weights_that_only_the_first_rank_loads_are_unchecked():
+    edited = ON_RANKS.replace("\nif keeps:", "\nif dist.get_rank() == 0:")
+    assert_said(ON_RANKS, edited, "unchecked", "only rank 0 has `model.", ranks=2)
 
 
-def test_a_rank_that_evaluates_may_use_its_average_in_another_model():
-    original = (
-        ON_RANKS[: ON_RANKS.rindex("if keeps")] + "copy.deepcopy(average).eval()(torch.ones(4))"
-    )
-    edited = original.replace("True", "dist.get_rank() == 0")
-    assert_said(original, edited, "unchecked", "rank 1 does not keep `average.", ranks=2)
-
-
-def test_compiled_code_does_not_hide_that_a_rank_runs_its_model():
-    original = ON_RANKS + "model.module.compile(backend='eager'); model.module(torch.ones(4))"
-    edited = original.replace("\nif keeps:", "\nif dist.get_rank() == 0:")
-    Path("old.py").write_text(original)
-    Path("new.py").write_text(edited)
-    gradclock.compare("old.py", "new.py", out="out", tracking=False, report=False, ranks=2)
-    found = json.loads(Path("out/run.json").read_text())["check"]
-    assert found["difference"] or found["unchecked"]
+def test_statistics_that_are_saved_before_training_are_compared():
+    original = "import numpy; numpy.save('std.npy', [3.0, 2.0])\n" + averaged("")
+    assert_said(original, original.replace("3.0", "1.0"), "unchecked", "std.npy")
 
 
 def test_a_loss_may_be_logged_less_often():

@@ -61,7 +61,6 @@ def said(monkeypatch, tmp_path):
     def left(side, files):
         (folder := tmp_path / side / "upper").mkdir(parents=True, exist_ok=True)
         monkeypatch.setenv(sandbox._FOLDER, str(folder.parent))
-        monkeypatch.setattr(sandbox, "own_folder", lambda: folder.parent)
         saves = Saves(SimpleNamespace(rank=0))
         saves.begin()
         for name, contents in files.items():
@@ -72,12 +71,14 @@ def said(monkeypatch, tmp_path):
         (theirs, unread), trails = left("original", original), []
         for side, files in (("edited", edited), ("control", control or original)):
             (ours, own), comparison = left(side, files), FileComparison()
-            comparison.history.tolerance = 1e-4
-            if mismatch := comparison.compare(ours, theirs, True, ""):
+            comparison.history.tolerance, comparison.history.trained = 1e-4, {"weight"}
+            comparison.history.note(1, {"weight": WEIGHT})
+            mismatch = comparison.compare(ours, theirs, True, "")
+            if mismatch and side == "edited":
                 return mismatch[1]
-            shares = comparison.compare_unread(own, numbers_of(unread, 100))
+            shares = comparison.compare_unread(own, numbers_of(unread))
             trails.append(verdict.Trail())
-            trails[-1].extend(Followed(unread_off=shares, other_outputs=comparison.other_outputs))
+            trails[-1].extend(Followed(unread=shares, other_outputs=comparison.other_outputs))
         return verdict.other_file(*trails)
 
     return judge
@@ -86,7 +87,7 @@ def said(monkeypatch, tmp_path):
 FORMATS = {
     "json": as_json,
     "csv": lambda w: "\n".join(",".join(f"{x:.8e}" for x in row) for row in w.tolist()).encode(),
-    "whole_numbers": lambda w: str((w * 500).round().int().tolist()).encode(),
+    "whole_numbers": lambda w: f"int8 w[] = {(w * 500).round().int().tolist()}".encode(),
     "raw": lambda w: b"head" + as_raw(w),
     "half": lambda w: as_raw(w.half()),
     "lists": lambda w: pickle.dumps({"weight": w.tolist()}),
@@ -105,7 +106,11 @@ def test_wrong_weights_show_and_rounding_does_not(said, write, is_right):
     assert ("model" in said(*({"model": write(each)} for each in weights))) != is_right
 
 
-@pytest.mark.parametrize("encode", [zlib.compress, base64.b64encode])
+def encoded_in_json(contents):
+    return json.dumps({"version": 1, "model": base64.b64encode(contents).decode()}).encode()
+
+
+@pytest.mark.parametrize("encode", [zlib.compress, base64.b64encode, encoded_in_json])
 @pytest.mark.parametrize("is_right", [True, False])
 def test_a_file_that_the_control_cannot_repeat_must_be_the_same(said, encode, is_right):
     weights = WEIGHT, WEIGHT if is_right else ONE_ROW_WRONG, WEIGHT * (1 + 1e-6)
@@ -114,7 +119,12 @@ def test_a_file_that_the_control_cannot_repeat_must_be_the_same(said, encode, is
 
 @pytest.mark.parametrize("edited", [{"2.json": as_json(-WEIGHT)}, {"1.pt": as_torch(-WEIGHT)}])
 def test_another_name_hides_nothing(said, edited):
-    assert "1.json" in said({"1.json": as_json(WEIGHT)}, edited)
+    assert "other values" in said({"1.json": as_json(WEIGHT)}, edited)
+
+
+@pytest.mark.parametrize("write", [as_raw, as_torch])
+def test_nor_does_it_for_an_unknown_format(said, write):
+    assert "1.bin" in said({"1.bin": as_raw(WEIGHT)}, {"2.bin": write(-WEIGHT)})
 
 
 def log(name, seconds, every=1):
@@ -128,6 +138,34 @@ def test_a_log_may_hold_other_times(said):
 
 def test_a_log_may_be_shorter(said):
     assert not said(log("train_log.csv", 0.3), log("train_log.csv", 0.3, every=5))
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "counts"),
+    [
+        ("classes.txt", "low mid high", "high low mid", True),
+        ("std.txt", "3.07 2.1", "1.0 1.0", True),
+        ("submission.csv", "id,label\n0,1\n1,0", "id,label\n0,1\n1,1", True),
+        ("ids.json", '{"a": 0, "b": 1}', '{"b": 0, "a": 1}', True),
+        ("ids.json", '{"a": 0, "b": 1}', '{"b": 1, "a": 0}', False),
+        ("results.txt", "loss 0.31 in 2.0 s", "loss 0.31 in 1.0 s", False),
+        ("done", "at 12:00:01", "at 12:00:02", False),
+        ("args.txt", "workers 0", "workers 4", False),
+        (
+            "state.json",
+            '{"log_history": [{"norm": 1.5}]}',
+            '{"log_history": [{"norm": 3.5}]}',
+            False,
+        ),
+    ],
+)
+def test_a_small_text_counts_unless_it_is_a_log(said, name, old, new, counts):
+    assert (name in said({name: old.encode()}, {name: new.encode()})) == counts
+
+
+def test_a_value_that_varies_hides_no_other(said):
+    sides = [{"std": std, "took": took} for std, took in ((3.0, 1.0), (1.0, 2.0), (3.0, 3.0))]
+    assert "`std`" in said(*({"all.json": json.dumps(each).encode()} for each in sides))
 
 
 @pytest.mark.parametrize(

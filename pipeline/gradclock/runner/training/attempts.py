@@ -253,9 +253,7 @@ class Attempt:
         if other_file := verdict.other_file(trail, self.trails[self.control]):
             return other_file
         if trail.last.outdated and not trail.lost_at:
-            return (
-                f"{trail.last.outdated} as the original's does, and may use it to evaluate a model"
-            )
+            return f"{trail.last.outdated}, and another rank may read it"
         if trail.lost_at and not led.epochs:
             return "the two cannot skip ahead alike, so no epoch's end was reached"
         return ""

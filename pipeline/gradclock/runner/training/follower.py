@@ -86,9 +86,7 @@ class Follower(Recorder):
 
     def _compare_ending(self, ending: Ending) -> None:
         self.notes.place = ending.place
-        rank = self.other_rank
-        if not rank or rank.may_use_last_weights(ending.held.loads_after_last_call):
-            self.tensors.compare_ending(ending, self.precision.rounding)
+        self.tensors.compare_ending(ending, self.precision.rounding)
         self._compare_counts(ending.counts)
         if self.is_control or edits.sources:  # a user's own edit may mean to change what it prints
             self._compare_outputs(ending)
@@ -122,7 +120,7 @@ class Follower(Recorder):
                 self.notes.doubt(reason)
             self.notes.found.missing_at_end = missing_at_end(*ends)
             unread = self.saves.unread(), stretch.ending.unread
-            self.notes.found.unread_off = self.files.compare_unread(*unread)
+            self.notes.found.unread = self.files.compare_unread(*unread)
 
     def _compare_outputs(self, ending: Ending) -> None:
         readouts = self.readouts.by_code()
@@ -181,9 +179,7 @@ class Follower(Recorder):
             if self.ending:
                 self.notes.differ("it goes on training after the original has ended")
             self.wait()
-        if self.other_rank:
-            self.other_rank.has_called_since_update = False
-        elif self.steps.world.rank:
+        if self.steps.world.rank and not self.other_rank:
             self.other_rank = OtherRank(self.state, self.tensors.partners, self.stack)
         self.update = theirs = self.coming.popleft()
         self.notes.place, self.unused = theirs.place, set(theirs.weights)
@@ -326,8 +322,8 @@ class Follower(Recorder):
         found = self.notes.found
         if self.other_rank:
             found.measures = self.other_rank.in_use(found.measures)
-            if name := self.other_rank.outdated():
-                found.outdated = f"rank {self.steps.world.rank} does not keep `{name}`"
+            if name := self.other_rank.outdated:
+                found.outdated = f"only rank 0 has `{name}` as the original does"
         self.notes.found = Followed(
             precision=found.precision, lone_scheduler=found.lone_scheduler, latent=found.latent
         )

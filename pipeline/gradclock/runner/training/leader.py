@@ -96,7 +96,7 @@ class Leader(Recorder):
         weights = {name: values_of(tensors[name]) for name in self.trained & tensors.keys()}
         place = self._place(is_end=True)
         held = self.restores.held(self.state, self.trained)
-        unread = numbers_of(self.saves.unread(), least_bytes=sum(map(len, weights.values())))
+        unread = numbers_of(self.saves.unread())
         outputs = held, self.readouts.by_code(), self.draws.counts.elements, unread
         return Ending(place, weights, self._watched(self.trained), self.loops.counts, *outputs)
 

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from gradclock.errors import counted
@@ -176,6 +175,13 @@ class KeptWeights(NamedTuple):
     alias: str = ""  # a variable that only seems to hold a copy of them
 
 
+class Unlike(NamedTuple):
+    """How far a file of an unknown format is from the leader's."""
+
+    share: float = 0.0  # of its words or numbers
+    may_be_a_model: bool = False
+
+
 class Led(NamedTuple):
     """How far the leader has come."""
 
@@ -236,10 +242,8 @@ class Followed:
     saves_otherwise: str = ""  # how its files differ, where that may be meant
     other_copy: str = ""  # of weights, put aside with other values than the leader's
     other_choice: str = ""  # a score or a margin that differs, and chooses the best weights
-    other_outputs: dict[Path, str] = field(default_factory=dict)  # how a file's results differ
-    unread_off: dict[str, float] = field(
-        default_factory=dict
-    )  # shares, for files of no known format
+    other_outputs: dict[str, str] = field(default_factory=dict)  # by the leader's file and key
+    unread: dict[str, Unlike] = field(default_factory=dict)  # by the file's name
     outdated: str = ""  # an average or a copy that only the first rank keeps up
     missing_at_end: frozenset[str] | None = None  # of the leader's tensors, once both have ended
     steps: int = 0

@@ -7,7 +7,7 @@ from statistics import median
 
 import numpy as np
 
-from gradclock.runner.training.messages import Clipping, Difference, Followed, Measure, Part
+from gradclock.runner.training.messages import Clipping, Difference, Followed, Measure, Part, Unlike
 
 CONFIRMING = 32  # updates for which the control must stay with the leader after a difference
 _SPREAD = 3  # times the control's error is still rounding
@@ -180,12 +180,15 @@ def other_file(trail: Trail, control: Trail) -> str:
     """How a saved file differs beyond its known weights, where the control repeats it."""
     if trail.lost_at:
         return ""
-    for name, share in trail.last.unread_off.items():
-        if share > min(_MOST_TIMES, _SPREAD * control.last.unread_off.get(name, 0)):
-            return f"it has other values than the original's {name}, whose format is not known"
-    for path, reason in () if trail.unsure_at else trail.last.other_outputs.items():
-        if path not in control.last.other_outputs:
-            return f"{reason}, though the weights agree"
+    for name, (share, may_be_a_model) in trail.last.unread.items():
+        repeated = control.last.unread.get(name, Unlike()).share
+        if share > _SPREAD * repeated:
+            return f"it leaves other words or numbers in {name} than the original does"
+        if share > _MOST_TIMES and may_be_a_model:
+            return f"{name} is of an unknown format, and differs in each run of the original"
+    for place, reason in () if trail.unsure_at else trail.last.other_outputs.items():
+        if place not in control.last.other_outputs:
+            return reason
     return ""
 
 

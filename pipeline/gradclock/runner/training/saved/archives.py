@@ -35,4 +35,4 @@ def members(file: Path) -> Iterator[tuple[str, IO[bytes]]]:
     else:
         for magic, decompress in _COMPRESSED.items():
             if start.startswith(magic):
-                yield "contents", decompress(file)
+                yield "", decompress(file)

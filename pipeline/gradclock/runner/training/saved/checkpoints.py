@@ -1,12 +1,14 @@
 """Reading a file that a script has saved. The objects in a plain pickle are not built."""
 
 import io
+import json
 import pickle
 import re
 import shutil
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from types import ModuleType
@@ -20,9 +22,12 @@ from gradclock.runner.training.saved import graphs
 from gradclock.torch_ext import private
 
 Key = tuple[str, ...]  # the way to a tensor. Its last part is its name in a state dict.
+Plain = float | str | bytes  # a number, a list of names, or encoded data
 _DEEPEST = 40  # containers within containers. Each level of a pickled model takes two.
 _LONGEST = 20_000  # items that are read of one container
 _MOST_SETTINGS = 32  # the numbers in a longer one are data, such as a generator's state
+_LEAST_ENCODED = 256  # characters. A shorter text is a name or a path.
+_LARGEST_JSON = 64 << 20  # bytes
 _OLD_TORCH = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)
 _SAFETENSORS = re.compile(rb"....\0\0\0\0{", re.DOTALL)  # the header's length, and its JSON
 _ONNX = re.compile(rb"\x08.\x12", re.DOTALL)  # its version, and the name of what made it
@@ -36,7 +41,7 @@ _PLAIN = {  # by package, what may be called to build containers and arrays
 
 
 class Checkpoint(NamedTuple):
-    values: dict[Key, Tensor | float | str]
+    values: dict[Key, Tensor | Plain]
     operators: list[str]  # of an exported graph
 
 
@@ -140,6 +145,8 @@ def _load(file: Path, copy: Path) -> Any:
         return _load_safetensors(shutil.copyfile(file, copy))
     if _ONNX.match(start):
         return graphs.load_onnx(file)
+    if start.startswith((b"{", b"[")) and file.stat().st_size <= _LARGEST_JSON:
+        return json.loads(file.read_bytes())
     loaders: dict[bytes, Callable[[Path], Any]] = {
         b"PK": _load_zip,
         _OLD_TORCH: _load_torch,
@@ -164,19 +171,37 @@ def _opened(value: Any) -> Any:
     return tensors | {f"{name}.{key}": t for name, state in inner for key, t in state.items()}
 
 
-def _is_a_row(value: Any) -> bool:
-    """As `tolist()` gives."""
-    is_long = isinstance(value, list) and len(value) > _MOST_SETTINGS
-    return is_long and all(isinstance(item, float) for item in value)
+def _names(value: Any) -> list[str]:
+    """Such as those of classes, from a list or from a table to or from their numbers."""
+    if isinstance(value, dict) and all(type(item) is int for item in value.values()):
+        is_numbering = len(value) > 1 and sorted(value.values()) == [*range(len(value))]
+        value = sorted(value, key=value.__getitem__) if is_numbering else []
+    elif isinstance(value, dict) and all(str(key).isdecimal() for key in value):
+        value = [value[key] for key in sorted(value, key=int)]
+    is_names = isinstance(value, list) and all(isinstance(item, str) for item in value)
+    return value if is_names else []
 
 
-def _leaves(value: Any, key: Key, seen: set[int]) -> Iterator[tuple[Key, Tensor | float | str]]:
+def _as_tensor(value: Any) -> Any:
+    """If it is an array of measures or of quantized weights, or what `tolist()` gives."""
     if isinstance(value, np.ndarray) and (value.dtype.kind == "f" or value.dtype == np.int8):
-        value = torch.from_numpy(value)
-    if isinstance(value, list) and value and all(isinstance(item, str) for item in value):
-        yield key, repr(value)  # such as the names of classes
-    elif _is_a_row(value):
-        yield key, torch.tensor(value, dtype=torch.float64)
+        return torch.from_numpy(value)
+    first = value
+    while isinstance(first, list) and first:
+        first = first[0]
+    if isinstance(value, list) and isinstance(first, int | float):
+        with suppress(TypeError, ValueError):  # it is ragged, or mixed
+            if (table := np.array(value, np.float64)).size > _MOST_SETTINGS:
+                return torch.from_numpy(table)
+    return value
+
+
+def _leaves(value: Any, key: Key, seen: set[int]) -> Iterator[tuple[Key, Tensor | Plain]]:
+    value = _as_tensor(value)
+    if names := _names(value):
+        yield key, repr(names)
+    elif isinstance(value, str | bytes) and len(value) >= _LEAST_ENCODED:
+        yield key, value.encode(errors="replace") if isinstance(value, str) else value
     elif isinstance(value, Tensor | int | float):
         yield key, value
     elif id(value) not in seen and len(key) < _DEEPEST:

@@ -1,25 +1,20 @@
 """Comparing what one of an edit's saved files holds with what the original's does."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from itertools import zip_longest
 
-from gradclock.runner.training.saved.checkpoints import Key
+from gradclock.runner.training.saved.checkpoints import Key, Plain
 from gradclock.runner.training.saved.file_pairs import COMPILED, paired_keys, plain_name
-from gradclock.runner.training.saved.history import History, are_alike
+from gradclock.runner.training.saved.history import NOISE, History, are_alike
+from gradclock.runner.training.saved.names import is_a_record
 from gradclock.runner.training.saved.saves import Saved
 from gradclock.runner.training.variables import BEST_SCORE
 
 MOST_NAMED = 3
-_RECORD = re.compile(
-    "loss|curve|hist|metric|accuracy|elapsed|seconds|runtime|timestamp|log(?!i[st]|reg)"
-    "|(?<![a-z])(time|acc|lr)s?(?![a-z])",
-    re.IGNORECASE,
-)
 _LONGEST_KEY = 60  # characters that are shown
 _OTHER_OUTPUT = 0.01  # relative, of what is no weight
 _LATE = 0.9  # of all updates. A file that is saved again and again holds weights from after that.
@@ -42,22 +37,18 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(names[:MOST_NAMED]) + f" and {more} more" * (more > 0)
 
 
-def is_a_record(name: str) -> bool:
-    """Whether a file or a key is named as a log of how training went, which no model reads."""
-    return bool(_RECORD.search(name))
-
-
 def _shown(key: Key) -> str:
     name = plain_name(key)
     return f"`…{name[-_LONGEST_KEY:]}`" if len(name) > _LONGEST_KEY else f"`{name}`"
 
 
-def _are_near(ours: float | str, theirs: float | str) -> bool:
+def _are_near(ours: Plain, theirs: Plain) -> bool:
     """Two whole numbers, such as counts of epochs, must be equal."""
-    if isinstance(ours, str) or isinstance(theirs, str):
+    if isinstance(ours, str | bytes) or isinstance(theirs, str | bytes):
         return ours == theirs
     tolerance = 0 if isinstance(ours, int) and isinstance(theirs, int) else _OTHER_OUTPUT
-    return math.isclose(ours, theirs, rel_tol=tolerance) or math.isnan(ours) and math.isnan(theirs)
+    is_close = math.isclose(ours, theirs, rel_tol=tolerance, abs_tol=NOISE)
+    return is_close or math.isnan(ours) and math.isnan(theirs)
 
 
 def _other_operators(ours: list[str], theirs: list[str]) -> str:
@@ -146,16 +137,20 @@ class Contents:
         if scores := [key for key in keys if BEST_SCORE.search("".join(key[-1:]))]:
             what = f"its {self.name} has another `{scores[0][-1]}`"
             yield Severity.UNSURE, f"{what}, so it may choose other weights as its best"
-        for severity in (Severity.OUTPUT, Severity.REMARK):
-            if some := [key for key in keys if self._of_no_weight(key) is severity]:
-                names = listed([_shown(key) for key in some if key])
-                yield severity, f"its {self.name} has other values{names and ' in '}{names}"
+        encoded = sum(len(data) for key in keys if isinstance(data := theirs.get(key), bytes))
+        if encoded > 2 * self.history.trained_size:
+            yield Severity.UNSURE, f"its {self.name} has other encoded data, perhaps the weights"
+        for key in keys:
+            where = f" in {_shown(key)}" if key else ""
+            yield self._of_no_weight(key), f"its {self.name} has other values{where}"
 
     def _of_no_weight(self, key: Key) -> Severity:
         """Results and statistics count, as does a model's mode. Logs and other counts do not."""
         has_weights = any(map(self._is_weight, self.theirs.tensors))
         is_logged = is_a_record(plain_name(key)) or (is_a_record(self.name) and not has_weights)
-        is_count = isinstance(self.theirs.numbers.get(key), int) and key[-1:] != ("training",)
+        is_count = isinstance(self.theirs.numbers.get(key), int | bytes) and key[-1:] != (
+            "training",
+        )
         is_result = self.has_ended and not (is_logged or is_count)
         return Severity.OUTPUT if is_result else Severity.REMARK
 

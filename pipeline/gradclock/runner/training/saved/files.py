@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+from gradclock.runner.training.messages import Unlike
+from gradclock.runner.training.saved import unread
 from gradclock.runner.training.saved.contents import (
     MOST_NAMED,
     Contents,
@@ -14,10 +16,13 @@ from gradclock.runner.training.saved.contents import (
 from gradclock.runner.training.saved.file_pairs import paired_paths, short_name
 from gradclock.runner.training.saved.history import History, are_alike
 from gradclock.runner.training.saved.saves import Changes, Files, Saved, changed, samples_in
-from gradclock.runner.training.saved.unread import Numbers, shares_off
 
 _PARTICULARS = re.compile(r"(`.*?`(, )?)+|( and )?\S*[\d.]\S+| and \d more")  # keys and files
 OfPair = Callable[[Path, Path], Iterator[Mismatch]]
+
+
+def _sizes(saved: Saved) -> list[int]:
+    return sorted(sample.size for sample in saved.tensors.values())
 
 
 class FileComparison:
@@ -28,7 +33,7 @@ class FileComparison:
         self.theirs: Files = {}
         self.history = History()
         self.remarks: dict[str, str] = {}  # one of each kind
-        self.other_outputs: dict[Path, str] = {}  # by the original's file
+        self.other_outputs: dict[str, str] = {}  # by the original's file and key
 
     @property
     def remark(self) -> str:
@@ -45,7 +50,7 @@ class FileComparison:
             contents = Contents(*sides, self.history, has_ended, other in before, alias)
             for severity, reason in contents.mismatches():
                 if severity is Severity.OUTPUT:
-                    self.other_outputs.setdefault(other, reason)
+                    self.other_outputs[reason.replace(contents.name, str(other), 1)] = reason
                 yield severity, reason
 
         before = self.theirs
@@ -63,19 +68,21 @@ class FileComparison:
         return None
 
     def compare_unread(
-        self, ours: Mapping[Path, Path], theirs: Mapping[Path, Numbers]
-    ) -> dict[str, float]:
-        """Returns the share of its numbers that are off, for each file of an unknown format."""
-        shares = shares_off(ours, theirs, self.history.tolerance)
-        lost = sorted({short_name(path, theirs) for path in theirs} - shares.keys())
-        if len(paired_paths(self.ours, self.theirs)) < len(self.ours):  # they may be in a new file
-            return shares | dict.fromkeys(lost, 1.0)
+        self, ours: Mapping[Path, Path], theirs: Mapping[Path, unread.Numbers]
+    ) -> dict[str, Unlike]:
+        """The files of unknown formats. A model that is gone may be in a new one that was read."""
+        trained = self.history.trained_size
+        found = unread.compare(ours, theirs, self.history.tolerance, trained)
+        large = {short_name(path, theirs) for path in theirs if theirs[path].size >= trained}
+        lost = sorted(large - found.keys())
+        if len(paired_paths(self.ours, self.theirs)) < len(self.ours):
+            return found | dict.fromkeys(lost, Unlike(1.0))
         if lost:
             self.remarks["unread"] = f"it does not save {listed(lost)}"
-        return shares
+        return found
 
     def _unpaired(self, pairs: dict[Path, Path], of_pair: OfPair, alias: str) -> Iterator[Mismatch]:
-        """Two may be the same file under two names: those of one update, or else the latest."""
+        """One file may have two names: those of one update, the latest, or of a size."""
         ours = {path: saved for path, saved in self.ours.items() if path not in pairs}
         theirs = {path: self.theirs[path] for path in sorted(self.theirs.keys() - pairs.values())}
         lost = self._not_in(theirs, ours)
@@ -87,6 +94,10 @@ class FileComparison:
         is_thinned = len(new) < len(missing) and max(other.values()) in by_update
         if new and missing and not is_thinned:
             guesses[missing.pop()] = new[-1]
+        for path in self._not_in({p: ours[p] for p in ours if p not in own}, theirs):
+            rivals = (p for p in reversed(lost) if _sizes(theirs[p]) == _sizes(ours[path]))
+            if rival := next((p for p in rivals if p not in guesses), None):
+                guesses[rival] = path
         for rival, path in guesses.items():
             yield from ((max(s, Severity.UNSURE), reason) for s, reason in of_pair(path, rival))
         if alias and missing:

@@ -11,7 +11,7 @@ from torch import Tensor
 from gradclock.runner.training.saved.saves import Sample, sample_of
 from gradclock.runner.training.state import Values
 
-_NOISE = 1e-6  # a smaller difference may be all rounding, as in a mean that should be 0
+NOISE = 1e-6  # a smaller difference may be all rounding, as in a mean that should be 0
 _QUANTIZED = 0.01  # relative. Rounding may move a few of its whole numbers by one.
 
 
@@ -19,7 +19,7 @@ def _allowed(sample: Sample, tolerance: float) -> float:
     """The distance within which other values are the same as these."""
     step = torch.finfo(sample.dtype).eps if sample.dtype.is_floating_point else _QUANTIZED
     relative = max(tolerance, step)
-    return relative * float(np.linalg.norm(sample.values)) + _NOISE
+    return relative * float(np.linalg.norm(sample.values)) + NOISE
 
 
 def are_alike(ours: Sample, theirs: Sample, tolerance: float) -> bool:
@@ -38,6 +38,10 @@ class History:
         self.latest: dict[str, Sample] = {}
         self._firsts = defaultdict[int, dict[tuple[str, bytes], int]](dict)  # by size
         self._tables: dict[int, tuple[Values, list[tuple[str, int]]]] = {}  # the same, to search
+
+    @property
+    def trained_size(self) -> int:
+        return sum(sample.size for name, sample in self.latest.items() if name in self.trained)
 
     def note(self, update: int, tensors: Mapping[str, Tensor]) -> None:
         self.latest = {name: sample_of(t) for name, t in tensors.items() if t.is_floating_point()}

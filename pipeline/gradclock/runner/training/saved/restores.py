@@ -33,7 +33,6 @@ class FinalTensors(NamedTuple):
     of_other_models: list[Sample]
     loose: dict[str, Sample]  # in no model, as an average may be
     tests_restored: bool  # whether it loaded weights into the trained model, and then ran one
-    loads_after_last_call: bool  # whether it loaded weights, and ran no model after that
 
 
 class Restores:
@@ -76,7 +75,6 @@ class Restores:
             [sample_of(tensor) for tensor in others if can_be_sampled(tensor)],
             {name: sample_of(t) for name, t in loose if can_be_sampled(t)},
             any(id(weight) in taken for weight in _weights(self.ran)),
-            bool(self.filled) and not self.ran,
         )
 
 

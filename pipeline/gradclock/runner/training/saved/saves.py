@@ -1,6 +1,5 @@
-"""The tensors in the files that a script has written since it began to train."""
+"""The tensors in the files that a script has written."""
 
-import re
 import shutil
 import threading
 import time
@@ -15,14 +14,14 @@ from torch import Tensor
 
 from gradclock.runner import sandbox
 from gradclock.runner.ranks.world import World
-from gradclock.runner.training.saved import archives, checkpoints
-from gradclock.runner.training.saved.checkpoints import Key
+from gradclock.runner.training.saved import archives, checkpoints, names
+from gradclock.runner.training.saved.checkpoints import Key, Plain
 from gradclock.runner.training.state import Values, has_values, values_of
 
 _SAMPLED = 64  # elements of each tensor
 _COARSE_S = 0.05  # a file that is younger may change again and keep its time
-_NO_MODEL = re.compile(r"tfevents|\.(log|wandb|db|png|jpe?g|gif|svg|pdf|html|mp4|avi|wav|pyc?)$")
 _READ_WITH_ANOTHER = ".distcp", ".onnx.data"
+_LARGEST_EARLY = 1 << 16  # bytes
 _QUIET_S, _MOST_WAITS = 0.3, 30
 
 
@@ -38,7 +37,7 @@ class Saved(NamedTuple):
     """What one file holds."""
 
     tensors: dict[Key, Sample]
-    numbers: dict[Key, float | str]  # such as a scheduler's state, and lists of names as texts
+    numbers: dict[Key, Plain]  # such as a scheduler's state
     operators: list[str]  # of an exported graph
 
 
@@ -77,7 +76,9 @@ def _unpacked(path: Path, archive: Path) -> dict[Path, Path]:
     found = {}
     try:
         for name, stream in archives.members(archive):
-            member = path.with_name(f"{path.name}:{name.replace('/', ':')}")
+            member = path.with_name(
+                ":".join([path.name, *filter(None, name.removeprefix("./").split("/"))])
+            )
             found[member] = sandbox.own_folder() / f"member-{hash(member)}"
             with found[member].open("wb") as copy:
                 shutil.copyfileobj(stream, copy)
@@ -90,7 +91,7 @@ def _contents(path: Path, file: Path) -> dict[Path, Saved | Path]:
     """Of a file, or of each one in an archive: what it holds, or else where it lies."""
     if saved := _read(file):
         return {path: saved}
-    if _NO_MODEL.search(path.name) or path.name.endswith(_READ_WITH_ANOTHER):
+    if not names.may_hold_a_model(path.name) or path.name.endswith(_READ_WITH_ANOTHER):
         return {}
     members = [_contents(*member) for member in _unpacked(path, file).items()]
     return dict(ChainMap(*members)) if members else {path: file}
@@ -102,15 +103,16 @@ class Saves:
     def __init__(self, world: World) -> None:
         self.world = world
         self.stamps: dict[Path, sandbox.Stamp] | None = None  # of the files that are known
-        self.contents: dict[Path, dict[Path, Saved | Path]] = {}  # of those written since
+        self.contents: dict[Path, dict[Path, Saved | Path]] = {}  # of the others
         self.has_saved = False
 
     def _written(self) -> dict[Path, sandbox.Stamp]:
         return {} if self.world.rank else sandbox.written()
 
     def begin(self) -> None:
-        """What is there so far is data."""
-        self.stamps = self._written()
+        """A large file that is there so far is data. A small one may hold its statistics."""
+        written = self._written().items()
+        self.stamps = {path: stamp for path, stamp in written if stamp.size > _LARGEST_EARLY}
 
     def wait_for_writers(self) -> None:
         """At the script's end, a thread or another rank may still be saving."""
@@ -134,7 +136,8 @@ class Saves:
             found |= {p: each for p, each in self.contents[path].items() if isinstance(each, Saved)}
             if now - written[path].changed > _COARSE_S:
                 self.stamps[path] = written[path]
-        self.has_saved |= any(saved and saved.tensors for saved in found.values())
+        keys = (key for saved in found.values() if saved for key in saved.tensors)
+        self.has_saved |= not all(names.is_a_record(".".join(key)) for key in keys)
         return found
 
     def unread(self) -> dict[Path, Path]:

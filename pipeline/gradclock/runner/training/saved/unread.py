@@ -1,6 +1,7 @@
-"""Comparing saved files of an unknown format, number by number."""
+"""Comparing saved files of an unknown format: a text word by word, and others as numbers."""
 
 import re
+import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -8,45 +9,61 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradclock.runner.training.saved.contents import is_a_record
+from gradclock.runner.training.messages import Unlike
+from gradclock.runner.training.saved import names
 from gradclock.runner.training.saved.file_pairs import paired_paths, short_name
 from gradclock.runner.training.state import Values
 
-_NUMBER = re.compile(r"-?\d+\.?\d*(?:[eE][-+]?\d+)?")
-_LARGEST_TEXT = 64 << 20  # bytes. A larger file is taken as binary, which is quicker.
+_WORD = re.compile(r"(-?\d+\.?\d*(?:[eE][-+]?\d+)?)|([^\W\d]+)")  # a number, or letters
+_CLOCK = re.compile(r"\d\d[:-]\d\d[:-]\d\d")
+_DECIMAL = re.compile(r"\d\.\d")
+_HEAD = 1000  # characters, which tell a log
+_LARGEST_TEXT = 16 << 20  # bytes. A larger file is taken as binary, which is quicker.
 _SAMPLED = 1 << 20  # numbers of each file
-_MOST_FILES = 16  # the latest
+_MOST_FILES, _MOST_BYTES = 200, 128 << 20  # after which earlier files are left out
 _SMALL = 0.01  # a smaller number may be all rounding, unless most are so small
 
 
 class Numbers(NamedTuple):
-    """Those that are written in a text, or the bytes of another file as float32."""
+    """One for each word of a text, or the bytes of another file as float32."""
 
     in_all: int
     sample: Values
+    size: int  # in bytes
     is_text: bool
+    is_log: bool  # or the run's settings
 
 
-def _numbers_in(file: Path) -> Numbers:
-    size, text = file.stat().st_size, None
-    found: Values
+def _step(count: int) -> int:
+    """Between the sampled numbers. An odd one meets every column."""
+    return 1 + 2 * (count // (2 * _SAMPLED))
+
+
+def _of_text(text: str, size: int, is_log: bool) -> Numbers:
+    words, head = _WORD.findall(_CLOCK.sub("", text)), text[:_HEAD]
+    sampled = words[:: _step(len(words))]
+    sample = [float(number or zlib.crc32(letters.encode())) for number, letters in sampled]
+    is_log |= names.is_a_record(head) and bool(_DECIMAL.search(head))
+    return Numbers(len(words), np.array(sample), size, True, is_log)
+
+
+def _numbers_in(file: Path, name: str) -> Numbers:
+    size, is_log = file.stat().st_size, names.is_a_record(name) or names.is_of_settings(name)
     with suppress(UnicodeDecodeError):
-        text = file.read_text("utf-8") if size <= _LARGEST_TEXT else None
-    if text is None or "\0" in text:
-        found, is_text = np.memmap(file, np.float32, "r", shape=size // 4), False
-    else:
-        found, is_text = np.array(_NUMBER.findall(text), np.float64), True
-    step = 1 + 2 * (len(found) // (2 * _SAMPLED))  # an odd one meets every column
-    return Numbers(len(found), np.array(found[::step]), is_text)
+        if size <= _LARGEST_TEXT and "\0" not in (text := file.read_text("utf-8")):
+            return _of_text(text, size, is_log)
+    found = np.memmap(file, np.uint8, "r")[: size - size % 4].view(np.float32)
+    return Numbers(len(found), np.array(found[:: _step(len(found))]), size, False, is_log)
 
 
-def numbers_of(files: Mapping[Path, Path], least_bytes: int = 0) -> dict[Path, Numbers]:
-    """Of the latest that are large enough. `files` gives the place where each lies."""
-    found = dict[Path, Numbers]()
-    for path, file in reversed([*files.items()]):
+def numbers_of(files: Mapping[Path, Path]) -> dict[Path, Numbers]:
+    """Of the latest. `files` gives the place where each lies."""
+    found, nbytes = dict[Path, Numbers](), 0
+    for path, file in [*reversed([*files.items()])][:_MOST_FILES]:
         with suppress(OSError):  # a thread may have removed it
-            if len(found) < _MOST_FILES and file.stat().st_size >= max(4, least_bytes):
-                found[path] = _numbers_in(file)
+            if nbytes < _MOST_BYTES:
+                found[path] = _numbers_in(file, path.name)
+                nbytes += found[path].size
     return found
 
 
@@ -62,12 +79,12 @@ def _share_off(ours: Numbers, theirs: Numbers, tolerance: float) -> float:
     return float(off.mean() if theirs.is_text else off.any())
 
 
-def shares_off(
-    ours: Mapping[Path, Path], theirs: Mapping[Path, Numbers], tolerance: float
-) -> dict[str, float]:
-    """For each of their files, by name. One without a namesake is held to the most like it.
+def compare(
+    ours: Mapping[Path, Path], theirs: Mapping[Path, Numbers], tolerance: float, trained: int
+) -> dict[str, Unlike]:
+    """Each of their files that we have too. One without a namesake is held to the most like it.
 
-    A log may have another length, as it may be written less often.
+    A log counts only if it could hold the `trained` numbers, and may have another length.
     """
     pairs = paired_paths(theirs, ours)
     paired = numbers_of({path: ours[path] for path in pairs.values()})
@@ -76,10 +93,11 @@ def shares_off(
     found = {}
     for path, numbers in theirs.items():
         rivals = [paired[pairs[path]]] if pairs.get(path) in paired else [*others.values()]
-        has_other_length = all(rival.in_all != numbers.in_all for rival in rivals)
-        if numbers.is_text and is_a_record(path.name) and has_other_length:
-            found[short_name(path, theirs)] = 0.0
-        elif rivals:
-            shares = (_share_off(rival, numbers, tolerance) for rival in rivals)
-            found[short_name(path, theirs)] = min(shares)
+        is_large, name = numbers.size >= trained, short_name(path, theirs)
+        is_as_long = any(rival.in_all == numbers.in_all for rival in rivals)
+        if numbers.is_log and not (is_large and (is_as_long or not numbers.is_text)):
+            found[name] = Unlike(0.0)
+        elif rivals and (is_large or path in pairs):
+            share = min(_share_off(rival, numbers, tolerance) for rival in rivals)
+            found[name] = Unlike(share, may_be_a_model=is_large and not numbers.is_log)
     return found
