@@ -146,6 +146,7 @@ def test_a_log_may_be_shorter(said):
         ("classes.txt", "low mid high", "high low mid", True),
         ("std.txt", "3.07 2.1", "1.0 1.0", True),
         ("submission.csv", "id,label\n0,1\n1,0", "id,label\n0,1\n1,1", True),
+        ("weights_epoch_9_loss_0.3.mem", "00ff 0a1b", "00ff 0a12", True),
         ("ids.json", '{"a": 0, "b": 1}', '{"b": 0, "a": 1}', True),
         ("ids.json", '{"a": 0, "b": 1}', '{"b": 1, "a": 0}', False),
         ("results.txt", "loss 0.31 in 2.0 s", "loss 0.31 in 1.0 s", False),

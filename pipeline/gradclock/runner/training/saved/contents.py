@@ -10,7 +10,7 @@ from itertools import zip_longest
 from gradclock.runner.training.saved.checkpoints import Key, Plain
 from gradclock.runner.training.saved.file_pairs import COMPILED, paired_keys, plain_name
 from gradclock.runner.training.saved.history import NOISE, History, are_alike
-from gradclock.runner.training.saved.names import is_a_record
+from gradclock.runner.training.saved.names import is_a_log, is_a_timing, tells_of_training
 from gradclock.runner.training.saved.saves import Saved
 from gradclock.runner.training.variables import BEST_SCORE
 
@@ -141,16 +141,16 @@ class Contents:
         if encoded > 2 * self.history.trained_size:
             yield Severity.UNSURE, f"its {self.name} has other encoded data, perhaps the weights"
         for key in keys:
+            if is_a_timing(plain_name(key)) or isinstance(theirs.get(key), bytes):
+                continue
             where = f" in {_shown(key)}" if key else ""
             yield self._of_no_weight(key), f"its {self.name} has other values{where}"
 
     def _of_no_weight(self, key: Key) -> Severity:
         """Results and statistics count, as does a model's mode. Logs and other counts do not."""
         has_weights = any(map(self._is_weight, self.theirs.tensors))
-        is_logged = is_a_record(plain_name(key)) or (is_a_record(self.name) and not has_weights)
-        is_count = isinstance(self.theirs.numbers.get(key), int | bytes) and key[-1:] != (
-            "training",
-        )
+        is_logged = tells_of_training(plain_name(key)) or (is_a_log(self.name) and not has_weights)
+        is_count = isinstance(self.theirs.numbers.get(key), int) and key[-1:] != ("training",)
         is_result = self.has_ended and not (is_logged or is_count)
         return Severity.OUTPUT if is_result else Severity.REMARK
 

@@ -137,7 +137,7 @@ class Saves:
             if now - written[path].changed > _COARSE_S:
                 self.stamps[path] = written[path]
         keys = (key for saved in found.values() if saved for key in saved.tensors)
-        self.has_saved |= not all(names.is_a_record(".".join(key)) for key in keys)
+        self.has_saved |= not all(names.tells_of_training(".".join(key)) for key in keys)
         return found
 
     def unread(self) -> dict[Path, Path]:

@@ -43,12 +43,12 @@ def _of_text(text: str, size: int, is_log: bool) -> Numbers:
     words, head = _WORD.findall(_CLOCK.sub("", text)), text[:_HEAD]
     sampled = words[:: _step(len(words))]
     sample = [float(number or zlib.crc32(letters.encode())) for number, letters in sampled]
-    is_log |= names.is_a_record(head) and bool(_DECIMAL.search(head))
+    is_log |= names.tells_of_training(head) and bool(_DECIMAL.search(head))
     return Numbers(len(words), np.array(sample), size, True, is_log)
 
 
 def _numbers_in(file: Path, name: str) -> Numbers:
-    size, is_log = file.stat().st_size, names.is_a_record(name) or names.is_of_settings(name)
+    size, is_log = file.stat().st_size, names.is_a_log(name)
     with suppress(UnicodeDecodeError):
         if size <= _LARGEST_TEXT and "\0" not in (text := file.read_text("utf-8")):
             return _of_text(text, size, is_log)
@@ -84,7 +84,8 @@ def compare(
 ) -> dict[str, Unlike]:
     """Each of their files that we have too. One without a namesake is held to the most like it.
 
-    A log counts only if it could hold the `trained` numbers, and may have another length.
+    A log counts only if it could hold the `trained` numbers. One that is named as a log may
+    have another length.
     """
     pairs = paired_paths(theirs, ours)
     paired = numbers_of({path: ours[path] for path in pairs.values()})
@@ -95,7 +96,8 @@ def compare(
         rivals = [paired[pairs[path]]] if pairs.get(path) in paired else [*others.values()]
         is_large, name = numbers.size >= trained, short_name(path, theirs)
         is_as_long = any(rival.in_all == numbers.in_all for rival in rivals)
-        if numbers.is_log and not (is_large and (is_as_long or not numbers.is_text)):
+        is_cut = numbers.is_text and names.is_a_log(name) and not is_as_long
+        if is_cut or (numbers.is_log and not is_large):
             found[name] = Unlike(0.0)
         elif rivals and (is_large or path in pairs):
             share = min(_share_off(rival, numbers, tolerance) for rival in rivals)
