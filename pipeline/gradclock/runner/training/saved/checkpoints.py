@@ -7,6 +7,7 @@ import re
 import shutil
 import warnings
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
@@ -16,18 +17,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import yaml
 from torch import Tensor
 
 from gradclock.runner.training.saved import graphs
 from gradclock.torch_ext import private
 
 Key = tuple[str, ...]  # the way to a tensor. Its last part is its name in a state dict.
-Plain = float | str | bytes  # a number, a list of names, or encoded data
+Plain = float | str | bytes  # a number, names or labels, or encoded data
 _DEEPEST = 40  # containers within containers. Each level of a pickled model takes two.
 _LONGEST = 20_000  # items that are read of one container
 _MOST_SETTINGS = 32  # the numbers in a longer one are data, such as a generator's state
 _LEAST_ENCODED = 256  # characters. A shorter text is a name or a path.
-_LARGEST_JSON = 64 << 20  # bytes
+_LARGEST_JSON, _LARGEST_YAML = 64 << 20, 1 << 18  # bytes
+_LABELS = torch.bool, torch.int16, torch.int32, torch.int64
 _OLD_TORCH = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)
 _SAFETENSORS = re.compile(rb"....\0\0\0\0{", re.DOTALL)  # the header's length, and its JSON
 _ONNX = re.compile(rb"\x08.\x12", re.DOTALL)  # its version, and the name of what made it
@@ -136,7 +139,7 @@ def _load_safetensors(file: Path) -> Any:
 
 
 def _load(file: Path, copy: Path) -> Any:
-    """Going by its first bytes. ONNX and a distributed checkpoint need the files beside it."""
+    """Going by its first bytes, but for YAML. Some formats need the files beside it."""
     with file.open("rb") as stream:
         start = stream.read(len(_OLD_TORCH))
     if file.name == ".metadata":
@@ -147,6 +150,8 @@ def _load(file: Path, copy: Path) -> Any:
         return graphs.load_onnx(file)
     if start.startswith((b"{", b"[")) and file.stat().st_size <= _LARGEST_JSON:
         return json.loads(file.read_bytes())
+    if file.suffix in (".yaml", ".yml") and file.stat().st_size <= _LARGEST_YAML:
+        return yaml.safe_load(file.read_bytes())
     loaders: dict[bytes, Callable[[Path], Any]] = {
         b"PK": _load_zip,
         _OLD_TORCH: _load_torch,
@@ -179,7 +184,8 @@ def _names(value: Any) -> list[str]:
     elif isinstance(value, dict) and all(str(key).isdecimal() for key in value):
         value = [value[key] for key in sorted(value, key=int)]
     is_names = isinstance(value, list) and all(isinstance(item, str) for item in value)
-    return value if is_names else []
+    is_a_command = is_names and any(item.endswith(".py") for item in value)
+    return value if is_names and not is_a_command else []
 
 
 def _as_tensor(value: Any) -> Any:
@@ -196,10 +202,22 @@ def _as_tensor(value: Any) -> Any:
     return value
 
 
+def _labels(value: Any) -> str:
+    """A digest of an array of whole numbers. Other types hold a generator's state."""
+    if type(value) is Tensor and value.dtype in _LABELS and value.layout == torch.strided:
+        value = value.numpy()
+    is_whole = isinstance(value, np.ndarray) and value.dtype.kind in "iub"
+    if not is_whole or value.dtype == np.uint32 or value.size < 2:
+        return ""
+    return f"{value.size}: {zlib.crc32(np.ascontiguousarray(value, np.int64).data)}"
+
+
 def _leaves(value: Any, key: Key, seen: set[int]) -> Iterator[tuple[Key, Tensor | Plain]]:
     value = _as_tensor(value)
     if names := _names(value):
         yield key, repr(names)
+    elif labels := _labels(value):
+        yield key, labels
     elif isinstance(value, str | bytes) and len(value) >= _LEAST_ENCODED:
         yield key, value.encode(errors="replace") if isinstance(value, str) else value
     elif isinstance(value, Tensor | int | float):

@@ -21,7 +21,7 @@ from gradclock.runner.training.state import Values, has_values, values_of
 _SAMPLED = 64  # elements of each tensor
 _COARSE_S = 0.05  # a file that is younger may change again and keep its time
 _READ_WITH_ANOTHER = ".distcp", ".onnx.data"
-_LARGEST_EARLY = 1 << 16  # bytes
+_LARGEST_EARLY = 4 << 20  # bytes
 _QUIET_S, _MOST_WAITS = 0.3, 30
 
 
@@ -79,7 +79,7 @@ def _unpacked(path: Path, archive: Path) -> dict[Path, Path]:
             member = path.with_name(
                 ":".join([path.name, *filter(None, name.removeprefix("./").split("/"))])
             )
-            found[member] = sandbox.own_folder() / f"member-{hash(member)}"
+            found[member] = sandbox.own_folder() / f"member-{hash(member)}{member.suffix}"
             with found[member].open("wb") as copy:
                 shutil.copyfileobj(stream, copy)
     except Exception:  # each format has its own, as for a file that a thread is still writing

@@ -16,7 +16,6 @@ from gradclock.runner.training.state import Values
 
 _WORD = re.compile(r"(-?\d+\.?\d*(?:[eE][-+]?\d+)?)|([^\W\d]+)")  # a number, or letters
 _CLOCK = re.compile(r"\d\d[:-]\d\d[:-]\d\d")
-_DECIMAL = re.compile(r"\d\.\d")
 _HEAD = 1000  # characters, which tell a log
 _LARGEST_TEXT = 16 << 20  # bytes. A larger file is taken as binary, which is quicker.
 _SAMPLED = 1 << 20  # numbers of each file
@@ -43,12 +42,12 @@ def _of_text(text: str, size: int, is_log: bool) -> Numbers:
     words, head = _WORD.findall(_CLOCK.sub("", text)), text[:_HEAD]
     sampled = words[:: _step(len(words))]
     sample = [float(number or zlib.crc32(letters.encode())) for number, letters in sampled]
-    is_log |= names.tells_of_training(head) and bool(_DECIMAL.search(head))
+    is_log |= names.tells_of_the_run(head)
     return Numbers(len(words), np.array(sample), size, True, is_log)
 
 
 def _numbers_in(file: Path, name: str) -> Numbers:
-    size, is_log = file.stat().st_size, names.is_a_log(name)
+    size, is_log = file.stat().st_size, names.is_a_log(name) or names.is_of_settings(name)
     with suppress(UnicodeDecodeError):
         if size <= _LARGEST_TEXT and "\0" not in (text := file.read_text("utf-8")):
             return _of_text(text, size, is_log)
