@@ -157,6 +157,8 @@ def test_a_log_may_be_shorter(said):
         ("config.yaml", "mean: [4.9, 2.0]", "mean: [3.8, 2.0]", True),
         ("config.yaml", "num_workers: 0", "num_workers: 2", False),
         ("log_probs.txt", "0.1 0.2", "0.1", True),
+        ("out.json", '[{"id": 7, "label": 1}]', '[{"id": 7, "label": 2}]', True),
+        ("out.json", '[{"id": 7, "label": "a"}]', '[{"id": 7, "label": "b"}]', True),
         ("args.txt", "workers 0", "workers 4", False),
         (
             "state.json",

@@ -176,6 +176,11 @@ def _opened(value: Any) -> Any:
     return tensors | {f"{name}.{key}": t for name, state in inner for key, t in state.items()}
 
 
+def is_in_a_list(key: Key) -> bool:
+    """As each of many predictions is, and no single setting."""
+    return any(part.isdecimal() for part in key[:-1])
+
+
 def _names(value: Any) -> list[str]:
     """Such as those of classes, from a list or from a table to or from their numbers."""
     if isinstance(value, dict) and all(type(item) is int for item in value.values()):
@@ -214,13 +219,14 @@ def _labels(value: Any) -> str:
 
 def _leaves(value: Any, key: Key, seen: set[int]) -> Iterator[tuple[Key, Tensor | Plain]]:
     value = _as_tensor(value)
+    is_label = isinstance(value, str) and is_in_a_list(key) and not value.endswith(".py")
     if names := _names(value):
         yield key, repr(names)
     elif labels := _labels(value):
         yield key, labels
     elif isinstance(value, str | bytes) and len(value) >= _LEAST_ENCODED:
         yield key, value.encode(errors="replace") if isinstance(value, str) else value
-    elif isinstance(value, Tensor | int | float):
+    elif isinstance(value, Tensor | int | float) or is_label:
         yield key, value
     elif id(value) not in seen and len(key) < _DEEPEST:
         seen.add(id(value))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import IntEnum, auto
 from itertools import zip_longest
 
-from gradclock.runner.training.saved.checkpoints import Key, Plain
+from gradclock.runner.training.saved.checkpoints import Key, Plain, is_in_a_list
 from gradclock.runner.training.saved.file_pairs import COMPILED, paired_keys, plain_name
 from gradclock.runner.training.saved.history import NOISE, History, are_alike
 from gradclock.runner.training.saved.names import is_a_log, is_a_timing, tells_of_training
@@ -150,7 +150,9 @@ class Contents:
         """Results and statistics count, as does a model's mode. Logs and other counts do not."""
         has_weights = any(map(self._is_weight, self.theirs.tensors))
         is_logged = tells_of_training(plain_name(key)) or (is_a_log(self.name) and not has_weights)
-        is_count = isinstance(self.theirs.numbers.get(key), int) and key[-1:] != ("training",)
+        number = self.theirs.numbers.get(key)
+        is_label = type(number) is int and is_in_a_list(key) and not has_weights
+        is_count = isinstance(number, int) and not (is_label or key[-1:] == ("training",))
         is_result = self.has_ended and not (is_logged or is_count)
         return Severity.OUTPUT if is_result else Severity.REMARK
 

@@ -12,7 +12,8 @@ _TIMING = _words(
     "elapsed|second|duration|runtime|timestamp|timing|throughput|speed", "time|fps|sec|ms|per.s"
 )
 _RECORD = _words(
-    "loss|curve|hist|metric|accuracy|reward|grad.?norm|logg|logfile|trainlog", f"acc|nll|lr|{_LOG}"
+    "loss|curve|hist|metric|accuracy|reward|grad.?norm|logg|logfile|trainlog|random.?state",
+    f"acc|nll|lr|rng|{_LOG}",
 )
 _PROGRESS = _words("memory", "epoch|step|iter|mem")
 _SETTINGS = _words("config|hparam|setting|command|hydra|overrides", "arg|cfg|opt|option")
@@ -52,4 +53,4 @@ def is_of_settings(file: str) -> bool:
 
 
 def may_hold_a_model(file: str) -> bool:
-    return not _NO_MODEL.search(file)
+    return not _NO_MODEL.search(file.lower())

@@ -22,6 +22,7 @@ _SAMPLED = 64  # elements of each tensor
 _COARSE_S = 0.05  # a file that is younger may change again and keep its time
 _READ_WITH_ANOTHER = ".distcp", ".onnx.data"
 _LARGEST_EARLY = 4 << 20  # bytes
+_MOST_EARLY = 200  # files
 _QUIET_S, _MOST_WAITS = 0.3, 30
 
 
@@ -76,9 +77,8 @@ def _unpacked(path: Path, archive: Path) -> dict[Path, Path]:
     found = {}
     try:
         for name, stream in archives.members(archive):
-            member = path.with_name(
-                ":".join([path.name, *filter(None, name.removeprefix("./").split("/"))])
-            )
+            parts = Path(name.lstrip("/")).parts
+            member = path.with_name(":".join([path.name, *parts]))
             found[member] = sandbox.own_folder() / f"member-{hash(member)}{member.suffix}"
             with found[member].open("wb") as copy:
                 shutil.copyfileobj(stream, copy)
@@ -103,16 +103,17 @@ class Saves:
     def __init__(self, world: World) -> None:
         self.world = world
         self.stamps: dict[Path, sandbox.Stamp] | None = None  # of the files that are known
-        self.contents: dict[Path, dict[Path, Saved | Path]] = {}  # of the others
+        self.contents: dict[Path, dict[Path, Saved | Path]] = {}  # of those that were looked into
         self.has_saved = False
 
     def _written(self) -> dict[Path, sandbox.Stamp]:
         return {} if self.world.rank else sandbox.written()
 
     def begin(self) -> None:
-        """A large file that is there so far is data. A small one may hold its statistics."""
-        written = self._written().items()
-        self.stamps = {path: stamp for path, stamp in written if stamp.size > _LARGEST_EARLY}
+        """The files so far are data if they are large or many. Others may hold its statistics."""
+        written = self._written()
+        largest = _LARGEST_EARLY if len(written) <= _MOST_EARLY else -1
+        self.stamps = {path: stamp for path, stamp in written.items() if stamp.size > largest}
 
     def wait_for_writers(self) -> None:
         """At the script's end, a thread or another rank may still be saving."""
