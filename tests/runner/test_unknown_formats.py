@@ -159,6 +159,7 @@ def test_a_log_may_be_shorter(said):
         ("log_probs.txt", "0.1 0.2", "0.1", True),
         ("out.json", '[{"id": 7, "label": 1}]', '[{"id": 7, "label": 2}]', True),
         ("out.json", '[{"id": 7, "label": "a"}]', '[{"id": 7, "label": "b"}]', True),
+        ("tmp3x_d147m", "a", "b", False),
         ("args.txt", "workers 0", "workers 4", False),
         (
             "state.json",

@@ -22,6 +22,7 @@ _DECIMAL = re.compile(r"\d\.\d")
 _OF_THE_RUN = re.compile(r"\.py\b|import torch|(workers|batch.?size|seed|device)\W? *[:=]")
 _NO_MODEL = re.compile(
     r"tfevents|\.(log|wandb|db|png|jpe?g|gif|svg|pdf|html|mp4|avi|wav|pyc?|diff|patch)$"
+    r"|^tmp\w{8}(\.\w+)?$"  # as `tempfile` names them
 )
 
 
