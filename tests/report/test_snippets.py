@@ -15,11 +15,18 @@ from gradclock.report.snippet import snippet
 from gradclock.report.view import View
 from gradclock.results.axes import LAYOUTS
 from gradclock.results.upgrade import upgrade
+from gradclock.runner.factories import inspection
 from gradclock.runner.factories.built import BuiltCase
 from gradclock.runner.factories.inspection import inspect
 from gradclock.runner.workers.requests import InspectWorkload
 from gradclock.torch_ext import batch, private
 from support import METHODS, attempt, entry, made_up_run
+
+
+@pytest.fixture(autouse=True)
+def no_digests(monkeypatch):
+    """Or each test would read the code of all the others, as if it were the factory's."""
+    monkeypatch.setattr(inspection, "_code", lambda *_: {})
 
 
 def perceptron(batch_size, reduction="mean"):
