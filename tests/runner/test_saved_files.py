@@ -323,6 +323,14 @@ def test_weights_that_only_the_first_rank_loads_are_unchecked():
     assert_said(ON_RANKS, edited, "unchecked", "only rank 0 has `model.", ranks=2)
 
 
+def test_so_they_are_where_the_last_weights_are_the_best():
+    start = "import torch.distributed as dist; dist.init_process_group('gloo')\n"
+    original = start + IMPROVING.replace('torch.save(model.state_dict(), "chosen.pt")', KEEPS)
+    original = original.replace('torch.load("chosen.pt")', "best")
+    edited = original.replace("model.load_", "if dist.get_rank() == 0: model.load_")
+    assert_said(original, edited, "unchecked", "second run", ranks=2)
+
+
 def test_statistics_that_are_saved_before_training_are_compared():
     original = "import numpy; numpy.save('std.npy', [3.0, 2.0])\n" + averaged("")
     assert_said(original, original.replace("3.0", "1.0"), "unchecked", "std.npy")

@@ -179,12 +179,20 @@ class Attempt:
         return {row.case: self._likeness(copy) for copy, row in rows.items() if row.ok}
 
     def sure_mismatches(self) -> dict[int, TrainingMatch]:
-        """Of the followers with a difference that is neither a skip's doing nor the original's."""
+        """Of the followers that differ, unless that is a skip's doing or the original's."""
         return {
             copy.planned.id: self._likeness(copy)
             for copy, found in self.differences.items()
-            if found and not (self._may_be_a_skips(copy, found) or self._straying(found))
+            if self._surely_differs(copy, found)
         }
+
+    def _surely_differs(self, copy: Copy, found: Difference | None) -> bool:
+        """In its training, in what another rank holds, or in a file."""
+        if found:
+            return not (self._may_be_a_skips(copy, found) or self._straying(found))
+        trail = self.trails[copy]
+        is_outdated = trail.last.outdated and not trail.lost_at
+        return bool(is_outdated or verdict.other_file(trail, self.trails[self.control]))
 
     def _straying(self, found: Difference) -> Difference | None:
         strays = verdict.straying(self.trails[self.control], self.led.rounding)
