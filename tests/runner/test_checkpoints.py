@@ -20,8 +20,8 @@ FILE = Path("saved.npz")  # its name says nothing
 
 
 def read():
-    found = checkpoints.read(FILE / ".metadata" if FILE.is_dir() else FILE, Path("copy")).values
-    return {".".join(key): tensor for key, tensor in found.items() if torch.is_tensor(tensor)}
+    found = checkpoints.read(FILE / ".metadata" if FILE.is_dir() else FILE, Path("copy")).tensors
+    return {".".join(key): tensor for key, tensor in found.items()}
 
 
 def as_arrays(model):

@@ -155,7 +155,12 @@ def averaged(within, after="", steps=12):
         (AT_11 + AT_ONCE, ("", f"{FOLDED}; {AT_ONCE}"), "unchecked", "folds BatchNorm"),
         (AT_11 + TRACED, ("", TRACED.replace(".eval()", "")), "unchecked", "aten::batch_norm"),
         (AT_11 + DISTRIBUTED, ("", DISTRIBUTED.replace("(average", "(model")), "difference", "c/"),
-        (AT_11 + RAW, ("", RAW.replace("average", "model")), "unchecked", "numbers in weights"),
+        (
+            AT_11 + RAW,
+            ("", RAW.replace("average", "model")),
+            "unchecked",
+            "its weights has other values",
+        ),
         (AT_11 + RAW, ("", RAW), "", ""),
         (AT_11 + INT8, ("", INT8.replace("100", "400")), "unchecked", "other values in q.pt"),
         (LINKED, (LINKED.replace("'3.pt'", "'2.pt'"),), "unchecked", "chosen.pt"),
@@ -281,7 +286,7 @@ def test_an_array_of_results_counts_if_the_original_repeats_it(old, new, key):
     assert bool(found["unchecked"]) == bool(key)
 
 
-@pytest.mark.parametrize(("saved", "key"), [("average", ""), ("model", "unchecked")])
+@pytest.mark.parametrize(("saved", "key"), [("average", "saves_otherwise"), ("model", "unchecked")])
 def test_a_text_may_hold_the_time_beside_its_weights(saved, key):
     dump = "print(time.perf_counter() % 1e-3, NAME[0].weight.tolist(), file=open('w.txt', 'w'))"
     original, edited = (averaged("", dump.replace("NAME", name)) for name in ("average", saved))

@@ -1,4 +1,4 @@
-"""Weights that a script leaves in an archive, or in a format that the check does not know."""
+"""What a script leaves in an archive, a text, a picture, or beside its weights."""
 
 import base64
 import gzip
@@ -6,21 +6,27 @@ import io
 import json
 import lzma
 import pickle
+import sqlite3
 import tarfile
+import wave
 import zipfile
 import zlib
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from gradclock.runner import sandbox
 from gradclock.runner.training import verdict
 from gradclock.runner.training.messages import Followed
 from gradclock.runner.training.saved.files import FileComparison
 from gradclock.runner.training.saved.saves import Saves
-from gradclock.runner.training.saved.unread import numbers_of
+from gradclock.runner.training.saved.unread import summarize
 
 WEIGHT = 0.05 * torch.randn(40, 50, generator=torch.Generator().manual_seed(0))
 ONE_ROW_WRONG = torch.cat([WEIGHT[:-1], 1.02 * WEIGHT[-1:]])
@@ -62,25 +68,33 @@ def said(monkeypatch, tmp_path):
         (folder := tmp_path / side / "upper").mkdir(parents=True, exist_ok=True)
         monkeypatch.setenv(sandbox._FOLDER, str(folder.parent))
         saves = Saves(SimpleNamespace(rank=0))
-        saves.begin()
+        if not is_early:
+            saves.begin()
         for name, contents in files.items():
             (folder / name).write_bytes(contents)
-        return saves.changes(), saves.unread()
+        if is_early:
+            saves.begin()
+        return saves.changes(), saves
 
-    def judge(original, edited, control=None):
-        (theirs, unread), trails = left("original", original), []
+    def judge(original, edited, control=None, early=False, has_skipped=False):
+        nonlocal is_early
+        is_early = early
+        (theirs, saves), trails = left("original", original), []
+        unread = summarize(saves)
         for side, files in (("edited", edited), ("control", control or original)):
-            (ours, own), comparison = left(side, files), FileComparison()
+            (ours, saves), comparison = left(side, files), FileComparison()
             comparison.history.tolerance, comparison.history.trained = 1e-4, {"weight"}
             comparison.history.note(1, {"weight": WEIGHT})
             mismatch = comparison.compare(ours, theirs, True, "")
             if mismatch and side == "edited":
                 return mismatch[1]
-            shares = comparison.compare_unread(own, numbers_of(unread))
+            comparison.compare_unread(saves, unread)
             trails.append(verdict.Trail())
-            trails[-1].extend(Followed(unread=shares, other_outputs=comparison.other_outputs))
+            trails[-1].extend(Followed(deviations=comparison.deviations, unsure_at=has_skipped))
+        judge.remarks = verdict.remarks_on_files(*trails)
         return verdict.other_file(*trails)
 
+    is_early = False
     return judge
 
 
@@ -161,16 +175,125 @@ def test_a_log_may_be_shorter(said):
         ("out.json", '[{"id": 7, "label": "a"}]', '[{"id": 7, "label": "b"}]', True),
         ("tmp3x_d147m", "a", "b", False),
         ("args.txt", "workers 0", "workers 4", False),
-        (
-            "state.json",
-            '{"log_history": [{"norm": 1.5}]}',
-            '{"log_history": [{"norm": 3.5}]}',
-            False,
-        ),
+        ("state.json", '{"history": [{"n": 1.5}, {"n": 2.5}]}', '{"history": [{"n": 2.0}]}', False),
+        ("metrics.json", '{"accuracy": 0.93}', '{"accuracy": 0.41}', True),
+        ("stats.json", '{"wind_speed_mean": 4.5}', '{"wind_speed_mean": 1.0}', True),
+        ("stats.json", '{"duration_std": 12.5}', '{"duration_std": 1.0}', True),
+        ("stats.json", '{"reward_mean": 1.5}', '{"reward_mean": 0.5}', True),
+        ("stats.json", '{"mean": 1.5, "std": 2.0}', '{"mean": 1.5}', True),
+        ("stats.json", '{"seconds": 1.5, "peak_mb": 9.125}', '{"seconds": 1, "peak_mb": 7}', False),
+        ("info.txt", "seed: 0\nmean: 4.9", "seed: 0\nmean: 3.8", True),
+        ("info.txt", "seed: 0\nworkers: 0", "seed: 0\nworkers: 4\nfused: True", False),
+        ("args.txt", "N(a=0, mean=[4.9, 2.0])", "N(a=0, b=1, mean=[4.9, 2.0])", False),
+        ("args.txt", "N(a=0, mean=[4.9, 2.0])", "N(a=0, b=1, mean=[4.9, 1.0])", True),
+        ("args.txt", "N(classes=['a', 'b'])", "N(classes=['b', 'a'])", True),
+        ("ids.txt", "cat: 1\ndog: 2\nn: 0", "cat: 2\ndog: 1\nn: 4", True),
+        ("train.log", "std 3.1\nloss 0.5\nloss 0.4", "std 1.0\nloss 0.4", True),
+        ("train.log", "std 3.1\nloss 0.5\nloss 0.4", "std 3.1\nloss 0.4", False),
+        ("out.txt", "a.py:3 loss 0.5 (2s)\nloss 0.4", "b.py:4 loss 0.5 (1s)\nloss 0.4", False),
+        ("out.csv", "id,time\n1,0.123\n2,0.456", "id,time\n1,0.123\n2,0.987", True),
+        ("loss.csv", "0.1\n0.2\n0.3\n0.4", "0.1\n0.2\n0.3", True),
+        ("out.csv", "model,workers,acc\nmlp,0,0.9", "model,workers,acc\nmlp,4,0.9", False),
+        ("out.csv", "loss,val,time\n.5,,.2\n.4,.3,.2", "loss,val,time\n.5,,.1\n.4,.3,.1", False),
+        ("out.csv", "loss,val,time\n.5,,.2\n.4,.3,.2", "loss,val,time\n.5,,.1\n.4,.9,.1", True),
+        ("out.csv", "day,y\n2019-01-02,1\n2019-01-03,2", "day,y\n2019-01-03,1\n2019-01-04,2", True),
+        ("out.json", '{"im1": "a", "im2": "b"}', '{"im1": "a", "im2": "c"}', True),
+        ("out.json", "[0" + ", 0" * 999 + "]", "[0, 1" + ", 0" * 998 + "]", True),
     ],
 )
-def test_a_small_text_counts_unless_it_is_a_log(said, name, old, new, counts):
+def test_a_small_text_counts_but_for_settings_costs_and_the_form_of_a_log(
+    said, name, old, new, counts
+):
     assert (name in said({name: old.encode()}, {name: new.encode()})) == counts
+
+
+def test_a_setting_gets_a_remark(said):
+    assert not said({"run.json": b'{"workers": 0}'}, {"run.json": b'{"workers": 4}'})
+    assert said.remarks == "Its run.json has other values in `workers`"
+
+
+def test_a_time_that_varies_gets_none(said):
+    assert not said(*({"run.json": b'{"seconds": %f}' % each} for each in (1.111, 2.222, 3.333)))
+    assert not said.remarks
+
+
+def test_a_skip_excuses_a_log_but_no_result(said):
+    for key, counts in (("loss", False), ("threshold", True)):
+        sides = ({"out.json": json.dumps({key: each}).encode()} for each in (0.5, 0.2))
+        assert bool(said(*sides, has_skipped=True)) == counts
+
+
+@pytest.mark.parametrize("suffix", ["csv", "json"])
+def test_a_date_in_the_name_hides_nothing(said, suffix):
+    old, new = (f"out_20270102_12000{second}.{suffix}" for second in (1, 2))
+    assert "other values" in said({old: b"[0.5, 0.1]"}, {new: b"[0.5, 0.3]"})
+
+
+def picture(pixels, **options):
+    Image.fromarray(pixels.astype(np.uint8)).save(stream := io.BytesIO(), "png", **options)
+    return stream.getvalue()
+
+
+def sound(samples):
+    with wave.open(stream := io.BytesIO(), "wb") as file:
+        file.setparams((1, 2, 8000, 0, "NONE", ""))
+        file.writeframes((100 * samples).astype(np.int16).tobytes())
+    return stream.getvalue()
+
+
+PIXELS = np.arange(64 * 64).reshape(64, 64) % 250
+
+
+@pytest.mark.parametrize(
+    ("write", "old", "new", "counts"),
+    [
+        (picture, PIXELS % 2, PIXELS % 3 % 2, True),
+        (picture, np.where(PIXELS, PIXELS % 2, 255), np.where(PIXELS, 0, 255), True),
+        (picture, PIXELS, PIXELS.T, True),
+        (picture, PIXELS, PIXELS + 1, False),
+        (sound, PIXELS, PIXELS.T, True),
+        (sound, PIXELS, PIXELS + 0.02, False),
+    ],
+)
+def test_pictures_and_sound_are_compared(said, write, old, new, counts):
+    assert bool(said({"out": write(old)}, {"out": write(new)})) == counts
+
+
+@pytest.mark.parametrize(("name", "counts"), [("loss.png", False), ("mask.png", True)])
+def test_a_plot_of_a_log_may_differ(said, name, counts):
+    (about := PngInfo()).add_text("Software", "Matplotlib")
+    sides = ({name: picture(each, pnginfo=about)} for each in (PIXELS, PIXELS.T))
+    assert bool(said(*sides)) == counts
+
+
+@pytest.mark.parametrize(("value", "counts"), [(0.5, False), (0.7, True)])
+def test_a_database_is_compared(said, value, counts):
+    def stored(score, run):
+        with closing(sqlite3.connect(":memory:")) as database:
+            database.execute(f"create table scores as select {score} as x, '{run}' as run")
+            return {"results.db": database.serialize()}
+
+    assert bool(said(stored(0.5, "a1"), stored(value, "b2"), stored(0.5, "c3"))) == counts
+
+
+@pytest.mark.parametrize("early", [True, False])
+@pytest.mark.parametrize("wrong", ["0.txt", "209.txt", "std.json"])
+def test_files_beyond_the_limits_are_compared_too(said, early, wrong):
+    files = {f"{number}.txt": b"0.5" for number in range(210)} | {"std.json": b"[0.5]"}
+    assert wrong in said(files, files | {wrong: files[wrong].replace(b"5", b"7")}, early=early)
+
+
+def test_a_file_that_is_damaged_counts(said):
+    whole, cut = {"model": as_torch(WEIGHT)}, {"model": as_torch(WEIGHT)[:500]}
+    assert "damaged" in said(whole, cut)
+
+
+def test_results_that_lose_an_array_count(said):
+    def arrays(**named):
+        np.savez(stream := io.BytesIO(), **named)
+        return {"test.npz": stream.getvalue()}
+
+    assert "`pred`" in said(arrays(ids=[1, 2], pred=[0.1, 0.2]), arrays(ids=[1, 2]))
 
 
 def test_a_value_that_varies_hides_no_other(said):
@@ -186,6 +309,8 @@ def test_a_value_that_varies_hides_no_other(said):
         ("classes", ["a", "b"], ["b", "a"], True),
         ("labels", torch.tensor([0, 1, 1]), torch.tensor([0, 1, 0]), True),
         ("labels", torch.tensor([0, 1, 1]), torch.tensor([0, 1, 1], dtype=torch.int16), False),
+        ("mask", torch.ones(9, dtype=torch.uint8), torch.zeros(9, dtype=torch.uint8), True),
+        ("rng", torch.get_rng_state(), torch.Generator().get_state(), False),
         ("epoch_time", 2.0, 1.0, False),
         ("num_workers", 0, 4, False),
     ],

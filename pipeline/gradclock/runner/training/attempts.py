@@ -190,9 +190,14 @@ class Attempt:
         """In its training, in what another rank holds, or in a file."""
         if found:
             return not (self._may_be_a_skips(copy, found) or self._straying(found))
+        return bool(self._leaves_otherwise(copy))
+
+    def _leaves_otherwise(self, copy: Copy) -> str:
+        """How a file differs, or what another rank holds."""
         trail = self.trails[copy]
-        is_outdated = trail.last.outdated and not trail.lost_at
-        return bool(is_outdated or verdict.other_file(trail, self.trails[self.control]))
+        if trail.last.outdated and not trail.lost_at:
+            return f"{trail.last.outdated}, and another rank may read it"
+        return verdict.other_file(trail, self.trails[self.control])
 
     def _straying(self, found: Difference) -> Difference | None:
         strays = verdict.straying(self.trails[self.control], self.led.rounding)
@@ -258,10 +263,8 @@ class Attempt:
         is_repeatable = not (trail.lost_at or self.trails[self.control].last.other_choice)
         if trail.last.other_choice and is_repeatable and led.keeps_weights:
             return f"{trail.last.other_choice}, so it may choose other weights as its best"
-        if other_file := verdict.other_file(trail, self.trails[self.control]):
-            return other_file
-        if trail.last.outdated and not trail.lost_at:
-            return f"{trail.last.outdated}, and another rank may read it"
+        if leaves_otherwise := self._leaves_otherwise(copy):
+            return leaves_otherwise
         if trail.lost_at and not led.epochs:
             return "the two cannot skip ahead alike, so no epoch's end was reached"
         return ""
@@ -281,7 +284,7 @@ class Attempt:
             f"It was stopped at {led.stopped_at}, which uses the network or another program, lest "
             "it upload a model that is hardly trained. Nothing after that line was compared."
         )
-        ratio, original = trail.last.steps / max(1, led.steps), self.trails[self.control].last
+        ratio, control = trail.last.steps / max(1, led.steps), self.trails[self.control]
         return TrainingMatch(
             difference=difference or trail.last.precision,
             only_precision=bool(trail.last.precision and not difference),
@@ -298,8 +301,8 @@ class Attempt:
             all_steps=(led.steps + led.skipped * led.steps // max(1, led.updates)) * led.has_ended,
             draws_otherwise=trail.draws_otherwise
             or trail.last.dataset_draws.falls_otherwise(led.dataset_draws),
-            missed_branch=verdict.missed_branch(original.branches, trail.last.branches),
-            saves_otherwise="" if unchecked else trail.last.saves_otherwise,
+            missed_branch=verdict.missed_branch(control.last.branches, trail.last.branches),
+            saves_otherwise="" if unchecked else verdict.remarks_on_files(trail, control),
             eased=f"{self.eased} {stopped}".strip(),
         )
 

@@ -119,8 +119,7 @@ class Follower(Recorder):
             if reason := held_elsewhere(*ends):
                 self.notes.doubt(reason)
             self.notes.found.missing_at_end = missing_at_end(*ends)
-            unread = self.saves.unread(), stretch.ending.unread
-            self.notes.found.unread = self.files.compare_unread(*unread)
+            self.files.compare_unread(self.saves, stretch.ending.unread)
 
     def _compare_outputs(self, ending: Ending) -> None:
         readouts = self.readouts.by_code()
@@ -327,8 +326,9 @@ class Follower(Recorder):
         self.notes.found = Followed(
             precision=found.precision, lone_scheduler=found.lone_scheduler, latent=found.latent
         )
-        found.saves_otherwise, found.other_copy = self.files.remark, self.tensors.other_copy
-        found.other_choice, found.other_outputs = self.other_choice, self.files.other_outputs
+        found.saves_otherwise = tuple(self.files.remarks.values())
+        found.deviations, found.other_copy = self.files.deviations, self.tensors.other_copy
+        found.other_choice = self.other_choice
         found.steps, found.clipping = len(self.steps.history), self.clips.seen
         found.bounds, found.kept_weights = self.bounds, kept.weights()
         found.dataset_draws = self.batch_seeder.notes.read()

@@ -14,7 +14,7 @@ from gradclock.runner.training import kept, skipping
 from gradclock.runner.training.loops import BETWEEN_SKIPS, Skip
 from gradclock.runner.training.messages import Led, Pace, Strictness
 from gradclock.runner.training.recording import Ending, Recorder, Stretch, Update, Use, Weight
-from gradclock.runner.training.saved.unread import numbers_of
+from gradclock.runner.training.saved.unread import summarize
 from gradclock.runner.training.state import SAMPLED, Values, shaped_like, values_of
 
 _MOST_BYTES = 128 << 20  # of one stretch of updates, unless a single one is larger
@@ -96,7 +96,7 @@ class Leader(Recorder):
         weights = {name: values_of(tensors[name]) for name in self.trained & tensors.keys()}
         place = self._place(is_end=True)
         held = self.restores.held(self.state, self.trained)
-        unread = numbers_of(self.saves.unread())
+        unread = summarize(self.saves)
         outputs = held, self.readouts.by_code(), self.draws.counts.elements, unread
         return Ending(place, weights, self._watched(self.trained), self.loops.counts, *outputs)
 

@@ -5,10 +5,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from gradclock.errors import counted
 
+MOST_NAMED = 3  # files or keys in one sentence, and remarks on one edit
 _AS_MANY = 0.9  # of the elements that the other side clamps
 
 
@@ -175,11 +177,22 @@ class KeptWeights(NamedTuple):
     alias: str = ""  # a variable that only seems to hold a copy of them
 
 
-class Unlike(NamedTuple):
-    """How far a file of an unknown format is from the leader's."""
+class Holds(IntEnum):
+    """What a place in a saved file holds. That decides what another value there means."""
 
-    share: float = 0.0  # of its words or numbers
-    may_be_a_model: bool = False
+    SETTING = auto()  # or a count, or the form of a log
+    RECORD = auto()  # of how training went
+    RESULT = auto()
+    WEIGHTS = auto()  # perhaps, in a form that cannot be read
+
+
+class Deviation(NamedTuple):
+    """How one place in a saved file differs from the leader's."""
+
+    holds: Holds
+    reason: str
+    share: float = 1.0  # of its values, which are clearly off
+    slight_share: float = 1.0  # which are off at all, beyond rounding
 
 
 class Led(NamedTuple):
@@ -239,11 +252,10 @@ class Followed:
     precision: str = ""  # how its own differs from the leader's
     lone_scheduler: str = ""  # that only one side has, while no rate has changed
     latent: str = ""  # a number that differs, and may show only in steps that did not run
-    saves_otherwise: str = ""  # how its files differ, where that may be meant
+    saves_otherwise: tuple[str, ...] = ()  # how its files differ, where that may be meant
     other_copy: str = ""  # of weights, put aside with other values than the leader's
     other_choice: str = ""  # a score or a margin that differs, and chooses the best weights
-    other_outputs: dict[str, str] = field(default_factory=dict)  # by the leader's file and key
-    unread: dict[str, Unlike] = field(default_factory=dict)  # by the file's name
+    deviations: dict[tuple[Path, tuple[str, ...]], Deviation] = field(default_factory=dict)
     outdated: str = ""  # an average or a copy that only the first rank keeps up
     missing_at_end: frozenset[str] | None = None  # of the leader's tensors, once both have ended
     steps: int = 0

@@ -19,7 +19,7 @@ from gradclock.runner.training.precision import Precision
 from gradclock.runner.training.readouts import Readouts
 from gradclock.runner.training.saved.restores import FinalTensors, Restores
 from gradclock.runner.training.saved.saves import Changes, Saves
-from gradclock.runner.training.saved.unread import Numbers
+from gradclock.runner.training.saved.unread import Unread
 from gradclock.runner.training.seeds import Seeds
 from gradclock.runner.training.settings import Schedule, Settings
 from gradclock.runner.training.state import State, Values, values_of
@@ -82,7 +82,7 @@ class Ending(NamedTuple):
     held: FinalTensors
     readouts: dict[str, Values]
     dropped: int  # the elements that went through dropout since the last update
-    unread: dict[Path, Numbers]  # in the files of unknown formats
+    unread: dict[Path, Unread]  # the files that hold no checkpoint
 
 
 class Stretch(NamedTuple):

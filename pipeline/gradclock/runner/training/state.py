@@ -32,12 +32,17 @@ _NEAR = 0.2  # of a weight's size. What stays this near is surely its average, o
 _COUNT = "num_batches_tracked"  # where BatchNorm uses it, it shows in the statistics
 
 
+def stride(count: int, most: int) -> int:
+    """The step that takes about `most` of so many elements. An odd one meets every column."""
+    return 1 + 2 * (count // (2 * most))
+
+
 def values_of(tensor: Tensor, most: int | None = None) -> Values:
     """A flat copy on the host. With `most`, only about that many evenly spaced elements."""
     flat = tensor.detach().to_dense()
     flat = (torch.view_as_real(flat.resolve_conj()) if flat.is_complex() else flat).reshape(-1)
     if most:
-        flat = flat[:: 1 + 2 * (len(flat) // (2 * most))]  # an odd step meets every column
+        flat = flat[:: stride(len(flat), most)]
     kind = torch.float64 if flat.dtype == torch.float64 else torch.float32
     return flat.to("cpu", kind, copy=True).numpy()
 

@@ -3,11 +3,21 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from statistics import median
 
 import numpy as np
 
-from gradclock.runner.training.messages import Clipping, Difference, Followed, Measure, Part, Unlike
+from gradclock.runner.training.messages import (
+    MOST_NAMED,
+    Clipping,
+    Deviation,
+    Difference,
+    Followed,
+    Holds,
+    Measure,
+    Part,
+)
 
 CONFIRMING = 32  # updates for which the control must stay with the leader after a difference
 _SPREAD = 3  # times the control's error is still rounding
@@ -27,7 +37,7 @@ _LIMITS = {
 _LOSS = 1e-5  # a flip does not move the loss, so beside such a loss one update is enough
 _STRAYED = 1e-2  # a control's loss is not this far off by rounding
 _OTHER_BATCH = 1e-3
-_MOST_TIMES = 0.75  # of the numbers in a text. A file in which more differ by themselves is no log.
+_VARIES = "{}, but the original's differs from run to run too"
 Key = tuple[Part, str]
 
 
@@ -176,20 +186,36 @@ def judge(trail: Trail, control: Trail, rounding: float) -> Difference | None:
     return None if earliest and 0 < trail.lost_at <= earliest.place.update else earliest
 
 
+def _deviations(trail: Trail, control: Trail) -> Iterator[tuple[Path, Deviation, bool]]:
+    """In its saved files, each with whether the original repeats what it has in that place."""
+    for place, deviation in () if trail.lost_at else trail.last.deviations.items():
+        by_itself = control.last.deviations.get(place)
+        if deviation.share:
+            spread = _SPREAD * by_itself.slight_share if by_itself else 0
+            yield place[0], deviation, deviation.share > spread
+
+
 def other_file(trail: Trail, control: Trail) -> str:
-    """How a saved file differs beyond its known weights, where the control repeats it."""
-    if trail.lost_at:
-        return ""
-    for name, (share, may_be_a_model) in trail.last.unread.items():
-        repeated = control.last.unread.get(name, Unlike()).share
-        if share > _SPREAD * repeated:
-            return f"it leaves other words or numbers in {name} than the original does"
-        if share > _MOST_TIMES and may_be_a_model:
-            return f"{name} is of an unknown format, and differs in each run of the original"
-    for place, reason in () if trail.unsure_at else trail.last.other_outputs.items():
-        if place not in control.last.other_outputs:
-            return reason
+    """How a saved file differs beyond its known weights. A skip may leave a log's sums short."""
+    least = Holds.RESULT if trail.unsure_at else Holds.RECORD
+    for _, deviation, is_repeated in _deviations(trail, control):
+        if is_repeated and deviation.holds >= least:
+            return deviation.reason
+        if deviation.holds == Holds.WEIGHTS:
+            return _VARIES.format(deviation.reason)
     return ""
+
+
+def remarks_on_files(trail: Trail, control: Trail) -> str:
+    """The differences that leave the verdict as it is, at most one more for each file."""
+    by_file: dict[Path, str] = {}
+    for file, deviation, is_repeated in _deviations(trail, control):
+        if is_repeated:
+            by_file.setdefault(file, deviation.reason)
+        elif deviation.holds == Holds.RESULT:
+            by_file.setdefault(file, _VARIES.format(deviation.reason))
+    first = [*trail.last.saves_otherwise, *by_file.values()][:MOST_NAMED]
+    return ". ".join(text[0].upper() + text[1:] for text in first)
 
 
 def lone_clipping(ours: Clipping, theirs: Clipping) -> tuple[str, bool]:

@@ -1,22 +1,28 @@
 """Comparing what one of an edit's saved files holds with what the original's does."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from itertools import zip_longest
 
-from gradclock.runner.training.saved.checkpoints import Key, Plain, is_in_a_list
-from gradclock.runner.training.saved.file_pairs import COMPILED, paired_keys, plain_name
-from gradclock.runner.training.saved.history import NOISE, History, are_alike
-from gradclock.runner.training.saved.names import is_a_log, is_a_timing, tells_of_training
+from gradclock.runner.training.messages import MOST_NAMED, Deviation, Holds
+from gradclock.runner.training.saved.file_pairs import paired_keys
+from gradclock.runner.training.saved.history import History, are_alike
 from gradclock.runner.training.saved.saves import Saved
+from gradclock.runner.training.saved.tables import (
+    CLEAR,
+    COMPILED,
+    SLIGHT,
+    Deviations,
+    Key,
+    Tables,
+    may_be_cut,
+    plain_name,
+    shown,
+)
 from gradclock.runner.training.variables import BEST_SCORE
 
-MOST_NAMED = 3
-_LONGEST_KEY = 60  # characters that are shown
-_OTHER_OUTPUT = 0.01  # relative, of what is no weight
 _LATE = 0.9  # of all updates. A file that is saved again and again holds weights from after that.
 
 
@@ -25,7 +31,6 @@ class Severity(IntEnum):
 
     DIFFERS = auto()
     UNSURE = auto()  # the edit may mean to save other weights
-    OUTPUT = auto()  # in what is no weight. It counts if the original repeats its own.
     REMARK = auto()
 
 
@@ -35,20 +40,6 @@ Mismatch = tuple[Severity, str]
 def listed(names: Sequence[str]) -> str:
     more = len(names) - MOST_NAMED
     return ", ".join(names[:MOST_NAMED]) + f" and {more} more" * (more > 0)
-
-
-def _shown(key: Key) -> str:
-    name = plain_name(key)
-    return f"`…{name[-_LONGEST_KEY:]}`" if len(name) > _LONGEST_KEY else f"`{name}`"
-
-
-def _are_near(ours: Plain, theirs: Plain) -> bool:
-    """Two whole numbers, such as counts of epochs, must be equal."""
-    if isinstance(ours, str | bytes) or isinstance(theirs, str | bytes):
-        return ours == theirs
-    tolerance = 0 if isinstance(ours, int) and isinstance(theirs, int) else _OTHER_OUTPUT
-    is_close = math.isclose(ours, theirs, rel_tol=tolerance, abs_tol=NOISE)
-    return is_close or math.isnan(ours) and math.isnan(theirs)
 
 
 def _other_operators(ours: list[str], theirs: list[str]) -> str:
@@ -76,6 +67,11 @@ class Contents:
             other: (self.ours.tensors[own], self.theirs.tensors[other])
             for own, other in self.keys.items()
         }
+        tables = self.ours.table, self.theirs.table
+        sizes = self.history.trained_size, self.history.tolerance
+        has_weights = any(map(self._is_weight, self.theirs.tensors))
+        self.tables = Tables(self.name, *tables, *sizes, has_weights)
+        self.deviations: Deviations = {}  # in what is no weight, which the control may excuse
 
     def mismatches(self) -> Iterator[Mismatch]:
         if difference := _other_operators(self.ours.operators, self.theirs.operators):
@@ -86,7 +82,9 @@ class Contents:
         if weights := list(filter(self._is_weight, unlike)):
             yield from self._other_weights(weights)
         elif self.has_ended:
-            yield from self._other_outputs(unlike)
+            self.deviations |= {key: self._other_array(key) for key in unlike}
+            self.deviations |= self.tables.deviations()
+            yield from self._other_best_score()
         if not (weights and self._may_be_folded()):
             yield from self._lacking()
         for remark in filter(None, (self._other_form(*both) for both in self.keys.items())):
@@ -129,54 +127,52 @@ class Contents:
         last = self.history.latest_update(self.history.latest) or 0
         return self.was_saved_before and update >= _LATE * last and "best" not in self.name.lower()
 
-    def _other_outputs(self, unlike: list[Key]) -> Iterator[Mismatch]:
-        """Beside the same weights: predictions, the inputs' statistics, a count of epochs."""
-        ours, theirs = self.ours.numbers, self.theirs.numbers
-        keys = [key for key in unlike if not are_alike(*self.samples[key], _OTHER_OUTPUT)]
-        keys += [key for key in theirs if key in ours and not _are_near(ours[key], theirs[key])]
-        if scores := [key for key in keys if BEST_SCORE.search("".join(key[-1:]))]:
-            what = f"its {self.name} has another `{scores[0][-1]}`"
-            yield Severity.UNSURE, f"{what}, so it may choose other weights as its best"
-        encoded = sum(len(data) for key in keys if isinstance(data := theirs.get(key), bytes))
-        if encoded > 2 * self.history.trained_size:
-            yield Severity.UNSURE, f"its {self.name} has other encoded data, perhaps the weights"
-        for key in keys:
-            if is_a_timing(plain_name(key)) or isinstance(theirs.get(key), bytes):
-                continue
-            where = f" in {_shown(key)}" if key else ""
-            yield self._of_no_weight(key), f"its {self.name} has other values{where}"
+    def _other_array(self, key: Key) -> Deviation:
+        """Such as predictions, or the inputs' statistics."""
+        holds = Holds.RECORD if self.tables.is_record(key) else Holds.RESULT
+        shares = (float(not are_alike(*self.samples[key], limit)) for limit in (CLEAR, SLIGHT))
+        return self.tables.other_values(key, holds, *shares)
 
-    def _of_no_weight(self, key: Key) -> Severity:
-        """Results and statistics count, as does a model's mode. Logs and other counts do not."""
-        has_weights = any(map(self._is_weight, self.theirs.tensors))
-        is_logged = tells_of_training(plain_name(key)) or (is_a_log(self.name) and not has_weights)
-        number = self.theirs.numbers.get(key)
-        is_label = type(number) is int and is_in_a_list(key) and not has_weights
-        is_count = isinstance(number, int) and not (is_label or key[-1:] == ("training",))
-        is_result = self.has_ended and not (is_logged or is_count)
-        return Severity.OUTPUT if is_result else Severity.REMARK
+    def _other_best_score(self) -> Iterator[Mismatch]:
+        for key, deviation in self.deviations.items():
+            ours = self.ours.table.get(key, [None])[0]
+            is_number = key in self.samples or isinstance(ours, int | float)
+            if is_number and deviation.share and BEST_SCORE.search("".join(key[-1:])):
+                what = f"its {self.name} has another `{key[-1]}`"
+                yield Severity.UNSURE, f"{what}, so it may choose other weights as its best"
+
+    def _other_size(self, key: Key) -> Iterator[Mismatch]:
+        ours, theirs = self.ours.tensors[key], self.theirs.tensors[key]
+        what = shown(key) if key else "its array"
+        reason = f"its {self.name} has another size for {what}"
+        if self._is_weight(key):
+            yield Severity.DIFFERS if self.history.update_of(theirs) else Severity.UNSURE, reason
+        elif self.has_ended:
+            is_log = self.tables.is_record(key) and not may_be_cut(ours.size, theirs.size)
+            self.deviations[key] = Deviation(Holds.SETTING if is_log else Holds.RESULT, reason)
 
     def _lacking(self) -> Iterator[Mismatch]:
         """A tied weight needs to be in its model's state only once."""
         holders, sizes = {key[:-1] for key in self.samples}, Counter[str]()
         held = {(key[:-1], theirs.values.tobytes()) for key, (_, theirs) in self.samples.items()}
+        listed_names = set(map(plain_name, self.ours.table))
         for key, sample in self.theirs.tensors.items():
-            if key in self.ours.numbers or (key[:-1], sample.values.tobytes()) in held:
+            if (key[:-1], sample.values.tobytes()) in held:
                 continue
             if key in self.ours.tensors:
-                severity = Severity.UNSURE if self._is_weight(key) else self._of_no_weight(key)
-                severity = Severity.DIFFERS if self.history.update_of(sample) else severity
-                what = f"`{plain_name(key)}`" if key else "its array"
-                yield severity, f"its {self.name} has another size for {what}"
+                yield from self._other_size(key)
                 continue
             is_within = key[:-1] in holders
             part = plain_name(key if is_within else key[:1]) or "its tensor"
-            sizes[part] += sample.size
+            reason = f"it saves {self.name} without `{part}`"
+            is_spare = self.tables.is_for_resuming(key) or self.tables.is_record(key)
             if self.history.update_of(sample):  # training has changed it
-                severity = Severity.DIFFERS if is_within else Severity.UNSURE
-                yield severity, f"it saves {self.name} without `{part}`"
-        present = {part for key in (*self.ours.tensors, *self.ours.numbers) for part in key}
-        sizes.update(key[0] for key in self.theirs.numbers if key and key[0] not in present)
+                yield Severity.DIFFERS if is_within else Severity.UNSURE, reason
+            elif self.has_ended and not (is_spare or self.history.holders(sample)):
+                self.deviations[key] = Deviation(Holds.RESULT, reason)
+            elif plain_name(key) not in listed_names:
+                sizes[part] += sample.size
+        present = {part for key in (*self.ours.tensors, *self.ours.table) for part in key}
         names = (part for part, _ in sizes.most_common())
         if parts := [f"some of `{part}`" if part in present else f"`{part}`" for part in names]:
             yield Severity.REMARK, f"it saves {self.name} without {listed(parts)}"

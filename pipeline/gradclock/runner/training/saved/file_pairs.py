@@ -1,20 +1,17 @@
 """Which of an edit's saved files is which of the original's, and which tensor in it is which."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection
 from itertools import takewhile
 from pathlib import Path
 
 from gradclock.runner.training.pairing import pair
-from gradclock.runner.training.saved.checkpoints import Key
 from gradclock.runner.training.saved.saves import Saved
+from gradclock.runner.training.saved.tables import Key, plain_name
 from gradclock.runner.training.state import Values
 
-COMPILED = "_orig_mod."
-
-
-def plain_name(key: Key) -> str:
-    return ".".join(key).replace(COMPILED, "")
+_STAMP = re.compile(r"\d[\d_:T-]{6,}\d")  # a date or a time
 
 
 def _by_size(saved: Saved) -> dict[int, dict[str, Values]]:
@@ -47,9 +44,20 @@ def short_name(path: Path, others: Collection[Path]) -> str:
     return "/".join(path.parts[-1 - max([least, *map(shared, namesakes)]) :])
 
 
+def _by_name(paths: Collection[Path], among: Collection[Path]) -> dict[str, list[Path]]:
+    namesakes, groups = defaultdict[str, list[Path]](list), defaultdict[str, list[Path]](list)
+    for path in among:
+        namesakes[path.name].append(path)
+    for path in sorted(paths):
+        groups[_STAMP.sub("", short_name(path, namesakes[path.name]))].append(path)
+    return groups
+
+
 def paired_paths(ours: Collection[Path], theirs: Collection[Path]) -> dict[Path, Path]:
-    """By path, or else by short name, as a folder above that may be named for the time."""
+    """By path, or else by short name without its date, as that or a folder may tell the time."""
     pairs = {path: path for path in ours if path in theirs}
-    free = {short_name(path, theirs): path for path in theirs if path not in pairs}
-    names = ((path, short_name(path, ours)) for path in ours if path not in pairs)
-    return pairs | {path: free[name] for path, name in names if name in free}
+    own, other = (_by_name(set(side) - pairs.keys(), side) for side in (ours, theirs))
+    for name, paths in own.items():
+        if len(paths) == len(other[name]):
+            pairs |= zip(paths, other[name], strict=True)
+    return pairs

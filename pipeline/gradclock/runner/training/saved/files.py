@@ -1,13 +1,11 @@
 """Comparing the files that two scripts save. Two that train alike may still leave other weights."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from gradclock.runner.training.messages import Unlike
-from gradclock.runner.training.saved import unread
+from gradclock.runner.training.messages import Deviation, Holds
 from gradclock.runner.training.saved.contents import (
-    MOST_NAMED,
     Contents,
     Mismatch,
     Severity,
@@ -15,7 +13,10 @@ from gradclock.runner.training.saved.contents import (
 )
 from gradclock.runner.training.saved.file_pairs import paired_paths, short_name
 from gradclock.runner.training.saved.history import History, are_alike
-from gradclock.runner.training.saved.saves import Changes, Files, Saved, changed, samples_in
+from gradclock.runner.training.saved.names import is_a_log
+from gradclock.runner.training.saved.saves import Changes, Files, Saved, Saves, changed, samples_in
+from gradclock.runner.training.saved.tables import Deviations, Key
+from gradclock.runner.training.saved.unread import Unread, UnreadComparison
 
 _PARTICULARS = re.compile(r"(`.*?`(, )?)+|( and )?\S*[\d.]\S+| and \d more")  # keys and files
 OfPair = Callable[[Path, Path], Iterator[Mismatch]]
@@ -33,12 +34,7 @@ class FileComparison:
         self.theirs: Files = {}
         self.history = History()
         self.remarks: dict[str, str] = {}  # one of each kind
-        self.other_outputs: dict[str, str] = {}  # by the original's file and key
-
-    @property
-    def remark(self) -> str:
-        first = list(self.remarks.values())[:MOST_NAMED]
-        return ". ".join(text[0].upper() + text[1:] for text in first)
+        self.deviations: dict[tuple[Path, Key], Deviation] = {}  # by the original's file
 
     def compare(
         self, ours: Changes, theirs: Changes, has_ended: bool, alias: str
@@ -48,10 +44,8 @@ class FileComparison:
         def of_pair(own: Path, other: Path) -> Iterator[Mismatch]:
             sides = short_name(own, self.ours), self.ours[own], self.theirs[other]
             contents = Contents(*sides, self.history, has_ended, other in before, alias)
-            for severity, reason in contents.mismatches():
-                if severity is Severity.OUTPUT:
-                    self.other_outputs[reason.replace(contents.name, str(other), 1)] = reason
-                yield severity, reason
+            yield from contents.mismatches()
+            self._note(other, contents.deviations)
 
         before = self.theirs
         self.ours, self.theirs = changed(self.ours, ours), changed(self.theirs, theirs)
@@ -67,19 +61,18 @@ class FileComparison:
             self.remarks.setdefault(_PARTICULARS.sub("", reason), reason)
         return None
 
-    def compare_unread(
-        self, ours: Mapping[Path, Path], theirs: Mapping[Path, unread.Numbers]
-    ) -> dict[str, Unlike]:
-        """The files of unknown formats. A model that is gone may be in a new one that was read."""
-        trained = self.history.trained_size
-        found = unread.compare(ours, theirs, self.history.tolerance, trained)
-        large = {short_name(path, theirs) for path in theirs if theirs[path].size >= trained}
-        lost = sorted(large - found.keys())
-        if len(paired_paths(self.ours, self.theirs)) < len(self.ours):
-            return found | dict.fromkeys(lost, Unlike(1.0))
-        if lost:
-            self.remarks["unread"] = f"it does not save {listed(lost)}"
-        return found
+    def compare_unread(self, saves: Saves, theirs: dict[Path, Unread]) -> None:
+        """The files that hold no checkpoint, at the end."""
+        has_new = len(paired_paths(self.ours, self.theirs)) < len(self.ours)
+        for found in UnreadComparison(saves, theirs, self.history, has_new).deviations().items():
+            self._note(*found)
+        for path in (theirs.keys() & self.ours.keys()) | (self.theirs.keys() & saves.unread()):
+            reason = f"its {path.name} is in another format, or one side's is damaged"
+            holds = Holds.SETTING if is_a_log(path.name) else Holds.RESULT
+            self._note(path, {(): Deviation(holds, reason)})
+
+    def _note(self, path: Path, found: Deviations) -> None:
+        self.deviations |= {(path, key): deviation for key, deviation in found.items()}
 
     def _unpaired(self, pairs: dict[Path, Path], of_pair: OfPair, alias: str) -> Iterator[Mismatch]:
         """One file may have two names: those of one update, the latest, or of a size."""
@@ -112,7 +105,7 @@ class FileComparison:
 
         def is_in(saved: Saved) -> bool:
             if not saved.tensors:
-                return any(saved.numbers.keys() == each.numbers.keys() for each in others.values())
+                return any(saved.table == each.table for each in others.values())
             has_graph = any(saved.operators == each.operators for each in others.values())
             return (has_graph or not saved.operators) and all(
                 any(are_alike(sample, other, tolerance) for other in held)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from gradclock.runner.training.saved.saves import Sample, sample_of
+from gradclock.runner.training.saved.tables import NOISE
 from gradclock.runner.training.state import Values
 
-NOISE = 1e-6  # a smaller difference may be all rounding, as in a mean that should be 0
 _QUANTIZED = 0.01  # relative. Rounding may move a few of its whole numbers by one.
 
 

@@ -1,57 +1,80 @@
-"""What a name says of a saved file, or of a key in one."""
+"""What a name says of a saved file, or of a place in one.
+
+No name keeps anything from being compared. It only tells how grave a difference is, and a name
+that is not listed here is taken for a result's.
+"""
 
 import re
 
 
-def _words(anywhere: str, alone: str) -> re.Pattern[str]:
-    return re.compile(f"{anywhere}|(?<![a-z])({alone})s?(?![a-z])", re.IGNORECASE)
+def _any_word(words: str) -> re.Pattern[str]:
+    return re.compile(f"(?<![a-z])({words})(e?s)?(?![a-z])", re.IGNORECASE)
 
 
-_LOG = "log(?!.?(prob|mel|std|var|scale|lik|spec))"  # and no logarithm
-_TIMING = _words(
-    "elapsed|second|duration|runtime|timestamp|timing|throughput|speed", "time|fps|sec|ms|per.s"
+_CLOCK = _any_word(
+    "time|runtime|walltime|timing|timestamp|elapsed|duration|took|eta|dt|"
+    "second|sec|s|ms|minute|throughput|speed|fps|sps|mfu"
 )
-_RECORD = _words(
-    "loss|curve|hist|metric|accuracy|reward|grad.?norm|logg|logfile|trainlog|random.?state",
-    f"acc|nll|lr|rng|{_LOG}",
+_MEMORY = _any_word("memory|mem|rss|vram|[kmg]i?b")
+_STATISTIC = _any_word("mean|std|var|scale|pred|prediction|label|target")
+_PROGRESS = _any_word("epoch|step|iter|iteration")
+_METRIC = _any_word(
+    "loss|acc|accuracy|accuracie|nll|ppl|perplexity|reward|lr|learning.?rate|grad.?norm|"
+    "history|hist|curve|metric|progress|logfile|"
+    "(train)?log(?!.?(prob|mel|std|var|scale|lik|spec))"  # and no logarithm
 )
-_PROGRESS = _words("memory", "epoch|step|iter|mem")
-_SETTINGS = _words("config|hparam|setting|command|hydra|overrides", "arg|cfg|opt|option")
+_SETTINGS = _any_word("config|hparam|param|setting|command|cmd|hydra|override|arg|cfg|opt|option")
 _PRODUCT = re.compile("model|weight|ckpt|checkpoint|pred|emb", re.IGNORECASE)
-_DECIMAL = re.compile(r"\d\.\d")
-_OF_THE_RUN = re.compile(r"\.py\b|import torch|(workers|batch.?size|seed|device)\W? *[:=]")
-_NO_MODEL = re.compile(
-    r"tfevents|\.(log|wandb|db|png|jpe?g|gif|svg|pdf|html|mp4|avi|wav|pyc?|diff|patch)$"
+_CHART = re.compile(r"\.(svg|pdf|html)$", re.IGNORECASE)
+_MEDIA = re.compile(r"\.(png|jpe?g|gif|bmp|tiff?|webp|wav|mp[34]|avi|webm)$", re.IGNORECASE)
+_NO_OUTPUT = re.compile(
+    r"tfevents|\.(wandb|pyc?|diff|patch)$"  # a tracker's log, or code
     r"|^tmp\w{8}(\.\w+)?$"  # as `tempfile` names them
 )
 
 
-def is_a_timing(key: str) -> bool:
-    return bool(_TIMING.search(key))
+def is_of_a_clock(name: str) -> bool:
+    return bool(_CLOCK.search(name) and not _STATISTIC.search(name))
 
 
-def tells_of_training(key: str) -> bool:
-    """Whether it records how training went."""
-    return any(words.search(key) for words in (_TIMING, _RECORD, _PROGRESS))
+def is_of_memory(name: str) -> bool:
+    return bool(_MEMORY.search(name) and not _STATISTIC.search(name))
 
 
-def tells_of_the_run(text: str) -> bool:
-    """Whether it reads like a log, a command, settings or the script's own code."""
-    return bool(_OF_THE_RUN.search(text) or (tells_of_training(text) and _DECIMAL.search(text)))
+def is_of_progress(name: str) -> bool:
+    return bool(_PROGRESS.search(name))
 
 
-def _is_named(file: str, *kinds: re.Pattern[str]) -> bool:
-    name = re.split("[/:]", file)[-1]  # without its folder or archive
-    return any(words.search(name) for words in kinds) and not _PRODUCT.search(name)
+def is_of_a_metric(name: str) -> bool:
+    return bool(_METRIC.search(name))
+
+
+def is_of_a_record(name: str) -> bool:
+    """Of how training went."""
+    return is_of_a_metric(name) or is_of_progress(name) or is_of_a_clock(name)
+
+
+def _own_name(file: str) -> str:
+    """Without its folder or archive. Nothing if it is named for a model or for its results."""
+    name = re.split("[/:]", file)[-1]
+    return "" if _PRODUCT.search(name) and not name.endswith(".log") else name
 
 
 def is_a_log(file: str) -> bool:
-    return _is_named(file, _TIMING, _RECORD)
+    return is_of_a_metric(_own_name(file))
 
 
 def is_of_settings(file: str) -> bool:
-    return _is_named(file, _SETTINGS)
+    return bool(_SETTINGS.search(_own_name(file)))
 
 
-def may_hold_a_model(file: str) -> bool:
-    return not _NO_MODEL.search(file.lower())
+def is_a_chart(file: str) -> bool:
+    return bool(_CHART.search(file))
+
+
+def may_hold_weights(file: str) -> bool:
+    return not (is_a_log(file) or is_a_chart(file) or _MEDIA.search(file))
+
+
+def is_an_output(file: str) -> bool:
+    return not _NO_OUTPUT.search(file)

@@ -1,10 +1,12 @@
 """The tensors in the files that a script has written."""
 
 import shutil
+import sys
 import threading
 import time
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,14 +17,14 @@ from torch import Tensor
 from gradclock.runner import sandbox
 from gradclock.runner.ranks.world import World
 from gradclock.runner.training.saved import archives, checkpoints, names
-from gradclock.runner.training.saved.checkpoints import Key, Plain
+from gradclock.runner.training.saved.tables import Key, Table
 from gradclock.runner.training.state import Values, has_values, values_of
 
 _SAMPLED = 64  # elements of each tensor
 _COARSE_S = 0.05  # a file that is younger may change again and keep its time
 _READ_WITH_ANOTHER = ".distcp", ".onnx.data"
 _LARGEST_EARLY = 4 << 20  # bytes
-_MOST_EARLY = 200  # files
+_MOST_EARLY = 200  # files with one suffix
 _QUIET_S, _MOST_WAITS = 0.3, 30
 
 
@@ -38,7 +40,7 @@ class Saved(NamedTuple):
     """What one file holds."""
 
     tensors: dict[Key, Sample]
-    numbers: dict[Key, Plain]  # such as a scheduler's state
+    table: Table  # its other values, such as a scheduler's state
     operators: list[str]  # of an exported graph
 
 
@@ -65,11 +67,9 @@ def can_be_sampled(tensor: Tensor) -> bool:
 
 
 def _read(file: Path) -> Saved | None:
-    found, operators = checkpoints.read(file, sandbox.own_folder() / "reading")
-    tensors = {key: each for key, each in found.items() if isinstance(each, Tensor)}
+    tensors, table, operators = checkpoints.read(file, sandbox.own_folder() / "reading")
     samples = {key: sample_of(tensor) for key, tensor in tensors.items() if can_be_sampled(tensor)}
-    plain = {key: each for key, each in found.items() if not isinstance(each, Tensor)}
-    return Saved(samples, plain, operators) if samples or plain else None
+    return Saved(samples, table, operators) if samples or table else None
 
 
 def _unpacked(path: Path, archive: Path) -> dict[Path, Path]:
@@ -91,10 +91,13 @@ def _contents(path: Path, file: Path) -> dict[Path, Saved | Path]:
     """Of a file, or of each one in an archive: what it holds, or else where it lies."""
     if saved := _read(file):
         return {path: saved}
-    if not names.may_hold_a_model(path.name) or path.name.endswith(_READ_WITH_ANOTHER):
+    if not names.is_an_output(path.name) or path.name.endswith(_READ_WITH_ANOTHER):
         return {}
-    members = [_contents(*member) for member in _unpacked(path, file).items()]
-    return dict(ChainMap(*members)) if members else {path: file}
+    copies = _unpacked(path, file)
+    found = dict(ChainMap(*(_contents(*member) for member in copies.items())))
+    for copy in {*copies.values()} - {each for each in found.values() if isinstance(each, Path)}:
+        copy.unlink()
+    return found if copies else {path: file}
 
 
 class Saves:
@@ -104,6 +107,8 @@ class Saves:
         self.world = world
         self.stamps: dict[Path, sandbox.Stamp] | None = None  # of the files that are known
         self.contents: dict[Path, dict[Path, Saved | Path]] = {}  # of those that were looked into
+        self.data: set[Path] = set()  # those that are not
+        self.source = b""  # the script's, which it may copy into a log
         self.has_saved = False
 
     def _written(self) -> dict[Path, sandbox.Stamp]:
@@ -112,8 +117,16 @@ class Saves:
     def begin(self) -> None:
         """The files so far are data if they are large or many. Others may hold its statistics."""
         written = self._written()
-        largest = _LARGEST_EARLY if len(written) <= _MOST_EARLY else -1
-        self.stamps = {path: stamp for path, stamp in written.items() if stamp.size > largest}
+        of_its_kind = Counter(path.suffix for path in written)
+        self.stamps = {
+            path: stamp
+            for path, stamp in written.items()
+            if stamp.size > _LARGEST_EARLY or of_its_kind[path.suffix] > _MOST_EARLY
+        }
+        self.data = {path for path in self.stamps if names.is_an_output(path.name)}
+        self.contents = {path: {path: sandbox.own_folder() / path} for path in self.data}
+        with suppress(AttributeError, OSError):  # a notebook has no file
+            self.source = Path(str(sys.modules["__main__"].__file__)).read_bytes()
 
     def wait_for_writers(self) -> None:
         """At the script's end, a thread or another rank may still be saving."""
@@ -132,13 +145,14 @@ class Saves:
         new = [path for path, stamp in written.items() if stamp != self.stamps.get(path)]
         outdated = {*new, *self.contents.keys() - written.keys()}
         found: Changes = {inner: None for path in outdated for inner in self.contents.pop(path, ())}
+        self.data -= outdated
         for path in new:
             self.contents[path] = _contents(path, sandbox.own_folder() / path)
             found |= {p: each for p, each in self.contents[path].items() if isinstance(each, Saved)}
             if now - written[path].changed > _COARSE_S:
                 self.stamps[path] = written[path]
-        keys = (key for saved in found.values() if saved for key in saved.tensors)
-        self.has_saved |= not all(names.tells_of_training(".".join(key)) for key in keys)
+        keys = (".".join(key) for saved in found.values() if saved for key in saved.tensors)
+        self.has_saved |= not all(map(names.is_of_a_record, keys))
         return found
 
     def unread(self) -> dict[Path, Path]:

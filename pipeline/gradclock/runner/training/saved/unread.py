@@ -1,104 +1,130 @@
-"""Comparing saved files of an unknown format: a text word by word, and others as numbers."""
+"""Comparing the saved files that hold no checkpoint, once both scripts have ended."""
 
-import re
-import zlib
-from collections.abc import Mapping
+import hashlib
+import sqlite3
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
-from gradclock.runner.training.messages import Unlike
-from gradclock.runner.training.saved import names
+from gradclock.runner.training.messages import Deviation, Holds
+from gradclock.runner.training.saved import names, signals, texts
 from gradclock.runner.training.saved.file_pairs import paired_paths, short_name
-from gradclock.runner.training.state import Values
+from gradclock.runner.training.saved.history import History
+from gradclock.runner.training.saved.saves import Saves
+from gradclock.runner.training.saved.signals import Medium, Signal
+from gradclock.runner.training.saved.tables import Deviations, Table, Tables
 
-_WORD = re.compile(r"(-?\d+\.?\d*(?:[eE][-+]?\d+)?)|([^\W\d]+)")  # a number, or letters
-_CLOCK = re.compile(r"\d\d[:-]\d\d[:-]\d\d")
-_HEAD = 1000  # characters, which tell a log
-_LARGEST_TEXT = 16 << 20  # bytes. A larger file is taken as binary, which is quicker.
-_SAMPLED = 1 << 20  # numbers of each file
-_MOST_FILES, _MOST_BYTES = 200, 128 << 20  # after which earlier files are left out
-_SMALL = 0.01  # a smaller number may be all rounding, unless most are so small
+_LARGEST_TEXT = 16 << 20  # bytes. A larger file is taken as plain bytes, which is quicker.
+_MOST_FILES, _MOST_BYTES = 200, 32 << 20  # after which the others have only a checksum
 
 
-class Numbers(NamedTuple):
-    """One for each word of a text, or the bytes of another file as float32."""
-
-    in_all: int
-    sample: Values
+class Unread(NamedTuple):
     size: int  # in bytes
-    is_text: bool
-    is_log: bool  # or the run's settings
+    checksum: bytes
+    contents: Table | Signal | None  # None for data, and beyond the limits
 
 
-def _step(count: int) -> int:
-    """Between the sampled numbers. An odd one meets every column."""
-    return 1 + 2 * (count // (2 * _SAMPLED))
+def _checksum(file: Path) -> bytes:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha1").digest()
 
 
-def _of_text(text: str, size: int, is_log: bool) -> Numbers:
-    words, head = _WORD.findall(_CLOCK.sub("", text)), text[:_HEAD]
-    sampled = words[:: _step(len(words))]
-    sample = [float(number or zlib.crc32(letters.encode())) for number, letters in sampled]
-    is_log |= names.tells_of_the_run(head)
-    return Numbers(len(words), np.array(sample), size, True, is_log)
+def _contents(file: Path, name: str, source: bytes) -> Table | Signal:
+    """The script's own `source` is left out of a text."""
+    if signal := signals.decoded(file):
+        return signal
+    if file.stat().st_size <= _LARGEST_TEXT:
+        with suppress(sqlite3.Error):
+            return texts.table_of(texts.of_database(file), name)
+        with suppress(UnicodeDecodeError):
+            if "\0" not in (text := file.read_bytes().replace(source, b"").decode()):
+                return texts.table_of(text, name)
+    return signals.of_bytes(file)
 
 
-def _numbers_in(file: Path, name: str) -> Numbers:
-    size, is_log = file.stat().st_size, names.is_a_log(name) or names.is_of_settings(name)
-    with suppress(UnicodeDecodeError):
-        if size <= _LARGEST_TEXT and "\0" not in (text := file.read_text("utf-8")):
-            return _of_text(text, size, is_log)
-    found = np.memmap(file, np.uint8, "r")[: size - size % 4].view(np.float32)
-    return Numbers(len(found), np.array(found[:: _step(len(found))]), size, False, is_log)
-
-
-def numbers_of(files: Mapping[Path, Path]) -> dict[Path, Numbers]:
-    """Of the latest. `files` gives the place where each lies."""
-    found, nbytes = dict[Path, Numbers](), 0
-    for path, file in [*reversed([*files.items()])][:_MOST_FILES]:
+def summarize(saves: Saves) -> dict[Path, Unread]:
+    """The original's. Where there are too many to read, the rarest kinds go first."""
+    files, found = saves.unread(), {}
+    of_its_kind = Counter(path.suffix for path in files)
+    count = nbytes = 0
+    for path in sorted(reversed(files), key=lambda path: of_its_kind[path.suffix]):
+        is_read = path not in saves.data and count < _MOST_FILES and nbytes < _MOST_BYTES
         with suppress(OSError):  # a thread may have removed it
-            if nbytes < _MOST_BYTES:
-                found[path] = _numbers_in(file, path.name)
-                nbytes += found[path].size
+            contents = _contents(files[path], path.name, saves.source) if is_read else None
+            found[path] = Unread(files[path].stat().st_size, _checksum(files[path]), contents)
+            count, nbytes = count + is_read, nbytes + is_read * found[path].size
     return found
 
 
-def _share_off(ours: Numbers, theirs: Numbers, tolerance: float) -> float:
-    """A text may hold times beside its weights. In a binary file the two cannot be told apart."""
-    if (ours.in_all, ours.is_text) != (theirs.in_all, theirs.is_text):
-        return 1.0
-    if not theirs.in_all:
-        return 0.0
-    with np.errstate(all="ignore"):
-        small = min(_SMALL, float(np.median(abs(np.nan_to_num(theirs.sample)))))
-        off = ~np.isclose(ours.sample, theirs.sample, tolerance, tolerance * small, equal_nan=True)
-    return float(off.mean() if theirs.is_text else off.any())
+@dataclass
+class UnreadComparison:
+    saves: Saves  # the edit's
+    theirs: dict[Path, Unread]
+    history: History
+    has_new_checkpoint: bool  # one that the original has no file for
 
+    def __post_init__(self) -> None:
+        self.ours = self.saves.unread()
+        self.pairs = paired_paths(self.theirs, self.ours)
+        self.free = sorted(self.ours.keys() - self.pairs.values())[-_MOST_FILES:]
 
-def compare(
-    ours: Mapping[Path, Path], theirs: Mapping[Path, Numbers], tolerance: float, trained: int
-) -> dict[str, Unlike]:
-    """Each of their files that we have too. One without a namesake is held to the most like it.
+    def deviations(self) -> dict[Path, Deviations]:
+        """By the original's file. Those that have only a checksum go by their suffix."""
+        found = dict(self._by_checksums())
+        for path, theirs in self.theirs.items():
+            with suppress(OSError):  # a thread may have removed it
+                if path not in self.pairs:
+                    found[path] = self._unpaired(path)
+                elif theirs.contents is not None:
+                    found[path] = self._of_pair(self.pairs[path], path)
+        return found
 
-    A log counts only if it could hold the `trained` numbers. One that is named as a log may
-    have another length.
-    """
-    pairs = paired_paths(theirs, ours)
-    paired = numbers_of({path: ours[path] for path in pairs.values()})
-    free = {path: file for path, file in ours.items() if path not in paired}
-    others = numbers_of(free) if len(pairs) < len(theirs) else {}
-    found = {}
-    for path, numbers in theirs.items():
-        rivals = [paired[pairs[path]]] if pairs.get(path) in paired else [*others.values()]
-        is_large, name = numbers.size >= trained, short_name(path, theirs)
-        is_as_long = any(rival.in_all == numbers.in_all for rival in rivals)
-        is_cut = numbers.is_text and names.is_a_log(name) and not is_as_long
-        if is_cut or (numbers.is_log and not is_large):
-            found[name] = Unlike(0.0)
-        elif rivals and (is_large or path in pairs):
-            share = min(_share_off(rival, numbers, tolerance) for rival in rivals)
-            found[name] = Unlike(share, may_be_a_model=is_large and not numbers.is_log)
-    return found
+    def _by_checksums(self) -> Iterator[tuple[Path, Deviations]]:
+        kinds = defaultdict[str, list[Path]](list)
+        for path in sorted(path for path in self.pairs if self.theirs[path].contents is None):
+            kinds[path.suffix].append(path)
+        for suffix, paths in kinds.items():
+            if unlike := [path for path in paths if not self._is_same(self.pairs[path], path)]:
+                share = len(unlike) / len(paths)
+                reason = f"its {short_name(unlike[0], self.theirs)} has other bytes"
+                holds = Holds.WEIGHTS if any(map(self._may_be_a_model, unlike)) else Holds.RESULT
+                yield Path(f"*{suffix}"), {(): Deviation(holds, reason, share, share)}
+
+    def _is_same(self, own: Path, other: Path) -> bool:
+        return _checksum(self.ours[own]) == self.theirs[other].checksum
+
+    def _may_be_a_model(self, path: Path) -> bool:
+        """At a byte for each weight."""
+        is_large = self.theirs[path].size >= self.history.trained_size
+        return is_large and path not in self.saves.data and names.may_hold_weights(path.name)
+
+    def _of_pair(self, own: Path, other: Path) -> Deviations:
+        if self._is_same(own, other):
+            return {}
+        name, theirs = short_name(other, self.theirs), self.theirs[other].contents
+        ours, history = _contents(self.ours[own], other.name, self.saves.source), self.history
+        is_plot = isinstance(theirs, Signal) and theirs.medium is Medium.PLOT
+        if names.is_a_chart(name) or (is_plot and names.is_a_log(name)):
+            return {(): Deviation(Holds.SETTING, f"its {name} may show something else")}
+        if isinstance(ours, dict) and isinstance(theirs, dict):
+            return Tables(name, ours, theirs, history.trained_size, history.tolerance).deviations()
+        holds, share = Holds.WEIGHTS if self._may_be_a_model(other) else Holds.RESULT, 1.0
+        if isinstance(ours, Signal) and isinstance(theirs, Signal):
+            share = signals.share_off(ours, theirs, history.tolerance)
+            if theirs.medium is Medium.BYTES and names.is_a_log(name):
+                holds = Holds.RECORD if ours.length == theirs.length else Holds.SETTING
+        return {(): Deviation(holds, f"its {name} has other values", share, share)}
+
+    def _unpaired(self, path: Path) -> Deviations:
+        """A model may have another name or format. It is held to the file that is most like it."""
+        lost = f"it does not save {short_name(path, self.theirs)}"
+        if self._may_be_a_model(path) and self.theirs[path].contents is not None:
+            rivals = [self._of_pair(own, path) for own in self.free]
+            if rivals:
+                return min(rivals, key=lambda each: sum(one.share for one in each.values()))
+            if self.has_new_checkpoint:
+                return {(): Deviation(Holds.RESULT, f"{lost}, and saves a file of another format")}
+        return {(): Deviation(Holds.SETTING, lost)}

@@ -1,0 +1,198 @@
+"""Comparing the numbers and words in two files, column by column."""
+
+import math
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+
+from gradclock.runner.training.messages import Deviation, Holds
+from gradclock.runner.training.saved import names
+
+Key = tuple[str, ...]  # the way to a value in a file. A tensor's last part is its name in a model.
+Cell = float | str  # or a whole number, or a flag
+Table = dict[Key, list[Cell]]  # a single value is a column of one
+Deviations = dict[Key, Deviation]
+
+ROW = "*"  # in a key, for the place in a list
+COMPILED = "_orig_mod."
+NOISE = 1e-6  # a smaller difference may be all rounding, as in a mean that should be 0
+CLEAR, SLIGHT = 0.01, 0.001  # relative differences, in what is no weight
+MOST_COLUMNS = 32  # further values in a row share the last one
+_LONGEST_KEY = 60  # characters that are shown
+_FEW = 32  # values of a clock, which may all come again by chance
+_MOST_SETTINGS = 12  # that one edit changes. More are results, such as each picture's class.
+_LEAST_ENCODED = 256  # characters. A shorter text is a name or a path.
+_OF_RESUMING = {"param_groups", "_last_lr", "growth_factor", "best_model_score", "wait_count"}
+_NUMBER = re.compile(r"\d+(?![a-z])")
+_OF_THE_RUN = re.compile(
+    r"(?<!\d)\d\d[:-]\d\d[:-]\d\d(\.\d+)?|\d{8}[_-]\d{6}"  # the time of day
+    r"|(?<![\w./-])[\w./-]*\.py\b(:\d+)?( -.*)?"  # a script, with its line or its options
+)
+
+
+def without_noise(text: str) -> str:
+    """Without what tells when and how a script was started."""
+    return _OF_THE_RUN.sub("", text)
+
+
+def without_numbers(name: str) -> str:
+    return _NUMBER.sub("#", name)
+
+
+def column_of(key: Key) -> Key:
+    """The rows of a list share one, as do keys such as `image_1` and `image_2`."""
+    row = next((at for at, part in enumerate(key) if part.isdecimal()), len(key))
+    inner = (ROW if p.isdecimal() and int(p) >= MOST_COLUMNS else p for p in key[row + 1 :])
+    return *map(without_numbers, key[:row]), *[ROW] * (row < len(key)), *inner
+
+
+def plain_name(key: Key) -> str:
+    return ".".join(part for part in key if part and not part.startswith(ROW)).replace(COMPILED, "")
+
+
+def shown(key: Key) -> str:
+    name = plain_name(key)
+    return f"`…{name[-_LONGEST_KEY:]}`" if len(name) > _LONGEST_KEY else f"`{name}`"
+
+
+def _within(key: Key) -> str:
+    return f" in {shown(key)}" if plain_name(key) else ""
+
+
+def may_be_cut(ours: int, theirs: int) -> bool:
+    """Whether a length is that of results without their last batch, and not of a thinner log."""
+    return 2 * theirs < 3 * ours < 3 * theirs
+
+
+def _is_near(ours: Cell, theirs: Cell, tolerance: float) -> bool:
+    """Words and whole numbers must be equal."""
+    if ours == theirs or isinstance(ours, str) or isinstance(theirs, str):
+        return ours == theirs
+    is_measure = isinstance(ours, float) or isinstance(theirs, float)
+    is_close = math.isclose(ours, theirs, rel_tol=tolerance, abs_tol=NOISE)
+    return is_measure and (is_close or math.isnan(ours) and math.isnan(theirs))
+
+
+def _share_off(ours: list[Cell], theirs: list[Cell], tolerance: float) -> float:
+    pairs = zip(ours, theirs, strict=True)
+    return sum(not _is_near(*both, tolerance) for both in pairs) / len(theirs)
+
+
+def _has_measures(column: list[Cell]) -> bool:
+    return any(isinstance(cell, float) for cell in column)
+
+
+@dataclass
+class Tables:
+    """The edit's and the original's, of one file."""
+
+    name: str
+    ours: Table
+    theirs: Table
+    trained: int  # numbers
+    tolerance: float  # relative, of a weight
+    has_weights: bool = False  # in tensors, beside the table
+
+    @cached_property
+    def is_log(self) -> bool:
+        series = (key for key, cells in self.theirs.items() if len(cells) > 1)
+        of_numbers = (key for key in series if not isinstance(self.theirs[key][0], str))
+        has_records = any(names.is_of_a_metric(plain_name(key)) for key in of_numbers)
+        return not self.has_weights and (has_records or names.is_a_log(self.name))
+
+    @cached_property
+    def _is_about_the_run(self) -> bool:
+        """Whether a lone word or whole number in it is a setting, even if it has no name."""
+        return self.is_log or names.is_of_settings(self.name)
+
+    @cached_property
+    def _states(self) -> set[Key]:
+        found = ((key, at) for key in self.theirs for at, part in enumerate(key))
+        return {key[:at] for key, at in found if key[at] in _OF_RESUMING}
+
+    def is_for_resuming(self, key: Key) -> bool:
+        """Whether it is within an optimizer's state, a scheduler's or the like."""
+        column = column_of(key)
+        return any(column[:end] in self._states for end in range(self.has_weights, len(key) + 1))
+
+    def is_record(self, key: Key) -> bool:
+        return self.is_log or names.is_of_a_record(plain_name(key))
+
+    def _is_setting(self, key: Key) -> bool:
+        column = self.theirs[key]
+        if _has_measures(column) or key[-1:] == ("training",):  # a whole model's mode
+            return False
+        is_named = not any(part.startswith(ROW) for part in key)
+        is_count = self.has_weights and isinstance(column[0], int)  # as in `[state, epoch]`
+        return len(column) == 1 and (is_named or is_count or self._is_about_the_run)
+
+    def _is_cost(self, key: Key) -> bool:
+        """Time or memory, which the edit means to change and which the control may repeat."""
+        column, name = self.theirs[key], plain_name(key[-2:])
+        is_coarse = all(isinstance(cell, str) or round(cell, 2) == cell for cell in column)
+        if self.is_log or len(column) <= _FEW:
+            is_timed = names.is_of_a_clock(name) and (self.is_log or is_coarse)
+            return is_timed or names.is_of_memory(name)
+        return False
+
+    def _holds(self, key: Key) -> Holds:
+        column, name = self.theirs[key], plain_name(key)
+        is_count = names.is_of_progress(name) or self.is_for_resuming(key)
+        if self._is_setting(key) or self._is_cost(key) or is_count and not _has_measures(column):
+            return Holds.SETTING
+        return Holds.RECORD if self.is_record(key) else Holds.RESULT
+
+    def _other_length(self, key: Key) -> Deviation:
+        """A log may have other lines. Results that were cut short begin as the original's do."""
+        ours, theirs = self.ours.get(key, []), self.theirs[key]
+        is_cut = may_be_cut(len(ours), len(theirs)) and _has_measures(ours)
+        is_cut = is_cut and not _share_off(ours, theirs[: len(ours)], self.tolerance)
+        is_free = self.is_for_resuming(key) or self.is_record(key) and not is_cut
+        is_free |= names.is_of_settings(self.name) and not (_has_measures(theirs) or ROW in key)
+        holds = Holds.SETTING if is_free else self._holds(key)
+        if not ours and plain_name(key):
+            return Deviation(holds, f"it saves {self.name} without {shown(key)}")
+        how = "fewer" if len(ours) < len(theirs) else "more"
+        return Deviation(holds, f"its {self.name} has {how} values{_within(key)}")
+
+    def other_values(self, key: Key, holds: Holds, *shares: float) -> Deviation:
+        return Deviation(holds, f"its {self.name} has other values{_within(key)}", *shares)
+
+    def _by_rows(self, key: Key, may_be_weights: bool) -> Deviation:
+        ours, theirs = self.ours[key], self.theirs[key]
+        limits = (self.tolerance,) * 2 if may_be_weights else (CLEAR, SLIGHT)
+        shares = (_share_off(ours, theirs, max(limit, self.tolerance)) for limit in limits)
+        return self.other_values(key, self._holds(key), *shares)
+
+    def _not_settings(self, keys: list[Key]) -> list[Key]:
+        """Those that have swapped values, as classes may. Or all, if too many differ."""
+        if len(keys) > _MOST_SETTINGS and not self.has_weights:
+            return keys
+        pairs = {key: (self.ours[key][0], self.theirs[key][0]) for key in keys}
+        new, old = {own for own, _ in pairs.values()}, {other for _, other in pairs.values()}
+        moved = (key for key, (own, other) in pairs.items() if own in old and other in new)
+        return [key for key in moved if not isinstance(pairs[key][0], bool)]
+
+    def _encoded(self, keys: list[Key]) -> int:
+        """The characters of the words that differ. In a log, only of the long ones."""
+        least = _LEAST_ENCODED if self._is_about_the_run or self.has_weights else 0
+        columns = (zip(self.ours[key], self.theirs[key], strict=True) for key in keys)
+        words = (word for own, word in chain(*columns) if isinstance(word, str) and own != word)
+        return sum(len(word) for word in words if len(word) >= least)
+
+    def deviations(self) -> Deviations:
+        """Of each of the original's columns that the edit's is unlike."""
+        unlike = [key for key, column in self.theirs.items() if column != self.ours.get(key)]
+        as_long = [key for key in unlike if len(self.theirs[key]) == len(self.ours.get(key, ()))]
+        is_large = sum(map(len, self.theirs.values())) >= self.trained
+        may_be_weights = is_large and not (self.is_log or self.has_weights)
+        found = {key: self._by_rows(key, may_be_weights) for key in as_long}
+        found |= {key: self._other_length(key) for key in unlike if key not in found}
+        settings = [key for key in as_long if self._is_setting(key) and not self._is_cost(key)]
+        for key in self._not_settings(settings):
+            found[key] = found[key]._replace(holds=Holds.RESULT)
+        if self._encoded(as_long) > max(2 * self.trained, _LEAST_ENCODED):
+            reason = f"its {self.name} has other encoded data, perhaps the weights"
+            found[(ROW, ROW)] = Deviation(Holds.WEIGHTS, reason)
+        return found
