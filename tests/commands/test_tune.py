@@ -13,6 +13,8 @@ from gradclock.cli import main
 from gradclock.profiler import tune
 from gradclock.profiler.budget import Budget
 from gradclock.profiler.requests import Proposal
+from gradclock.report import tuning as answers
+from gradclock.results.findings import Change
 from gradclock.runner.jobs import loops
 from support import CASES, shell
 from training_script import QUICK, SCRIPT, written
@@ -100,6 +102,12 @@ def test_small_gains_count_where_they_are_sure_together(step_clock, only_fixes):
     result = gradclock.tune(written(), budget=3000, **BRIEF)
     assert [change.recommended for change in result.changes] == [True, True]
     assert result.combined_speedup == pytest.approx(1 / 0.96**2, rel=0.01)
+
+
+@pytest.mark.parametrize(("low", "is_sure"), [(0.98, False), (1.02, True)])
+def test_a_part_of_the_patch_that_is_no_sure_gain_says_so(low, is_sure):
+    change = Change(name="fused", speedup=1.05, interval=[low, 1.1])
+    assert ("no sure gain" in answers._advice(change)) != is_sure
 
 
 @pytest.mark.parametrize(("factor", "speedup"), [(0.5, 4), (2, 2)])

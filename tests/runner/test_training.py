@@ -1,6 +1,7 @@
 """The check that two scripts train alike, on one edit of each kind. `make mutations` has more."""
 
 import json
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from gradclock.runner.jobs import loops
 from gradclock.runner.scheduler.repeats import Scheduler
 from gradclock.runner.training import lockstep, state
 from gradclock.runner.training.messages import Pace
+from gradclock.runner.training.seeds import Seeds
 
 MUTANTS = {mutant.name: mutant for mutant in mutants()}
 
@@ -527,6 +529,26 @@ def test_another_seed_shows_in_the_draws_that_the_check_replaces(both, edit, sai
         script = script.replace(old, new)
     difference = check(script, script.replace(*edit))["difference"]
     assert said in difference if said else not difference
+
+
+@pytest.mark.parametrize("name", ["manual_seed", "manual_seed_all"])
+def test_a_gpus_own_seed_is_dated(monkeypatch, name):
+    given = []
+    monkeypatch.setattr(torch.cuda, name, given.append)
+    monkeypatch.setattr(torch.cuda, "initial_seed", lambda: given[-1])
+    with ExitStack() as stack:
+        seeds = Seeds(stack, lambda: 3)
+        getattr(torch.cuda, name)(7)
+    assert (seeds.of_cuda(), seeds.of_torch().updates) == (("7", 3), 0)
+
+
+@pytest.mark.gpu
+def test_a_gpus_own_seed_shows_in_its_dropout():
+    script = SEEDED.replace("ITEM", "1").replace("Dropout(0)", "Dropout()")
+    script = script.replace("model(x)", "model(x.cuda())")
+    script = script.replace("optimizer =", "model.cuda()\noptimizer =")
+    edited = script.replace("pass", "torch.cuda.manual_seed(1)")
+    assert "1 as set after update 1" in check(script, edited)["difference"]
 
 
 EPOCHS = """\

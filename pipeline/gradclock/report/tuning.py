@@ -24,6 +24,13 @@ def _gain(change: Change) -> str:
     return text
 
 
+def _advice(change: Change) -> str:
+    low, _ = change.interval or (1, 1)
+    is_sure = low > 1 or "frees_bytes" in change
+    unsure = "" if is_sure else " By itself, that is no sure gain."
+    return f"Use {change.name}: it gave {_gain(change)}.{unsure}"
+
+
 def _catch(change: Change) -> str:
     if change.keeps_result:
         return f"use it only if {change['condition']}"
@@ -108,7 +115,7 @@ def advise(view: View) -> Answer:
     elif needed:
         lines.append(f"The budget left some changes untried. budget={needed} would do for those.")
     lines += [] if chosen else _unsure(view)
-    lines += [f"Use {change.name}: it gave {_gain(change)}." for change in chosen]
+    lines += map(_advice, chosen)
     lines += [f"Your choice, {c.name}: {_gain(c)}, but {_catch(c)}." for c in apart]
     for change in (change for change in changes if change not in chosen + apart):
         if change in faster:

@@ -101,7 +101,7 @@ class Scheduler:
         queue = self.turns.queue
         alive = queue.alive(queue.comparison.cases)
         has_rivals = len(alive) >= self.turns.least_cases
-        reason = OUT_OF_BUDGET if has_rivals else "There was nothing to time it against."
+        reason = OUT_OF_BUDGET if has_rivals else "No other case was left to time it against."
         for planned in alive:
             if len({sample.worker for sample in samples if sample.case == planned.id}) < 2:
                 queue.failures[planned.id] = Failure(Status.SKIPPED, reason)

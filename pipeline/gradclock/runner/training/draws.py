@@ -143,7 +143,7 @@ class Draws:
                 self._note_the_layout(input)
             if private.running_node() is None:
                 self.counts.applied[name].add(size)
-                self.counts.seed = self.seeds.of_torch()
+                self.counts.seed = self.seeds.of_cuda() if input.is_cuda else self.seeds.of_torch()
             if result.requires_grad:
                 result.register_hook(lambda _: self.counts.differentiated[name].add(size))
         return result

@@ -45,7 +45,7 @@ class _Generator:
 
     def _restore(self, plain: Any, *args: Any, **named: Any) -> None:
         plain(*args, **named)
-        (given,) = *args, *named.values()
+        given, *_ = *args, *named.values()
         for index, (state, seed) in enumerate(self.saved):
             if state is given:
                 self.seed = seed
@@ -58,14 +58,20 @@ class Seeds:
 
     def __init__(self, stack: ExitStack, updates: Callable[[], int]) -> None:
         self.updates = updates
-        self._python, self._numpy, self._torch = (_Generator(updates) for _ in range(3))
+        self._python, self._numpy, self._torch, self._cuda = (_Generator(updates) for _ in range(4))
         self._python.watch(stack, random, "seed", "getstate", "setstate")
         self._numpy.watch(stack, np.random, "seed", "get_state", "set_state")
         for module in (torch, torch.random):
             self._torch.watch(stack, module, "manual_seed", "get_rng_state", "set_rng_state")
+        for suffix in ("", "_all"):
+            names = (name + suffix for name in ("manual_seed", "get_rng_state", "set_rng_state"))
+            self._cuda.watch(stack, torch.cuda, *names)
 
     def of_torch(self) -> Seed:
         return Seed(str(torch.initial_seed()), self._torch.seed.updates)
+
+    def of_cuda(self) -> Seed:
+        return Seed(str(torch.cuda.initial_seed()), self._cuda.seed.updates)
 
     def set_in_training(self) -> tuple[Seed | None, ...]:
         """Python's and NumPy's, or None for one that was last set before the first update."""
