@@ -296,6 +296,15 @@ def test_results_that_lose_an_array_count(said):
     assert "`pred`" in said(arrays(ids=[1, 2], pred=[0.1, 0.2]), arrays(ids=[1, 2]))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("is_right", [True, False])
+def test_a_few_wrong_rows_show_in_a_long_array(said, dtype, is_right):
+    old = torch.rand(10_000)
+    new = old * (1 + 1e-4) if is_right else torch.cat([old[:-8], torch.zeros(8)])
+    sides = ({"out": pickle.dumps({"pred": each.to(dtype)})} for each in (old, new))
+    assert ("`pred`" in said(*sides)) != is_right
+
+
 def test_a_value_that_varies_hides_no_other(said):
     sides = [{"std": std, "took": took} for std, took in ((3.0, 1.0), (1.0, 2.0), (3.0, 3.0))]
     assert "`std`" in said(*({"all.json": json.dumps(each).encode()} for each in sides))

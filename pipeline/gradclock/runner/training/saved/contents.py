@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from enum import IntEnum, auto
 from itertools import zip_longest
 
+import numpy as np
+
 from gradclock.runner.training.messages import MOST_NAMED, Deviation, Holds
 from gradclock.runner.training.saved.file_pairs import paired_keys
 from gradclock.runner.training.saved.history import History, are_alike
@@ -13,6 +15,7 @@ from gradclock.runner.training.saved.saves import Saved
 from gradclock.runner.training.saved.tables import (
     CLEAR,
     COMPILED,
+    NOISE,
     SLIGHT,
     Deviations,
     Key,
@@ -63,6 +66,7 @@ class Contents:
 
     def __post_init__(self) -> None:
         self.keys = paired_keys(self.ours, self.theirs)
+        self.partners = {other: own for own, other in self.keys.items()}
         self.samples = {
             other: (self.ours.tensors[own], self.theirs.tensors[other])
             for own, other in self.keys.items()
@@ -82,7 +86,8 @@ class Contents:
         if weights := list(filter(self._is_weight, unlike)):
             yield from self._other_weights(weights)
         elif self.has_ended:
-            self.deviations |= {key: self._other_array(key) for key in unlike}
+            arrays = {key: self._other_array(key) for key in self.samples}
+            self.deviations |= {key: each for key, each in arrays.items() if each.slight_share}
             self.deviations |= self.tables.deviations()
             yield from self._other_best_score()
         if not (weights and self._may_be_folded()):
@@ -130,8 +135,18 @@ class Contents:
     def _other_array(self, key: Key) -> Deviation:
         """Such as predictions, or the inputs' statistics."""
         holds = Holds.RECORD if self.tables.is_record(key) else Holds.RESULT
-        shares = (float(not are_alike(*self.samples[key], limit)) for limit in (CLEAR, SLIGHT))
+        shares = (self._share_off(key, limit) for limit in (CLEAR, SLIGHT))
         return self.tables.other_values(key, holds, *shares)
+
+    def _share_off(self, key: Key, limit: float) -> float:
+        """Of a tensor's parts, or all of them if its sample is off."""
+        limit = max(limit, self.history.tolerance)
+        if not are_alike(*self.samples[key], limit):
+            return 1.0
+        ours, theirs = self.ours.norms[self.partners[key]], self.theirs.norms[key]
+        limit = max(limit, *(sample.rounding for sample in self.samples[key]))
+        allowed = limit * np.maximum(theirs, theirs.mean()) + NOISE
+        return float(np.mean(abs(ours - theirs) > allowed))
 
     def _other_best_score(self) -> Iterator[Mismatch]:
         for key, deviation in self.deviations.items():

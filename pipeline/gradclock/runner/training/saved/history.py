@@ -5,21 +5,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from gradclock.runner.training.saved.saves import Sample, sample_of
 from gradclock.runner.training.saved.tables import NOISE
 from gradclock.runner.training.state import Values
 
-_QUANTIZED = 0.01  # relative. Rounding may move a few of its whole numbers by one.
-
 
 def _allowed(sample: Sample, tolerance: float) -> float:
     """The distance within which other values are the same as these."""
-    step = torch.finfo(sample.dtype).eps if sample.dtype.is_floating_point else _QUANTIZED
-    relative = max(tolerance, step)
-    return relative * float(np.linalg.norm(sample.values)) + NOISE
+    return max(tolerance, sample.rounding) * float(np.linalg.norm(sample.values)) + NOISE
 
 
 def are_alike(ours: Sample, theirs: Sample, tolerance: float) -> bool:

@@ -1,5 +1,6 @@
 """The tensors in the files that a script has written."""
 
+import math
 import shutil
 import sys
 import threading
@@ -21,6 +22,9 @@ from gradclock.runner.training.saved.tables import Key, Table
 from gradclock.runner.training.state import Values, has_values, values_of
 
 _SAMPLED = 64  # elements of each tensor
+_PARTS = 256  # of each tensor in a file
+_HUGE = 1e12  # the squares of larger numbers may overflow
+_QUANTIZED = 0.01  # relative. Rounding may move a few of its whole numbers by one.
 _COARSE_S = 0.05  # a file that is younger may change again and keep its time
 _READ_WITH_ANOTHER = ".distcp", ".onnx.data"
 _LARGEST_EARLY = 4 << 20  # bytes
@@ -35,11 +39,17 @@ class Sample(NamedTuple):
     dtype: torch.dtype
     values: Values
 
+    @property
+    def rounding(self) -> float:
+        """Relative."""
+        return torch.finfo(self.dtype).eps if self.dtype.is_floating_point else _QUANTIZED
+
 
 class Saved(NamedTuple):
     """What one file holds."""
 
     tensors: dict[Key, Sample]
+    norms: dict[Key, Values]  # of each tensor's parts, which cover what its sample leaves out
     table: Table  # its other values, such as a scheduler's state
     operators: list[str]  # of an exported graph
 
@@ -51,6 +61,12 @@ Changes = dict[Path, Saved | None]  # None for a file that is gone, or holds nei
 def sample_of(tensor: Tensor) -> Sample:
     values = np.nan_to_num(values_of(tensor, _SAMPLED), posinf=1e30, neginf=-1e30)
     return Sample(tensor.numel(), tensor.dtype, values.astype(np.float64))
+
+
+def _norms(tensor: Tensor) -> Values:
+    values = torch.from_numpy(values_of(tensor)).nan_to_num_().clamp_(-_HUGE, _HUGE)
+    starts = np.arange(0, len(values), math.ceil(len(values) / _PARTS))
+    return np.sqrt(np.add.reduceat(values.square_().numpy(), starts))
 
 
 def samples_in(files: Iterable[Saved]) -> list[Sample]:
@@ -69,7 +85,8 @@ def can_be_sampled(tensor: Tensor) -> bool:
 def _read(file: Path) -> Saved | None:
     tensors, table, operators = checkpoints.read(file, sandbox.own_folder() / "reading")
     samples = {key: sample_of(tensor) for key, tensor in tensors.items() if can_be_sampled(tensor)}
-    return Saved(samples, table, operators) if samples or table else None
+    norms = {key: _norms(tensors[key]) for key in samples}
+    return Saved(samples, norms, table, operators) if samples or table else None
 
 
 def _unpacked(path: Path, archive: Path) -> dict[Path, Path]:
