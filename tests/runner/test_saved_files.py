@@ -123,7 +123,7 @@ def averaged(within, after="", steps=12):
         (AT_5 + AT_ONCE, (AT_5 + ALIAS, RENAMED), "difference", NO_COPY),
         (AT_5 + AT_ONCE, (AT_5 + PARTLY, SAVES), "difference", NO_COPY),
         (AT_5 + AT_ONCE, (AT_5 + KEEPS, f"{HALVED}; {SAVES}"), "saves_otherwise", "float16"),
-        (AT_5 + AT_ONCE, ("",), "saves_otherwise", "does not save best.pt"),
+        (AT_5 + AT_ONCE, ("",), "unchecked", "does not save best.pt"),
         (EACH_STEP, (EACH_STEP.replace(", adam=adam", ""),), "saves_otherwise", "without `adam`"),
         (EACH_STEP, (EACH_STEP.replace(", average=average", ""),), "unchecked", "`average`"),
         (EACH_STEP, (EACH_STEP.replace("=average", "=model"),), "difference", "other values"),
@@ -146,7 +146,7 @@ def averaged(within, after="", steps=12):
         (
             COUNTED,
             (COUNTED.replace(": step", ": step + 1"),),
-            "saves_otherwise",
+            "unchecked",
             "values in `step`",
         ),
         (f"{AVERAGE}; {ADAM}", (AVERAGE,), "saves_otherwise", "does not save adam.pt"),

@@ -652,3 +652,21 @@ def test_clipping_by_value_is_compared_though_it_never_acts(old, new, difference
     found = check(script.replace("pass", old), script.replace("pass", new))
     for key, said in (("difference", difference), ("unchecked", unchecked)):
         assert said in found[key] if said else not found[key]
+
+
+BIAS_BEFORE_NORM = """\
+import torch
+from torch import nn
+x = nn.functional.avg_pool2d(torch.randn(16, 3, 24, 24), 5, 1, 2) * 4
+model = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.Conv2d(8, 3, 1)){}
+optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9)
+for step in range(30):
+    nn.functional.cross_entropy(model(x), x.argmax(1)).backward()
+    optimizer.step(); optimizer.zero_grad()
+"""
+
+
+def test_a_gradient_that_is_all_rounding_may_round_otherwise():
+    layouts = "", ".to(memory_format=torch.channels_last)"
+    found = check(*map(BIAS_BEFORE_NORM.format, layouts))
+    assert not (found["difference"] or found["unchecked"])

@@ -71,6 +71,7 @@ def said(monkeypatch, tmp_path):
         if not is_early:
             saves.begin()
         for name, contents in files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(contents)
         if is_early:
             saves.begin()
@@ -198,6 +199,25 @@ def test_a_log_may_be_shorter(said):
         ("out.csv", "loss,val,time\n.5,,.2\n.4,.3,.2", "loss,val,time\n.5,,.1\n.4,.9,.1", True),
         ("out.csv", "day,y\n2019-01-02,1\n2019-01-03,2", "day,y\n2019-01-03,1\n2019-01-04,2", True),
         ("out.json", '{"im1": "a", "im2": "b"}', '{"im1": "a", "im2": "c"}', True),
+        ("label_3.txt", "0", "1", True),
+        ("out.json", '{"label": 0}', '{"label": 1}', True),
+        ("out.json", '{"is_odd": true}', '{"is_odd": false}', True),
+        ("serving.json", '{"positive": "churn"}', '{"positive": "stay"}', True),
+        ("train.log", "loss 0.5\nloss 0.4\nAccuracy: 89 %", "loss 0.5\nAccuracy: 29 %", True),
+        ("train.log", "loss 0.5\nloss 0.4\nIt is done", "loss 0.5\nloss 0.4\nIt is over", False),
+        ("results.json", '{"accuracy": 0.76}', '{"acc": 0.54}', True),
+        ("out.csv", "id,y\n100001,.5\n100002,.1", "id,y\n1e+05,.5\n1e+05,.1", True),
+        ("out.csv", "id,y\n100001,.5\n100002,.1", "id,y\n100001.0,.5\n100002.0,.1", False),
+        ("out.csv", "id,y\n7,.5\n8,.1", ",id,y\n0,7,.5\n1,8,.1", True),
+        ("forecast.txt", "1006.01", "1001.44", True),
+        ("out.txt", "0.501\n0.302\n0.403", "0.501\n0.302\n0.404", False),
+        (
+            "out.svg",
+            '<svg id="m0123456789" d="M 1 2"/>',
+            '<svg id="mabcdef0123" d="M 1 2"/>',
+            False,
+        ),
+        ("out.svg", '<svg id="m0123456789" d="M 1 2"/>', '<svg id="m0123456789" d="M 1 3"/>', True),
         ("out.json", "[0" + ", 0" * 999 + "]", "[0, 1" + ", 0" * 998 + "]", True),
     ],
 )
@@ -209,7 +229,54 @@ def test_a_small_text_counts_but_for_settings_costs_and_the_form_of_a_log(
 
 def test_a_setting_gets_a_remark(said):
     assert not said({"run.json": b'{"workers": 0}'}, {"run.json": b'{"workers": 4}'})
-    assert said.remarks == "Its run.json has other values in `workers`"
+    assert (
+        said.remarks == "Its run.json has other values in `workers`: 4, where the original's has 0"
+    )
+
+
+@pytest.mark.parametrize(("edited", "counts"), [(0.503, False), (0.8, True)])
+def test_a_result_that_rounding_moves_may_be_off_by_about_as_much(said, edited, counts):
+    sides = ({"out.json": b"[%f]" % each} for each in (0.5, edited, 0.5003))
+    assert bool(said(*sides)) == counts
+
+
+@pytest.mark.parametrize(
+    ("lost", "counts"),
+    [("mask_1.txt", True), ("config.json", True), ("train.log", False), ("cache/a.json", False)],
+)
+def test_a_file_that_is_lost_counts_unless_it_is_a_by_product(said, lost, counts):
+    kept = {"mask_0.txt": b"1"}
+    reason = said(kept | {lost: b"[2]"}, kept)
+    assert bool(reason) == counts
+    assert f"t does not save {Path(lost).name}" in (reason or said.remarks)
+
+
+def test_a_file_with_a_random_name_is_not_lost(said):
+    assert not said(*({name: b"1"} for name in ("kq.txt", "zx.txt", "wv.txt")))
+
+
+@pytest.mark.parametrize(("folder", "counts"), [("dog", True), ("new", False)])
+def test_a_file_in_another_folder_is_noted(said, folder, counts):
+    reason = said({"cat/a": b"1", "dog/b": b"2"}, {f"{folder}/a": b"1", "dog/b": b"2"})
+    assert bool(reason) == counts
+    assert f"saves cat/a as {folder}/a" in (reason or said.remarks)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+@pytest.mark.parametrize(("shape", "counts"), [((4, 2, 3), True), ((4, 3, 2, 1), False)])
+def test_an_array_of_another_shape_counts(said, dtype, shape, counts):
+    old = torch.arange(24).to(dtype).reshape(4, 3, 2)
+    sides = ({"out": pickle.dumps({"pred": each})} for each in (old, old.reshape(shape)))
+    assert ("shape" in said(*sides)) == counts
+
+
+@pytest.mark.parametrize(("height", "counts"), [(20.0001, False), (35, True)])
+def test_what_a_pdf_draws_is_compared(said, height, counts):
+    def chart(height, date):
+        drawing = zlib.compress(b"10.5 10.5 m\n15.5 %f l" % height)
+        return {"forecast.pdf": b"%%PDF-1.4 (D:%d)\nstream\n%s\nendstream" % (date, drawing)}
+
+    assert bool(said(chart(20, 1), chart(height, 2), chart(20, 3))) == counts
 
 
 def test_a_time_that_varies_gets_none(said):
@@ -261,8 +328,9 @@ def test_pictures_and_sound_are_compared(said, write, old, new, counts):
 
 @pytest.mark.parametrize(("name", "counts"), [("loss.png", False), ("mask.png", True)])
 def test_a_plot_of_a_log_may_differ(said, name, counts):
+    (one_dot := PIXELS.copy())[0, 0] = 200
     (about := PngInfo()).add_text("Software", "Matplotlib")
-    sides = ({name: picture(each, pnginfo=about)} for each in (PIXELS, PIXELS.T))
+    sides = ({name: picture(each, pnginfo=about)} for each in (PIXELS, one_dot))
     assert bool(said(*sides)) == counts
 
 
@@ -322,6 +390,9 @@ def test_a_value_that_varies_hides_no_other(said):
         ("rng", torch.get_rng_state(), torch.Generator().get_state(), False),
         ("epoch_time", 2.0, 1.0, False),
         ("num_workers", 0, 4, False),
+        ("epoch", 8, 7, True),
+        ("mu", torch.tensor([1000.0]), torch.tensor([1002.5]), True),
+        ("adam", {"param_groups": [{"fused": False}]}, {"param_groups": [{"fused": True}]}, False),
     ],
 )
 def test_what_lies_beside_the_weights(said, key, old, new, counts):

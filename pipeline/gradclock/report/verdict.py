@@ -29,7 +29,10 @@ def _evidence(view: View) -> tuple[str, list[str]]:
             advice if like["unchecked"].startswith("the original differs") else "",
         ]
         return "it could not be checked", [*points, _span(view.meta["timed"])]
-    return "it trains alike as far as it was compared", [
+    on_files = likeness.on_files(like)
+    aside = " (some saved files differ)" if on_files else ""
+    return f"it trains alike as far as it was compared{aside}", [
+        on_files,
         f"Weights, buffers, averages and settings were compared over {likeness.reach(like)}.",
         f"In each step the gradient is the same, with a typical error of {units.error(error)}.",
         _span(view.meta["timed"]),

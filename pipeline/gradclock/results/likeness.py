@@ -48,8 +48,12 @@ def reach(like: TrainingMatch) -> str:
     """Words that follow "compared over"."""
     draws = _DRAWS_OTHERWISE if like.get("draws_otherwise") else ""
     missed = (line := like.get("missed_branch")) and f"The check never took its branch at {line}"
-    remarks = missed, like["eased"].rstrip("."), draws, like.get("saves_otherwise")
-    return ". ".join(filter(None, [_extent(like), *remarks]))
+    return ". ".join(filter(None, [_extent(like), missed, like["eased"].rstrip("."), draws]))
+
+
+def on_files(like: TrainingMatch) -> str:
+    """Sentences on how its saved files differ, or nothing."""
+    return f"{like['saves_otherwise']}." if like.get("saves_otherwise") else ""
 
 
 def outcome(like: TrainingMatch) -> str:
@@ -58,4 +62,4 @@ def outcome(like: TrainingMatch) -> str:
         return f"It trains differently: {like['difference']}."
     if like["unchecked"]:
         return f"It could not be checked, as {like['unchecked']}."
-    return f"It trains alike over {reach(like)}."
+    return f"It trains alike over {reach(like)}. {on_files(like)}".strip()

@@ -180,10 +180,22 @@ class KeptWeights(NamedTuple):
 class Holds(IntEnum):
     """What a place in a saved file holds. That decides what another value there means."""
 
-    SETTING = auto()  # or a count, or the form of a log
+    SETTING = auto()  # or a cost, or the form of a log
     RECORD = auto()  # of how training went
     RESULT = auto()
     WEIGHTS = auto()  # perhaps, in a form that cannot be read
+
+
+class Shares(NamedTuple):
+    """Of the values in one place, those that are off by more than 0.01%, 0.1% and 1%."""
+
+    faint: float
+    slight: float
+    clear: float
+
+    @classmethod
+    def all_clear(cls, share: float) -> "Shares":
+        return cls(share, share, share)
 
 
 class Deviation(NamedTuple):
@@ -191,8 +203,7 @@ class Deviation(NamedTuple):
 
     holds: Holds
     reason: str
-    share: float = 1.0  # of its values, which are clearly off
-    slight_share: float = 1.0  # which are off at all, beyond rounding
+    shares: Shares = Shares.all_clear(1.0)
 
 
 class Led(NamedTuple):

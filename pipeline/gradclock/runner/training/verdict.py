@@ -17,6 +17,7 @@ from gradclock.runner.training.messages import (
     Holds,
     Measure,
     Part,
+    Shares,
 )
 
 CONFIRMING = 32  # updates for which the control must stay with the leader after a difference
@@ -37,7 +38,9 @@ _LIMITS = {
 _LOSS = 1e-5  # a flip does not move the loss, so beside such a loss one update is enough
 _STRAYED = 1e-2  # a control's loss is not this far off by rounding
 _OTHER_BATCH = 1e-3
-_VARIES = "{}, but the original's differs from run to run too"
+_MOST = 0.5  # of a column's values. Fewer may be slightly off by the rounding of a last digit.
+_VARIES = "{}, but the original's varies too, by itself or with rounding"
+_NONE_OFF = Shares.all_clear(0.0)
 Key = tuple[Part, str]
 
 
@@ -186,13 +189,19 @@ def judge(trail: Trail, control: Trail, rounding: float) -> Difference | None:
     return None if earliest and 0 < trail.lost_at <= earliest.place.update else earliest
 
 
+def _exceeds(ours: Shares, control: Shares) -> bool:
+    """Whether some values are clearly off or most are slightly, and the control's far less so."""
+    is_shifted = ours.slight > max(_MOST, _SPREAD * control.faint)
+    return is_shifted or ours.clear > _SPREAD * control.slight
+
+
 def _deviations(trail: Trail, control: Trail) -> Iterator[tuple[Path, Deviation, bool]]:
     """In its saved files, each with whether the original repeats what it has in that place."""
     for place, deviation in () if trail.lost_at else trail.last.deviations.items():
         by_itself = control.last.deviations.get(place)
-        if deviation.share:
-            spread = _SPREAD * by_itself.slight_share if by_itself else 0
-            yield place[0], deviation, deviation.share > spread
+        if _exceeds(deviation.shares, _NONE_OFF):
+            is_repeated = _exceeds(deviation.shares, by_itself.shares if by_itself else _NONE_OFF)
+            yield place[0], deviation, is_repeated
 
 
 def other_file(trail: Trail, control: Trail) -> str:
@@ -214,7 +223,7 @@ def remarks_on_files(trail: Trail, control: Trail) -> str:
             by_file.setdefault(file, deviation.reason)
         elif deviation.holds == Holds.RESULT:
             by_file.setdefault(file, _VARIES.format(deviation.reason))
-    first = [*trail.last.saves_otherwise, *by_file.values()][:MOST_NAMED]
+    first = [*dict.fromkeys([*trail.last.saves_otherwise, *by_file.values()])][:MOST_NAMED]
     return ". ".join(text[0].upper() + text[1:] for text in first)
 
 

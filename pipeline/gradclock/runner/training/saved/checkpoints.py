@@ -72,6 +72,8 @@ def _of_array(array: np.ndarray, key: Key) -> Iterator[tuple[Key, Tensor | Cell]
     elif (array.dtype.name, array.size) not in _GENERATORS:
         rows = array.ravel()[:: stride(array.size, _SAMPLED)].tolist()
         yield from _leaves(dict(enumerate(rows)), key, {})
+        if row_shape := array.squeeze().shape[1:]:
+            yield (*key, "shape"), str(row_shape)
         if len(rows) < array.size and array.dtype.kind in "iub":
             yield (*key, ROW), zlib.crc32(np.ascontiguousarray(array, np.int64).data)
 

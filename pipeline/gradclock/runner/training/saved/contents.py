@@ -8,15 +8,14 @@ from itertools import zip_longest
 
 import numpy as np
 
-from gradclock.runner.training.messages import MOST_NAMED, Deviation, Holds
+from gradclock.runner.training.messages import MOST_NAMED, Deviation, Holds, Shares
 from gradclock.runner.training.saved.file_pairs import paired_keys
 from gradclock.runner.training.saved.history import History, are_alike
 from gradclock.runner.training.saved.saves import Saved
 from gradclock.runner.training.saved.tables import (
-    CLEAR,
     COMPILED,
+    LIMITS,
     NOISE,
-    SLIGHT,
     Deviations,
     Key,
     Tables,
@@ -40,8 +39,9 @@ class Severity(IntEnum):
 Mismatch = tuple[Severity, str]
 
 
-def listed(names: Sequence[str]) -> str:
-    more = len(names) - MOST_NAMED
+def listed(names: Sequence[str], count: int) -> str:
+    """The first of `count` names."""
+    more = count - MOST_NAMED
     return ", ".join(names[:MOST_NAMED]) + f" and {more} more" * (more > 0)
 
 
@@ -87,7 +87,7 @@ class Contents:
             yield from self._other_weights(weights)
         elif self.has_ended:
             arrays = {key: self._other_array(key) for key in self.samples}
-            self.deviations |= {key: each for key, each in arrays.items() if each.slight_share}
+            self.deviations |= {key: each for key, each in arrays.items() if any(each.shares)}
             self.deviations |= self.tables.deviations()
             yield from self._other_best_score()
         if not (weights and self._may_be_folded()):
@@ -135,8 +135,12 @@ class Contents:
     def _other_array(self, key: Key) -> Deviation:
         """Such as predictions, or the inputs' statistics."""
         holds = Holds.RECORD if self.tables.is_record(key) else Holds.RESULT
-        shares = (self._share_off(key, limit) for limit in (CLEAR, SLIGHT))
-        return self.tables.other_values(key, holds, *shares)
+        ours, theirs = ([n for n in sample.shape if n > 1] for sample in self.samples[key])
+        if ours != theirs and not self._is_weight(key):
+            what = shown(key) if key else "its array"
+            return Deviation(holds, f"its {self.name} has another shape for {what}")
+        shares = Shares(*(self._share_off(key, limit) for limit in LIMITS))
+        return Deviation(holds, self.tables.other_values(key), shares)
 
     def _share_off(self, key: Key, limit: float) -> float:
         """Of a tensor's parts, or all of them if its sample is off."""
@@ -152,7 +156,7 @@ class Contents:
         for key, deviation in self.deviations.items():
             ours = self.ours.table.get(key, [None])[0]
             is_number = key in self.samples or isinstance(ours, int | float)
-            if is_number and deviation.share and BEST_SCORE.search("".join(key[-1:])):
+            if is_number and deviation.shares.clear and BEST_SCORE.search("".join(key[-1:])):
                 what = f"its {self.name} has another `{key[-1]}`"
                 yield Severity.UNSURE, f"{what}, so it may choose other weights as its best"
 
@@ -190,7 +194,7 @@ class Contents:
         present = {part for key in (*self.ours.tensors, *self.ours.table) for part in key}
         names = (part for part, _ in sizes.most_common())
         if parts := [f"some of `{part}`" if part in present else f"`{part}`" for part in names]:
-            yield Severity.REMARK, f"it saves {self.name} without {listed(parts)}"
+            yield Severity.REMARK, f"it saves {self.name} without {listed(parts, len(parts))}"
 
     def _other_form(self, own: Key, other: Key) -> str:
         """How the same tensor is stored otherwise, if it is."""
@@ -203,6 +207,8 @@ class Contents:
             )
         if names[0] != names[1] and all(name and not name.isdigit() for name in names):
             return f"its {self.name} has the key `{names[0]}` where the original's has `{names[1]}`"
+        if ours.shape != theirs.shape:
+            return f"its {self.name} has the shape {ours.shape} for the original's {theirs.shape}"
         if ours.dtype != theirs.dtype:
             return f"its {self.name} has {ours.dtype} where the original's has {theirs.dtype}"
         return ""

@@ -1,21 +1,18 @@
 """Comparing the files that two scripts save. Two that train alike may still leave other weights."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gradclock.runner.training.messages import Deviation, Holds
-from gradclock.runner.training.saved.contents import (
-    Contents,
-    Mismatch,
-    Severity,
-    listed,
-)
+from gradclock.runner.training.saved import places
+from gradclock.runner.training.saved.contents import Contents, Mismatch, Severity
 from gradclock.runner.training.saved.file_pairs import paired_paths, short_name
 from gradclock.runner.training.saved.history import History, are_alike
-from gradclock.runner.training.saved.names import is_a_log
+from gradclock.runner.training.saved.names import is_a_by_product, is_a_log
 from gradclock.runner.training.saved.saves import Changes, Files, Saved, Saves, changed, samples_in
-from gradclock.runner.training.saved.tables import Deviations, Key
+from gradclock.runner.training.saved.tables import Deviations, Key, is_a_state, without_numbers
 from gradclock.runner.training.saved.unread import Unread, UnreadComparison
 
 _PARTICULARS = re.compile(r"(`.*?`(, )?)+|( and )?\S*[\d.]\S+| and \d more")  # keys and files
@@ -35,6 +32,7 @@ class FileComparison:
         self.history = History()
         self.remarks: dict[str, str] = {}  # one of each kind
         self.deviations: dict[tuple[Path, Key], Deviation] = {}  # by the original's file
+        self.lost: list[Path] = []  # the original's, with something that none of the edit's has
 
     def compare(
         self, ours: Changes, theirs: Changes, has_ended: bool, alias: str
@@ -62,14 +60,32 @@ class FileComparison:
         return None
 
     def compare_unread(self, saves: Saves, theirs: dict[Path, Unread]) -> None:
-        """The files that hold no checkpoint, at the end."""
-        has_new = len(paired_paths(self.ours, self.theirs)) < len(self.ours)
-        for found in UnreadComparison(saves, theirs, self.history, has_new).deviations().items():
+        """The files that hold no checkpoint, and those that are lost or moved, at the end."""
+        pairs = {other: own for own, other in paired_paths(self.ours, self.theirs).items()}
+        unread = UnreadComparison(saves, theirs, self.history, len(pairs) < len(self.ours))
+        for found in unread.deviations().items():
             self._note(*found)
-        for path in (theirs.keys() & self.ours.keys()) | (self.theirs.keys() & saves.unread()):
+        recast = (theirs.keys() & self.ours.keys()) | (self.theirs.keys() & saves.unread())
+        for path in recast:
             reason = f"its {path.name} is in another format, or one side's is damaged"
             holds = Holds.SETTING if is_a_log(path.name) else Holds.RESULT
             self._note(path, {(): Deviation(holds, reason)})
+        lost = [path for path in (*self.lost, *sorted(unread.lost)) if path not in recast]
+        spare = self._spare(lost, pairs) | saves.data
+        self.deviations |= places.of_lost(lost, spare, [*self.theirs, *theirs])
+        self.deviations |= places.of_moved(pairs | unread.pairs)
+
+    def _spare(self, lost: list[Path], pairs: dict[Path, Path]) -> set[Path]:
+        """By-products, an optimizer's state, and checkpoints of a series with what is by them."""
+        models = self._by_update(self.theirs).keys()
+        series = Counter(without_numbers(str(path)) for path in models)
+        dropped = {path for path in models if series[without_numbers(str(path))] > 1}
+        dropped = dropped if self._by_update(self.ours) else set()
+        folders = {path.parent for path in dropped} - {path.parent for path in pairs}
+        resuming = {path for path, saved in self.theirs.items() if is_a_state(saved.table)}
+        others = (path for path in lost if path not in models)
+        spare = {p for p in others if is_a_by_product(p) or p.parent in folders or p in resuming}
+        return dropped | spare
 
     def _note(self, path: Path, found: Deviations) -> None:
         self.deviations |= {(path, key): deviation for key, deviation in found.items()}
@@ -95,9 +111,8 @@ class FileComparison:
             yield from ((max(s, Severity.UNSURE), reason) for s, reason in of_pair(path, rival))
         if alias and missing:
             yield Severity.UNSURE, f"no file has the weights of the original's {missing[-1].name}"
-        ordered = [*reversed(missing), *(path for path in lost if path not in other)]
-        if names := [short_name(path, self.theirs) for path in ordered]:
-            yield Severity.REMARK, f"it does not save {listed(names)}"
+        others = (path for path in lost if path not in other and path not in guesses)
+        self.lost = [*reversed(missing), *others]
 
     def _not_in(self, files: Files, others: Files) -> list[Path]:
         """Those that have a tensor which all the others lack. These may be a model's shards."""

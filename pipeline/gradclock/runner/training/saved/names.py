@@ -5,6 +5,7 @@ that is not listed here is taken for a result's.
 """
 
 import re
+from pathlib import Path
 
 
 def _any_word(words: str) -> re.Pattern[str]:
@@ -24,6 +25,13 @@ _METRIC = _any_word(
     "(train)?log(?!.?(prob|mel|std|var|scale|lik|spec))"  # and no logarithm
 )
 _SETTINGS = _any_word("config|hparam|param|setting|command|cmd|hydra|override|arg|cfg|opt|option")
+_OF_THE_RUN = _any_word(
+    "hyper_parameter|worker|thread|prefetch|pin|device|compile|compiled|fused|foreach|amp|tf32|"
+    "benchmark|channels_last|batch.?size|interval|every|freq|frequency|(logging|save|eval)_step|"
+    "verbose|argv|pid|host|hostname|date|dir|dirpath|path|version|commit|loop"
+)
+_BY_PRODUCT = _any_word("hparam|debug|profile|profiler|trace|lock")
+_STORE = re.compile(r"cache|/(torchinductor|mlruns|wandb)")
 _PRODUCT = re.compile("model|weight|ckpt|checkpoint|pred|emb", re.IGNORECASE)
 _CHART = re.compile(r"\.(svg|pdf|html)$", re.IGNORECASE)
 _MEDIA = re.compile(r"\.(png|jpe?g|gif|bmp|tiff?|webp|wav|mp[34]|avi|webm)$", re.IGNORECASE)
@@ -41,8 +49,9 @@ def is_of_memory(name: str) -> bool:
     return bool(_MEMORY.search(name) and not _STATISTIC.search(name))
 
 
-def is_of_progress(name: str) -> bool:
-    return bool(_PROGRESS.search(name))
+def is_of_a_setting(name: str) -> bool:
+    """Of one that an edit for speed may change, or within a group of settings."""
+    return bool(_OF_THE_RUN.search(name) or _SETTINGS.search(name))
 
 
 def is_of_a_metric(name: str) -> bool:
@@ -51,7 +60,7 @@ def is_of_a_metric(name: str) -> bool:
 
 def is_of_a_record(name: str) -> bool:
     """Of how training went."""
-    return is_of_a_metric(name) or is_of_progress(name) or is_of_a_clock(name)
+    return is_of_a_metric(name) or is_of_a_clock(name) or bool(_PROGRESS.search(name))
 
 
 def _own_name(file: str) -> str:
@@ -66,6 +75,11 @@ def is_a_log(file: str) -> bool:
 
 def is_of_settings(file: str) -> bool:
     return bool(_SETTINGS.search(_own_name(file)))
+
+
+def is_a_by_product(path: Path) -> bool:
+    """A log, a profile, or a part of a cache or of a tracker's store."""
+    return is_a_log(path.name) or bool(_BY_PRODUCT.search(path.name) or _STORE.search(str(path)))
 
 
 def is_a_chart(file: str) -> bool:

@@ -35,9 +35,13 @@ _QUIET_S, _MOST_WAITS = 0.3, 30
 class Sample(NamedTuple):
     """Of one tensor."""
 
-    size: int
+    shape: tuple[int, ...]
     dtype: torch.dtype
     values: Values
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def rounding(self) -> float:
@@ -60,7 +64,7 @@ Changes = dict[Path, Saved | None]  # None for a file that is gone, or holds nei
 
 def sample_of(tensor: Tensor) -> Sample:
     values = np.nan_to_num(values_of(tensor, _SAMPLED), posinf=1e30, neginf=-1e30)
-    return Sample(tensor.numel(), tensor.dtype, values.astype(np.float64))
+    return Sample(tuple(tensor.shape), tensor.dtype, values.astype(np.float64))
 
 
 def _norms(tensor: Tensor) -> Values:

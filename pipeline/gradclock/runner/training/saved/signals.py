@@ -66,4 +66,4 @@ def share_off(ours: Signal, theirs: Signal, tolerance: float) -> float:
     is_mask = len(np.unique(theirs.sample)) <= _MOST_CLASSES
     least = 0 if is_mask else _VISIBLE * np.ptp(theirs.sample)
     share = float(np.mean(abs(ours.sample - theirs.sample) > least))
-    return share if share > _ON_AN_EDGE else 0.0
+    return share if share > _ON_AN_EDGE or theirs.medium is Medium.PLOT else 0.0

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 
-from gradclock.runner.training.messages import Deviation, Holds
+from gradclock.runner.training.messages import Deviation, Holds, Shares
 from gradclock.runner.training.saved import names
 
 Key = tuple[str, ...]  # the way to a value in a file. A tensor's last part is its name in a model.
@@ -17,7 +17,7 @@ Deviations = dict[Key, Deviation]
 ROW = "*"  # in a key, for the place in a list
 COMPILED = "_orig_mod."
 NOISE = 1e-6  # a smaller difference may be all rounding, as in a mean that should be 0
-CLEAR, SLIGHT = 0.01, 0.001  # relative differences, in what is no weight
+LIMITS = 1e-4, 1e-3, 1e-2  # relative, for each of `Shares`
 MOST_COLUMNS = 32  # further values in a row share the last one
 _LONGEST_KEY = 60  # characters that are shown
 _FEW = 32  # values of a clock, which may all come again by chance
@@ -60,27 +60,37 @@ def _within(key: Key) -> str:
     return f" in {shown(key)}" if plain_name(key) else ""
 
 
+def is_a_state(table: Table) -> bool:
+    """Whether it is an optimizer's, a scheduler's or the like."""
+    return any(key[0] in _OF_RESUMING for key in table if key)
+
+
 def may_be_cut(ours: int, theirs: int) -> bool:
     """Whether a length is that of results without their last batch, and not of a thinner log."""
     return 2 * theirs < 3 * ours < 3 * theirs
 
 
 def _is_near(ours: Cell, theirs: Cell, tolerance: float) -> bool:
-    """Words and whole numbers must be equal."""
-    if ours == theirs or isinstance(ours, str) or isinstance(theirs, str):
-        return ours == theirs
-    is_measure = isinstance(ours, float) or isinstance(theirs, float)
+    if isinstance(ours, str) or isinstance(theirs, str):
+        return False
     is_close = math.isclose(ours, theirs, rel_tol=tolerance, abs_tol=NOISE)
-    return is_measure and (is_close or math.isnan(ours) and math.isnan(theirs))
+    return is_close or math.isnan(ours) and math.isnan(theirs)
 
 
 def _share_off(ours: list[Cell], theirs: list[Cell], tolerance: float) -> float:
-    pairs = zip(ours, theirs, strict=True)
+    """Words must be equal. So must a column of whole numbers, such as ids, however it is typed."""
+    if not any(isinstance(cell, float) and not cell.is_integer() for cell in theirs):
+        tolerance = 0
+    pairs = ((own, other) for own, other in zip(ours, theirs, strict=True) if own != other)
     return sum(not _is_near(*both, tolerance) for both in pairs) / len(theirs)
 
 
 def _has_measures(column: list[Cell]) -> bool:
     return any(isinstance(cell, float) for cell in column)
+
+
+def _is_one_number(column: list[Cell]) -> bool:
+    return len(column) == 1 and not isinstance(column[0], str)
 
 
 @dataclass
@@ -103,7 +113,6 @@ class Tables:
 
     @cached_property
     def _is_about_the_run(self) -> bool:
-        """Whether a lone word or whole number in it is a setting, even if it has no name."""
         return self.is_log or names.is_of_settings(self.name)
 
     @cached_property
@@ -120,12 +129,14 @@ class Tables:
         return self.is_log or names.is_of_a_record(plain_name(key))
 
     def _is_setting(self, key: Key) -> bool:
+        """A word or whole number that a name calls one, or a word of a log's message."""
         column = self.theirs[key]
-        if _has_measures(column) or key[-1:] == ("training",):  # a whole model's mode
+        is_alone = len(column) == 1 or self.is_for_resuming(key)  # where each group has its own
+        if _has_measures(column) or not is_alone:
             return False
-        is_named = not any(part.startswith(ROW) for part in key)
-        is_count = self.has_weights and isinstance(column[0], int)  # as in `[state, epoch]`
-        return len(column) == 1 and (is_named or is_count or self._is_about_the_run)
+        is_loose = isinstance(column[0], str) and any(part.startswith(ROW) for part in key)
+        is_named = names.is_of_a_setting(plain_name(key)) or names.is_of_settings(self.name)
+        return is_named or (is_loose and self.is_log)
 
     def _is_cost(self, key: Key) -> bool:
         """Time or memory, which the edit means to change and which the control may repeat."""
@@ -137,9 +148,7 @@ class Tables:
         return False
 
     def _holds(self, key: Key) -> Holds:
-        column, name = self.theirs[key], plain_name(key)
-        is_count = names.is_of_progress(name) or self.is_for_resuming(key)
-        if self._is_setting(key) or self._is_cost(key) or is_count and not _has_measures(column):
+        if self._is_setting(key) or self._is_cost(key):
             return Holds.SETTING
         return Holds.RECORD if self.is_record(key) else Holds.RESULT
 
@@ -148,7 +157,8 @@ class Tables:
         ours, theirs = self.ours.get(key, []), self.theirs[key]
         is_cut = may_be_cut(len(ours), len(theirs)) and _has_measures(ours)
         is_cut = is_cut and not _share_off(ours, theirs[: len(ours)], self.tolerance)
-        is_free = self.is_for_resuming(key) or self.is_record(key) and not is_cut
+        is_lost = is_cut or (not ours and _is_one_number(theirs))
+        is_free = self.is_for_resuming(key) or self.is_record(key) and not is_lost
         is_free |= names.is_of_settings(self.name) and not (_has_measures(theirs) or ROW in key)
         holds = Holds.SETTING if is_free else self._holds(key)
         if not ours and plain_name(key):
@@ -156,14 +166,27 @@ class Tables:
         how = "fewer" if len(ours) < len(theirs) else "more"
         return Deviation(holds, f"its {self.name} has {how} values{_within(key)}")
 
-    def other_values(self, key: Key, holds: Holds, *shares: float) -> Deviation:
-        return Deviation(holds, f"its {self.name} has other values{_within(key)}", *shares)
+    def other_values(self, key: Key) -> str:
+        reason = f"its {self.name} has other values{_within(key)}"
+        ours, theirs = self.ours.get(key, []), self.theirs.get(key, [])
+        if _is_one_number(ours) and _is_one_number(theirs):
+            return f"{reason}: {ours[0]}, where the original's has {theirs[0]}"
+        return reason
 
     def _by_rows(self, key: Key, may_be_weights: bool) -> Deviation:
         ours, theirs = self.ours[key], self.theirs[key]
-        limits = (self.tolerance,) * 2 if may_be_weights else (CLEAR, SLIGHT)
-        shares = (_share_off(ours, theirs, max(limit, self.tolerance)) for limit in limits)
-        return self.other_values(key, self._holds(key), *shares)
+        limits = (self.tolerance if may_be_weights else max(at, self.tolerance) for at in LIMITS)
+        shares = Shares(*(_share_off(ours, theirs, limit) for limit in limits))
+        return Deviation(self._holds(key), self.other_values(key), shares)
+
+    def _further_column(self) -> Deviations:
+        """Whatever reads a table of results may count on its columns."""
+        series = (key for key, column in self.ours.items() if len(column) > 1)
+        further = (key for key in series if key not in self.theirs and not self.is_record(key))
+        if self.has_weights or self._is_about_the_run or not (key := next(further, None)):
+            return {}
+        reason = f"its {self.name} has a further column {shown(key) if plain_name(key) else ''}"
+        return {(ROW, "further"): Deviation(Holds.RESULT, reason.strip())}
 
     def _not_settings(self, keys: list[Key]) -> list[Key]:
         """Those that have swapped values, as classes may. Or all, if too many differ."""
@@ -195,4 +218,4 @@ class Tables:
         if self._encoded(as_long) > max(2 * self.trained, _LEAST_ENCODED):
             reason = f"its {self.name} has other encoded data, perhaps the weights"
             found[(ROW, ROW)] = Deviation(Holds.WEIGHTS, reason)
-        return found
+        return found | self._further_column()

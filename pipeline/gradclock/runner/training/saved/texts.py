@@ -3,6 +3,7 @@
 import csv
 import re
 import sqlite3
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -30,6 +31,8 @@ _TOKEN = re.compile(
 )
 _NO_HEADER = re.compile(r"[:=]|(?<![\w.])\d")  # it assigns, or has a number
 _NAME = re.compile(r"\D{1,40}")
+_STREAM = re.compile(rb"(?<!end)stream\r?\n(.*?)endstream", re.DOTALL)
+_RANDOM_ID = re.compile(r"(?<=[\"#])\w+[0-9a-f]{10}(?=[\")])")  # as Matplotlib gives an SVG's parts
 _WORDS_IN_A_NAME = 3
 _COLUMNS_OF_A_NAME = 3  # further values after it share the last one
 _LONGEST_WHOLE = 19  # digits. A longer one is a code.
@@ -102,8 +105,30 @@ def table_of(text: str, file: str) -> Table:
     return dict(table)
 
 
-def of_database(file: Path) -> str:
+def _of_database(file: Path) -> str:
     """A line for each row of an SQLite file, after its table's name."""
     with closing(sqlite3.connect(f"{file.as_uri()}?immutable=1", uri=True)) as database:
         rows = (line for line in database.iterdump() if line.startswith("INSERT INTO"))
         return "\n".join(re.sub("INSERT INTO|VALUES|[\"'()]", " ", row) for row in rows)
+
+
+def _of_pdf(data: bytes) -> Iterator[str]:
+    """What it draws. A picture or a font in it has only a checksum."""
+    for stream in _STREAM.findall(data):
+        with suppress(zlib.error):  # it need not be compressed
+            stream = zlib.decompress(stream)
+        is_text = stream.isascii() and b"\0" not in stream
+        yield stream.decode() if is_text else f"picture {zlib.crc32(stream)}"
+
+
+def text_of(file: Path, source: bytes) -> str | None:
+    """None if it is no text, database or PDF. The script's own `source` is left out."""
+    data = file.read_bytes()
+    with suppress(sqlite3.Error, UnicodeDecodeError):
+        if data.startswith(b"SQLite format"):
+            return _of_database(file)
+        if data.startswith(b"%PDF"):
+            return "\n".join(_of_pdf(data))
+        if "\0" not in (text := data.replace(source, b"").decode()):
+            return _RANDOM_ID.sub("", text) if "<svg" in text else text
+    return None

@@ -1,7 +1,6 @@
 """Comparing the saved files that hold no checkpoint, once both scripts have ended."""
 
 import hashlib
-import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from gradclock.runner.training.messages import Deviation, Holds
+from gradclock.runner.training.messages import Deviation, Holds, Shares
 from gradclock.runner.training.saved import names, signals, texts
 from gradclock.runner.training.saved.file_pairs import paired_paths, short_name
 from gradclock.runner.training.saved.history import History
@@ -33,16 +32,10 @@ def _checksum(file: Path) -> bytes:
 
 
 def _contents(file: Path, name: str, source: bytes) -> Table | Signal:
-    """The script's own `source` is left out of a text."""
     if signal := signals.decoded(file):
         return signal
-    if file.stat().st_size <= _LARGEST_TEXT:
-        with suppress(sqlite3.Error):
-            return texts.table_of(texts.of_database(file), name)
-        with suppress(UnicodeDecodeError):
-            if "\0" not in (text := file.read_bytes().replace(source, b"").decode()):
-                return texts.table_of(text, name)
-    return signals.of_bytes(file)
+    text = texts.text_of(file, source) if file.stat().st_size <= _LARGEST_TEXT else None
+    return signals.of_bytes(file) if text is None else texts.table_of(text, name)
 
 
 def summarize(saves: Saves) -> dict[Path, Unread]:
@@ -70,6 +63,7 @@ class UnreadComparison:
         self.ours = self.saves.unread()
         self.pairs = paired_paths(self.theirs, self.ours)
         self.free = sorted(self.ours.keys() - self.pairs.values())[-_MOST_FILES:]
+        self.lost: list[Path] = []  # the original's, for which `deviations` has found no other
 
     def deviations(self) -> dict[Path, Deviations]:
         """By the original's file. Those that have only a checksum go by their suffix."""
@@ -91,7 +85,7 @@ class UnreadComparison:
                 share = len(unlike) / len(paths)
                 reason = f"its {short_name(unlike[0], self.theirs)} has other bytes"
                 holds = Holds.WEIGHTS if any(map(self._may_be_a_model, unlike)) else Holds.RESULT
-                yield Path(f"*{suffix}"), {(): Deviation(holds, reason, share, share)}
+                yield Path(f"*{suffix}"), {(): Deviation(holds, reason, Shares.all_clear(share))}
 
     def _is_same(self, own: Path, other: Path) -> bool:
         return _checksum(self.ours[own]) == self.theirs[other].checksum
@@ -107,7 +101,7 @@ class UnreadComparison:
         name, theirs = short_name(other, self.theirs), self.theirs[other].contents
         ours, history = _contents(self.ours[own], other.name, self.saves.source), self.history
         is_plot = isinstance(theirs, Signal) and theirs.medium is Medium.PLOT
-        if names.is_a_chart(name) or (is_plot and names.is_a_log(name)):
+        if (is_plot or names.is_a_chart(name)) and names.is_a_log(name):
             return {(): Deviation(Holds.SETTING, f"its {name} may show something else")}
         if isinstance(ours, dict) and isinstance(theirs, dict):
             return Tables(name, ours, theirs, history.trained_size, history.tolerance).deviations()
@@ -116,15 +110,16 @@ class UnreadComparison:
             share = signals.share_off(ours, theirs, history.tolerance)
             if theirs.medium is Medium.BYTES and names.is_a_log(name):
                 holds = Holds.RECORD if ours.length == theirs.length else Holds.SETTING
-        return {(): Deviation(holds, f"its {name} has other values", share, share)}
+        return {(): Deviation(holds, f"its {name} has other values", Shares.all_clear(share))}
 
     def _unpaired(self, path: Path) -> Deviations:
         """A model may have another name or format. It is held to the file that is most like it."""
-        lost = f"it does not save {short_name(path, self.theirs)}"
         if self._may_be_a_model(path) and self.theirs[path].contents is not None:
             rivals = [self._of_pair(own, path) for own in self.free]
             if rivals:
-                return min(rivals, key=lambda each: sum(one.share for one in each.values()))
+                return min(rivals, key=lambda each: sum(d.shares.clear for d in each.values()))
             if self.has_new_checkpoint:
-                return {(): Deviation(Holds.RESULT, f"{lost}, and saves a file of another format")}
-        return {(): Deviation(Holds.SETTING, lost)}
+                reason = f"it saves a file of another format for {short_name(path, self.theirs)}"
+                return {(): Deviation(Holds.RESULT, reason)}
+        self.lost.append(path)
+        return {}
