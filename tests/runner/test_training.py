@@ -657,10 +657,10 @@ def test_clipping_by_value_is_compared_though_it_never_acts(old, new, difference
 BIAS_BEFORE_NORM = """\
 import torch
 from torch import nn
-x = nn.functional.avg_pool2d(torch.randn(16, 3, 24, 24), 5, 1, 2) * 4
+x = nn.functional.avg_pool2d(torch.randn(16, 3, 96, 96), 5, 1, 2) * 4
 model = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.Conv2d(8, 3, 1)){}
 optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9)
-for step in range(30):
+for step in range(20):
     nn.functional.cross_entropy(model(x), x.argmax(1)).backward()
     optimizer.step(); optimizer.zero_grad()
 """
