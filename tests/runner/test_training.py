@@ -654,19 +654,28 @@ def test_clipping_by_value_is_compared_though_it_never_acts(old, new, difference
         assert said in found[key] if said else not found[key]
 
 
-BIAS_BEFORE_NORM = """\
+NORMALIZED = """\
 import torch
 from torch import nn
-x = nn.functional.avg_pool2d(torch.randn(16, 3, 96, 96), 5, 1, 2) * 4
-model = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.Conv2d(8, 3, 1)){}
+torch.set_num_threads(1)
+x = nn.functional.avg_pool2d(torch.randn(32, 3, {size}, {size}), 5, 1, 2) * 4
+model = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.Conv2d(8, 3, 1))
+{edit}
 optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9)
-for step in range(20):
+for step in range(5):
     nn.functional.cross_entropy(model(x), x.argmax(1)).backward()
     optimizer.step(); optimizer.zero_grad()
 """
 
 
-def test_a_gradient_that_is_all_rounding_may_round_otherwise():
-    layouts = "", ".to(memory_format=torch.channels_last)"
-    found = check(*map(BIAS_BEFORE_NORM.format, layouts))
-    assert not (found["difference"] or found["unchecked"])
+@pytest.mark.parametrize(
+    ("size", "edit", "differs"),
+    [
+        (160, "model.to(memory_format=torch.channels_last)", False),
+        (8, "model[0].bias.register_hook(lambda g: g + 1e-6)", False),  # as compiled code rounds
+        (8, "model[0].bias.register_hook(lambda g: g + 1e-3)", True),
+    ],
+)
+def test_batch_norm_may_round_otherwise(size, edit, differs):
+    found = check(*(NORMALIZED.format(size=size, edit=each) for each in ("", edit)))
+    assert (bool(found["difference"]), found["unchecked"]) == (differs, "")

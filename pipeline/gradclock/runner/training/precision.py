@@ -13,6 +13,26 @@ from gradclock.torch_ext.graphs import nodes_behind
 from gradclock.torch_ext.patching import around
 
 FLOAT32 = torch.finfo(torch.float32).eps
+_BATCH_NORM = "native_batch_norm", "native_batch_norm_backward"
+
+
+def _in_the_usual_layout(kernel: Any, *args: Any) -> Any:
+    """On a CPU, BatchNorm's long sums over `channels_last` round a thousand times as much."""
+    *_, batch = filter(_is_batch, args)  # in backward, its gradient comes before it
+    if type(batch) is not Tensor or not batch.is_cpu or not _is_channels_last(batch):
+        return kernel(*args)
+    result, *others = kernel(*(arg.contiguous() if _is_batch(arg) else arg for arg in args))
+    if result is not None:
+        result = torch.empty_like(batch).copy_(result)
+    return result, *others
+
+
+def _is_batch(argument: Any) -> bool:
+    return isinstance(argument, Tensor) and argument.ndim > 1
+
+
+def _is_channels_last(batch: Tensor) -> bool:
+    return batch.ndim > 3 and batch.movedim(1, -1).is_contiguous() and not batch.is_contiguous()
 
 
 class Precision:
@@ -23,6 +43,7 @@ class Precision:
         self.asked: set[str] = set()
         self.rounding = FLOAT32  # of the coarsest type that has run
         stack.enter_context(around(torch.autocast, "__enter__", self._enter_autocast))
+        self.libraries = [private.wrap_kernel(name, _in_the_usual_layout) for name in _BATCH_NORM]
         if not keeps_autocast:
             # A GPU's fused attention draws its own dropout, where the plain one takes our stand-in.
             torch.backends.cuda.enable_mem_efficient_sdp(False)

@@ -85,12 +85,12 @@ def replace_composite(name: str, kernel: Callable[..., Tensor]) -> Any:
 
 
 @serves("Checking a script")
-def wrap_kernel(name: str, wrapper: Callable[..., Tensor]) -> Any:
+def wrap_kernel(name: str, wrapper: Callable[..., Any]) -> Any:
     """While the result is held, `wrapper` gets the operator's kernel, and then its arguments."""
     packet, _, overload = name.partition(".")
     operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
 
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         below = keys.remove(torch._C.DispatchKey.BackendSelect)
         return wrapper(partial(operator.redispatch, below), *args, **kwargs)
 
