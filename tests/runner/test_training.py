@@ -662,7 +662,7 @@ x = nn.functional.avg_pool2d(torch.randn(32, 3, {size}, {size}), 5, 1, 2) * 4
 model = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.Conv2d(8, 3, 1))
 {edit}
 optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9)
-for step in range(5):
+for step in range(6):
     nn.functional.cross_entropy(model(x), x.argmax(1)).backward()
     optimizer.step(); optimizer.zero_grad()
 """
