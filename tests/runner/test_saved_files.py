@@ -127,8 +127,10 @@ def averaged(within, after="", steps=12):
         (EACH_STEP, (EACH_STEP.replace(", adam=adam", ""),), "saves_otherwise", "without `adam`"),
         (EACH_STEP, (EACH_STEP.replace(", average=average", ""),), "unchecked", "`average`"),
         (EACH_STEP, (EACH_STEP.replace("=average", "=model"),), "difference", "other values"),
-        (EACH_STEP, (f"step % 5 or {EACH_STEP}",), "saves_otherwise", "earlier weights"),
-        (NUMBERED, (f"step % 5 or {NUMBERED}",), "saves_otherwise", "does not save 11.pt"),
+        (EACH_STEP, (f"step % 5 or {EACH_STEP}",), "unchecked", "an earlier update"),
+        (EACH_STEP, (f"step % 5 or {EACH_STEP}", NUMBERED), "saves_otherwise", "earlier weights"),
+        (NUMBERED, (f"step % 5 or {NUMBERED}",), "unchecked", "does not save 11.pt"),
+        (NUMBERED, (f"step % 4 < 3 or {NUMBERED}",), "saves_otherwise", "does not save 10.pt"),
         (EACH_STEP, ("", IN_A_THREAD), "", ""),
         (AT_5 + TIMED, (AT_5 + TIMED.replace("=average", "=model"),), "difference", "last.pt"),
         (
@@ -175,7 +177,8 @@ def averaged(within, after="", steps=12):
     ],
     ids=[
         *("safetensors", "renamed", "buffers", "halved", "none", "no_optimizer", "no_average"),
-        *("wrong_average", "less_often", "fewer", "thread", "timed_folder", "raw", "cast"),
+        *("wrong_average", "less_often", "also_last", "no_last", "fewer"),
+        *("thread", "timed_folder", "raw", "cast"),
         *("count", "no_optimizer_file", "shards", "frozen", "folded", "in_training"),
         *("distributed", "unread", "unread_alike", "int8", "link", "mode", "once", "classes"),
     ],

@@ -209,6 +209,9 @@ def test_a_log_may_be_shorter(said):
         ("out.csv", "id,y\n100001,.5\n100002,.1", "id,y\n1e+05,.5\n1e+05,.1", True),
         ("out.csv", "id,y\n100001,.5\n100002,.1", "id,y\n100001.0,.5\n100002.0,.1", False),
         ("out.csv", "id,y\n7,.5\n8,.1", ",id,y\n0,7,.5\n1,8,.1", True),
+        ("out.txt", "1000.1\n1000.5\n1000.9", "1000.5\n1000.9\n1000.7", True),
+        ("eval.json", '{"eval_runtime": 0.0098}', '{"eval_runtime": 0.0033}', False),
+        ("test_losses.txt", "0.1\n0.2\n0.3\n0.4", "0.15\n0.35", True),
         ("forecast.txt", "1006.01", "1001.44", True),
         ("out.txt", "0.501\n0.302\n0.403", "0.501\n0.302\n0.404", False),
         (
@@ -391,6 +394,7 @@ def test_a_value_that_varies_hides_no_other(said):
         ("epoch_time", 2.0, 1.0, False),
         ("num_workers", 0, 4, False),
         ("epoch", 8, 7, True),
+        ("forecast", 1000 + torch.arange(9.0) / 9, 1000 + torch.arange(1.0, 10) / 9, True),
         ("mu", torch.tensor([1000.0]), torch.tensor([1002.5]), True),
         ("adam", {"param_groups": [{"fused": False}]}, {"param_groups": [{"fused": True}]}, False),
     ],
@@ -398,6 +402,16 @@ def test_a_value_that_varies_hides_no_other(said):
 def test_what_lies_beside_the_weights(said, key, old, new, counts):
     sides = ({"model": pickle.dumps({"weight": WEIGHT, key: each})} for each in (old, new))
     assert (key in said(*sides)) == counts
+
+
+@pytest.mark.parametrize(
+    "edited", [{"weight": WEIGHT}, {"_orig_mod.weight": WEIGHT, "_orig_mod.n": torch.tensor(3)}]
+)
+def test_a_model_may_drop_a_constant_buffer_or_be_compiled(said, edited):
+    masks = {"mask": torch.ones(3), "is_seen": torch.ones(3, dtype=torch.bool)}
+    states = {"weight": WEIGHT, "n": torch.tensor(3), **masks}, edited
+    assert not said(*({"last": pickle.dumps({"model": state})} for state in states))
+    assert said.remarks
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -1,7 +1,7 @@
 """Comparing what one of an edit's saved files holds with what the original's does."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from itertools import zip_longest
@@ -14,18 +14,16 @@ from gradclock.runner.training.saved.history import History, are_alike
 from gradclock.runner.training.saved.saves import Saved
 from gradclock.runner.training.saved.tables import (
     COMPILED,
-    LIMITS,
     NOISE,
     Deviations,
     Key,
     Tables,
+    limits,
     may_be_cut,
     plain_name,
     shown,
 )
 from gradclock.runner.training.variables import BEST_SCORE
-
-_LATE = 0.9  # of all updates. A file that is saved again and again holds weights from after that.
 
 
 class Severity(IntEnum):
@@ -62,6 +60,7 @@ class Contents:
     history: History
     has_ended: bool  # until then, either side may still save the file again
     was_saved_before: bool  # by the original, before the stretch in which it ended
+    updates: Collection[int]  # those whose weights the edit's files hold at its end
     alias: str  # a variable that the edit saves later, and that is no copy of the weights
 
     def __post_init__(self) -> None:
@@ -73,8 +72,8 @@ class Contents:
         }
         tables = self.ours.table, self.theirs.table
         sizes = self.history.trained_size, self.history.tolerance
-        has_weights = any(map(self._is_weight, self.theirs.tensors))
-        self.tables = Tables(self.name, *tables, *sizes, has_weights)
+        models = {key[:-1] for key in self.theirs.tensors if self._is_weight(key)}
+        self.tables = Tables(self.name, *tables, *sizes, models)
         self.deviations: Deviations = {}  # in what is no weight, which the control may excuse
 
     def mismatches(self) -> Iterator[Mismatch]:
@@ -128,9 +127,10 @@ class Contents:
         return any(plain_name(key).endswith("running_var") for key in lacks)
 
     def _is_routine(self, update: int) -> bool:
-        """Whether the original saves this file as it goes, and does not choose when."""
-        last = self.history.latest_update(self.history.latest) or 0
-        return self.was_saved_before and update >= _LATE * last and "best" not in self.name.lower()
+        """Whether the original saves this file as it goes, and the edit has its last weights."""
+        is_last = update == self.history.latest_update(self.history.latest)
+        is_chosen = "best" in self.name.lower() or not is_last
+        return self.was_saved_before and update in self.updates and not is_chosen
 
     def _other_array(self, key: Key) -> Deviation:
         """Such as predictions, or the inputs' statistics."""
@@ -139,12 +139,12 @@ class Contents:
         if ours != theirs and not self._is_weight(key):
             what = shown(key) if key else "its array"
             return Deviation(holds, f"its {self.name} has another shape for {what}")
-        shares = Shares(*(self._share_off(key, limit) for limit in LIMITS))
+        allowed = limits(self.theirs.tensors[key].values.tolist(), self.history.tolerance)
+        shares = Shares(*(self._share_off(key, limit) for limit in allowed))
         return Deviation(holds, self.tables.other_values(key), shares)
 
     def _share_off(self, key: Key, limit: float) -> float:
         """Of a tensor's parts, or all of them if its sample is off."""
-        limit = max(limit, self.history.tolerance)
         if not are_alike(*self.samples[key], limit):
             return 1.0
         ours, theirs = self.ours.norms[self.partners[key]], self.theirs.norms[key]
@@ -185,6 +185,7 @@ class Contents:
             part = plain_name(key if is_within else key[:1]) or "its tensor"
             reason = f"it saves {self.name} without `{part}`"
             is_spare = self.tables.is_for_resuming(key) or self.tables.is_record(key)
+            is_spare |= self.tables.is_of_a_model(key)
             if self.history.update_of(sample):  # training has changed it
                 yield Severity.DIFFERS if is_within else Severity.UNSURE, reason
             elif self.has_ended and not (is_spare or self.history.holders(sample)):

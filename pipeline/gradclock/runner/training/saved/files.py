@@ -41,12 +41,13 @@ class FileComparison:
 
         def of_pair(own: Path, other: Path) -> Iterator[Mismatch]:
             sides = short_name(own, self.ours), self.ours[own], self.theirs[other]
-            contents = Contents(*sides, self.history, has_ended, other in before, alias)
+            contents = Contents(*sides, self.history, has_ended, other in before, updates, alias)
             yield from contents.mismatches()
             self._note(other, contents.deviations)
 
         before = self.theirs
         self.ours, self.theirs = changed(self.ours, ours), changed(self.theirs, theirs)
+        updates = set(self._by_update(self.ours).values()) if has_ended else set()
         pairs, found = paired_paths(self.ours, self.theirs), list[Mismatch]()
         for own, other in pairs.items():
             if has_ended or own in ours or other in theirs:
@@ -76,11 +77,12 @@ class FileComparison:
         self.deviations |= places.of_moved(pairs | unread.pairs)
 
     def _spare(self, lost: list[Path], pairs: dict[Path, Path]) -> set[Path]:
-        """By-products, an optimizer's state, and checkpoints of a series with what is by them."""
-        models = self._by_update(self.theirs).keys()
+        """By-products, an optimizer's state, and earlier checkpoints with what is beside them."""
+        models = self._by_update(self.theirs)
         series = Counter(without_numbers(str(path)) for path in models)
-        dropped = {path for path in models if series[without_numbers(str(path))] > 1}
-        dropped = dropped if self._by_update(self.ours) else set()
+        latest = max(self._by_update(self.ours).values(), default=0)
+        earlier = (path for path, update in models.items() if update <= latest)
+        dropped = {path for path in earlier if series[without_numbers(str(path))] > 1}
         folders = {path.parent for path in dropped} - {path.parent for path in pairs}
         resuming = {path for path, saved in self.theirs.items() if is_a_state(saved.table)}
         others = (path for path in lost if path not in models)

@@ -32,7 +32,7 @@ _OF_THE_RUN = _any_word(
 )
 _BY_PRODUCT = _any_word("hparam|debug|profile|profiler|trace|lock")
 _STORE = re.compile(r"cache|/(torchinductor|mlruns|wandb)")
-_PRODUCT = re.compile("model|weight|ckpt|checkpoint|pred|emb", re.IGNORECASE)
+_PRODUCT = re.compile(r"model|weight|ckpt|checkpoint|pred|emb|(?<!la)test|\.npy$", re.IGNORECASE)
 _CHART = re.compile(r"\.(svg|pdf|html)$", re.IGNORECASE)
 _MEDIA = re.compile(r"\.(png|jpe?g|gif|bmp|tiff?|webp|wav|mp[34]|avi|webm)$", re.IGNORECASE)
 _NO_OUTPUT = re.compile(

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -17,7 +18,7 @@ Deviations = dict[Key, Deviation]
 ROW = "*"  # in a key, for the place in a list
 COMPILED = "_orig_mod."
 NOISE = 1e-6  # a smaller difference may be all rounding, as in a mean that should be 0
-LIMITS = 1e-4, 1e-3, 1e-2  # relative, for each of `Shares`
+_FAINT, _SLIGHT, _CLEAR = 1e-4, 1e-3, 1e-2  # relative, for each of `Shares`
 MOST_COLUMNS = 32  # further values in a row share the last one
 _LONGEST_KEY = 60  # characters that are shown
 _FEW = 32  # values of a clock, which may all come again by chance
@@ -40,8 +41,18 @@ def without_numbers(name: str) -> str:
     return _NUMBER.sub("#", name)
 
 
+def limits(values: Iterable[Cell], tolerance: float) -> tuple[float, float, float]:
+    """For each of `Shares`. Values that lie close together, as around 1000, go by their range."""
+    numbers = [cell for cell in values if isinstance(cell, float) and math.isfinite(cell)]
+    spread = max(numbers, default=0) - min(numbers, default=0)
+    scale = min(1, spread / max(map(abs, numbers))) if spread else 1
+    faint, slight = (max(max(at, tolerance) * scale, tolerance / 10) for at in (_FAINT, _SLIGHT))
+    return faint, slight, max(_CLEAR, tolerance)
+
+
 def column_of(key: Key) -> Key:
     """The rows of a list share one, as do keys such as `image_1` and `image_2`."""
+    key = tuple(part.replace(COMPILED, "") for part in key)
     row = next((at for at, part in enumerate(key) if part.isdecimal()), len(key))
     inner = (ROW if p.isdecimal() and int(p) >= MOST_COLUMNS else p for p in key[row + 1 :])
     return *map(without_numbers, key[:row]), *[ROW] * (row < len(key)), *inner
@@ -102,7 +113,17 @@ class Tables:
     theirs: Table
     trained: int  # numbers
     tolerance: float  # relative, of a weight
-    has_weights: bool = False  # in tensors, beside the table
+    models: Collection[Key] = ()  # the mappings that hold weights, in tensors beside the table
+
+    @property
+    def has_weights(self) -> bool:
+        return bool(self.models)
+
+    def is_of_a_model(self, key: Key) -> bool:
+        """Such as a buffer in a state dict. At the file's top, only a layer's counts."""
+        column = column_of(key)
+        within = (model for model in map(column_of, self.models) if column[: len(model)] == model)
+        return any(model or "." in "".join(key[:1]) for model in within)
 
     @cached_property
     def is_log(self) -> bool:
@@ -143,7 +164,7 @@ class Tables:
         column, name = self.theirs[key], plain_name(key[-2:])
         is_coarse = all(isinstance(cell, str) or round(cell, 2) == cell for cell in column)
         if self.is_log or len(column) <= _FEW:
-            is_timed = names.is_of_a_clock(name) and (self.is_log or is_coarse)
+            is_timed = names.is_of_a_clock(name) and (self.is_log or is_coarse or len(column) == 1)
             return is_timed or names.is_of_memory(name)
         return False
 
@@ -159,6 +180,7 @@ class Tables:
         is_cut = is_cut and not _share_off(ours, theirs[: len(ours)], self.tolerance)
         is_lost = is_cut or (not ours and _is_one_number(theirs))
         is_free = self.is_for_resuming(key) or self.is_record(key) and not is_lost
+        is_free |= not ours and self.is_of_a_model(key)
         is_free |= names.is_of_settings(self.name) and not (_has_measures(theirs) or ROW in key)
         holds = Holds.SETTING if is_free else self._holds(key)
         if not ours and plain_name(key):
@@ -175,8 +197,8 @@ class Tables:
 
     def _by_rows(self, key: Key, may_be_weights: bool) -> Deviation:
         ours, theirs = self.ours[key], self.theirs[key]
-        limits = (self.tolerance if may_be_weights else max(at, self.tolerance) for at in LIMITS)
-        shares = Shares(*(_share_off(ours, theirs, limit) for limit in limits))
+        allowed = (self.tolerance,) * 3 if may_be_weights else limits(theirs, self.tolerance)
+        shares = Shares(*(_share_off(ours, theirs, limit) for limit in allowed))
         return Deviation(self._holds(key), self.other_values(key), shares)
 
     def _further_column(self) -> Deviations:
