@@ -20,6 +20,7 @@ import pytest
 import torch
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
+from torch.utils.tensorboard import SummaryWriter
 
 from gradclock.runner import sandbox
 from gradclock.runner.training import verdict
@@ -345,6 +346,19 @@ def test_a_database_is_compared(said, value, counts):
             return {"results.db": database.serialize()}
 
     assert bool(said(stored(0.5, "a1"), stored(value, "b2"), stored(0.5, "c3"))) == counts
+
+
+@pytest.mark.parametrize(("score", "counts"), [(0.85, False), (0.9, True)])
+def test_a_score_in_tensorboards_log_is_compared(said, score, counts):
+    def logged(score, every):
+        with SummaryWriter(f"every_{every}") as writer:
+            for step in range(1, 9, every):
+                writer.add_scalar("loss", 1 / step, step)
+            writer.add_scalar("test_acc", score)
+        [file] = Path(f"every_{every}").iterdir()
+        return {f"events.out.tfevents.1767526000.host.{every}.0": file.read_bytes()}
+
+    assert ("`test_acc`" in said(logged(0.85, 1), logged(score, 2))) == counts
 
 
 @pytest.mark.parametrize("early", [True, False])

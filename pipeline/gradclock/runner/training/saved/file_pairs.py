@@ -11,7 +11,10 @@ from gradclock.runner.training.saved.saves import Saved
 from gradclock.runner.training.saved.tables import Key, plain_name
 from gradclock.runner.training.state import Values
 
-_STAMP = re.compile(r"\d[\d_:T-]{6,}\d")  # a date or a time
+_STAMP = re.compile(
+    r"\d[\d_:T-]{6,}\d"  # a date or a time
+    r"|(?<=tfevents)\..*(?=\.\d+$)"  # TensorBoard adds the host and the process
+)
 
 
 def _by_size(saved: Saved) -> dict[int, dict[str, Values]]:

@@ -36,7 +36,7 @@ _PRODUCT = re.compile(r"model|weight|ckpt|checkpoint|pred|emb|(?<!la)test|\.npy$
 _CHART = re.compile(r"\.(svg|pdf|html)$", re.IGNORECASE)
 _MEDIA = re.compile(r"\.(png|jpe?g|gif|bmp|tiff?|webp|wav|mp[34]|avi|webm)$", re.IGNORECASE)
 _NO_OUTPUT = re.compile(
-    r"tfevents|\.(wandb|pyc?|diff|patch)$"  # a tracker's log, or code
+    r"\.(wandb|pyc?|diff|patch)$"  # a tracker's log, or code
     r"|^tmp\w{8}(\.\w+)?$"  # as `tempfile` names them
 )
 
@@ -69,8 +69,12 @@ def _own_name(file: str) -> str:
     return "" if _PRODUCT.search(name) and not name.endswith(".log") else name
 
 
+def is_tensorboards(file: str) -> bool:
+    return ".tfevents." in file
+
+
 def is_a_log(file: str) -> bool:
-    return is_of_a_metric(_own_name(file))
+    return is_of_a_metric(_own_name(file)) or is_tensorboards(file)
 
 
 def is_of_settings(file: str) -> bool:

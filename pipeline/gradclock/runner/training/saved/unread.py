@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gradclock.runner.training.messages import Deviation, Holds, Shares
-from gradclock.runner.training.saved import names, signals, texts
+from gradclock.runner.training.saved import events, names, signals, texts
 from gradclock.runner.training.saved.file_pairs import paired_paths, short_name
 from gradclock.runner.training.saved.history import History
 from gradclock.runner.training.saved.saves import Saves
@@ -34,6 +34,9 @@ def _checksum(file: Path) -> bytes:
 def _contents(file: Path, name: str, source: bytes) -> Table | Signal:
     if signal := signals.decoded(file):
         return signal
+    if names.is_tensorboards(name):
+        with suppress(ImportError):  # tensorboardX writes them too
+            return events.scalars(file)
     text = texts.text_of(file, source) if file.stat().st_size <= _LARGEST_TEXT else None
     return signals.of_bytes(file) if text is None else texts.table_of(text, name)
 
