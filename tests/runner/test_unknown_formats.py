@@ -238,9 +238,11 @@ def test_a_setting_gets_a_remark(said):
     )
 
 
-@pytest.mark.parametrize(("edited", "counts"), [(0.503, False), (0.8, True)])
-def test_a_result_that_rounding_moves_may_be_off_by_about_as_much(said, edited, counts):
-    sides = ({"out.json": b"[%f]" % each} for each in (0.5, edited, 0.5003))
+@pytest.mark.parametrize(
+    ("edited", "control", "counts"), [(0.503, 0.5003, False), (0.8, 0.503, True), (0.8, 0.6, False)]
+)
+def test_a_result_that_rounding_moves_may_be_off_by_about_as_much(said, edited, control, counts):
+    sides = ({"out.json": b"[%f]" % each} for each in (0.5, edited, control))
     assert bool(said(*sides)) == counts
 
 

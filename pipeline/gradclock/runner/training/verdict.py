@@ -192,6 +192,7 @@ def judge(trail: Trail, control: Trail, rounding: float) -> Difference | None:
 def _exceeds(ours: Shares, control: Shares) -> bool:
     """Whether some values are clearly off or most are slightly, and the control's far less so."""
     is_shifted = ours.slight > max(_MOST, _SPREAD * control.faint)
+    is_shifted |= ours.clear > _MOST and not control.clear
     return is_shifted or ours.clear > _SPREAD * control.slight
 
 

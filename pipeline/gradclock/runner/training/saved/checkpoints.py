@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from gradclock.runner.training.saved import formats, graphs
+from gradclock.runner.training.saved.columns import ROW, Cell, Key, Table, column_of, without_noise
 from gradclock.runner.training.saved.formats import Inert
-from gradclock.runner.training.saved.tables import ROW, Cell, Key, Table, column_of, without_noise
 from gradclock.runner.training.state import stride
 from gradclock.torch_ext import private
 

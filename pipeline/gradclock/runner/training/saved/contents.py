@@ -9,20 +9,11 @@ from itertools import zip_longest
 import numpy as np
 
 from gradclock.runner.training.messages import MOST_NAMED, Deviation, Holds, Shares
+from gradclock.runner.training.saved.columns import COMPILED, Key, plain_name, shown
 from gradclock.runner.training.saved.file_pairs import paired_keys
 from gradclock.runner.training.saved.history import History, are_alike
 from gradclock.runner.training.saved.saves import Saved
-from gradclock.runner.training.saved.tables import (
-    COMPILED,
-    NOISE,
-    Deviations,
-    Key,
-    Tables,
-    limits,
-    may_be_cut,
-    plain_name,
-    shown,
-)
+from gradclock.runner.training.saved.tables import NOISE, Deviations, Tables, limits, may_be_cut
 from gradclock.runner.training.variables import BEST_SCORE
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from gradclock.runner.training.saved.tables import ROW, Cell, Key, Table
+from gradclock.runner.training.saved.columns import ROW, Cell, Key, Table
 
 _LENGTH, _CHECKSUM = 8, 4  # bytes
 

@@ -7,8 +7,8 @@ from itertools import takewhile
 from pathlib import Path
 
 from gradclock.runner.training.pairing import pair
+from gradclock.runner.training.saved.columns import Key, plain_name
 from gradclock.runner.training.saved.saves import Saved
-from gradclock.runner.training.saved.tables import Key, plain_name
 from gradclock.runner.training.state import Values
 
 _STAMP = re.compile(

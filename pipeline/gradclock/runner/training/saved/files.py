@@ -7,12 +7,13 @@ from pathlib import Path
 
 from gradclock.runner.training.messages import Deviation, Holds
 from gradclock.runner.training.saved import places
+from gradclock.runner.training.saved.columns import Key, without_numbers
 from gradclock.runner.training.saved.contents import Contents, Mismatch, Severity
 from gradclock.runner.training.saved.file_pairs import paired_paths, short_name
 from gradclock.runner.training.saved.history import History, are_alike
 from gradclock.runner.training.saved.names import is_a_by_product, is_a_log
 from gradclock.runner.training.saved.saves import Changes, Files, Saved, Saves, changed, samples_in
-from gradclock.runner.training.saved.tables import Deviations, Key, is_a_state, without_numbers
+from gradclock.runner.training.saved.tables import Deviations, is_a_state
 from gradclock.runner.training.saved.unread import Unread, UnreadComparison
 
 _PARTICULARS = re.compile(r"(`.*?`(, )?)+|( and )?\S*[\d.]\S+| and \d more")  # keys and files

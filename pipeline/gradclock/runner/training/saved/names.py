@@ -24,8 +24,10 @@ _METRIC = _any_word(
     "history|hist|curve|metric|progress|logfile|"
     "(train)?log(?!.?(prob|mel|std|var|scale|lik|spec))"  # and no logarithm
 )
-_SETTINGS = _any_word("config|hparam|param|setting|command|cmd|hydra|override|arg|cfg|opt|option")
-_OF_THE_RUN = _any_word(
+_GROUP_OF_SETTINGS = _any_word(
+    "config|hparam|param|setting|command|cmd|hydra|override|arg|cfg|opt|option"
+)
+_SETTING = _any_word(
     "hyper_parameter|worker|thread|prefetch|pin|device|compile|compiled|fused|foreach|amp|tf32|"
     "benchmark|channels_last|batch.?size|interval|every|freq|frequency|(logging|save|eval)_step|"
     "verbose|argv|pid|host|hostname|date|dir|dirpath|path|version|commit|loop"
@@ -51,7 +53,7 @@ def is_of_memory(name: str) -> bool:
 
 def is_of_a_setting(name: str) -> bool:
     """Of one that an edit for speed may change, or within a group of settings."""
-    return bool(_OF_THE_RUN.search(name) or _SETTINGS.search(name))
+    return bool(_SETTING.search(name) or _GROUP_OF_SETTINGS.search(name))
 
 
 def is_of_a_metric(name: str) -> bool:
@@ -78,7 +80,7 @@ def is_a_log(file: str) -> bool:
 
 
 def is_of_settings(file: str) -> bool:
-    return bool(_SETTINGS.search(_own_name(file)))
+    return bool(_GROUP_OF_SETTINGS.search(_own_name(file)))
 
 
 def is_a_by_product(path: Path) -> bool:

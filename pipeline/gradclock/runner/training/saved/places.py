@@ -4,9 +4,9 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from gradclock.runner.training.messages import MOST_NAMED, Deviation, Holds
+from gradclock.runner.training.saved.columns import ROW, Key, without_numbers
 from gradclock.runner.training.saved.contents import listed
 from gradclock.runner.training.saved.file_pairs import short_name
-from gradclock.runner.training.saved.tables import ROW, Key, without_numbers
 
 Found = dict[tuple[Path, Key], Deviation]
 _PLACE = (ROW, "place")

@@ -18,7 +18,7 @@ from torch import Tensor
 from gradclock.runner import sandbox
 from gradclock.runner.ranks.world import World
 from gradclock.runner.training.saved import archives, checkpoints, names
-from gradclock.runner.training.saved.tables import Key, Table
+from gradclock.runner.training.saved.columns import Key, Table
 from gradclock.runner.training.state import Values, has_values, values_of
 
 _SAMPLED = 64  # elements of each tensor

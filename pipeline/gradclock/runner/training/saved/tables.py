@@ -1,7 +1,6 @@
 """Comparing the numbers and words in two files, column by column."""
 
 import math
-import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,36 +8,24 @@ from itertools import chain
 
 from gradclock.runner.training.messages import Deviation, Holds, Shares
 from gradclock.runner.training.saved import names
+from gradclock.runner.training.saved.columns import (
+    ROW,
+    Cell,
+    Key,
+    Table,
+    column_of,
+    plain_name,
+    shown,
+)
 
-Key = tuple[str, ...]  # the way to a value in a file. A tensor's last part is its name in a model.
-Cell = float | str  # or a whole number, or a flag
-Table = dict[Key, list[Cell]]  # a single value is a column of one
 Deviations = dict[Key, Deviation]
 
-ROW = "*"  # in a key, for the place in a list
-COMPILED = "_orig_mod."
 NOISE = 1e-6  # a smaller difference may be all rounding, as in a mean that should be 0
 _FAINT, _SLIGHT, _CLEAR = 1e-4, 1e-3, 1e-2  # relative, for each of `Shares`
-MOST_COLUMNS = 32  # further values in a row share the last one
-_LONGEST_KEY = 60  # characters that are shown
 _FEW = 32  # values of a clock, which may all come again by chance
 _MOST_SETTINGS = 12  # that one edit changes. More are results, such as each picture's class.
 _LEAST_ENCODED = 256  # characters. A shorter text is a name or a path.
 _OF_RESUMING = {"param_groups", "_last_lr", "growth_factor", "best_model_score", "wait_count"}
-_NUMBER = re.compile(r"\d+(?![a-z])")
-_OF_THE_RUN = re.compile(
-    r"(?<!\d)\d\d[:-]\d\d[:-]\d\d(\.\d+)?|\d{8}[_-]\d{6}"  # the time of day
-    r"|(?<![\w./-])[\w./-]*\.py\b(:\d+)?( -.*)?"  # a script, with its line or its options
-)
-
-
-def without_noise(text: str) -> str:
-    """Without what tells when and how a script was started."""
-    return _OF_THE_RUN.sub("", text)
-
-
-def without_numbers(name: str) -> str:
-    return _NUMBER.sub("#", name)
 
 
 def limits(values: Iterable[Cell], tolerance: float) -> tuple[float, float, float]:
@@ -48,23 +35,6 @@ def limits(values: Iterable[Cell], tolerance: float) -> tuple[float, float, floa
     scale = min(1, spread / max(map(abs, numbers))) if spread else 1
     faint, slight = (max(max(at, tolerance) * scale, tolerance / 10) for at in (_FAINT, _SLIGHT))
     return faint, slight, max(_CLEAR, tolerance)
-
-
-def column_of(key: Key) -> Key:
-    """The rows of a list share one, as do keys such as `image_1` and `image_2`."""
-    key = tuple(part.replace(COMPILED, "") for part in key)
-    row = next((at for at, part in enumerate(key) if part.isdecimal()), len(key))
-    inner = (ROW if p.isdecimal() and int(p) >= MOST_COLUMNS else p for p in key[row + 1 :])
-    return *map(without_numbers, key[:row]), *[ROW] * (row < len(key)), *inner
-
-
-def plain_name(key: Key) -> str:
-    return ".".join(part for part in key if part and not part.startswith(ROW)).replace(COMPILED, "")
-
-
-def shown(key: Key) -> str:
-    name = plain_name(key)
-    return f"`…{name[-_LONGEST_KEY:]}`" if len(name) > _LONGEST_KEY else f"`{name}`"
 
 
 def _within(key: Key) -> str:

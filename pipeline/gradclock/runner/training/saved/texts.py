@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 
-from gradclock.runner.training.saved.tables import (
+from gradclock.runner.training.saved.columns import (
     MOST_COLUMNS,
     ROW,
     Cell,

@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 from gradclock.runner.training.messages import Deviation, Holds, Shares
 from gradclock.runner.training.saved import events, names, signals, texts
+from gradclock.runner.training.saved.columns import Table
 from gradclock.runner.training.saved.file_pairs import paired_paths, short_name
 from gradclock.runner.training.saved.history import History
 from gradclock.runner.training.saved.saves import Saves
 from gradclock.runner.training.saved.signals import Medium, Signal
-from gradclock.runner.training.saved.tables import Deviations, Table, Tables
+from gradclock.runner.training.saved.tables import Deviations, Tables
 
 _LARGEST_TEXT = 16 << 20  # bytes. A larger file is taken as plain bytes, which is quicker.
 _MOST_FILES, _MOST_BYTES = 200, 32 << 20  # after which the others have only a checksum
