@@ -279,7 +279,7 @@ def test_an_array_of_another_shape_counts(said, dtype, shape, counts):
 @pytest.mark.parametrize(("height", "counts"), [(20.0001, False), (35, True)])
 def test_what_a_pdf_draws_is_compared(said, height, counts):
     def chart(height, date):
-        drawing = zlib.compress(b"10.5 10.5 m\n15.5 %f l" % height)
+        drawing = zlib.compress(b"10.5 %f m\n15.5 %f l" % (height - 19.999, height + 0.5))
         return {"forecast.pdf": b"%%PDF-1.4 (D:%d)\nstream\n%s\nendstream" % (date, drawing)}
 
     assert bool(said(chart(20, 1), chart(height, 2), chart(20, 3))) == counts
@@ -350,17 +350,19 @@ def test_a_database_is_compared(said, value, counts):
     assert bool(said(stored(0.5, "a1"), stored(value, "b2"), stored(0.5, "c3"))) == counts
 
 
-@pytest.mark.parametrize(("score", "counts"), [(0.85, False), (0.9, True)])
-def test_a_score_in_tensorboards_log_is_compared(said, score, counts):
-    def logged(score, every):
+@pytest.mark.parametrize(
+    ("score", "step", "counts"), [(0.85, 9, False), (0.9, 9, True), (0.85, 0, True)]
+)
+def test_a_score_in_tensorboards_log_is_compared(said, score, step, counts):
+    def logged(score, at, every):
         with SummaryWriter(f"every_{every}") as writer:
             for step in range(1, 9, every):
                 writer.add_scalar("loss", 1 / step, step)
-            writer.add_scalar("test_acc", score)
+            writer.add_scalar("test_acc", score, at)
         [file] = Path(f"every_{every}").iterdir()
         return {f"events.out.tfevents.1767526000.host.{every}.0": file.read_bytes()}
 
-    assert ("`test_acc`" in said(logged(0.85, 1), logged(score, 2))) == counts
+    assert ("`test_acc" in said(logged(0.85, 9, 1), logged(score, step, 2))) == counts
 
 
 @pytest.mark.parametrize("early", [True, False])

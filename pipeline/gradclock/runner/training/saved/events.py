@@ -19,12 +19,13 @@ def _records(file: Path) -> Iterator[bytes]:
 
 
 def scalars(file: Path) -> Table:
-    """A column for each tag. Raises ImportError without TensorBoard."""
+    """A column for each tag, and one for its steps. Raises ImportError without TensorBoard."""
     from tensorboard.compat.proto.event_pb2 import Event
 
     table = defaultdict[Key, list[Cell]](list)
-    for record in _records(file):
-        for value in Event.FromString(record).summary.value:
+    for event in map(Event.FromString, _records(file)):
+        for value in event.summary.value:
             if value.HasField("simple_value"):
                 table[value.tag, ROW].append(value.simple_value)
+                table[value.tag, "step", ROW].append(event.step)
     return dict(table)

@@ -156,7 +156,8 @@ class Tables:
         if not ours and plain_name(key):
             return Deviation(holds, f"it saves {self.name} without {shown(key)}")
         how = "fewer" if len(ours) < len(theirs) else "more"
-        return Deviation(holds, f"its {self.name} has {how} values{_within(key)}")
+        counts = f"{len(ours):,}, where the original's has {len(theirs):,}"
+        return Deviation(holds, f"its {self.name} has {how} values{_within(key)}: {counts}")
 
     def other_values(self, key: Key) -> str:
         reason = f"its {self.name} has other values{_within(key)}"

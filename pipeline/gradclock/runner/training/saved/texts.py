@@ -32,6 +32,7 @@ _TOKEN = re.compile(
 _NO_HEADER = re.compile(r"[:=]|(?<![\w.])\d")  # it assigns, or has a number
 _NAME = re.compile(r"\D{1,40}")
 _STREAM = re.compile(rb"(?<!end)stream\r?\n(.*?)endstream", re.DOTALL)
+_TINY = re.compile(r"(?<![\d.])-?0\.0\d+")  # of a point, as an offset that rounding moves far
 _RANDOM_ID = re.compile(r"(?<=[\"#])\w+[0-9a-f]{10}(?=[\")])")  # as Matplotlib gives an SVG's parts
 _WORDS_IN_A_NAME = 3
 _COLUMNS_OF_A_NAME = 3  # further values after it share the last one
@@ -118,7 +119,7 @@ def _of_pdf(data: bytes) -> Iterator[str]:
         with suppress(zlib.error):  # it need not be compressed
             stream = zlib.decompress(stream)
         is_text = stream.isascii() and b"\0" not in stream
-        yield stream.decode() if is_text else f"picture {zlib.crc32(stream)}"
+        yield _TINY.sub("0.0", stream.decode()) if is_text else f"picture {zlib.crc32(stream)}"
 
 
 def text_of(file: Path, source: bytes) -> str | None:
