@@ -223,7 +223,7 @@ print(model(x))
 @pytest.mark.parametrize(
     ("change", "key", "said"),
     [
-        (("least = loss", "pass"), "difference", "second run"),
+        (("least = loss", "pass"), "unchecked", "second run"),
         (('model.load_state_dict(torch.load("chosen.pt"))', ""), "difference", "second run"),
         (("model.load_", "torch.nn.Linear(4, 4).load_"), "unchecked", "in a second model"),
         (
