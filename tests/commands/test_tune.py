@@ -185,6 +185,12 @@ def test_a_gain_that_does_not_come_again_leaves_no_patch(step_clock, only_fixes,
     assert not Path("out/tune.patch").exists()
 
 
+def test_the_answer_says_which_steps_were_timed(step_clock, only_fixes):
+    step_clock.update(freeze=0.5)
+    only_fixes("freeze")
+    assert "Each side was timed over the same" in gradclock.tune(written(), **BRIEF).answer
+
+
 def test_a_lack_of_time_to_measure_afresh_is_named(step_clock, only_fixes, monkeypatch):
     def race(job, comparison, checked, sampling, *given, plain=loops.race, **named):
         if comparison.id:  # as if only one repeat had fitted

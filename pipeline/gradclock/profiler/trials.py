@@ -155,9 +155,7 @@ def try_cases(
     checked = _check(job, comparison, deadline - timing_s, is_brief=bool(trial_s))
     losing = partial(drop, cases)
     losing([])
-    return loops.race(
-        job, comparison, checked, sampling, aim, deadline, peaks=peaks, losers=losing
-    )[0]
+    return loops.race(job, comparison, checked, sampling, aim, deadline, peaks=peaks, losers=losing)
 
 
 def enter(run: Run, measured: Measured) -> None:

@@ -256,7 +256,7 @@ class Tuning:
         repeats = len({sample.worker for sample in tried.samples})
         self.is_undecided = not proved and is_promising and repeats < sampling.workers
         if proved and (like := tried.likeness.get(proved[1].case)):
-            self.run.meta["check"] = like
+            self.run.meta.update({"check": like, "timed": tried.timed})
         if not proved:
             self._note_doubts(ranked, tried)
         return proved

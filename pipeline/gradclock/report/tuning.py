@@ -3,6 +3,7 @@
 import re
 
 from gradclock.report import memory, units
+from gradclock.report.verdict import timed_steps
 from gradclock.report.view import Answer, View
 from gradclock.results import likeness
 from gradclock.results.files import PATCH
@@ -79,6 +80,7 @@ def _headline(view: View, label: str, speedup: float | None, chosen: list[Change
         f"{units.seconds(original.median_s)}. The speed-up has a 95% interval of "
         f"{units.interval(ratio)}.",
         f"{checked} The gradients {units.agreement(row.rel_error)}.".lstrip(),
+        timed_steps(view.meta["timed"]) if "timed" in view.meta else "",
         memory.compared(original, row),
         _how_to_apply(view),
     ]

@@ -7,7 +7,7 @@ from gradclock.results.outcomes import Status, Verdict
 from gradclock.results.run_record import Span
 
 
-def _span(timed: Span) -> str:
+def timed_steps(timed: Span) -> str:
     text = f"Each side was timed over the same {timed['steps']:,} steps"
     if timed["period"]:
         return f"{text}: whole epochs or rounds of {timed['period']:,}, with all that lies between."
@@ -28,14 +28,14 @@ def _evidence(view: View) -> tuple[str, list[str]]:
             likeness.outcome(like),
             advice if like["unchecked"].startswith("the original differs") else "",
         ]
-        return "it could not be checked", [*points, _span(view.meta["timed"])]
+        return "it could not be checked", [*points, timed_steps(view.meta["timed"])]
     on_files = likeness.on_files(like)
     aside = " (some saved files differ)" if on_files else ""
     return f"it trains alike as far as it was compared{aside}", [
         on_files,
         f"Weights, buffers, averages and settings were compared over {likeness.reach(like)}.",
         f"In each step the gradient is the same, with a typical error of {units.error(error)}.",
-        _span(view.meta["timed"]),
+        timed_steps(view.meta["timed"]),
     ]
 
 

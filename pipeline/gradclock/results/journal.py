@@ -15,6 +15,7 @@ from gradclock.results.files import write_files
 from gradclock.results.likeness import TrainingMatch
 from gradclock.results.memory import Outlook
 from gradclock.results.records import Row, Sample
+from gradclock.results.run_record import Span
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Measured:
     caveats: list[str] = field(default_factory=list)  # on "the same gradient", between sides
     likeness: dict[int, TrainingMatch] = field(default_factory=dict)  # of loops, by case
     growth: dict[int, Outlook] = field(default_factory=dict)  # of their memory, by case
+    timed: Span = field(default_factory=lambda: Span(steps=0, period=0))  # of loops
 
 
 def journal_folder(out: Path) -> Path:

@@ -55,9 +55,8 @@ def _measure_scripts(job: Job, run: Run, began: float) -> Mapping[int, Outlook]:
     say(likeness.outcome(run.meta["check"]))
     aim = began + sampling.budget
     peaks = 1 if job.plan.settings.max_memory is None else _GATED_PEAKS
-    measured, run.meta["timed"] = loops.race(
-        job, comparison, checked, sampling, aim, save=save, peaks=peaks
-    )
+    measured = loops.race(job, comparison, checked, sampling, aim, save=save, peaks=peaks)
+    run.meta["timed"] = measured.timed
     extend(run, measured)
     return checked.growth
 

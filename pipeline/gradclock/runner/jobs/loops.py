@@ -7,7 +7,6 @@ from gradclock.results import likeness
 from gradclock.results.journal import Measured
 from gradclock.results.outcomes import Status
 from gradclock.results.records import Sample
-from gradclock.results.run_record import Span
 from gradclock.runner.cases import Comparison, Sampling, Target
 from gradclock.runner.code import require_unchanged
 from gradclock.runner.jobs.job import Job
@@ -86,7 +85,7 @@ def race(
     save: Callable[[], None] = lambda: None,
     peaks: int = 1,
     losers: Callable[[list[Sample]], Mapping[int, str]] = lambda samples: {},
-) -> tuple[Measured, Span]:
+) -> Measured:
     """Time the cases that were `checked`. After each repeat, that has its samples and is saved.
 
     The cases that `losers` then names, each with the reason, are timed no further.
@@ -103,5 +102,5 @@ def race(
     turns.peaks_wanted, turns.growth = peaks, checked.growth
     turns.resume(checked.rows, checked.likeness, checked.samples)
     measured = job.time(turns, on_repeat, checked.samples, aim, deadline)
-    measured.likeness = checked.likeness
-    return measured, turns.span(measured.samples)
+    measured.likeness, measured.timed = checked.likeness, turns.span(measured.samples)
+    return measured
