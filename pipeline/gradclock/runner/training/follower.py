@@ -35,6 +35,7 @@ from gradclock.torch_ext.batch import is_writable
 _NUDGE = 8 * FLOAT32  # more than another kernel's rounding, so that a control errs more than it
 _SMALL = 1e-3  # of the whole gradient. A smaller tensor's error is measured against this.
 _CANCELLED = 0.1  # of a gradient. If a nudge moves it that far, it is nothing but rounding.
+_CANCELLED_ERROR = 1e-4  # of the whole gradient. Another kernel may round such a one that far.
 _LEAST_READOUT = 1e-3  # a smaller one may be a rounding error itself
 _SAVED_ALIKE = 1e-4  # relative
 
@@ -239,7 +240,7 @@ class Follower(Recorder):
         error = norm(unscaled, theirs.gradient)
         if (size := norm(theirs.gradient)) or error:  # two zeros show nothing
             if self.is_control and error > _CANCELLED * size:  # as for a bias before BatchNorm
-                error = max(error, _CANCELLED * _SMALL * self.whole)  # other kernels round more
+                error = max(error, _CANCELLED_ERROR * self.whole)
             self.notes.measure(Part.GRADIENT, name, relative(error, max(size, _SMALL * self.whole)))
         values = theirs.values if theirs.replacement is None else theirs.replacement
         taken = self._nudged(name, values) if self.is_control else values

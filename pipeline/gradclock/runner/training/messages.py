@@ -194,7 +194,7 @@ class Shares(NamedTuple):
     clear: float
 
     @classmethod
-    def all_clear(cls, share: float) -> "Shares":
+    def at_every_limit(cls, share: float) -> "Shares":
         return cls(share, share, share)
 
 
@@ -203,7 +203,7 @@ class Deviation(NamedTuple):
 
     holds: Holds
     reason: str
-    shares: Shares = Shares.all_clear(1.0)
+    shares: Shares = Shares.at_every_limit(1.0)
 
 
 class Led(NamedTuple):

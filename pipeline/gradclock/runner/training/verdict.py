@@ -40,7 +40,7 @@ _STRAYED = 1e-2  # a control's loss is not this far off by rounding
 _OTHER_BATCH = 1e-3
 _MOST = 0.5  # of a column's values. Fewer may be slightly off by the rounding of a last digit.
 _VARIES = "{}, but the original's varies too, by itself or with rounding"
-_NONE_OFF = Shares.all_clear(0.0)
+_NONE_OFF = Shares.at_every_limit(0.0)
 Key = tuple[Part, str]
 
 

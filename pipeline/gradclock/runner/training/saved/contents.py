@@ -34,6 +34,10 @@ def listed(names: Sequence[str], count: int) -> str:
     return ", ".join(names[:MOST_NAMED]) + f" and {more} more" * (more > 0)
 
 
+def _array_name(key: Key) -> str:
+    return shown(key) if key else "its array"
+
+
 def _other_operators(ours: list[str], theirs: list[str]) -> str:
     """The first difference between two graphs."""
     if ours and theirs:
@@ -128,8 +132,7 @@ class Contents:
         holds = Holds.RECORD if self.tables.is_record(key) else Holds.RESULT
         ours, theirs = ([n for n in sample.shape if n > 1] for sample in self.samples[key])
         if ours != theirs and not self._is_weight(key):
-            what = shown(key) if key else "its array"
-            return Deviation(holds, f"its {self.name} has another shape for {what}")
+            return Deviation(holds, f"its {self.name} has another shape for {_array_name(key)}")
         allowed = limits(self.theirs.tensors[key].values.tolist(), self.history.tolerance)
         shares = Shares(*(self._share_off(key, limit) for limit in allowed))
         return Deviation(holds, self.tables.other_values(key), shares)
@@ -153,8 +156,7 @@ class Contents:
 
     def _other_size(self, key: Key) -> Iterator[Mismatch]:
         ours, theirs = self.ours.tensors[key], self.theirs.tensors[key]
-        what = shown(key) if key else "its array"
-        reason = f"its {self.name} has another size for {what}"
+        reason = f"its {self.name} has another size for {_array_name(key)}"
         if self._is_weight(key):
             yield Severity.DIFFERS if self.history.update_of(theirs) else Severity.UNSURE, reason
         elif self.has_ended:

@@ -71,12 +71,12 @@ def _own_name(file: str) -> str:
     return "" if _PRODUCT.search(name) and not name.endswith(".log") else name
 
 
-def is_tensorboards(file: str) -> bool:
+def is_a_tensorboard_log(file: str) -> bool:
     return ".tfevents." in file
 
 
 def is_a_log(file: str) -> bool:
-    return is_of_a_metric(_own_name(file)) or is_tensorboards(file)
+    return is_of_a_metric(_own_name(file)) or is_a_tensorboard_log(file)
 
 
 def is_of_settings(file: str) -> bool:

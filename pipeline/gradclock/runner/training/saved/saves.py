@@ -152,7 +152,7 @@ class Saves:
     def wait_for_writers(self) -> None:
         """At the script's end, a thread or another rank may still be saving."""
         has_thread = sum(not thread.daemon for thread in threading.enumerate()) > 1
-        has_thread |= any(names.is_tensorboards(path.name) for path in self._written())
+        has_thread |= any(names.is_a_tensorboard_log(path.name) for path in self._written())
         for _ in range(_MOST_WAITS if has_thread or self.world.size > 1 else 0):
             before = self._written()
             time.sleep(_QUIET_S)

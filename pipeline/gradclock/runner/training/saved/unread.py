@@ -35,7 +35,7 @@ def _checksum(file: Path) -> bytes:
 def _contents(file: Path, name: str, source: bytes) -> Table | Signal:
     if signal := signals.decoded(file):
         return signal
-    if names.is_tensorboards(name):
+    if names.is_a_tensorboard_log(name):
         with suppress(ImportError):  # tensorboardX writes them too
             return events.scalars(file)
     text = texts.text_of(file, source) if file.stat().st_size <= _LARGEST_TEXT else None
@@ -89,7 +89,10 @@ class UnreadComparison:
                 share = len(unlike) / len(paths)
                 reason = f"its {short_name(unlike[0], self.theirs)} has other bytes"
                 holds = Holds.WEIGHTS if any(map(self._may_be_a_model, unlike)) else Holds.RESULT
-                yield Path(f"*{suffix}"), {(): Deviation(holds, reason, Shares.all_clear(share))}
+                yield (
+                    Path(f"*{suffix}"),
+                    {(): Deviation(holds, reason, Shares.at_every_limit(share))},
+                )
 
     def _is_same(self, own: Path, other: Path) -> bool:
         return _checksum(self.ours[own]) == self.theirs[other].checksum
@@ -114,7 +117,7 @@ class UnreadComparison:
             share = signals.share_off(ours, theirs, history.tolerance)
             if theirs.medium is Medium.BYTES and names.is_a_log(name):
                 holds = Holds.RECORD if ours.length == theirs.length else Holds.SETTING
-        return {(): Deviation(holds, f"its {name} has other values", Shares.all_clear(share))}
+        return {(): Deviation(holds, f"its {name} has other values", Shares.at_every_limit(share))}
 
     def _unpaired(self, path: Path) -> Deviations:
         """A model may have another name or format. It is held to the file that is most like it."""
